@@ -1,0 +1,150 @@
+//! The seam between the model and a device: buffers, weights, and lists of ops.
+//!
+//! At start-up, allocate buffers, write weights and prepare programs. After that only `run`,
+//! `write`, `copy`, `read`, `order` and `fence` are called; they submit now and complete later,
+//! and allocate no device memory.
+
+mod exchange;
+
+use futures_channel::oneshot;
+
+use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
+
+/// The most bytes in one [`Backend::read`]. It bounds the staging memory that a backend reserves.
+pub const MAX_READ_BYTES: u64 = 8 << 20;
+
+pub trait Backend {
+    fn caps(&self) -> &Caps;
+
+    /// The bytes that this backend holds on its device.
+    fn allocated_bytes(&self) -> u64;
+
+    /// A buffer of at most [`Caps::max_buffer_bytes`], with undefined contents.
+    fn alloc(&mut self, bytes: u64) -> Result<BufferId>;
+
+    /// Room for weights of any size, which stay as narrow as their format.
+    fn create_matrix(&mut self, shape: MatrixShape) -> Result<Matrix>;
+
+    /// Fills in matrix `index` of the `count`.
+    fn write_matrix(&mut self, matrix: Matrix, index: u32, data: MatrixData<'_>) -> Result<()>;
+
+    /// Compiles, binds and reserves all that the ops need. Programs share their scratch memory, so
+    /// prepare the largest first. It fails, naming the op, if the device cannot run one.
+    fn prepare(&mut self, ops: &[Op]) -> Result<ProgramId>;
+
+    /// Queues a program on [`Queue::Compute`].
+    fn run(&mut self, program: ProgramId) -> Result<()>;
+
+    /// Queues a write of any multiple of 4 bytes. `bytes` is free for reuse on return.
+    fn write(&mut self, queue: Queue, to: Place, bytes: &[u8]) -> Result<()>;
+
+    /// Queues copies between different buffers. No piece may write what another reads or writes.
+    fn copy(&mut self, queue: Queue, pieces: &[Piece]) -> Result<()>;
+
+    /// Queues a read of a multiple of 4 bytes, at most [`MAX_READ_BYTES`]. If the staging memory
+    /// is all in use, this and `write` wait for earlier work to free some.
+    fn read(&mut self, queue: Queue, from: Place, bytes: u64) -> Pending<Vec<u8>>;
+
+    /// Makes later work on `then` wait for the work queued so far on `first`.
+    fn order(&mut self, first: Queue, then: Queue) -> Result<()>;
+
+    /// Resolves when the work queued so far on `queue` is done.
+    fn fence(&mut self, queue: Queue) -> Pending<()>;
+
+    /// Waits for all work, then frees every buffer, matrix and program. Compiled kernels stay.
+    fn clear(&mut self) -> Result<()>;
+}
+
+/// A backend that can move to its rank's thread.
+#[cfg(not(target_arch = "wasm32"))]
+pub type Device = Box<dyn Backend + Send>;
+/// A backend. In a browser there is one thread.
+#[cfg(target_arch = "wasm32")]
+pub type Device = Box<dyn Backend>;
+
+/// What every backend is opened with.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// A row's bits must not depend on the batch that it is in, on its place there, on the size of
+    /// the program, or on whether its keys come from the step or from a ring.
+    pub deterministic: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Caps {
+    /// `cpu`, `wgpu` or `cuda`.
+    pub backend: &'static str,
+    /// The device, for people.
+    pub device: String,
+    /// The type of every tensor that is not documented as f32.
+    pub activation: Dtype,
+    /// The device's own memory, if it has any and the size can be known.
+    pub memory_bytes: Option<u64>,
+    pub max_buffer_bytes: u64,
+}
+
+/// Each queue runs its work in order. The two may run side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Compute,
+    Copy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProgramId(pub u32);
+
+/// A byte in a buffer, at a multiple of 4.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub buffer: BufferId,
+    pub offset: u64,
+}
+
+impl BufferId {
+    pub fn at(self, offset: u64) -> Place {
+        Place { buffer: self, offset }
+    }
+}
+
+/// One copy. Its offsets and size are multiples of 16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub from: Place,
+    pub to: Place,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(pub String);
+
+pub type Result<T> = std::result::Result<T, DeviceError>;
+
+/// A result that the device delivers later. It needs no polling of the backend to resolve.
+pub struct Pending<T>(oneshot::Receiver<Result<T>>);
+
+impl<T> Pending<T> {
+    pub fn channel() -> (oneshot::Sender<Result<T>>, Self) {
+        let (sender, receiver) = oneshot::channel();
+        (sender, Self(receiver))
+    }
+
+    pub fn ready(result: Result<T>) -> Self {
+        let (sender, pending) = Self::channel();
+        // The receiver is alive, so this cannot fail.
+        let _ = sender.send(result);
+        pending
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(
+        mut self: std::pin::Pin<&mut Self>,
+        cx: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Result<T>> {
+        let lost = |_| Err(DeviceError("the device closed with work in flight".into()));
+        std::pin::Pin::new(&mut self.0).poll(cx).map(|sent| sent.unwrap_or_else(lost))
+    }
+}

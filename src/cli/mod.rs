@@ -1,0 +1,6 @@
+//! Flags and subcommands.
+
+/// Runs the `weir` command line.
+pub fn main() -> std::process::ExitCode {
+    std::process::ExitCode::SUCCESS
+}

@@ -1,0 +1,181 @@
+//! The seam between scheduling and the model. Only plain data crosses it.
+//!
+//! Sequence state is of three kinds, all opaque bytes above this seam:
+//! - a **page** holds every layer's append-only rows for `page_tokens` tokens;
+//! - a **slot** holds one live sequence's rolling state, its page table and its last sample;
+//! - a **snapshot** is the part of a slot needed to resume at a page boundary.
+//!
+//! The scheduler owns all three, and must not reuse one while submitted work still names it.
+
+use std::task::{Context, Poll};
+
+use crate::request::{Sampling, Token};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SlotId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SnapshotId(pub u32);
+
+/// The submitter's name for one piece of [`Work`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub u64);
+
+/// Runs work now and reports it later, so that the next step is planned while this one runs.
+///
+/// Steps, snapshots and restores take effect, and finish, in the order submitted. Exports and
+/// imports form a second ordered queue that runs beside them. An export sees all work submitted
+/// before it. Later work may read what is being exported but must not change it, and must not
+/// touch what is being imported, until that is done.
+pub trait Executor {
+    fn layout(&self) -> &Layout;
+
+    fn submit(&mut self, ticket: Ticket, work: Work);
+
+    /// Lets the last step, which was [`Step::steered`], go on to sampling. Until then, only exports
+    /// and imports may be submitted.
+    fn steer(&mut self, steering: Vec<Steering>);
+
+    /// The next finished work. An error is final: the device's state is lost.
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>>;
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ExecError(pub String);
+
+/// What an executor holds and accepts. Fixed at start-up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub page_tokens: u32,
+    pub pages: u32,
+    pub slots: u32,
+    pub snapshots: u32,
+    pub page_bytes: u64,
+    /// 0 for a model without rolling state, which resumes from pages alone.
+    pub snapshot_bytes: u64,
+    /// The size of an exported slot; 0 for a model without rolling state.
+    pub slot_bytes: u64,
+    /// Every row's position is below this. One sequence of this length fits the pool.
+    pub context_tokens: u32,
+    pub vocab: u32,
+    /// The most rows in one step; at least `slots * decode_rows`.
+    pub step_rows: u32,
+    /// The most rows of one step that are scored or sampled; at least `slots * decode_rows`.
+    pub step_outputs: u32,
+    /// The most rows of one [`Input::Continue`]. A slot's state at a position stays readable
+    /// until more than `2 * decode_rows - 1` later rows have been submitted.
+    pub decode_rows: u32,
+    /// Equal only for executors whose pages and snapshots are interchangeable.
+    pub fingerprint: [u8; 32],
+}
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    Step(Step),
+    /// Saves a slot's state after `tokens` tokens, a whole number of pages.
+    Snapshot {
+        slot: SlotId,
+        tokens: u32,
+        to: SnapshotId,
+    },
+    /// Readies a slot to go on after `tokens` tokens. Its page table is not part of this.
+    Restore {
+        from: SnapshotId,
+        slot: SlotId,
+        tokens: u32,
+    },
+    /// Reads parts in the format that all backends share.
+    Export(Vec<Part>),
+    /// Writes exported parts. Each must have exactly the size that [`Layout`] gives.
+    Import(Vec<(Part, Vec<u8>)>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Page(PageId),
+    Snapshot(SnapshotId),
+    /// A slot's rolling state after `tokens` tokens, without its page table or last sample.
+    Slot {
+        slot: SlotId,
+        tokens: u32,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub enum Done {
+    /// One entry for each of the step's sequences, in order.
+    Step(Vec<Output>),
+    /// The bytes of each part, in order.
+    Exported(Vec<Vec<u8>>),
+    /// A snapshot, restore or import has finished.
+    Moved,
+}
+
+/// One forward pass over at least one sequence, then sampling.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    pub sequences: Vec<Sequence>,
+    /// Hold sampling until [`Executor::steer`], so that masks and penalties can be worked out from
+    /// the previous step's tokens while this forward pass runs.
+    pub steered: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Sequence {
+    pub slot: SlotId,
+    /// The slot's page table is kept between steps. `pages` replaces its entries from `first_page`
+    /// on, and the table must then cover every row of this step.
+    pub first_page: u32,
+    pub pages: Vec<PageId>,
+    pub input: Input,
+    pub sampling: Sampling,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// Tokens that the host knows, at least one, from `position` on. Position 0 starts afresh.
+    Known {
+        position: u32,
+        tokens: Vec<u32>,
+        /// The tokens that follow the last `score.len()` rows, leaving out a sampled last row.
+        score: Vec<u32>,
+        /// Whether to sample from the last row.
+        sample: bool,
+    },
+    /// The slot's last sample, which the host need not have seen yet, then guesses at the tokens
+    /// after it. Guesses are accepted while they equal the samples; later rows are rolled back.
+    Continue { drafts: Vec<u32> },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    /// The scored tokens, then the samples: one, and one more for each accepted draft.
+    pub tokens: Vec<Token>,
+    /// A row's logits were not finite. The tokens and the sequence's state are worthless.
+    pub non_finite: bool,
+}
+
+/// Changes to the logits of one sampled row.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Steering {
+    /// An index into the step's sequences.
+    pub sequence: u32,
+    /// Which of its sampled rows: 0, or one more for each draft before it.
+    pub sample: u32,
+    /// At most one for each token.
+    pub edits: Vec<LogitEdit>,
+    /// The tokens allowed: bit `t % 32` of word `t / 32`, in `vocab.div_ceil(32)` words.
+    pub allowed: Option<Vec<u32>>,
+}
+
+/// A positive logit is divided by `repetition` and a negative one multiplied; then `add` is added.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogitEdit {
+    pub token: u32,
+    pub repetition: f32,
+    pub add: f32,
+}

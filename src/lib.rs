@@ -1,0 +1,35 @@
+//! Weir, an inference server for DeepSeek-V4.
+//!
+//! The product is the `weir` binary; [`main`] is the library's only public item. Each module below
+//! imports only from those listed after it. `docs/architecture.md` follows a request through them.
+
+// The browser build compiles everything from `serve` down, and nothing there has a caller yet.
+#![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports))]
+
+#[cfg(not(target_arch = "wasm32"))]
+mod cli;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod api;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod engine;
+
+mod serve;
+
+mod runner;
+
+mod text;
+
+mod model;
+
+mod backend;
+
+mod ops;
+
+mod executor;
+
+mod request;
+
+#[cfg(not(target_arch = "wasm32"))]
+pub use cli::main;

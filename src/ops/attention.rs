@@ -1,0 +1,252 @@
+//! The ops that write and read sequence state.
+//!
+//! DeepSeek-V4 runs [`Append`], [`IndexScore`], [`TopK`], [`SparseAttention`] and [`Retain`].
+//! Llama-family models run [`RopeStore`] and [`PagedAttention`].
+
+use std::ops::Range;
+
+use super::{Batch, BufferId, Norm, RowFormat, Tensor};
+
+/// Fills the unused end of a row of selected entries.
+pub const NO_ENTRY: u32 = u32::MAX;
+
+/// Rotation by position. `table` is f32 `[context_tokens, pairs, 2]`: each angle's cosine and sine.
+///
+/// A pair `(a, b)` becomes `(a·cos − b·sin, a·sin + b·cos)`. V4 rotates the last `2 * pairs` values
+/// of a vector, as adjacent pairs. Llama pairs value `i` of a head with value `i + pairs`.
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    pub table: BufferId,
+    /// A multiple of 4.
+    pub pairs: u32,
+}
+
+/// Append-only rows, in pages. A slot's row `i` is row
+/// `table[slot * table_stride + i / page_rows] * page_rows + i % page_rows` of `buffer`.
+///
+/// Byte offsets into `buffer` can pass 4 GiB where the device allows such buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    pub buffer: BufferId,
+    pub format: RowFormat,
+    /// A power of two.
+    pub page_rows: u32,
+    /// u32 `[slots, table_stride]`. Entries that no live row needs are not valid.
+    pub table: BufferId,
+    pub table_stride: u32,
+}
+
+/// Each slot's latest rows: position `p` is row `slot * rows + p % rows` of `buffer`.
+#[derive(Clone, Copy, Debug)]
+pub struct Ring {
+    pub buffer: BufferId,
+    pub rows: u32,
+    /// A multiple of 16.
+    pub row_bytes: u32,
+}
+
+/// The keys of the sliding window, which are also its values.
+///
+/// A ring cannot be written ahead of the queries that need its old rows, so the step's own keys
+/// stand apart. Seen from row `r`, the key `back` positions earlier is row `r - back` of `fresh`
+/// if `back <= before`, and is in the ring otherwise.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    /// How many positions a query sees, its own included.
+    pub tokens: u32,
+    /// F32, bf16 or FP8. The width is the head size, a multiple of 128.
+    pub format: RowFormat,
+    /// One stored row for each row of the step.
+    pub fresh: BufferId,
+    pub ring: Ring,
+}
+
+/// Everything between a V4 layer's first projections and its attention. For each row:
+///
+/// ```text
+/// query_out       = norm(query)
+/// window.fresh[r] = store(rope(norm(key), position))
+/// ```
+///
+/// and each compressor writes the entry that ends at this position, if one does.
+#[derive(Clone, Debug)]
+pub struct Append {
+    pub batch: Batch,
+    pub rope: Rope,
+    /// f32; a multiple of 128 wide.
+    pub query: Tensor,
+    pub query_norm: Norm,
+    pub query_out: Tensor,
+    /// f32.
+    pub key: Tensor,
+    pub key_norm: Norm,
+    pub window: Window,
+    /// None, the attention's, or the attention's and the indexer's.
+    pub compressors: Vec<Compressor>,
+    /// Also do [`Retain`]'s work for the window and the compressors' tails, saving a launch. Set
+    /// only where the rings have room for all of a sequence's rows beside those still needed.
+    pub retain: bool,
+}
+
+/// Pools each `ratio` tokens into one entry of `d = pool.format.width` values.
+///
+/// A token's projection is `[value, gate]`, each `d` long. With `overlap` it is two such pairs: the
+/// first counts towards the *next* entry and the second towards its own. The members of entry `i`
+/// are the pairs that count towards it, oldest first, with `bias[position % ratio]` added to each
+/// gate. Per channel, the entry is the members' values weighted by the softmax of their gates:
+///
+/// ```text
+/// pool[i] = store(rope(norm(pooled), i * ratio))
+/// ```
+///
+/// Members within the step are read from `projected`, and earlier ones from `tail`.
+#[derive(Clone, Copy, Debug)]
+pub struct Compressor {
+    /// 4 with overlap, or 128 without.
+    pub ratio: u32,
+    pub overlap: bool,
+    /// f32; `2 * d` wide, or `4 * d` with overlap. `d` is a multiple of 128.
+    pub projected: Tensor,
+    /// Earlier rows of `projected`.
+    pub tail: Ring,
+    /// f32 `[ratio, d]`, or `[ratio, 2, d]` with overlap.
+    pub bias: BufferId,
+    pub norm: Norm,
+    pub pool: Pool,
+}
+
+/// Copies each row with `after < ring.rows` from a buffer of the step's rows into its ring.
+#[derive(Clone, Debug)]
+pub struct Retain {
+    pub batch: Batch,
+    /// At most three. A source's rows are `ring.row_bytes` long.
+    pub copies: Vec<(BufferId, Ring)>,
+}
+
+/// The rows of a step that share one buffer of index scores, which bounds its size.
+#[derive(Clone, Debug)]
+pub struct ScoreTile {
+    pub rows: Range<u32>,
+    /// A row at `position` has `n = (position + 1) / ratio` candidates.
+    pub ratio: u32,
+    /// How many it keeps; at most 2,048.
+    pub keep: u32,
+    /// f32. Row `r`'s scores start at `(r - rows.start) * stride`. Those from `n` on, and all those
+    /// of a row with `n <= keep`, are neither written nor read.
+    pub scores: BufferId,
+    /// A multiple of 4.
+    pub stride: u32,
+}
+
+/// `score[i] = Σ_h weights[h] · max(0, rope(queries[h], position) · keys[i])`.
+///
+/// If the keys' format is [rotated](RowFormat::rotated), each query is rotated likewise. The
+/// model's constant positive factor is left out, since scores only select.
+#[derive(Clone, Debug)]
+pub struct IndexScore {
+    pub batch: Batch,
+    pub tile: ScoreTile,
+    pub rope: Rope,
+    /// `weights.width * keys.format.width` wide.
+    pub queries: Tensor,
+    /// f32, one for each head. Any number of heads.
+    pub weights: Tensor,
+    pub keys: Pool,
+}
+
+/// The exact `min(keep, n)` best candidates of each row, ascending, then [`NO_ENTRY`].
+///
+/// Scores are ranked by [`score_rank`], and ties go to the lower index.
+#[derive(Clone, Debug)]
+pub struct TopK {
+    pub batch: Batch,
+    pub tile: ScoreTile,
+    /// u32 `[rows, keep]`, by the step's row and not the tile's.
+    pub selected: BufferId,
+}
+
+/// An integer that orders as the score does, with both zeros equal. NaN gets a place by its bits.
+pub fn score_rank(score: f32) -> u32 {
+    let bits = score.to_bits();
+    if bits > 0x8000_0000 { !bits } else { bits | 0x8000_0000 }
+}
+
+/// V4's attention: all heads share one set of keys, which are also the values.
+///
+/// ```text
+/// q      = rope(queries[h] / sqrt(mean(queries[h]²) + eps), position)
+/// s[v]   = q · v / sqrt(width)                  over the window and the entries
+/// out[h] = rope(Σ_v exp(s[v]) · v / (exp(sinks[h]) + Σ_v exp(s[v])), -position)
+/// ```
+#[derive(Clone, Debug)]
+pub struct SparseAttention {
+    pub batch: Batch,
+    pub rope: Rope,
+    /// `heads * window.format.width` wide. Any number of heads.
+    pub queries: Tensor,
+    pub eps: f32,
+    /// f32, one for each head.
+    pub sinks: BufferId,
+    pub window: Window,
+    pub entries: Option<Entries>,
+    pub out: Tensor,
+}
+
+impl SparseAttention {
+    pub fn heads(&self) -> u32 {
+        self.queries.width / self.window.format.width
+    }
+}
+
+/// The compressed entries that a row sees, out of the first `n = (position + 1) / ratio`.
+#[derive(Clone, Copy, Debug)]
+pub struct Entries {
+    /// In the window's format.
+    pub pool: Pool,
+    pub ratio: u32,
+    /// `None` for all `n`.
+    pub selection: Option<Selection>,
+}
+
+/// [`TopK`]'s result: the first `min(keep, n)` of each row of `selected` count.
+#[derive(Clone, Copy, Debug)]
+pub struct Selection {
+    pub selected: BufferId,
+    pub keep: u32,
+}
+
+/// The heads of grouped-query attention. Query head `h` uses key-value head `h / (query / kv)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    pub query: u32,
+    pub kv: u32,
+    /// A multiple of 16, at most 256.
+    pub width: u32,
+}
+
+/// Adds the bias to `qkv`, rotates its queries and keys, writes the queries to `queries`, and
+/// stores `[keys, values]` as row `position` of the pool.
+#[derive(Clone, Debug)]
+pub struct RopeStore {
+    pub batch: Batch,
+    pub heads: Heads,
+    /// Covers a whole head.
+    pub rope: Rope,
+    /// f32: the query heads, then the key heads, then the value heads.
+    pub qkv: Tensor,
+    /// f32, as wide as `qkv`.
+    pub bias: Option<BufferId>,
+    pub queries: Tensor,
+    /// F32 or bf16.
+    pub pool: Pool,
+}
+
+/// Causal softmax attention over pool rows `0..=position`, scaled by `1 / sqrt(heads.width)`.
+#[derive(Clone, Debug)]
+pub struct PagedAttention {
+    pub batch: Batch,
+    pub heads: Heads,
+    pub queries: Tensor,
+    pub pool: Pool,
+    pub out: Tensor,
+}

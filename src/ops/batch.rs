@@ -1,0 +1,103 @@
+//! The description of a step that kernels read, and the two ops that carry a sequence's last
+//! sample from one step to the next without the host.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::BufferId;
+
+/// The rows of a step.
+///
+/// `buffer` holds a [`BatchHeader`], then [`Row`]s from byte 16, then the outputs from word
+/// `outputs_word`: for each, the index of the row whose logits are wanted, ascending. Rows and
+/// outputs below the header's counts are *live*. A sequence's rows are adjacent and in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub buffer: BufferId,
+    pub outputs_word: u32,
+    /// The most live rows that this program will meet. Activations have at least this many.
+    pub max_rows: u32,
+    /// The most live outputs that this program will meet.
+    pub max_outputs: u32,
+    /// Every position is below this.
+    pub context_tokens: u32,
+    /// No sequence has more rows than this: a hint that tells decode steps from prefill.
+    pub max_sequence_rows: u32,
+}
+
+impl Batch {
+    pub const ROWS_WORD: u32 = (size_of::<BatchHeader>() / 4) as u32;
+    pub const ROW_WORDS: u32 = (size_of::<Row>() / 4) as u32;
+
+    /// Where the outputs start in a buffer with room for `rows` rows.
+    pub fn outputs_word(rows: u32) -> u32 {
+        Self::ROWS_WORD + rows * Self::ROW_WORDS
+    }
+
+    pub fn capacity(&self, over: Over) -> u32 {
+        match over {
+            Over::Rows => self.max_rows,
+            Over::Outputs => self.max_outputs,
+        }
+    }
+}
+
+/// What an op's result has one row for. The value is the header word that holds the live count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Over {
+    Rows = 0,
+    Outputs = 1,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct BatchHeader {
+    pub rows: u32,
+    pub outputs: u32,
+    pub unused: [u32; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Row {
+    pub token: u32,
+    pub position: u32,
+    pub slot: u32,
+    /// How many rows of the same sequence come before this one in the step.
+    pub before: u32,
+    /// How many come after it.
+    pub after: u32,
+    /// 1 if [`Feed`] is to fill in the row from its slot's cursor, else 0.
+    pub continued: u32,
+}
+
+/// A slot's last sample, and the position at which it is to be run.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Cursor {
+    pub token: u32,
+    pub position: u32,
+}
+
+/// Completes each continued row in place: its position becomes `cursor.position + before`, and its
+/// token, if `before` is 0, `cursor.token`.
+#[derive(Clone, Debug)]
+pub struct Feed {
+    pub batch: Batch,
+    /// A [`Cursor`] for each slot.
+    pub cursors: BufferId,
+}
+
+/// Moves each sampled sequence's cursor past its accepted rows.
+///
+/// It starts at each output `o` whose draw [opens](super::Draw::opens) a run, with row `r`. While
+/// `r` is not its sequence's last row and pick `o` equals the token of row `r + 1`, both advance.
+/// The slot's cursor becomes pick `o`'s token, at row `r`'s position plus 1.
+#[derive(Clone, Debug)]
+pub struct Accept {
+    pub batch: Batch,
+    /// A [`Draw`](super::Draw) for each output.
+    pub draws: BufferId,
+    /// A [`Pick`](super::Pick) for each output.
+    pub picks: BufferId,
+    pub cursors: BufferId,
+}

@@ -1,0 +1,147 @@
+//! The closed set of ops, and the byte layout of everything that they read and write.
+//!
+//! An op is a fused step of a model. Its shapes are fixed when a program is prepared; lengths,
+//! positions and page tables are read from device buffers, so one program serves many steps.
+//!
+//! Rules for every op:
+//! - It reads and writes live rows only (see [`Batch`]). All other memory, unused cache rows
+//!   included, may hold anything, NaN too, and must neither change nor reach a result.
+//! - Sums are f32. The buffers that it names are distinct, and each is used from offset 0.
+//! - Given NaN inputs it still ends, stays in bounds, and writes only indices that are in range.
+//! - A row's result does not depend on other sequences' data.
+//!
+//! The CPU backend is the reference for each op's meaning.
+
+mod attention;
+mod batch;
+mod matrix;
+pub mod number;
+mod residual;
+mod row;
+mod sample;
+
+use std::fmt;
+
+pub use attention::*;
+pub use batch::*;
+pub use matrix::*;
+pub use residual::*;
+pub use row::*;
+pub use sample::*;
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Feed(Feed),
+    Embed(Embed),
+    HyperMix(HyperMix),
+    AddNorm(AddNorm),
+    Project(Project),
+    Append(Append),
+    Retain(Retain),
+    IndexScore(IndexScore),
+    TopK(TopK),
+    SparseAttention(SparseAttention),
+    RopeStore(RopeStore),
+    PagedAttention(PagedAttention),
+    Route(Route),
+    Moe(Moe),
+    Penalize(Penalize),
+    Mask(Mask),
+    Sample(Sample),
+    Accept(Accept),
+    AllReduce(AllReduce),
+    AllGather(AllGather),
+}
+
+impl Op {
+    /// The name of the op's file in `shaders/` and `cuda/`. Collectives have none.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Op::Feed(_) => "feed",
+            Op::Embed(_) => "embed",
+            Op::HyperMix(_) => "hyper_mix",
+            Op::AddNorm(_) => "add_norm",
+            Op::Project(_) => "project",
+            Op::Append(_) => "append",
+            Op::Retain(_) => "retain",
+            Op::IndexScore(_) => "index_score",
+            Op::TopK(_) => "top_k",
+            Op::SparseAttention(_) => "sparse_attention",
+            Op::RopeStore(_) => "rope_store",
+            Op::PagedAttention(_) => "paged_attention",
+            Op::Route(_) => "route",
+            Op::Moe(_) => "moe",
+            Op::Penalize(_) => "penalize",
+            Op::Mask(_) => "mask",
+            Op::Sample(_) => "sample",
+            Op::Accept(_) => "accept",
+            Op::AllReduce(_) => "all_reduce",
+            Op::AllGather(_) => "all_gather",
+        }
+    }
+}
+
+/// A backend's name for one allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub u32);
+
+/// The element type of an activation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dtype {
+    F32,
+    Bf16,
+}
+
+impl Dtype {
+    pub fn bytes(self) -> u32 {
+        match self {
+            Dtype::F32 => 4,
+            Dtype::Bf16 => 2,
+        }
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Dtype::F32 => "f32",
+            Dtype::Bf16 => "bf16",
+        })
+    }
+}
+
+/// Activations: dense rows of `width` values.
+///
+/// A tensor documented as f32 always is. Any other has the backend's activation type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    pub buffer: BufferId,
+    pub dtype: Dtype,
+    pub width: u32,
+}
+
+impl Tensor {
+    pub fn row_bytes(&self) -> u32 {
+        self.width * self.dtype.bytes()
+    }
+}
+
+/// Replaces `x` on every rank with the sum over ranks. All ranks get the same bits, and in
+/// deterministic mode they are summed in rank order. It may also change rows that are not live.
+#[derive(Clone, Debug)]
+pub struct AllReduce {
+    pub batch: Batch,
+    pub x: Tensor,
+}
+
+/// Joins the ranks' logits: `out[o][rank * stride + c] = part[o][c]`, for each live output, where
+/// `stride` is `out.width.div_ceil(ranks)`. The last rank's part may be narrower than the stride;
+/// its buffer has room for full rows all the same.
+#[derive(Clone, Debug)]
+pub struct AllGather {
+    pub batch: Batch,
+    /// f32.
+    pub part: Tensor,
+    /// f32.
+    pub out: Tensor,
+}

@@ -1,0 +1,200 @@
+//! The seam between text and tokens: a [`Request`] goes in; [`Event`]s and exactly one [`Ending`]
+//! come out. Stop strings and output parsers live above it.
+
+use std::time::Duration;
+
+use futures_channel::oneshot;
+use futures_util::{future::BoxFuture, stream::BoxStream};
+use serde::{Deserialize, Serialize};
+
+/// The most alternatives that a request may ask for beside each token.
+pub const MAX_TOP_LOGPROBS: u32 = 32;
+
+/// Something that turns requests into tokens: one worker's engine, or a router over many.
+pub trait Generate: Send + Sync {
+    /// Admits a request, or refuses it before any memory is taken. Dropping the future cancels.
+    fn generate(&self, request: Request) -> BoxFuture<'_, Result<Generation, Ending>>;
+
+    /// The latest health and load. Never waits for a step.
+    fn status(&self) -> Status;
+
+    /// Forgets every cached prefix. Fails, with the reason, while requests are active.
+    fn flush_cache(&self) -> BoxFuture<'_, Result<(), String>>;
+}
+
+/// An admitted request. Dropping it cancels the request with [`Cause::ClientGone`].
+pub struct Generation {
+    /// Ends with exactly one [`Event::End`].
+    pub events: BoxStream<'static, Event>,
+    /// Ends the request early, for a cause that arose above the seam.
+    pub stop: oneshot::Sender<Cause>,
+}
+
+/// Everything needed to start a request, or to resume it on any worker.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: String,
+    pub prompt: Vec<u32>,
+    /// Tokens that an earlier worker produced. They are not sent again; penalties, grammar state
+    /// and the limits below count them.
+    pub generated: Vec<u32>,
+    pub sampling: Sampling,
+    pub penalties: Penalties,
+    pub grammar: Option<Grammar>,
+    pub max_new_tokens: u32,
+    /// Stop tokens are barred until this many tokens exist.
+    pub min_new_tokens: u32,
+    /// Includes the model's end-of-text tokens, unless the client asked to ignore them.
+    pub stop_tokens: Vec<u32>,
+    /// Report the logprob of each prompt token from this index on. Token 0 has none.
+    pub score_prompt_from: Option<u32>,
+    /// Requests with different salts share no cached prefix.
+    pub cache_salt: String,
+    /// Higher goes first.
+    pub priority: i32,
+    /// An opaque name for the sender, for fairness between senders.
+    pub client: u64,
+}
+
+/// How a token is drawn from a row of logits. The three filters each judge the whole distribution
+/// at this temperature, and a token must pass them all.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// Fixed at the door. With the position and the token, it keys the sampling noise.
+    pub seed: u64,
+    /// At most [`MAX_TOP_LOGPROBS`].
+    pub top_logprobs: u32,
+}
+
+impl Default for Sampling {
+    /// Greedy.
+    fn default() -> Self {
+        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0, top_logprobs: 0 }
+    }
+}
+
+/// Changes to the logits before sampling. The three penalties count generated tokens only.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Penalties {
+    pub frequency: f32,
+    pub presence: f32,
+    /// 1 changes nothing.
+    pub repetition: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+}
+
+impl Default for Penalties {
+    fn default() -> Self {
+        Self { frequency: 0.0, presence: 0.0, repetition: 1.0, logit_bias: Vec::new() }
+    }
+}
+
+/// A constraint on the output, in llguidance's Lark dialect.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grammar {
+    pub lark: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// Sent once, before any token: how much of the prompt was not computed again.
+    Started(CachedTokens),
+    /// The next prompt tokens from `max(1, score_prompt_from)` on; all come before the first token.
+    Scored(Vec<Token>),
+    /// A generated token. A stop token is sent too, just before its ending.
+    Token(Token),
+    End(Ending),
+}
+
+/// A token with its log-probability: after penalties and grammar, before temperature and filters.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    pub id: u32,
+    pub logprob: f32,
+    /// The likeliest tokens at this position, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// Prompt tokens found in each cache tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CachedTokens {
+    pub device: u32,
+    pub host: u32,
+    pub storage: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub cause: Cause,
+    /// For a refusal or a failure, a sentence for the client. Never holds prompt text.
+    pub detail: String,
+    /// For a refusal, when a retry is likely to be admitted.
+    pub retry_after: Option<Duration>,
+}
+
+impl Ending {
+    pub fn new(cause: Cause, detail: impl Into<String>) -> Self {
+        Self { cause, detail: detail.into(), retry_after: None }
+    }
+}
+
+/// Why a request ended. The list is closed, and a cause is recorded where it arose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    StopToken,
+    StopString,
+    /// `max_new_tokens` or the context limit was reached.
+    Length,
+    ClientGone,
+    /// The client stopped reading, and its events outgrew their bound.
+    ClientStalled,
+    /// An operator asked for it.
+    Aborted,
+    /// Refused: this server can never run the request.
+    Invalid,
+    /// Refused: a queue bound or the wait budget would be exceeded.
+    Overloaded,
+    /// Refused or cut short because the server is stopping.
+    ShuttingDown,
+    /// The model's logits for this request held a NaN or an infinity.
+    NonFiniteLogits,
+    GrammarFailed,
+    DeviceFault,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    #[default]
+    Ready,
+    Draining,
+    /// Work is in flight and no step has finished for too long.
+    Stuck,
+    Failed,
+}
+
+/// A worker's limits and present load.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub health: Health,
+    /// The limit on one request's prompt plus output.
+    pub context_tokens: u32,
+    pub pool_tokens: u64,
+    pub max_running_requests: u32,
+    pub running_requests: u32,
+    pub queued_requests: u32,
+    /// Tokens of the pool that running requests hold.
+    pub used_tokens: u64,
+    /// Prompt tokens of admitted requests that are still to be computed.
+    pub queued_tokens: u64,
+    pub tokens_per_second: f32,
+    /// The share of recent prompt tokens that came from the cache.
+    pub cache_hit_rate: f32,
+}
