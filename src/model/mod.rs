@@ -1,1 +1,4 @@
 //! model
+
+#[cfg(not(target_arch = "wasm32"))]
+pub mod hub;

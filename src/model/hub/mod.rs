@@ -1,0 +1,167 @@
+//! Turns what the user named as the model into a folder, downloading from a Hugging Face hub if needed.
+//!
+//! Downloads go into the cache that `huggingface_hub` uses, so either program reuses the other's files.
+
+mod cache;
+mod client;
+mod download;
+mod progress;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Deserialize;
+
+use cache::{Cache, is_contained};
+use client::{Client, HubError, Listing};
+use settings::Settings;
+
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// What serving reads besides the config and the weights, where the model has it.
+const SMALL_FILES: [&str; 5] =
+    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", TOKENIZER, INDEX];
+
+/// Decides from a folder that holds only `config.json` whether the rest is worth downloading.
+type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
+
+/// The folder that holds `model`, which is a folder or a hub id (`owner/name`).
+///
+/// `revision` is a branch, tag or commit on the hub. This blocks until the download ends.
+pub fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+    if let Some(folder) = local_folder(model)? {
+        return Ok(folder);
+    }
+    let settings = Settings::read(&|name| std::env::var(name).ok())?;
+    snapshot(&settings, model, revision.unwrap_or("main"), &|_| Ok(()))
+}
+
+/// `None` means that nothing local has this name and that it could be a hub id.
+fn local_folder(model: &str) -> Result<Option<PathBuf>> {
+    match std::fs::metadata(model) {
+        Ok(found) if found.is_dir() => Ok(Some(model.into())),
+        Ok(_) if is_gguf(model) => {
+            bail!("{model} is a GGUF file; Weir needs a folder of safetensors weights")
+        }
+        Ok(_) => bail!(
+            "{model} is a file; name the folder that holds {CONFIG} and the safetensors weights"
+        ),
+        Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            bail!("cannot open {model}: {error}")
+        }
+        Err(_) if is_hub_id(model) => Ok(None),
+        Err(_) => bail!(
+            "the folder {model:?} does not exist, and that is not a hub id (owner/name) either"
+        ),
+    }
+}
+
+fn is_gguf(name: &str) -> bool {
+    name.to_ascii_lowercase().ends_with(".gguf")
+}
+
+fn is_hub_id(model: &str) -> bool {
+    let is_name = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with(['.', '-'])
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+    };
+    let names_a_file = is_gguf(model) || model.ends_with(".safetensors");
+    !names_a_file
+        && model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+/// The complete snapshot of `repo` at `revision`: brought up to date if the hub answers, else as cached.
+fn snapshot(settings: &Settings, repo: &str, revision: &str, check: Check) -> Result<PathBuf> {
+    ensure!(is_contained(revision), "{revision:?} is not a branch, tag or commit");
+    let cache = Cache::new(&settings.cache, repo);
+    let cached = || complete_snapshot(&cache, revision);
+    if settings.offline {
+        return cached().map_err(|why| {
+            anyhow!("HF_HUB_OFFLINE is set, and {repo} is not cached in full: {why}")
+        });
+    }
+    let client = Client::new(settings, repo);
+    let listing = match client.list(revision) {
+        Ok(listing) => listing,
+        Err(HubError::Unavailable(cause)) => {
+            let folder = cached()
+                .map_err(|why| anyhow!("{cause}, and {repo} is not cached in full: {why}"))?;
+            tracing::warn!("{cause}; using the cached copy of {repo}");
+            return Ok(folder);
+        }
+        Err(refused) => return Err(refused.into()),
+    };
+    let folder = fetch(&client, &cache, &listing, check)?;
+    // Last, so that an interrupted update leaves the revision naming the previous, complete snapshot.
+    if let Err(error) = cache.set_ref(revision, &listing.commit) {
+        tracing::warn!("{error}");
+    }
+    Ok(folder)
+}
+
+/// Downloads what serving needs, cheapest first, so that an unusable model is refused early.
+fn fetch(client: &Client, cache: &Cache, listing: &Listing, check: Check) -> Result<PathBuf> {
+    let repo = client.repo();
+    let has = |name: &str| listing.files.contains(name);
+    if !has(WEIGHTS) && !has(INDEX) {
+        if listing.files.iter().any(|name| is_gguf(name)) {
+            bail!(
+                "{repo} holds only GGUF weights; name the safetensors model that they were made from"
+            );
+        }
+        bail!("{repo} has neither {WEIGHTS} nor {INDEX}; Weir reads only safetensors weights");
+    }
+    let folder = cache.snapshot(&listing.commit);
+    let download = |names: &[&str]| {
+        if let Some(absent) = names.iter().find(|name| !has(name)) {
+            bail!("{repo} has no file {absent:?}");
+        }
+        download::files(client, cache, &listing.commit, names)
+    };
+    download(&[CONFIG])?;
+    check(&folder)?;
+    download(
+        &SMALL_FILES.into_iter().filter(|&name| name == TOKENIZER || has(name)).collect::<Vec<_>>(),
+    )?;
+    download(&weight_files(&folder)?.iter().map(String::as_str).collect::<Vec<_>>())?;
+    Ok(folder)
+}
+
+/// The cached snapshot, or what it lacks.
+fn complete_snapshot(cache: &Cache, revision: &str) -> Result<PathBuf> {
+    let folder = cache.snapshot(&cache.commit_of(revision)?);
+    let weights = weight_files(&folder)?;
+    for name in [CONFIG, TOKENIZER].into_iter().chain(weights.iter().map(String::as_str)) {
+        ensure!(folder.join(name).exists(), "{} is missing", folder.join(name).display());
+    }
+    Ok(folder)
+}
+
+/// The shards that the folder's index names, or the single weights file if it has no index.
+fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let path = folder.join(INDEX);
+    if !path.exists() {
+        return Ok([WEIGHTS.to_owned()].into());
+    }
+    let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    let index: Index =
+        serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+            .map_err(|error| anyhow!("{} is not a safetensors index: {error}", path.display()))?;
+    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    if let Some(name) = shards.iter().find(|name| !is_contained(name)) {
+        bail!("{} names the shard {name:?}, which is outside the model's folder", path.display());
+    }
+    Ok(shards)
+}
