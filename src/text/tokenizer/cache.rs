@@ -1,0 +1,73 @@
+//! The token ids of recently encoded chunks of text.
+
+use std::{
+    collections::HashMap,
+    mem,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+/// The size of each of the two generations: together, a hundred agents' conversations.
+const GENERATION_BYTES: usize = 64 << 20;
+
+/// An entry's cost beside its ids: the key, the pointer and the allocator's share.
+const ENTRY_BYTES: usize = 96;
+
+type Key = (blake3::Hash, bool);
+
+/// When the young generation is full it replaces the old one, and a hit in the old one moves to the
+/// young one. That approximates least-recently-used eviction without a list.
+#[derive(Default)]
+pub struct ChunkCache(Mutex<Generations>);
+
+#[derive(Default)]
+struct Generations {
+    young: HashMap<Key, Arc<[u32]>>,
+    young_bytes: usize,
+    old: HashMap<Key, Arc<[u32]>>,
+}
+
+impl ChunkCache {
+    /// Appends the ids of `chunk`, calling `encode` (outside the lock) only if they are not known.
+    pub fn extend<E>(
+        &self,
+        ids: &mut Vec<u32>,
+        chunk: &str,
+        escaped: bool,
+        encode: impl FnOnce() -> Result<Vec<u32>, E>,
+    ) -> Result<(), E> {
+        let key = (blake3::hash(chunk.as_bytes()), escaped);
+        let known = self.lock().get(key);
+        if let Some(known) = known {
+            ids.extend_from_slice(&known);
+        } else {
+            let fresh = encode()?;
+            ids.extend_from_slice(&fresh);
+            self.lock().insert(key, fresh.into());
+        }
+        Ok(())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Generations> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Generations {
+    fn get(&mut self, key: Key) -> Option<Arc<[u32]>> {
+        if let Some(ids) = self.young.get(&key) {
+            return Some(ids.clone());
+        }
+        let ids = self.old.remove(&key)?;
+        self.insert(key, ids.clone());
+        Some(ids)
+    }
+
+    fn insert(&mut self, key: Key, ids: Arc<[u32]>) {
+        if self.young_bytes >= GENERATION_BYTES {
+            self.old = mem::take(&mut self.young);
+            self.young_bytes = 0;
+        }
+        self.young_bytes += ENTRY_BYTES + size_of_val(&*ids);
+        self.young.insert(key, ids);
+    }
+}

@@ -1,0 +1,276 @@
+//! Text to token ids, and token ids to bytes. The only module that names the `tokenizers` crate.
+//!
+//! Text is encoded in chunks, cut where no token can span the cut, and each chunk's ids are cached.
+//! A conversation that comes back one turn longer is therefore tokenised only where it is new.
+
+mod cache;
+mod decode;
+
+use std::{borrow::Cow, cell::Cell, path::Path};
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use anyhow::{Context, anyhow};
+use llguidance::toktrie::TokTrie;
+use tokenizers::{
+    Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Tokenizer as Inner,
+};
+
+use self::cache::ChunkCache;
+pub use self::decode::Decoder;
+
+/// In a template's output, makes the next character literal. Unicode reserves it for internal use.
+const ESCAPE: char = '\u{FDD0}';
+
+/// A long text is cut at the first gap between words after this many bytes.
+const CHUNK_BYTES: usize = 4096;
+
+pub struct Tokenizer {
+    inner: Inner,
+    /// By token id.
+    pieces: Vec<Piece>,
+    /// Finds the spellings of control tokens.
+    controls: AhoCorasick,
+    cuts: Cuts,
+    /// What the tokenizer's file puts before and after a text, such as BOS.
+    frame: (Vec<u32>, Vec<u32>),
+    /// SentencePiece marks the start of a text with a space that is not part of it.
+    pads_start: bool,
+    cache: ChunkCache,
+}
+
+struct Piece {
+    bytes: Box<[u8]>,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Text,
+    /// Markup that is shown in output, such as `</think>`.
+    Control,
+    /// Markup that is normally left out of output, such as the end of text.
+    Special,
+}
+
+/// Where a text may be cut without changing its tokens.
+#[derive(Clone, Copy, Default)]
+struct Cuts {
+    between_words: bool,
+    before_controls: bool,
+}
+
+/// How to read a text. In each case the spelling of a control token is that token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// As it is.
+    Bare,
+    /// With the tokens that the tokenizer's file adds around a text.
+    Framed,
+    /// A rendered chat, in which the users' text went through [`Tokenizer::quote`].
+    Template,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum EncodeError {
+    /// The count is extrapolated from the part that was encoded.
+    #[error("the text has about {0} tokens")]
+    TooLong(usize),
+    #[error("the text cannot be tokenised: {0}")]
+    Failed(String),
+}
+
+impl Tokenizer {
+    /// Reads a `tokenizer.json`.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let read = || Self::from_json(&std::fs::read_to_string(path)?);
+        read().with_context(|| format!("cannot load the tokenizer {}", path.display()))
+    }
+
+    pub fn from_json(json: &str) -> anyhow::Result<Self> {
+        let json = json.trim_start_matches('\u{FEFF}');
+        let file: serde_json::Value = serde_json::from_str(json)?;
+        let mut inner = Inner::from_bytes(json).map_err(|error| anyhow!(error))?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+
+        let mut pieces: Vec<_> = llguidance::token_bytes_from_tokenizer_json(&file)?
+            .into_iter()
+            .map(|bytes| Piece { bytes: bytes.into(), kind: Kind::Text })
+            .collect();
+        let mut controls = Vec::new();
+        for (id, token) in inner.get_added_tokens_decoder() {
+            let piece = pieces.get_mut(id as usize).context("an added token is out of range")?;
+            // Some vocabularies add runs of whitespace, which are text like any other.
+            if token.special || !token.content.trim().is_empty() {
+                piece.bytes = token.content.as_bytes().into();
+                piece.kind = if token.special { Kind::Special } else { Kind::Control };
+                controls.push(token);
+            }
+        }
+        let steps = file["decoder"]["decoders"].as_array();
+        Ok(Self {
+            pads_start: steps.is_some_and(|steps| steps.iter().any(|step| step["type"] == "Strip")),
+            controls: AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(controls.iter().map(|token| &token.content))?,
+            cuts: Cuts::probe(&inner, &controls).map_err(|error| anyhow!(error))?,
+            frame: probe_frame(&inner).map_err(|error| anyhow!(error))?,
+            cache: ChunkCache::default(),
+            pieces,
+            inner,
+        })
+    }
+
+    /// One more than the highest token id.
+    pub fn vocab(&self) -> u32 {
+        self.pieces.len() as u32
+    }
+
+    /// The id of the token that is spelled `text`.
+    pub fn id(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text)
+    }
+
+    /// A token's bytes, which may be part of a character. An id that only the model has is empty.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
+    }
+
+    pub fn kind(&self, id: u32) -> Kind {
+        self.pieces.get(id as usize).map_or(Kind::Special, |piece| piece.kind)
+    }
+
+    /// A token's bytes as llguidance wants them: markup is set apart, so no pattern matches it.
+    pub(super) fn grammar_bytes(&self, id: u32) -> Vec<u8> {
+        match self.kind(id) {
+            Kind::Text => self.bytes(id).to_vec(),
+            _ => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<[{id}]>").as_bytes()].concat(),
+        }
+    }
+
+    /// Protects a user's text for a [`Source::Template`], so that all of it stays text.
+    pub fn quote<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if !text.contains(ESCAPE) && !self.controls.is_match(text) {
+            return Cow::Borrowed(text);
+        }
+        let text = text.replace(ESCAPE, &format!("{ESCAPE}{ESCAPE}"));
+        let mut quoted = String::with_capacity(text.len());
+        let mut rest = text.as_str();
+        // The search resumes inside each match, because spellings can overlap.
+        while let Some(found) = self.controls.find(rest) {
+            let (head, tail) = rest.split_at(rest.ceil_char_boundary(found.start() + 1));
+            quoted.push_str(head);
+            if head.len() < found.end() {
+                quoted.push(ESCAPE);
+            }
+            rest = tail;
+        }
+        Cow::Owned(quoted + rest)
+    }
+
+    /// Encodes `text`, giving up once it is seen to have more than `limit` tokens.
+    pub fn encode(
+        &self,
+        text: &str,
+        source: Source,
+        limit: usize,
+    ) -> Result<Vec<u32>, EncodeError> {
+        let mut ids = Vec::new();
+        let mut done_bytes = 0;
+        for chunk in self.chunks(text) {
+            if ids.len() > limit {
+                let estimate = ids.len() as u64 * text.len() as u64 / done_bytes as u64;
+                return Err(EncodeError::TooLong(estimate as usize));
+            }
+            let escaped = source == Source::Template && chunk.contains(ESCAPE);
+            self.cache
+                .extend(&mut ids, chunk, escaped, || self.encode_chunk(chunk, escaped))
+                .map_err(|error| EncodeError::Failed(error.to_string()))?;
+            done_bytes += chunk.len();
+        }
+        Ok(match source {
+            Source::Framed => [&self.frame.0[..], &ids, &self.frame.1].concat(),
+            Source::Bare | Source::Template => ids,
+        })
+    }
+
+    /// The text of `ids`, taken as the start of a text.
+    pub fn decode(&self, ids: &[u32], skip_special: bool) -> String {
+        let mut decoder = Decoder::new(true, skip_special);
+        let mut text = String::new();
+        ids.iter().for_each(|&id| decoder.push(self, id, &mut text));
+        decoder.flush(&mut text);
+        text
+    }
+
+    /// Each cut depends only on the text before it and just after, so prefixes share their chunks.
+    fn chunks<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        let controls = self.controls.find_iter(text).filter(|_| self.cuts.before_controls);
+        let mut ends = controls.map(|found| found.start()).chain([text.len()]).peekable();
+        let mut start = 0;
+        std::iter::from_fn(move || {
+            while ends.next_if_eq(&start).is_some() {}
+            let segment = &text[start..*ends.peek()?];
+            let gap = self.cuts.between_words.then(|| word_gap(segment)).flatten();
+            let chunk = &segment[..gap.unwrap_or(segment.len())];
+            start += chunk.len();
+            Some(chunk)
+        })
+    }
+
+    fn encode_chunk(&self, chunk: &str, escaped: bool) -> tokenizers::Result<Vec<u32>> {
+        let added = self.inner.get_added_vocabulary();
+        let mut text = added.extract_and_normalize(self.inner.get_normalizer(), chunk);
+        if escaped {
+            // Control tokens have been picked out by now, so what the escapes broke up is text.
+            text.normalize(|part| {
+                let literal = Cell::new(false);
+                part.filter(|c| {
+                    literal.set(c == ESCAPE && !literal.get());
+                    !literal.get()
+                });
+                Ok(())
+            })?;
+        }
+        if let Some(splitter) = self.inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut text)?;
+        }
+        text.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
+        Ok(text.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    }
+}
+
+/// The first space between two letters that lies past a chunk's length.
+fn word_gap(text: &str) -> Option<usize> {
+    let is_gap =
+        |w: &[u8]| w[1] == b' ' && w[0].is_ascii_alphabetic() && w[2].is_ascii_alphabetic();
+    Some(CHUNK_BYTES + 1 + text.as_bytes().get(CHUNK_BYTES..)?.windows(3).position(is_gap)?)
+}
+
+impl Cuts {
+    fn probe(inner: &Inner, controls: &[tokenizers::AddedToken]) -> tokenizers::Result<Self> {
+        let ids = |text: &str| inner.encode_fast(text, false).map(|found| found.get_ids().to_vec());
+        let mut words = PreTokenizedString::from("ab cd");
+        if let Some(splitter) = inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut words)?;
+        }
+        let splits_words = words.get_splits(OffsetReferential::Original, OffsetType::None).len()
+            == 2
+            && ids("ab cd")? == [ids("ab")?, ids(" cd")?].concat();
+        let looks_back = |token: &tokenizers::AddedToken| {
+            token.lstrip || token.single_word || (token.normalized && !splits_words)
+        };
+        Ok(Self {
+            between_words: splits_words
+                && !controls.iter().any(|token| token.content.contains(' ')),
+            before_controls: !controls.iter().any(looks_back),
+        })
+    }
+}
+
+fn probe_frame(inner: &Inner) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
+    let probe = inner.encode_fast("a", true)?;
+    let (ids, added) = (probe.get_ids(), probe.get_special_tokens_mask());
+    let before = added.iter().take_while(|&&flag| flag == 1).count();
+    let after = added[before..].iter().rev().take_while(|&&flag| flag == 1).count();
+    Ok((ids[..before].to_vec(), ids[ids.len() - after..].to_vec()))
+}
