@@ -4,6 +4,8 @@
 //! `write`, `copy`, `read`, `order` and `fence` are called; they submit now and complete later,
 //! and allocate no device memory.
 
+pub mod cases;
+pub mod cpu;
 mod exchange;
 
 use futures_channel::oneshot;

@@ -45,6 +45,14 @@ pub struct Ring {
     pub row_bytes: u32,
 }
 
+impl Ring {
+    /// The byte at which a slot's row for `position` starts.
+    pub fn offset(&self, slot: u32, position: u32) -> u64 {
+        let row = u64::from(slot) * u64::from(self.rows) + u64::from(position % self.rows);
+        row * u64::from(self.row_bytes)
+    }
+}
+
 /// The keys of the sliding window, which are also its values.
 ///
 /// A ring cannot be written ahead of the queries that need its old rows, so the step's own keys
@@ -86,6 +94,15 @@ pub struct Append {
     /// Also do [`Retain`]'s work for the window and the compressors' tails, saving a launch. Set
     /// only where the rings have room for all of a sequence's rows beside those still needed.
     pub retain: bool,
+}
+
+impl Append {
+    /// The copies that `retain` stands for.
+    pub fn as_retain(&self) -> Retain {
+        let tails = self.compressors.iter().map(|c| (c.projected.buffer, c.tail));
+        let copies = [(self.window.fresh, self.window.ring)].into_iter().chain(tails).collect();
+        Retain { batch: self.batch, copies }
+    }
 }
 
 /// Pools each `ratio` tokens into one entry of `d = pool.format.width` values.

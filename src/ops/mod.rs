@@ -99,6 +99,24 @@ impl Dtype {
             Dtype::Bf16 => 2,
         }
     }
+
+    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        if self == Dtype::F32 {
+            return bytemuck::cast_slice(values).to_vec();
+        }
+        let mut bytes = vec![0; values.len() * 2];
+        encode_bf16(values, &mut bytes);
+        bytes
+    }
+
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        if self == Dtype::F32 {
+            return bytemuck::pod_collect_to_vec(bytes);
+        }
+        let mut values = vec![0.0; bytes.len() / 2];
+        decode_bf16(bytes, &mut values);
+        values
+    }
 }
 
 impl fmt::Display for Dtype {

@@ -5,6 +5,7 @@ pub const E4M3_MAX: f32 = 448.0;
 pub const E2M1_MAX: f32 = 6.0;
 
 /// The value of a scale byte, `2^(byte - 127)`; 255 is NaN.
+#[inline(always)]
 pub const fn e8m0(byte: u8) -> f32 {
     match byte {
         0 => f32::from_bits(0x0040_0000),
@@ -21,13 +22,10 @@ pub fn scale_for(largest: f32, limit: f32) -> u8 {
     ((largest + (127 << 23) - limit + 0x007f_ffff) >> 23) as u8
 }
 
+#[inline(always)]
 pub const fn e4m3(code: u8) -> f32 {
-    let magnitude = match code & 0x7f {
-        0x7f => f32::NAN,
-        low @ 0..8 => low as f32 / 512.0,
-        normal => f32::from_bits(((normal as u32) << 20) + (120 << 23)),
-    };
-    if code & 0x80 == 0 { magnitude } else { -magnitude }
+    let magnitude = if code & 0x7f == 0x7f { f32::NAN } else { widen(code as u32 & 0x7f, 3, -6) };
+    f32::from_bits(magnitude.to_bits() | (code as u32 & 0x80) << 24)
 }
 
 pub fn to_e4m3(value: f32) -> u8 {
@@ -38,13 +36,21 @@ pub fn to_e4m3(value: f32) -> u8 {
 }
 
 /// The value of the low nibble of `code`.
+#[inline(always)]
 pub const fn e2m1(code: u8) -> f32 {
-    let magnitude = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code as usize & 7];
-    if code & 8 == 0 { magnitude } else { -magnitude }
+    f32::from_bits(widen(code as u32 & 7, 1, 0).to_bits() | (code as u32 & 8) << 28)
 }
 
 pub fn to_e2m1(value: f32) -> u8 {
     u8::from(value.is_sign_negative()) << 3 | narrow(value.abs().min(E2M1_MAX), 1, 0)
+}
+
+/// The magnitude with these exponent and mantissa fields. It has no table, so that loops vectorise.
+#[inline(always)]
+const fn widen(fields: u32, mantissa_bits: i32, min_exponent: i32) -> f32 {
+    let normal = (fields << (23 - mantissa_bits)) + (((126 + min_exponent) as u32) << 23);
+    let subnormal = fields as i32 as f32 * e8m0((127 + min_exponent - mantissa_bits) as u8);
+    if fields >> mantissa_bits == 0 { subnormal } else { f32::from_bits(normal) }
 }
 
 /// The exponent and mantissa fields of a magnitude that the format can hold.
@@ -68,6 +74,7 @@ mod tests {
             assert_eq!(to_e2m1(e2m1(code)), code);
         }
         assert_eq!([e4m3(0x7e), e4m3(1), e4m3(0xb8)], [448.0, 1.0 / 512.0, -1.0]);
+        assert_eq!([0, 1, 2, 3, 4, 5, 6, 15].map(e2m1), [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, -6.0]);
     }
 
     #[test]

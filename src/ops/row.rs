@@ -165,6 +165,7 @@ pub fn encode_bf16(values: &[f32], bytes: &mut [u8]) {
     }
 }
 
+#[inline(always)]
 pub fn decode_bf16(bytes: &[u8], values: &mut [f32]) {
     for (value, pair) in values.iter_mut().zip(bytes.as_chunks().0) {
         *value = f32::from_bits(u32::from(u16::from_le_bytes(*pair)) << 16);

@@ -1,0 +1,152 @@
+//! One seeded table of cases that checks every op of a backend against the CPU reference.
+//!
+//! A case is built twice from one seed, on the reference and on the device. Pages and slots are
+//! shuffled, all memory that an op must not read is poisoned, and outputs are compared whole, with
+//! their unused rows and guard bytes. The kernel benchmarks time the same builders.
+
+mod compare;
+mod dense;
+mod index;
+mod products;
+mod sampling;
+mod setup;
+mod shapes;
+mod sparse;
+mod table;
+
+pub use self::setup::Cost;
+use self::setup::Setup;
+pub use self::table::{all, benchmarks};
+use super::{Backend, MAX_READ_BYTES, ProgramId, Queue, Result, cpu};
+use crate::ops::{BufferId, Op};
+
+const REPEAT_BELOW: u64 = 50_000_000;
+
+pub struct Case {
+    /// The op's name, a slash, and what is particular to this case.
+    pub name: String,
+    build: Box<dyn Fn(&mut Setup<'_>) -> Result<Vec<Op>>>,
+}
+
+pub enum Verdict {
+    /// With the largest error, as a share of its limit.
+    Passed(f32),
+    Failed(String),
+}
+
+impl Case {
+    /// Runs the case on `device`, which is cleared first, and on the reference.
+    pub async fn check(&self, device: &mut dyn Backend) -> Verdict {
+        match self.compare(device).await {
+            Ok(Ok(error)) => Verdict::Passed(error),
+            Ok(Err(difference)) => Verdict::Failed(difference),
+            Err(error) => Verdict::Failed(error.to_string()),
+        }
+    }
+
+    async fn compare(&self, device: &mut dyn Backend) -> Result<std::result::Result<f32, String>> {
+        let activation = device.caps().activation;
+        let mut reference = cpu::reference()?;
+        let mut runs = Vec::new();
+        for backend in [&mut *reference as &mut dyn Backend, device] {
+            backend.clear()?;
+            let mut setup = Setup::new(backend, activation, &self.name);
+            let ops = (self.build)(&mut setup)?;
+            let Setup { watched, cost, .. } = setup;
+            let program = backend.prepare(&ops)?;
+            // A cheap case runs twice, so that it meets the scratch memory that a step leaves.
+            let mut results = Vec::new();
+            for _ in 0..if cost.flops + cost.bytes < REPEAT_BELOW { 2 } else { 1 } {
+                for watch in &watched {
+                    backend.write(Queue::Compute, watch.buffer.at(0), &watch.initial)?;
+                }
+                backend.run(program)?;
+            }
+            for watch in watched {
+                let bytes = read_all(backend, watch.buffer, watch.initial.len() as u64).await?;
+                results.push((watch, bytes));
+            }
+            runs.push(results);
+        }
+        let mut errors = runs[0].iter().zip(&runs[1]).map(|((watch, want), (_, got))| {
+            watch.compare(want, got).map_err(|difference| format!("{}: {difference}", watch.label))
+        });
+        Ok(errors.try_fold(0.0, |worst, error| Ok(error?.max(worst))))
+    }
+
+    /// Clears `device` and prepares a program that runs the case several times, each on weights and
+    /// caches of its own, until `min_bytes` are touched or there are `max_copies`. It returns the
+    /// number of copies and the cost of one.
+    pub fn prepare_copies(
+        &self,
+        device: &mut dyn Backend,
+        min_bytes: u64,
+        max_copies: u32,
+    ) -> Result<(ProgramId, u32, Cost)> {
+        device.clear()?;
+        let activation = device.caps().activation;
+        let mut setup = Setup::new(device, activation, &self.name);
+        let mut ops = (self.build)(&mut setup)?;
+        let cost = setup.cost;
+        let copies = min_bytes.div_ceil(cost.bytes.max(1)).clamp(1, max_copies.into()) as u32;
+        for _ in 1..copies {
+            setup.watched.clear();
+            ops.extend((self.build)(&mut setup)?);
+        }
+        Ok((device.prepare(&ops)?, copies, cost))
+    }
+}
+
+/// Reads the start of a buffer, however much of it.
+pub async fn read_all(backend: &mut dyn Backend, buffer: BufferId, bytes: u64) -> Result<Vec<u8>> {
+    let mut all = Vec::new();
+    for offset in (0..bytes).step_by(MAX_READ_BYTES as usize) {
+        let part = MAX_READ_BYTES.min(bytes - offset);
+        all.extend(backend.read(Queue::Compute, buffer.at(offset), part).await?);
+    }
+    Ok(all)
+}
+
+/// Runs every case, or those whose name contains `WEIR_CASE`, and panics with all that fail.
+#[cfg(test)]
+pub fn assert_all(device: &mut dyn Backend) {
+    let filter = std::env::var("WEIR_CASE").unwrap_or_default();
+    let mut cases = all(device.caps().activation);
+    cases.retain(|case| case.name.contains(&filter));
+    assert!(!cases.is_empty(), "no case is named like `{filter}`");
+    let mut failures = Vec::new();
+    for case in cases {
+        let start = std::time::Instant::now();
+        match pollster::block_on(case.check(device)) {
+            Verdict::Passed(error) => {
+                eprintln!("ok {error:.2} {:.2?} {}", start.elapsed(), case.name)
+            }
+            Verdict::Failed(reason) => failures.push(format!("{}: {reason}", case.name)),
+        }
+    }
+    assert!(failures.is_empty(), "{} cases failed:\n{}", failures.len(), failures.join("\n"));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::Dtype;
+
+    #[test]
+    fn cpu_products_match_the_plain_reference() {
+        assert_all(&mut *cpu::open(1).unwrap().remove(0));
+    }
+
+    #[test]
+    fn every_kernel_has_a_case_for_both_activation_types() {
+        for activation in [Dtype::F32, Dtype::Bf16] {
+            let cases = all(activation);
+            for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders")).unwrap()
+            {
+                let name = file.unwrap().file_name().into_string().unwrap();
+                let Some(op) = name.strip_suffix(".wgsl") else { continue };
+                assert!(cases.iter().any(|case| case.name.starts_with(&format!("{op}/"))), "{op}");
+            }
+        }
+    }
+}

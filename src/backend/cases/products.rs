@@ -1,0 +1,200 @@
+//! Cases for the ops that read weights: embedding, projections, experts and hyper-connections.
+
+use super::compare::{Check, Tolerance};
+use super::setup::{NAN_BYTE, Setup};
+use super::shapes::{Dims, Step};
+use crate::backend::Result;
+use crate::ops::{
+    Dtype, Embed, FeedForward, HyperMix, MatrixShape, Moe, Op, Over, Project, Route, RouteBy,
+    Routed, WeightFormat,
+};
+
+/// The middle third of a vocabulary, as a middle rank holds.
+pub fn embed(
+    s: &mut Setup,
+    step: &Step,
+    format: WeightFormat,
+    (vocab, cols): (u32, u32),
+) -> Result<Op> {
+    let rows = s.rows(step, 3 * vocab)?;
+    let table = s.matrix(MatrixShape { format, rows: vocab, cols, count: 1 }, 8.0)?;
+    let out = s.out(&rows, Over::Rows, cols)?;
+    Ok(Op::Embed(Embed { batch: rows.batch, table, first_token: vocab, out }))
+}
+
+#[derive(Clone)]
+pub struct Projection {
+    pub name: &'static str,
+    pub over: Over,
+    pub cols: u32,
+    pub groups: u32,
+    /// Each matrix's format and rows.
+    pub parts: Vec<(WeightFormat, u32)>,
+    pub f32_out: bool,
+}
+
+impl Projection {
+    /// The five projections of a layer with an indexer, then the output head.
+    pub fn of(d: Dims) -> [Self; 6] {
+        use WeightFormat::{Bf16, Fp8};
+        let plain = |name, cols, parts: &[_], f32_out| Self {
+            name,
+            over: Over::Rows,
+            cols,
+            groups: 1,
+            parts: parts.to_vec(),
+            f32_out,
+        };
+        let compressors = [(Bf16, 4 * d.head), (Bf16, 4 * d.index_width), (Bf16, d.index_heads)];
+        let inputs = [&[(Fp8, d.query_rank), (Fp8, d.head)], &compressors[..]].concat();
+        let queries = [(Fp8, d.heads * d.head), (Fp8, d.index_heads * d.index_width)];
+        let grouped = d.groups * d.group_rank;
+        [
+            plain("inputs", d.hidden, &inputs, true),
+            plain("queries", d.query_rank, &queries, false),
+            Self {
+                groups: d.groups,
+                ..plain("groups", d.heads * d.head / d.groups, &[(Fp8, grouped)], false)
+            },
+            plain("output", grouped, &[(Fp8, d.hidden)], false),
+            plain("router", d.hidden, &[(Bf16, d.experts)], true),
+            Self {
+                over: Over::Outputs,
+                ..plain("head", d.hidden, &[(Bf16, d.vocab.div_ceil(4))], true)
+            },
+        ]
+    }
+}
+
+pub fn project(s: &mut Setup, step: &Step, p: &Projection) -> Result<Op> {
+    let rows = s.rows(step, 1)?;
+    let x = s.normal((rows.live(p.over) * p.groups * p.cols) as usize, 1.0);
+    let x = s.tensor_of(&rows, p.over, s.activation, &x)?;
+    let dtype = if p.f32_out { Dtype::F32 } else { s.activation };
+    let mut parts = Vec::new();
+    for &(format, width) in &p.parts {
+        let shape = MatrixShape { format, rows: width, cols: p.cols, count: 1 };
+        s.cost.bytes += shape.bytes();
+        s.cost.flops += 2 * u64::from(rows.live(p.over)) * u64::from(width * p.cols);
+        parts.push((s.matrix(shape, 1.0)?, s.updated("out", &rows, (p.over, dtype, width), &[])?));
+    }
+    Ok(Op::Project(Project { batch: rows.batch, over: p.over, x, groups: p.groups, parts }))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Routing {
+    Token,
+    Score,
+    /// Few distinct scores.
+    Tied,
+}
+
+pub fn route(s: &mut Setup, step: &Step, d: Dims, routing: Routing) -> Result<Op> {
+    let rows = s.rows(step, d.vocab)?;
+    let mut logits = s.normal(rows.rows.len() * d.experts as usize, 2.0);
+    // Real biases are about 9 and differ by less than one bf16 step.
+    let mut bias: Vec<_> =
+        s.normal(d.experts as usize, 0.05).iter().map(|bias| bias + 9.0).collect();
+    if routing == Routing::Tied {
+        logits.iter_mut().for_each(|logit| *logit = logit.round().min(1.0));
+        bias.fill(9.0);
+    }
+    let by = if routing == Routing::Token {
+        let table: Vec<_> = (0..d.vocab * d.per_token).map(|_| s.rng.u32(..d.experts)).collect();
+        RouteBy::Token { table: s.input(&table)? }
+    } else {
+        RouteBy::Score { bias: s.input(&bias)? }
+    };
+    let logits = s.tensor_of(&rows, Over::Rows, Dtype::F32, &logits)?;
+    let chosen = s.indices_out(&rows, d.per_token, Check::Exact)?;
+    Ok(Op::Route(Route { batch: rows.batch, logits, by, per_token: d.per_token, chosen }))
+}
+
+/// The formats of the shared expert and, if there are any, of the routed ones.
+pub type ExpertFormats = (WeightFormat, Option<WeightFormat>);
+
+pub fn moe(s: &mut Setup, step: &Step, d: Dims, (shared, routed): ExpertFormats) -> Result<Op> {
+    let rows = s.rows(step, 1)?;
+    let x = s.tensor(&rows, s.activation, d.hidden)?;
+    let shared = feed_forward(s, d, shared, 1, (1, step.rows()))?;
+    let mut op = Moe {
+        batch: rows.batch,
+        x,
+        shared,
+        routed: None,
+        limit: f32::MAX,
+        out: s.out(&rows, Over::Rows, d.hidden)?,
+    };
+    if let Some(format) = routed {
+        // A row may repeat an expert, and no row chooses expert 0.
+        let chosen: Vec<_> =
+            (0..step.rows() * d.per_token).map(|_| s.rng.u32(1..d.experts)).collect();
+        let used = (0..d.experts).filter(|expert| chosen.contains(expert)).count() as u32;
+        let logits = s.normal(rows.rows.len() * d.experts as usize, 8.0);
+        op.limit = 10.0;
+        op.routed = Some(Routed {
+            experts: feed_forward(s, d, format, d.experts, (used, chosen.len() as u32))?,
+            logits: s.tensor_of(&rows, Over::Rows, Dtype::F32, &logits)?,
+            chosen: s.indices(&rows, chosen)?,
+            per_token: d.per_token,
+            scale: 1.5,
+        });
+    }
+    Ok(Op::Moe(op))
+}
+
+/// `count` experts, of which `used` are read for `routes` products in all.
+fn feed_forward(
+    s: &mut Setup,
+    d: Dims,
+    format: WeightFormat,
+    count: u32,
+    (used, routes): (u32, u32),
+) -> Result<FeedForward> {
+    let inner = MatrixShape { format, rows: d.expert_width, cols: d.hidden, count };
+    let outer = MatrixShape { rows: d.hidden, cols: d.expert_width, ..inner };
+    s.cost.bytes += 3 * MatrixShape { count: used, ..inner }.bytes();
+    s.cost.flops += 6 * u64::from(routes) * u64::from(d.hidden * d.expert_width);
+    // A gain of 6 takes about one value in ten past the limit.
+    Ok(FeedForward {
+        gate: s.matrix(inner, 6.0)?,
+        up: s.matrix(inner, 6.0)?,
+        down: s.matrix(outer, 0.1)?,
+    })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sublayer {
+    First,
+    Middle,
+    Head,
+}
+
+pub fn hyper_mix(s: &mut Setup, step: &Step, d: Dims, sublayer: Sublayer) -> Result<Op> {
+    let (rows, n, width) = (s.rows(step, 1)?, d.streams, d.streams * d.hidden);
+    let (first, head) = (sublayer == Sublayer::First, sublayer == Sublayer::Head);
+    let streams = if first { vec![] } else { s.normal(rows.rows.len() * width as usize, 1.0) };
+    let previous: Vec<_> = (0..step.rows() * (n + n * n)).map(|_| s.rng.f32()).collect();
+    let previous = s.tensor_of(&rows, Over::Rows, Dtype::F32, &previous)?;
+    let next = vec![NAN_BYTE; (step.max_rows * previous.row_bytes()) as usize];
+    let next =
+        s.watch("coefficients", next, Check::Values(Dtype::F32, Tolerance::of(s.activation)))?;
+    let mixes = if head { n } else { n * (n + 2) };
+    s.cost.flops += 2 * u64::from(step.rows()) * u64::from((mixes + n + 2) * width);
+    let mut base = s.normal(mixes as usize, 1.3);
+    base[mixes as usize - 1] = -42.0;
+    Ok(Op::HyperMix(HyperMix {
+        batch: rows.batch,
+        streams: s.updated("streams", &rows, (Over::Rows, s.activation, width), &streams)?,
+        branch: s.tensor(&rows, s.activation, d.hidden)?,
+        previous: (!first).then_some(previous.buffer),
+        next: (!head).then_some(next),
+        mix: s.parameters(mixes * width, 1.0 / (width as f32).sqrt())?,
+        base: s.input(&base)?,
+        scale: [0.9, 1.1, 1.6],
+        eps: 1e-6,
+        sinkhorn_rounds: if n == 4 { 20 } else { 3 },
+        norm: s.norm(d.hidden)?,
+        out: s.out(&rows, if head { Over::Outputs } else { Over::Rows }, d.hidden)?,
+    }))
+}

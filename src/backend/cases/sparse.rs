@@ -1,0 +1,176 @@
+//! Cases for V4's attention and the writers of its state.
+
+use super::compare::Check;
+use super::setup::{NAN_BYTE, Paging, Rows, Setup};
+use super::shapes::{Dims, Step};
+use crate::backend::Result;
+use crate::ops::{
+    Append, BufferId, Compressor, Dtype, Encoding, Entries, NO_ENTRY, Op, Over, Retain, Ring,
+    RowFormat, Selection, SparseAttention, Window,
+};
+
+/// A kind of layer, and the formats of its caches.
+#[derive(Clone, Copy)]
+pub struct Layer {
+    pub ratio: u32,
+    pub kv: Encoding,
+    pub keys: Encoding,
+}
+
+pub fn paging(ratio: u32) -> Paging {
+    Paging { ratio, page_tokens: 256 }
+}
+
+/// A ring for an op that looks `back` positions behind a row, with room for three rows at once.
+/// A `label` has it watched.
+fn ring(
+    s: &mut Setup,
+    rows: &Rows,
+    format: RowFormat,
+    back: u32,
+    label: Option<&'static str>,
+) -> Result<Ring> {
+    let ring = Ring { buffer: BufferId(0), rows: back + 3, row_bytes: format.bytes() };
+    let from = s.stored_rows(format);
+    let bytes = s.ring_bytes(rows, ring, back, &from);
+    let buffer = match label {
+        Some(label) => s.watch(label, bytes, Check::Stored(format))?,
+        None => s.input(&bytes)?,
+    };
+    Ok(Ring { buffer, ..ring })
+}
+
+/// One random stored row for each live row.
+fn fresh_rows(s: &mut Setup, rows: &Rows, format: RowFormat) -> Result<BufferId> {
+    let (from, row_bytes) = (s.stored_rows(format), format.bytes() as usize);
+    let mut bytes = vec![NAN_BYTE; rows.batch.max_rows as usize * row_bytes];
+    bytes.chunks_mut(row_bytes).take(rows.rows.len()).for_each(|row| from.draw(&mut s.rng, row));
+    s.input(&bytes)
+}
+
+pub fn append(s: &mut Setup, step: &Step, d: Dims, layer: Layer) -> Result<Op> {
+    let rows = s.rows(step, 1)?;
+    Ok(Op::Append(append_to(s, &rows, d, layer, step.decode)?))
+}
+
+pub fn append_to(
+    s: &mut Setup,
+    rows: &Rows,
+    d: Dims,
+    layer: Layer,
+    retain: bool,
+) -> Result<Append> {
+    let format = RowFormat::with_rotary(layer.kv, d.head, d.rotary);
+    let formats = match layer.ratio {
+        0 => vec![],
+        4 => vec![format, RowFormat::new(layer.keys, d.index_width)],
+        _ => vec![format],
+    };
+    let fresh = vec![NAN_BYTE; (rows.batch.max_rows * format.bytes()) as usize];
+    let window = Window {
+        tokens: d.window,
+        format,
+        fresh: s.watch("fresh keys", fresh, Check::Stored(format))?,
+        ring: ring(s, rows, format, d.window - 1, Some("window ring"))?,
+    };
+    Ok(Append {
+        batch: rows.batch,
+        rope: s.rope(rows, d.rotary / 2)?,
+        query: s.tensor(rows, Dtype::F32, d.query_rank)?,
+        query_norm: s.norm(d.query_rank)?,
+        query_out: s.out(rows, Over::Rows, d.query_rank)?,
+        key: s.tensor(rows, Dtype::F32, d.head)?,
+        key_norm: s.norm(d.head)?,
+        window,
+        compressors: formats
+            .into_iter()
+            .map(|format| compressor(s, rows, layer.ratio, format))
+            .collect::<Result<_>>()?,
+        retain,
+    })
+}
+
+fn compressor(s: &mut Setup, rows: &Rows, ratio: u32, format: RowFormat) -> Result<Compressor> {
+    let overlap = ratio == 4;
+    let pairs = 1 + u32::from(overlap);
+    let projection = RowFormat::new(Encoding::F32, 2 * pairs * format.width);
+    Ok(Compressor {
+        ratio,
+        overlap,
+        projected: s.tensor(rows, Dtype::F32, projection.width)?,
+        tail: ring(s, rows, projection, ratio * pairs - 1, Some("tail"))?,
+        bias: s.parameters(ratio * pairs * format.width, 1.0)?,
+        norm: s.norm(format.width)?,
+        pool: s.pool(rows, format, paging(ratio), Some("entries"))?,
+    })
+}
+
+pub fn retain(s: &mut Setup, step: &Step, d: Dims) -> Result<Op> {
+    let rows = s.rows(step, 1)?;
+    let mut copies = Vec::new();
+    for (format, kept) in [
+        (RowFormat::with_rotary(Encoding::Fp8, d.head, d.rotary), d.window),
+        (RowFormat::new(Encoding::F32, 4 * d.head), 8),
+        (RowFormat::new(Encoding::F32, 4 * d.index_width), 11),
+    ] {
+        let ring = Ring { buffer: BufferId(0), rows: kept, row_bytes: format.bytes() };
+        let buffer =
+            s.watch("ring", vec![NAN_BYTE; ring.offset(rows.slots, 0) as usize], Check::Exact)?;
+        s.cost.bytes += 2 * u64::from(step.rows().min(kept) * format.bytes());
+        copies.push((fresh_rows(s, &rows, format)?, Ring { buffer, ..ring }));
+    }
+    Ok(Op::Retain(Retain { batch: rows.batch, copies }))
+}
+
+pub fn sparse_attention(s: &mut Setup, step: &Step, d: Dims, layer: Layer) -> Result<Op> {
+    let rows = s.rows(step, 1)?;
+    let format = RowFormat::with_rotary(layer.kv, d.head, d.rotary);
+    let keep = if layer.ratio == 4 { d.keep } else { u32::MAX };
+    let finished = |position: u32| (position + 1).checked_div(layer.ratio).unwrap_or(0);
+    let seen = |position| u64::from(d.window.min(position + 1) + finished(position).min(keep));
+    s.cost.flops += rows
+        .rows
+        .iter()
+        .map(|row| seen(row.position) * 4 * u64::from(d.heads * d.head))
+        .sum::<u64>();
+    s.cost.bytes += rows
+        .firsts()
+        .map(|row| seen(row.position + row.after) * u64::from(format.bytes()))
+        .sum::<u64>();
+
+    let mut entries = None;
+    if layer.ratio > 0 {
+        let pool = s.pool(&rows, format, paging(layer.ratio), None)?;
+        let mut selection = None;
+        if layer.ratio == 4 {
+            let select = |finished: u32| {
+                let mut selected = s.subset(0..finished, finished.min(keep));
+                selected.resize(keep as usize, NO_ENTRY);
+                selected
+            };
+            let selected =
+                rows.rows.iter().map(|row| finished(row.position)).flat_map(select).collect();
+            selection = Some(Selection { selected: s.indices(&rows, selected)?, keep });
+        }
+        entries = Some(Entries { pool, ratio: layer.ratio, selection });
+    }
+    let window = Window {
+        tokens: d.window,
+        format,
+        fresh: fresh_rows(s, &rows, format)?,
+        ring: ring(s, &rows, format, d.window - 1, None)?,
+    };
+    let sinks: Vec<_> = s.normal(d.heads as usize, 1.0).iter().map(|sink| sink + 3.0).collect();
+    // Their RMS is not 1, so that a missing norm shows.
+    let queries = s.normal(rows.rows.len() * (d.heads * d.head) as usize, 0.4);
+    Ok(Op::SparseAttention(SparseAttention {
+        batch: rows.batch,
+        rope: s.rope(&rows, d.rotary / 2)?,
+        queries: s.tensor_of(&rows, Over::Rows, s.activation, &queries)?,
+        eps: 1e-6,
+        sinks: s.input(&sinks)?,
+        window,
+        entries,
+        out: s.out(&rows, Over::Rows, d.heads * d.head)?,
+    }))
+}

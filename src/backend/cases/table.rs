@@ -1,0 +1,286 @@
+//! Which cases there are.
+
+use super::index::Scores;
+use super::products::{Projection, Routing, Sublayer};
+use super::setup::Setup;
+use super::shapes::{Dims, FLASH, ODD, SMOL_HEADS, Step};
+use super::sparse::Layer;
+use super::{Case, dense, index, products, sampling, sparse};
+use crate::backend::Result;
+use crate::ops::WeightFormat::{Bf16, F16, F32, Fp8, Mxfp4};
+use crate::ops::{Dtype, Encoding, Heads, Op, Over};
+
+const DEFAULT_LAYER: Layer = Layer { ratio: 4, kv: Encoding::Fp8, keys: Encoding::Bf16 };
+
+#[derive(Default)]
+struct Table(Vec<Case>);
+
+impl Table {
+    /// Adds a case of one op for each step.
+    fn add(
+        &mut self,
+        name: &str,
+        steps: &[Step],
+        build: impl Fn(&mut Setup, &Step) -> Result<Op> + Clone + 'static,
+    ) {
+        for step in steps {
+            let (step, build) = (step.clone(), build.clone());
+            let name = format!("{name} {}", step.name);
+            self.0.push(Case { name, build: Box::new(move |s| Ok(vec![build(s, &step)?])) });
+        }
+    }
+
+    /// The ops of a V4 model that do not read the cache, in its own formats.
+    fn add_weights(&mut self, d: Dims, steps: &[Step]) {
+        let name = d.name;
+        for p in Projection::of(d) {
+            self.add(&format!("project/{name} {}", p.name), steps, move |s, step| {
+                products::project(s, step, &p)
+            });
+        }
+        self.add(&format!("hyper_mix/{name}"), steps, move |s, step| {
+            products::hyper_mix(s, step, d, Sublayer::Middle)
+        });
+        self.add(&format!("moe/{name}"), steps, move |s, step| {
+            products::moe(s, step, d, (Fp8, Some(Mxfp4)))
+        });
+    }
+
+    /// A layer's writer and its attention.
+    fn add_layer(&mut self, d: Dims, layer: Layer, steps: &[Step]) {
+        let Layer { ratio, kv, keys } = layer;
+        let name = format!("{} ratio {ratio} {kv}", d.name);
+        let keys = if ratio == 4 { format!(" keys {keys}") } else { String::new() };
+        self.add(&format!("append/{name}{keys}"), steps, move |s, step| {
+            sparse::append(s, step, d, layer)
+        });
+        self.add(&format!("sparse_attention/{name}"), steps, move |s, step| {
+            sparse::sparse_attention(s, step, d, layer)
+        });
+    }
+
+    fn add_index_score(&mut self, d: Dims, keys: Encoding, steps: &[Step]) {
+        self.add(&format!("index_score/{} {keys}", d.name), steps, move |s, step| {
+            index::index_score(s, step, d, keys)
+        });
+    }
+
+    fn add_top_k(&mut self, name: &str, keep: u32, scores: Scores, steps: &[Step]) {
+        self.add(&format!("top_k/{name}"), steps, move |s, step| {
+            index::top_k(s, step, keep, scores)
+        });
+    }
+
+    fn add_route(&mut self, name: &str, d: Dims, routing: Routing, steps: &[Step]) {
+        self.add(&format!("route/{} {name}", d.name), steps, move |s, step| {
+            products::route(s, step, d, routing)
+        });
+    }
+
+    fn sorted(mut self) -> Vec<Case> {
+        self.0.sort_by_key(|case| case.name.split('/').next().map(str::to_owned));
+        self.0
+    }
+}
+
+/// The cases for a backend with this activation type. Only an f32 backend has f32 caches.
+pub fn all(activation: Dtype) -> Vec<Case> {
+    let mut table = Table::default();
+    let f32_cache = (activation == Dtype::F32).then_some(Encoding::F32);
+    weight_cases(&mut table);
+    cache_cases(&mut table, f32_cache);
+    selection_cases(&mut table, f32_cache);
+    dense_cases(&mut table, f32_cache);
+    sampling_cases(&mut table);
+    table.sorted()
+}
+
+fn weight_cases(table: &mut Table) {
+    let (few, many, both) = ([Step::few()], [Step::many()], [Step::few(), Step::many()]);
+    table.add_weights(ODD, &both);
+    table.add_weights(Dims { experts: 8, vocab: 4096, ..FLASH }, &[Step::one(), Step::some()]);
+    let decoding = [Step::decode("batch", &[(9, 1); 27], 32)];
+    table.add_weights(
+        Dims {
+            name: "256 experts",
+            experts: 256,
+            per_token: 6,
+            hidden: 128,
+            expert_width: 128,
+            ..ODD
+        },
+        &decoding,
+    );
+
+    for (name, format) in [("bf16", Bf16), ("f16", F16), ("f32", F32)] {
+        let p = Projection {
+            name,
+            over: Over::Rows,
+            cols: 608,
+            groups: 1,
+            parts: vec![(format, 203)],
+            f32_out: false,
+        };
+        table.add(&format!("project/dense {name}"), &both, move |s, step| {
+            products::project(s, step, &p)
+        });
+        table.add(&format!("embed/{name}"), &many, move |s, step| {
+            products::embed(s, step, format, (333, 608))
+        });
+    }
+    table.add("embed/flash", &few, |s, step| products::embed(s, step, Bf16, (100, FLASH.hidden)));
+    let smol = Dims { hidden: 576, expert_width: 1536, ..ODD };
+    table.add("moe/dense bf16", &[Step::few(), Step::some()], move |s, step| {
+        products::moe(s, step, smol, (Bf16, None))
+    });
+    table
+        .add("moe/odd fp8 experts", &both, |s, step| products::moe(s, step, ODD, (Fp8, Some(Fp8))));
+    for (name, sublayer) in [("first", Sublayer::First), ("head", Sublayer::Head)] {
+        table.add(&format!("hyper_mix/odd {name}"), &both, move |s, step| {
+            products::hyper_mix(s, step, ODD, sublayer)
+        });
+        table.add(&format!("hyper_mix/flash {name}"), &few, move |s, step| {
+            products::hyper_mix(s, step, FLASH, sublayer)
+        });
+    }
+    for (name, routing) in
+        [("token", Routing::Token), ("score", Routing::Score), ("tied", Routing::Tied)]
+    {
+        table.add_route(name, ODD, routing, &many);
+        table.add_route(name, FLASH, routing, &few);
+    }
+}
+
+fn cache_cases(table: &mut Table, f32_cache: Option<Encoding>) {
+    let both = [Step::few(), Step::many()];
+    for ratio in [0, 4, 128] {
+        table.add_layer(FLASH, Layer { ratio, ..DEFAULT_LAYER }, &[Step::one(), Step::some()]);
+        table.add_layer(ODD, Layer { ratio, keys: Encoding::Fp8, ..DEFAULT_LAYER }, &both);
+    }
+    let narrow = Dims { name: "narrow", heads: 2, head: 128, rotary: 128, index_width: 128, ..ODD };
+    table.add_layer(
+        narrow,
+        Layer { ratio: 128, ..DEFAULT_LAYER },
+        &[Step::decode("64K", &[(65_535, 1)], 2)],
+    );
+    table.add_layer(ODD, Layer { ratio: 4, kv: Encoding::Bf16, keys: Encoding::Fp4 }, &both);
+    if let Some(f32) = f32_cache {
+        table.add_layer(ODD, Layer { ratio: 4, kv: f32, keys: f32 }, &both);
+        table.add_layer(FLASH, Layer { ratio: 128, kv: f32, keys: f32 }, &[Step::few()]);
+    }
+    table.add("retain/odd", &both, |s, step| sparse::retain(s, step, ODD));
+    table.add("retain/flash", &[Step::many()], |s, step| sparse::retain(s, step, FLASH));
+}
+
+fn selection_cases(table: &mut Table, f32_cache: Option<Encoding>) {
+    let both = [Step::few(), Step::many()];
+    for keys in [Encoding::Bf16, Encoding::Fp8, Encoding::Fp4].into_iter().chain(f32_cache) {
+        table.add_index_score(ODD, keys, &both);
+        table.add_index_score(FLASH, keys, &[Step::one(), Step::some()]);
+        let name = format!("index_score/planted key at 512K {keys}");
+        table.0.push(Case {
+            name,
+            build: Box::new(move |s| index::planted_key(s, Encoding::Fp8, keys)),
+        });
+    }
+    let long = [Step::decode("131,072 candidates", &[(524_287, 1), (2051, 1), (2050, 1)], 4)];
+    for (name, scores) in [
+        ("spread", Scores::Spread),
+        ("all equal", Scores::AllEqual),
+        ("narrow range", Scores::Narrow),
+        ("signed zeros", Scores::Zeros),
+        ("not finite", Scores::Spoilt),
+    ] {
+        table.add_top_k(&format!("odd {name}"), ODD.keep, scores, &both);
+        table.add_top_k(&format!("flash {name}"), FLASH.keep, scores, &long);
+    }
+}
+
+fn dense_cases(table: &mut Table, f32_cache: Option<Encoding>) {
+    let both = [Step::few(), Step::many()];
+    for (name, over, first) in
+        [("first", Over::Rows, true), ("middle", Over::Rows, false), ("head", Over::Outputs, false)]
+    {
+        table.add(&format!("add_norm/{name}"), &both, move |s, step| {
+            dense::add_norm(s, step, over, first)
+        });
+    }
+    let wide = ("wide", Heads { query: 2, kv: 2, width: 128 }, Encoding::Bf16);
+    let odd = ("odd", Heads { query: 18, kv: 1, width: 48 }, Encoding::Bf16);
+    let exact = f32_cache.map(|kv| ("smol", SMOL_HEADS, kv));
+    for (name, heads, kv) in
+        [("smol", SMOL_HEADS, Encoding::Bf16), wide, odd].into_iter().chain(exact)
+    {
+        let bias = name != "smol";
+        table.add(&format!("rope_store/{name} {kv}"), &both, move |s, step| {
+            dense::rope_store(s, step, heads, kv, bias)
+        });
+        table.add(&format!("paged_attention/{name} {kv}"), &both, move |s, step| {
+            dense::paged_attention(s, step, heads, kv)
+        });
+    }
+}
+
+fn sampling_cases(table: &mut Table) {
+    table.add("feed/cursors", &[Step::few(), Step::many()], sampling::feed);
+    table.0.push(Case {
+        name: "accept/drafts".into(),
+        build: Box::new(|s| Ok(vec![sampling::accept(s)?])),
+    });
+    for (d, outputs) in [(ODD, 61), (FLASH, 12)] {
+        let steps =
+            [Step::decode("batch", &vec![(1000, 1); outputs], outputs.next_power_of_two() as u32)];
+        table.add(&format!("sample/{}", d.name), &steps, move |s, step| {
+            sampling::sample(s, step, d.vocab)
+        });
+        table.add(&format!("penalize/{}", d.name), &[Step::few()], move |s, step| {
+            sampling::penalize(s, step, d.vocab)
+        });
+        table.add(&format!("mask/{}", d.name), &[Step::few()], move |s, step| {
+            sampling::mask(s, step, d.vocab)
+        });
+    }
+    table.add("sample/odd", &[Step::one(), Step::many()], |s, step| {
+        sampling::sample(s, step, ODD.vocab)
+    });
+}
+
+/// Every V4 op at one rank's share of Flash over four, for steps of these sizes at these contexts.
+/// Up to 256 rows are so many decoding sequences; more are one prefill chunk.
+pub fn benchmarks(row_counts: &[u32], contexts: &[u32]) -> Vec<Case> {
+    /// The pool of the real deployment holds about this many tokens.
+    const MAX_LIVE_TOKENS: u32 = 8 << 20;
+    /// The most index scores that a runner keeps at once.
+    const MAX_SCORES: u64 = 32 << 20;
+    let step = |rows: u32, context: u32, name: String| match rows {
+        ..=256 => Step::decode(&name, &vec![(context - 1, 1); rows as usize], rows),
+        _ => Step::prefill(&name, &[(context.saturating_sub(rows), rows)], rows),
+    };
+    let steps: Vec<_> =
+        row_counts.iter().map(|&rows| step(rows, 4096, format!("rows={rows}"))).collect();
+    let sizes =
+        row_counts.iter().flat_map(|&rows| contexts.iter().map(move |&context| (rows, context)));
+    let deep: Vec<_> = sizes
+        .filter(|&(rows, context)| rows > 256 || context <= MAX_LIVE_TOKENS / rows)
+        .map(|(rows, context)| step(rows, context, format!("rows={rows} context={context}")))
+        .collect();
+    let fits = |step: &&Step| {
+        u64::from(step.max_rows) * u64::from(step.context_tokens() / 4) <= MAX_SCORES
+    };
+    let tiles: Vec<_> = deep.iter().filter(fits).cloned().collect();
+
+    let mut table = Table::default();
+    table.add_weights(FLASH, &steps);
+    table.add("embed/flash", &steps, |s, step| {
+        products::embed(s, step, Bf16, (FLASH.vocab / 4, FLASH.hidden))
+    });
+    table.add_route("score", FLASH, Routing::Score, &steps);
+    table.add("retain/flash", &steps, |s, step| sparse::retain(s, step, FLASH));
+    table.add("sample/flash", &steps, |s, step| sampling::sample(s, step, FLASH.vocab));
+    table.add_layer(FLASH, Layer { ratio: 0, ..DEFAULT_LAYER }, &steps);
+    table.add_layer(FLASH, DEFAULT_LAYER, &deep);
+    table.add_layer(FLASH, Layer { ratio: 128, ..DEFAULT_LAYER }, &deep);
+    table.add_index_score(FLASH, Encoding::Bf16, &tiles);
+    table.add_top_k("flash", FLASH.keep, Scores::Spread, &tiles);
+    table.sorted()
+}

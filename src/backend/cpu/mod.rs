@@ -1,0 +1,170 @@
+//! The CPU backend: the readable f32 reference for every op, and the default where no GPU exists.
+//!
+//! Work is done as it is submitted. Each row is computed alone, in an order that the shapes fix,
+//! so results never depend on the batch.
+
+mod attention;
+mod experts;
+mod index;
+mod matrix;
+mod memory;
+mod paged;
+mod residual;
+mod sample;
+mod simd;
+mod state;
+mod threads;
+
+use self::matrix::{Products, Weights};
+use self::memory::Memory;
+use self::threads::Threads;
+use super::exchange::Exchange;
+use super::{Backend, Caps, Device, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result};
+use crate::ops::{
+    AllGather, AllReduce, BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op, Over,
+};
+
+/// One backend for each rank. They divide the machine's cores.
+pub fn open(ranks: u32) -> Result<Vec<Device>> {
+    let open = |exchange| Ok(Box::new(Cpu::new(Products::Tuned, exchange, ranks)?) as Device);
+    Exchange::group(ranks).into_iter().map(open).collect()
+}
+
+/// The backend that others are checked against: its products are plain loops that sum in f64.
+pub fn reference() -> Result<Device> {
+    Ok(Box::new(Cpu::new(Products::Plain, Exchange::group(1).remove(0), 1)?))
+}
+
+struct Cpu {
+    caps: Caps,
+    threads: Threads,
+    memory: Memory,
+    weights: Weights,
+    programs: Vec<Vec<Op>>,
+    exchange: Exchange,
+}
+
+impl Cpu {
+    fn new(products: Products, exchange: Exchange, ranks: u32) -> Result<Self> {
+        let threads = Threads::new(ranks)?;
+        let caps = Caps {
+            backend: "cpu",
+            device: format!("CPU, {} threads", threads.count()),
+            activation: Dtype::F32,
+            memory_bytes: None,
+            max_buffer_bytes: isize::MAX as u64,
+        };
+        let (memory, weights) = (Memory::default(), Weights::new(products));
+        Ok(Self { caps, threads, memory, weights, programs: Vec::new(), exchange })
+    }
+}
+
+fn execute(op: &Op, memory: &Memory, weights: &Weights, exchange: &Exchange) -> Result<()> {
+    match op {
+        Op::Feed(op) => sample::feed(op, memory),
+        Op::Embed(op) => matrix::embed(op, memory, weights),
+        Op::HyperMix(op) => residual::hyper_mix(op, memory),
+        Op::AddNorm(op) => residual::add_norm(op, memory),
+        Op::Project(op) => matrix::project(op, memory, weights),
+        Op::Append(op) => state::append(op, memory),
+        Op::Retain(op) => state::retain(op, memory),
+        Op::IndexScore(op) => index::index_score(op, memory),
+        Op::TopK(op) => index::top_k(op, memory),
+        Op::SparseAttention(op) => attention::sparse_attention(op, memory),
+        Op::RopeStore(op) => paged::rope_store(op, memory),
+        Op::PagedAttention(op) => paged::paged_attention(op, memory),
+        Op::Route(op) => experts::route(op, memory),
+        Op::Moe(op) => experts::moe(op, memory, weights),
+        Op::Penalize(op) => sample::penalize(op, memory),
+        Op::Mask(op) => sample::mask(op, memory),
+        Op::Sample(op) => sample::sample(op, memory),
+        Op::Accept(op) => sample::accept(op, memory),
+        Op::AllReduce(AllReduce { batch, x }) => {
+            memory.store(x, &exchange.sum(memory.load(x, memory.live(batch, Over::Rows)))?);
+        }
+        Op::AllGather(AllGather { batch, part, out }) => {
+            let outputs = memory.live(batch, Over::Outputs);
+            memory.store(out, &exchange.join(memory.load(part, outputs), outputs)?);
+        }
+    }
+    Ok(())
+}
+
+impl Backend for Cpu {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        self.memory.bytes() + self.weights.bytes()
+    }
+
+    fn alloc(&mut self, bytes: u64) -> Result<BufferId> {
+        self.memory.alloc(bytes)
+    }
+
+    fn create_matrix(&mut self, shape: MatrixShape) -> Result<Matrix> {
+        self.weights.create(shape)
+    }
+
+    fn write_matrix(&mut self, matrix: Matrix, index: u32, data: MatrixData<'_>) -> Result<()> {
+        self.weights.write(matrix, index, data);
+        Ok(())
+    }
+
+    fn prepare(&mut self, ops: &[Op]) -> Result<ProgramId> {
+        self.programs.push(ops.to_vec());
+        Ok(ProgramId(self.programs.len() as u32 - 1))
+    }
+
+    fn run(&mut self, program: ProgramId) -> Result<()> {
+        let Self { threads, memory, weights, programs, exchange, .. } = self;
+        let ops = &programs[program.0 as usize];
+        threads.enter(move || {
+            let (memory, exchange) = (memory, exchange);
+            ops.iter().try_for_each(|op| execute(op, memory, weights, exchange))
+        })
+    }
+
+    fn write(&mut self, _: Queue, to: Place, bytes: &[u8]) -> Result<()> {
+        self.memory.write(to.buffer)[to.offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn copy(&mut self, _: Queue, pieces: &[Piece]) -> Result<()> {
+        for &Piece { from, to, bytes } in pieces {
+            let source = &self.memory.read::<u8>(from.buffer)[from.offset as usize..];
+            self.memory.write(to.buffer)[to.offset as usize..][..bytes as usize]
+                .copy_from_slice(&source[..bytes as usize]);
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, _: Queue, from: Place, bytes: u64) -> Pending<Vec<u8>> {
+        let source = &self.memory.read(from.buffer)[from.offset as usize..];
+        Pending::ready(Ok(source[..bytes as usize].to_vec()))
+    }
+
+    fn order(&mut self, _: Queue, _: Queue) -> Result<()> {
+        Ok(())
+    }
+
+    fn fence(&mut self, _: Queue) -> Pending<()> {
+        Pending::ready(Ok(()))
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.memory = Memory::default();
+        self.weights.clear();
+        self.programs.clear();
+        Ok(())
+    }
+}
+
+/// Zeroed memory that takes up RAM only once it is written.
+fn zeroed<T: bytemuck::Pod>(bytes: u64) -> Result<Box<[T]>> {
+    usize::try_from(bytes.div_ceil(size_of::<T>() as u64))
+        .ok()
+        .and_then(|len| bytemuck::try_zeroed_slice_box(len).ok())
+        .ok_or_else(|| DeviceError(format!("out of memory: could not allocate {bytes} bytes")))
+}
