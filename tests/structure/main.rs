@@ -1,0 +1,197 @@
+//! The rules of the crate's layout, checked on its source text. Test code is exempt.
+//!
+//! Each rule is tried on the real tree, and on made-up source that breaks it.
+
+mod kernels;
+mod source;
+
+use std::path::Path;
+
+use source::{Mention, Source};
+
+/// Whether a mention breaks the rule.
+type Rule = fn(&Source, &Mention) -> bool;
+
+const BACKENDS: [&str; 3] = ["cpu", "wgpu", "cuda"];
+const DEVICE_CRATES: [&str; 2] = ["wgpu", "cudarc"];
+const EFFECTS: [&[&str]; 10] = [
+    &["std", "env"],
+    &["std", "fs"],
+    &["std", "io"],
+    &["std", "net"],
+    &["std", "process"],
+    &["std", "thread"],
+    &["sync", "mpsc"],
+    &["time", "Instant"],
+    &["memmap2"],
+    &["tokio"],
+];
+const EFFECT_NAMES: [&str; 7] =
+    ["SystemTime", "Mutex", "RwLock", "Condvar", "println", "eprintln", "dbg"];
+
+impl Mention {
+    fn layer(&self) -> &str {
+        self.module.first().map_or("", String::as_str)
+    }
+
+    fn names(&self, segments: &[&str]) -> bool {
+        self.path.windows(segments.len()).any(|window| window == segments)
+    }
+
+    fn starts_in(&self, roots: &[&str]) -> bool {
+        self.path.len() > 1 && roots.contains(&self.path[0].as_str())
+    }
+}
+
+impl Source {
+    fn is_below(&self, layer: &str, other: &str) -> bool {
+        let depth = |name| self.layers.iter().position(|layer| layer == name);
+        depth(other).is_some() && depth(layer) > depth(other)
+    }
+
+    fn breaches(&self, rule: Rule) -> Vec<String> {
+        let breaches = self.mentions.iter().filter(|mention| rule(self, mention));
+        breaches.map(|mention| format!("{}: {}", mention.place, mention.path.join("::"))).collect()
+    }
+}
+
+fn imports_upwards(source: &Source, mention: &Mention) -> bool {
+    mention.starts_in(&["crate"]) && source.is_below(mention.layer(), &mention.path[1])
+}
+
+fn has_effects_in_serve(_: &Source, mention: &Mention) -> bool {
+    mention.layer() == "serve"
+        && (EFFECTS.iter().any(|path| mention.names(path))
+            || EFFECT_NAMES.iter().any(|name| mention.names(&[name])))
+}
+
+fn names_tokio_below_engine(source: &Source, mention: &Mention) -> bool {
+    source.is_below(mention.layer(), "engine") && mention.path[0].starts_with("tokio")
+}
+
+fn names_a_concrete_backend(_: &Source, mention: &Mention) -> bool {
+    let names_one = BACKENDS.iter().any(|backend| mention.names(&["backend", backend]));
+    match mention.layer() {
+        "cli" => false,
+        // A re-export from the module's root would let every other layer name a backend unseen.
+        "backend" => mention.module.len() == 1 && (names_one || mention.starts_in(&BACKENDS)),
+        _ => names_one || mention.starts_in(&DEVICE_CRATES),
+    }
+}
+
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+#[track_caller]
+fn assert_holds(rule: Rule) {
+    let source = Source::read(&repository().join("src"));
+    for layer in ["cli", "engine", "serve", "backend"] {
+        assert!(
+            source.layers.iter().any(|name| name == layer),
+            "the rules need `mod {layer};` in src/lib.rs"
+        );
+    }
+    let breaches = source.breaches(rule);
+    assert!(breaches.is_empty(), "the rule is broken at\n{}", breaches.join("\n"));
+}
+
+/// Checks the rule's verdict on each `(file, text, is a breach)`, alone in a crate with the usual layers.
+#[track_caller]
+fn assert_verdicts(rule: Rule, cases: &[(&str, &str, bool)]) {
+    let lib = "mod cli; #[cfg(unix)] mod engine; mod serve; mod runner; mod backend; mod ops; pub use cli::main;";
+    for &(file, text, is_breach) in cases {
+        let source = Source::parse(&[
+            ("lib.rs", lib),
+            ("ops/mod.rs", "#[cfg(test)] pub mod tests;"),
+            (file, text),
+        ]);
+        assert_eq!(!source.breaches(rule).is_empty(), is_breach, "{file}: {text}");
+    }
+}
+
+#[test]
+fn imports_point_down_the_list_in_lib_rs() {
+    assert_holds(imports_upwards);
+}
+
+#[test]
+fn an_upward_import_is_noticed_however_it_is_written() {
+    assert_verdicts(
+        imports_upwards,
+        &[
+            ("ops/row.rs", "use crate::serve::Scheduler;", true),
+            ("runner.rs", "use crate::{ops::Op, engine::{self, Engine}};", true),
+            ("ops/row.rs", "fn f() { format!(\"{}\", super::super::cli::name()); }", true),
+            ("ops/row.rs", "mod inner { use super::super::super::cli::*; }", true),
+            ("ops/row.rs", "#[cfg(test)] use a::b; use crate::cli;", true),
+            ("ops/row.rs", "struct S { #[cfg(test)] a: Map<u8, u8>, b: crate::cli::Flags }", true),
+            ("ops/row.rs", "mod inner { use super::super::cli; }", false),
+            ("serve/mod.rs", "use crate::{ops::Op, serve::tree};", false),
+            (
+                "ops/row.rs",
+                "/// See [`crate::cli`].\nconst S: &str = \"crate::cli\"; // crate::cli",
+                false,
+            ),
+            ("ops/row.rs", "#[cfg(test)] mod tests { use crate::cli; }", false),
+            ("ops/tests/helpers.rs", "use crate::cli;", false),
+        ],
+    );
+}
+
+#[test]
+fn serve_names_no_io_clock_or_lock() {
+    assert_holds(has_effects_in_serve);
+}
+
+#[test]
+fn io_a_clock_or_a_lock_in_serve_is_noticed() {
+    assert_verdicts(
+        has_effects_in_serve,
+        &[
+            ("serve/tree.rs", "use std::{fmt, fs};", true),
+            ("serve/tree.rs", "use std::time::{Duration, Instant};", true),
+            ("serve/tree.rs", "use std::sync::*; struct S(Mutex<u8>);", true),
+            ("serve/tree.rs", "#[tokio::main] fn f() {}", true),
+            ("serve/tree.rs", "use std::{sync::Arc, time::Duration};", false),
+            ("engine/mod.rs", "use std::time::Instant;", false),
+        ],
+    );
+}
+
+#[test]
+fn nothing_below_engine_names_tokio() {
+    assert_holds(names_tokio_below_engine);
+}
+
+#[test]
+fn tokio_below_engine_is_noticed() {
+    assert_verdicts(
+        names_tokio_below_engine,
+        &[
+            ("runner/mod.rs", "fn f() { tokio::spawn(g()); }", true),
+            ("engine/mod.rs", "fn f() { tokio::spawn(g()); }", false),
+        ],
+    );
+}
+
+#[test]
+fn only_cli_names_a_concrete_backend() {
+    assert_holds(names_a_concrete_backend);
+}
+
+#[test]
+fn a_concrete_backend_outside_cli_is_noticed() {
+    assert_verdicts(
+        names_a_concrete_backend,
+        &[
+            ("runner/mod.rs", "use crate::backend::{Backend, cuda::Cuda};", true),
+            ("engine/mod.rs", "use crate::backend; type B = backend::cpu::Cpu;", true),
+            ("runner/mod.rs", "fn f(device: wgpu::Device) {}", true),
+            ("backend/mod.rs", "pub mod cpu; pub use cpu::Cpu;", true),
+            ("backend/mod.rs", "pub mod cpu;", false),
+            ("backend/cases/mod.rs", "use super::cpu::Cpu;", false),
+            ("cli/device.rs", "use crate::backend::cuda::Cuda;", false),
+        ],
+    );
+}
