@@ -1,0 +1,154 @@
+#!/usr/bin/env python3
+"""Checks and measures a built `weir` on this machine's GPU, within a time budget and without a network.
+
+Runs the self-test, the oracle, compute-sanitizer and the kernel benchmarks. A stage that fails or
+overruns does not stop the later ones. Writes summary.md, results.json and log.txt into the output
+folder after every stage, and exits with 1 unless every stage passed or was skipped. Needs Python
+3.11 with numpy; docs/testing.md says how to build the binary.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gpu_host import oracle
+from gpu_host.job import Job, Outcome, Overran, Skipped, kill_all
+from gpu_host.report import Report
+
+
+@dataclass
+class Stage:
+    name: str
+    weight: float  # Its share of the time, relative to the other stages.
+    run: Callable[[Job], Outcome]
+
+
+def run_with_json(command: list[str], job: Job) -> Outcome:
+    """Runs a subcommand that takes --json. Results written before a failure are kept."""
+    path = job.log.with_suffix(".json")
+    code = job.run([*command, "--json", str(path)])
+    data = json.loads(path.read_text()) if path.exists() else None
+    return Outcome(code == 0, job.last_line() if code == 0 else f"exit code {code}: {job.last_line()}", data)
+
+
+def sanitize(tool: str, selftest: list[str], job: Job) -> Outcome:
+    folders = [os.environ.get("PATH", ""), os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"]
+    sanitizer = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+    if not sanitizer:
+        raise Skipped("compute-sanitizer is not installed")
+    code = job.run([sanitizer, "--tool", tool, "--error-exitcode", "1", *selftest])
+    return Outcome(code == 0, job.last_line())
+
+
+def plan(args: argparse.Namespace, reference: Callable[[str], Future[oracle.Reference]]) -> list[Stage]:
+    """The stages in order: those that need nothing prepared first, and benchmarks once the host is quiet."""
+    stages: list[Stage] = []
+
+    def add(name: str, weight: float, run: Callable[[Job], Outcome]) -> None:
+        if wanted(name):
+            stages.append(Stage(name, weight, run))
+
+    def wanted(name: str) -> bool:
+        return any(text in name for text in args.only)
+
+    def command(subcommand: str, backend: str) -> list[str]:
+        return [args.weir, *subcommand.split(), "--backend", backend, *(["--filter", args.filter] if args.filter else [])]
+
+    for backend in args.backends:
+        add(f"selftest-{backend}", 3, partial(run_with_json, command("selftest", backend)))
+    for preset in oracle.PRESETS:
+        for backend in args.backends:
+            for exact in [False, True] if backend != "cuda" and preset.exact else [False]:
+                name = f"oracle-{preset.name}-{backend}{'-float32' if exact else ''}"
+                if wanted(name):
+                    add(name, preset.weight, partial(oracle.check, args.weir, backend, exact, reference(preset.name)))
+    for backend in args.backends:
+        rows = ["--rows", args.rows] if args.rows else []
+        add(f"bench-{backend}", 3, partial(run_with_json, command("bench kernels", backend) + rows))
+    if "cuda" in args.backends:
+        for tool in ["memcheck", "racecheck"]:
+            add(f"sanitizer-{tool}", 2, partial(sanitize, tool, command("selftest", "cuda")))
+    return stages
+
+
+def run_stages(stages: list[Stage], deadline: float, scratch: Path, report: Report) -> None:
+    for index, stage in enumerate(stages):
+        # A stage may take about twice its share, since most end early, but never all that is left.
+        later = sum(other.weight for other in stages[index + 1 :])
+        started = time.monotonic()
+        limit = (deadline - started) * 2 * stage.weight / (2 * stage.weight + later)
+        job = Job(scratch / f"{stage.name}.log", started + limit)
+        data = None
+        try:
+            passed, note, data = stage.run(job)
+            status = "passed" if passed else "failed"
+        except Skipped as reason:
+            status, note = "skipped", str(reason)
+        except (Overran, TimeoutError):
+            status, note = "overran", f"stopped after {limit:.0f} s; last output: {job.last_line()}"
+        except Exception as error:  # noqa: BLE001 - whatever went wrong, the later stages still run
+            status, note = "failed", f"{type(error).__name__}: {error}"
+        report.add(stage.name, status, time.monotonic() - started, note, data)
+
+
+def parse_arguments() -> argparse.Namespace:
+    def words(text: str) -> list[str]:
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("weir", help="the binary")
+    parser.add_argument("--out", type=Path, default=Path("gpu-results"), help="output folder (default: %(default)s)")
+    parser.add_argument("--backends", type=words, default="cuda,wgpu", help="comma list (default: %(default)s)")
+    parser.add_argument("--budget", type=float, default=570, metavar="SECONDS", help="in all (default: %(default)s)")
+    parser.add_argument("--only", type=words, default="", help="run the stages whose names contain one of this comma list")
+    parser.add_argument("--filter", metavar="TEXT", help="passed to `weir selftest` and `weir bench kernels`")
+    parser.add_argument("--rows", metavar="N,N", help="passed to `weir bench kernels`")
+    args = parser.parse_args()
+    if not shutil.which(args.weir) and not shutil.which(f"./{args.weir}"):
+        parser.error(f"{args.weir} is not an executable file")
+    if os.path.isfile(args.weir):
+        args.weir = os.path.abspath(args.weir)
+    if not set(args.backends) <= {"cuda", "wgpu", "cpu"}:
+        parser.error("--backends takes cuda, wgpu and cpu")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    deadline = time.monotonic() + args.budget
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # References need only the CPU, so they are made in the background while the first stages run.
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as background:
+        scratch = Path(folder)
+        references: dict[str, Future[oracle.Reference]] = {}
+
+        def reference(preset: str) -> Future[oracle.Reference]:
+            if preset not in references:
+                job = Job(scratch / f"reference-{preset}.log", deadline)
+                references[preset] = background.submit(oracle.prepare, args.weir, preset, scratch / preset, job)
+            return references[preset]
+
+        try:
+            report = Report(args.out, scratch, args.weir)
+            stages = plan(args, reference)
+            if not stages:
+                sys.exit(f"no stage's name contains {' or '.join(args.only)}")
+            run_stages(stages, deadline, scratch, report)
+        finally:
+            kill_all()
+    print(f"results are in {args.out}")
+    return 0 if report.all_well() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

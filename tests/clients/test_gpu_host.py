@@ -1,0 +1,87 @@
+"""bench/gpu-host.py: its verdicts on a stand-in binary with known faults."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCH = Path(__file__).resolve().parents[2] / "bench"
+
+# Its self-test fails on cuda and hangs on wgpu. Its server answers from the goldens, with noise in one phase.
+STAND_IN = """
+import http.server, json, sys, time
+import numpy as np
+from gpu_host import oracle
+
+def flag(name):
+    return sys.argv[sys.argv.index(name) + 1]
+
+def entries(indices, phase):
+    rows = [golden.logprobs[i - 1] + np.random.default_rng(i).normal(0, NOISE.get(phase, 0), 384) for i in indices]
+    tops = [[[row[t], int(t), None] for t in np.argsort(-row)[:32]] for row in rows]
+    given = [[row[golden.tokens[i]], golden.tokens[i], None] for i, row in zip(indices, rows)]
+    return given if phase == "prefill" else [top[0] for top in tops], tops
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        known, count, meta = len(request["input_ids"]), request["sampling_params"]["max_new_tokens"], {}
+        if "logprob_start_len" in request:
+            own, tops = entries(range(1, known), "prefill")
+            meta = {"input_token_logprobs": [[None, 0, None], *own], "input_top_logprobs": [None, *tops]}
+        else:
+            meta["output_token_logprobs"], meta["output_top_logprobs"] = entries(range(known, known + count), "decode")
+        self.do_GET()
+        self.wfile.write(json.dumps({"meta_info": meta}).encode())
+
+if sys.argv[1] == "selftest":
+    sys.exit("wrong sum") if flag("--backend") == "cuda" else time.sleep(600)
+if sys.argv[1] == "bench":
+    json.dump({"backend": flag("--backend")}, open(flag("--json"), "w"))
+if sys.argv[1] == "serve":
+    golden = oracle.prepare("", "tiny", None, None)
+    http.server.HTTPServer(("127.0.0.1", int(flag("--port"))), Handler).serve_forever()
+"""
+
+
+def stand_in(folder, noise):
+    path = folder / "weir"
+    path.write_text(f"#!{sys.executable}\nimport sys\nsys.path.append({str(BENCH)!r})\nNOISE = {noise}\n{STAND_IN}")
+    path.chmod(0o755)
+    return path
+
+
+def run_script(binary, out, *options):
+    code = subprocess.run([sys.executable, BENCH / "gpu-host.py", binary, "--out", out, *options], check=False).returncode
+    return code, {stage["name"]: stage for stage in json.loads((out / "results.json").read_text())["stages"]}
+
+
+def test_failed_and_overrunning_stages_do_not_stop_later_ones(tmp_path):
+    code, stages = run_script(stand_in(tmp_path, {}), tmp_path, "--only", "selftest,bench", "--budget", "16")
+    assert code == 1
+    assert [stage["status"] for stage in stages.values()] == ["failed", "overran", "passed", "passed"]
+    assert stages["bench-wgpu"]["data"] == {"backend": "wgpu"}
+    assert "wrong sum" in (tmp_path / "summary.md").read_text()
+    assert "wrong sum" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("noise", "rounded", "exact"),
+    [
+        ({}, "passed", "passed"),
+        ({"prefill": 0.05, "decode": 0.05}, "passed", "failed"),
+        ({"prefill": 0.3}, "failed", "failed"),
+        ({"decode": 0.3}, "failed", "failed"),
+    ],
+)
+def test_the_oracle_judges_each_phase_at_each_precision(tmp_path, noise, rounded, exact):
+    code, stages = run_script(stand_in(tmp_path, noise), tmp_path, "--backends", "wgpu", "--only", "oracle-tiny")
+    assert [stages[f"oracle-tiny-wgpu{suffix}"]["status"] for suffix in ["", "-float32"]] == [rounded, exact]
+    assert all(stage["data"]["prefill"]["positions"] == 648 for stage in stages.values())
+    assert code == (0 if exact == "passed" else 1)
