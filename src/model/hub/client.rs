@@ -234,7 +234,7 @@ impl<'a> Client<'a> {
             None => "set HF_TOKEN",
         };
         Err(HubError::Refused(match (status.as_u16(), header(&response, "x-error-code")) {
-            (..400, _) => return Ok(response),
+            (..=399, _) => return Ok(response),
             (408 | 429 | 500.., _) => {
                 return Err(self.unreachable(&format!("it answered {status}")));
             }
