@@ -7,7 +7,10 @@
 //!
 //! The scheduler owns all three, and must not reuse one while submitted work still names it.
 
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use crate::request::{Sampling, Token};
 
@@ -91,7 +94,7 @@ pub enum Work {
     /// Reads parts in the format that all backends share.
     Export(Vec<Part>),
     /// Writes exported parts. Each must have exactly the size that [`Layout`] gives.
-    Import(Vec<(Part, Vec<u8>)>),
+    Import(Vec<(Part, Arc<Vec<u8>>)>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -129,6 +129,12 @@ pub struct CachedTokens {
     pub storage: u32,
 }
 
+impl CachedTokens {
+    pub fn total(&self) -> u32 {
+        self.device + self.host + self.storage
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
     pub cause: Cause,
@@ -167,6 +173,26 @@ pub enum Cause {
     NonFiniteLogits,
     GrammarFailed,
     DeviceFault,
+}
+
+impl Cause {
+    /// Its name in logs, which is also its serialised form.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::StopToken => "stop_token",
+            Self::StopString => "stop_string",
+            Self::Length => "length",
+            Self::ClientGone => "client_gone",
+            Self::ClientStalled => "client_stalled",
+            Self::Aborted => "aborted",
+            Self::Invalid => "invalid",
+            Self::Overloaded => "overloaded",
+            Self::ShuttingDown => "shutting_down",
+            Self::NonFiniteLogits => "non_finite_logits",
+            Self::GrammarFailed => "grammar_failed",
+            Self::DeviceFault => "device_fault",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,1 +1,237 @@
-//! engine
+//! [`Generate`] over one worker. One thread drives the scheduler with an executor and a clock;
+//! others do the disk's reads and writes, and one watches that work keeps finishing.
+
+mod client;
+mod driver;
+mod memory;
+mod store;
+mod watchdog;
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use futures_channel::{mpsc, oneshot};
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::sync::watch;
+
+use self::{
+    driver::{Command, Driver},
+    store::Store,
+    watchdog::Pending,
+};
+use crate::{
+    executor::{Executor, Layout},
+    request::{Cause, Ending, Generate, Generation, Health, Request, Status},
+    serve::{self, Scheduler, Sequence},
+    text::grammar::Grammars,
+};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Its host tier's size is set from `host_size`.
+    pub scheduler: serve::Config,
+    pub host_size: Option<HostSize>,
+    /// Where the disk tier lives, if the scheduler's cache has one.
+    pub storage_dir: Option<PathBuf>,
+    /// Health is [`Health::Stuck`] while one piece of work has taken longer than this.
+    pub stuck_after: Duration,
+    /// The engine fails when one piece of work has taken longer than this.
+    pub fail_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HostSize {
+    Bytes(u64),
+    /// A multiple of the device's pages and snapshots.
+    TimesDevice(f64),
+}
+
+pub struct Engine {
+    layout: Arc<Layout>,
+    grammars: Arc<Grammars>,
+    commands: mpsc::UnboundedSender<Command>,
+    shared: Arc<Shared>,
+}
+
+/// What other threads can learn without the driver's help, since it may be the one that hangs.
+#[derive(Default)]
+struct Shared {
+    board: Mutex<Board>,
+    /// Why the engine has failed, once it has.
+    failure: watch::Sender<Option<String>>,
+}
+
+#[derive(Default)]
+struct Board {
+    status: Status,
+    /// The oldest unfinished work.
+    oldest: Option<Pending>,
+    stuck: bool,
+    draining: bool,
+}
+
+impl Shared {
+    fn board(&self) -> MutexGuard<'_, Board> {
+        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Records the first failure. Later ones are its consequences.
+    fn fail(&self, why: String) {
+        self.failure.send_if_modified(|failure| {
+            let first = failure.is_none();
+            if first {
+                tracing::error!("the engine has failed: {why}");
+                *failure = Some(why);
+            }
+            first
+        });
+    }
+
+    /// The ending of a request that finds the driver gone.
+    fn last_word(&self) -> Ending {
+        match &*self.failure.borrow() {
+            Some(why) => Ending::new(Cause::DeviceFault, why),
+            None => Ending::new(Cause::ShuttingDown, "the server is stopping"),
+        }
+    }
+}
+
+impl Engine {
+    /// Fails if the cache's tiers cannot be had as configured.
+    pub fn start(
+        executor: Box<dyn Executor + Send>,
+        config: Config,
+        grammars: Arc<Grammars>,
+    ) -> anyhow::Result<Self> {
+        let layout = Arc::new(executor.layout().clone());
+        let mut scheduler = new_scheduler(&layout, &config)?;
+        let (commands, inbox) = mpsc::unbounded();
+        let store = match &config.storage_dir {
+            Some(dir) => {
+                let (store, entries) = Store::open(dir, &layout, commands.clone())
+                    .with_context(|| format!("cannot use the disk cache in {}", dir.display()))?;
+                scheduler.cache_mut().adopt_disk_entries(entries);
+                Some(store)
+            }
+            None => None,
+        };
+        let shared = Arc::new(Shared::default());
+        shared.board().status = scheduler.status();
+        watchdog::spawn(Arc::downgrade(&shared), &config)?;
+        let driver = Driver::new(scheduler, executor, store, inbox, shared.clone());
+        thread::Builder::new().name("weir-scheduler".into()).spawn(|| driver.run())?;
+        Ok(Self { layout, grammars, commands, shared })
+    }
+
+    /// Refuses new requests from now on, and lets admitted ones finish.
+    pub fn drain(&self) {
+        self.shared.board().draining = true;
+    }
+
+    /// Ends every request that is left, and brings the disk tier up to date.
+    pub async fn shutdown(&self) {
+        self.drain();
+        let (done, stopped) = oneshot::channel();
+        self.send(Command::Shutdown(done));
+        tokio::select! {
+            _ = stopped => {}
+            _ = self.failed() => {}
+        }
+    }
+
+    /// Resolves, with the reason, if the device is lost or the watchdog gives up on it.
+    pub async fn failed(&self) -> String {
+        let mut failure = self.shared.failure.subscribe();
+        let failure = failure.wait_for(Option::is_some).await;
+        failure.ok().and_then(|why| why.clone()).unwrap_or_default()
+    }
+
+    /// If the driver has gone, the command's reply channel closes, which tells its sender.
+    fn send(&self, command: Command) {
+        let _ = self.commands.unbounded_send(command);
+    }
+
+    async fn admit(&self, request: Request) -> Result<Generation, Ending> {
+        if matches!(self.status().health, Health::Draining | Health::Failed) {
+            return Err(self.shared.last_word());
+        }
+        let (layout, grammars) = (self.layout.clone(), self.grammars.clone());
+        let prepare = move || Sequence::new(request, &layout, &grammars);
+        let sequence = tokio::task::spawn_blocking(prepare)
+            .await
+            .map_err(|_| Ending::new(Cause::Invalid, "the request could not be prepared"))??;
+        let (reply, admitted) = oneshot::channel();
+        self.send(Command::Generate(Box::new(sequence), reply));
+        admitted.await.unwrap_or_else(|_| Err(self.shared.last_word()))
+    }
+}
+
+impl Generate for Engine {
+    fn generate(&self, request: Request) -> BoxFuture<'_, Result<Generation, Ending>> {
+        let (name, prompt_tokens) = (request.id.clone(), request.prompt.len());
+        async move {
+            let admitted = self.admit(request).await;
+            admitted.inspect_err(|ending| client::log_refusal(&name, prompt_tokens, ending))
+        }
+        .boxed()
+    }
+
+    fn status(&self) -> Status {
+        let board = self.shared.board();
+        let health = match (self.shared.failure.borrow().is_some(), board.stuck, board.draining) {
+            (true, _, _) => Health::Failed,
+            (_, true, _) => Health::Stuck,
+            (_, _, true) => Health::Draining,
+            _ => Health::Ready,
+        };
+        Status { health, ..board.status.clone() }
+    }
+
+    fn flush_cache(&self) -> BoxFuture<'_, Result<(), String>> {
+        let (reply, flushed) = oneshot::channel();
+        self.send(Command::Flush(reply));
+        flushed.map(|result| result.unwrap_or_else(|_| Err(self.shared.last_word().detail))).boxed()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.send(Command::Shutdown(oneshot::channel().0));
+    }
+}
+
+fn new_scheduler(layout: &Layout, config: &Config) -> anyhow::Result<Scheduler> {
+    let pool_tokens = u64::from(layout.pages) * u64::from(layout.page_tokens);
+    ensure!(
+        pool_tokens >= layout.context_tokens.into(),
+        "the pool of {pool_tokens} tokens cannot hold one context of {}",
+        layout.context_tokens
+    );
+    let Some(host_size) = config.host_size else {
+        return Ok(Scheduler::new(layout.clone(), &config.scheduler));
+    };
+    let device_bytes = u64::from(layout.pages) * layout.page_bytes
+        + u64::from(layout.snapshots) * layout.snapshot_bytes;
+    let mut sized = config.scheduler;
+    sized.cache.host_bytes = match host_size {
+        HostSize::Bytes(bytes) => bytes,
+        HostSize::TimesDevice(ratio) => (device_bytes as f64 * ratio) as u64,
+    };
+    memory::check_room_for(sized.cache.host_bytes)?;
+    let scheduler = Scheduler::new(layout.clone(), &sized);
+    let host_tokens = scheduler.cache().host_capacity_pages() * u64::from(layout.page_tokens);
+    let size = memory::gigabytes(sized.cache.host_bytes);
+    ensure!(
+        host_tokens > 0,
+        "a host cache of {size} has no room for a page of {} bytes beside its copies in flight \
+         and the disk tier's index: raise --hicache-size or lower --hicache-storage-size",
+        layout.page_bytes
+    );
+    tracing::info!("host cache: {size}, room for up to {host_tokens} tokens");
+    Ok(scheduler)
+}

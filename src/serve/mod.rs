@@ -1,1 +1,19 @@
-//! serve
+//! One worker's decisions: whom to admit, what each step computes, and what stays cached where.
+//!
+//! Nothing here does I/O, reads a clock, takes a lock or knows a device. A driver makes a
+//! [`Sequence`] from each request, feeds the [`Scheduler`] and carries out its [`Action`]s, so the
+//! server and the simulation differ only in their drivers.
+
+mod admission;
+pub mod cache;
+mod queue;
+mod scheduler;
+mod sequence;
+mod steering;
+mod validate;
+
+pub use self::{
+    admission::Limits,
+    scheduler::{Action, Config, RequestId, Scheduler},
+    sequence::{Record, Sequence},
+};

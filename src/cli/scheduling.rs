@@ -1,0 +1,168 @@
+//! The flags for admission, the prefix cache and the watchdog.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::ensure;
+use clap::{Args, ValueEnum};
+
+use crate::{
+    engine::{Config, HostSize},
+    serve::{
+        self, Limits,
+        cache::{CacheConfig, WritePolicy},
+    },
+};
+
+const GIGABYTE: f64 = 1e9;
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Scheduling and cache")]
+pub struct SchedulingFlags {
+    /// The most requests that may wait for a slot or for memory; the excess gets 503
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    max_queued_requests: usize,
+
+    /// Refuse requests while more uncached prompt tokens than this wait to be computed
+    #[arg(long, value_name = "TOKENS", default_value_t = 16_777_216)]
+    max_queued_tokens: u64,
+
+    /// Refuse a request whose predicted wait is longer than this; inf never does
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    max_queue_wait: Duration,
+
+    /// Never reuse a prefix
+    #[arg(long)]
+    disable_radix_cache: bool,
+
+    /// Keep prefixes in host memory as well as on the device
+    #[arg(long, alias = "enable-hicache")]
+    enable_hierarchical_cache: bool,
+
+    /// The host cache's size for the whole worker, everything counted; 0 uses --hicache-ratio
+    #[arg(long, value_name = "GB", default_value_t = 0.0, value_parser = amount)]
+    hicache_size: f64,
+
+    /// The host cache's size as a multiple of the device's
+    #[arg(long, value_name = "RATIO", default_value_t = 2.0, value_parser = amount)]
+    hicache_ratio: f64,
+
+    /// When a page is copied to the host
+    #[arg(long, value_name = "POLICY", default_value = "write_through")]
+    hicache_write_policy: Policy,
+
+    /// Keep prefixes on disk too, where they outlive the process
+    #[arg(long, value_name = "BACKEND")]
+    hicache_storage_backend: Option<StorageBackend>,
+
+    /// The disk cache's folder [default: weir/prefixes in the user's cache folder]
+    #[arg(long, value_name = "DIR")]
+    hicache_storage_dir: Option<PathBuf>,
+
+    /// The disk cache's size [default: 4 times --hicache-size, or else 10]
+    #[arg(long, value_name = "GB", value_parser = amount)]
+    hicache_storage_size: Option<f64>,
+
+    /// Fail health checks while one step or copy has taken longer than this
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    soft_watchdog_timeout: Duration,
+
+    /// Exit when one step or copy has taken longer than this
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    watchdog_timeout: Duration,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug)]
+enum Policy {
+    /// As soon as it is computed
+    #[value(name = "write_through")]
+    Through,
+    /// Only once its conversation has come back
+    #[value(name = "write_through_selective")]
+    Selective,
+    /// Shortly before the device evicts it
+    #[value(name = "write_back")]
+    Back,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug)]
+enum StorageBackend {
+    File,
+}
+
+fn amount(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+    number.ok_or("expected a number, 0 or more")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.parse().ok().filter(|&number: &f64| number > 0.0);
+    let number = number.ok_or("expected a number of seconds above 0, or inf")?;
+    Ok(Duration::try_from_secs_f64(number).unwrap_or(Duration::MAX))
+}
+
+impl SchedulingFlags {
+    pub fn config(&self) -> anyhow::Result<Config> {
+        self.check_tiers()?;
+        let limits = Limits {
+            queued_requests: self.max_queued_requests,
+            queued_tokens: self.max_queued_tokens,
+            queue_wait: self.max_queue_wait,
+        };
+        let host_size = match self.hicache_size {
+            0.0 => HostSize::TimesDevice(self.hicache_ratio),
+            size => HostSize::Bytes((size * GIGABYTE) as u64),
+        };
+        let storage_dir = self.hicache_storage_backend.map(|_| self.storage_dir()).transpose()?;
+        let cache = CacheConfig {
+            disabled: self.disable_radix_cache,
+            write_policy: match self.hicache_write_policy {
+                Policy::Through => WritePolicy::Through,
+                Policy::Selective => WritePolicy::Selective,
+                Policy::Back => WritePolicy::Back,
+            },
+            disk_bytes: storage_dir.as_ref().map_or(0, |_| self.storage_bytes()),
+            ..CacheConfig::default()
+        };
+        Ok(Config {
+            scheduler: serve::Config { limits, cache, ..serve::Config::default() },
+            host_size: self.enable_hierarchical_cache.then_some(host_size),
+            storage_dir,
+            stuck_after: self.soft_watchdog_timeout,
+            fail_after: self.watchdog_timeout,
+        })
+    }
+
+    /// A flag for a tier that is off is a mistake, and would otherwise show only as misses.
+    fn check_tiers(&self) -> anyhow::Result<()> {
+        let (host, disk) = (self.enable_hierarchical_cache, self.hicache_storage_backend.is_some());
+        ensure!(
+            !(host && self.disable_radix_cache),
+            "--enable-hierarchical-cache and --disable-radix-cache exclude each other"
+        );
+        ensure!(
+            host || self.hicache_size == 0.0,
+            "--hicache-size needs --enable-hierarchical-cache"
+        );
+        ensure!(host || !disk, "--hicache-storage-backend needs --enable-hierarchical-cache");
+        ensure!(
+            disk || (self.hicache_storage_dir.is_none() && self.hicache_storage_size.is_none()),
+            "--hicache-storage-dir and --hicache-storage-size need --hicache-storage-backend file"
+        );
+        ensure!(self.storage_bytes() > 0, "--hicache-storage-size must be above 0");
+        Ok(())
+    }
+
+    fn storage_bytes(&self) -> u64 {
+        let default = if self.hicache_size > 0.0 { 4.0 * self.hicache_size } else { 10.0 };
+        (self.hicache_storage_size.unwrap_or(default) * GIGABYTE) as u64
+    }
+
+    fn storage_dir(&self) -> anyhow::Result<PathBuf> {
+        let xdg = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty());
+        let user_cache =
+            xdg.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let dir =
+            self.hicache_storage_dir.clone().or(user_cache.map(|dir| dir.join("weir/prefixes")));
+        dir.ok_or_else(|| anyhow::anyhow!("there is no home folder: give --hicache-storage-dir"))
+    }
+}

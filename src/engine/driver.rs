@@ -1,0 +1,291 @@
+//! The scheduler's thread: it takes in news, lets the scheduler decide, and carries out the result.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use futures_channel::{mpsc, oneshot};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+
+use super::{
+    Shared,
+    client::{Client, log_ending},
+    store::Store,
+    watchdog::Pending,
+};
+use crate::{
+    executor::{ExecError, Executor, Ticket},
+    request::{Cause, Ending, Event, Generation},
+    serve::{Action, RequestId, Scheduler, Sequence, cache::DiskDone},
+};
+
+/// The longest sleep, which keeps the status fresh and lets the watchdog's verdict be seen.
+const HEARTBEAT: Duration = Duration::from_millis(250);
+/// Shutting down stops waiting for a device or a disk that has been silent for this long.
+const SHUTDOWN_SILENCE: Duration = Duration::from_secs(10);
+/// The most commands taken between looks at the executor, so that a burst holds up no step.
+const COMMANDS_PER_TURN: usize = 64;
+
+pub enum Command {
+    Generate(Box<Sequence>, oneshot::Sender<Result<Generation, Ending>>),
+    Flush(oneshot::Sender<Result<(), String>>),
+    Disk(DiskDone),
+    /// The channel closes when the engine has stopped.
+    Shutdown(oneshot::Sender<()>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Serving,
+    /// Every request has ended, and their last work is finishing.
+    Ending,
+    /// The cache is on its way to the disk.
+    Saving,
+}
+
+pub struct Driver {
+    scheduler: Scheduler,
+    executor: Box<dyn Executor + Send>,
+    store: Option<Store>,
+    inbox: mpsc::UnboundedReceiver<Command>,
+    shared: Arc<Shared>,
+    phase: Phase,
+    started: Instant,
+    /// When the executor or the disk last finished something.
+    last_progress: Instant,
+    clients: HashMap<RequestId, Client>,
+    departures: FuturesUnordered<BoxFuture<'static, (RequestId, Cause)>>,
+    pending: BTreeMap<Ticket, Pending>,
+    flushes: Vec<oneshot::Sender<Result<(), String>>>,
+    /// Last, so that they are dropped after the executor.
+    shutdowns: Vec<oneshot::Sender<()>>,
+}
+
+struct Unparker(Thread);
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl Driver {
+    pub fn new(
+        scheduler: Scheduler,
+        executor: Box<dyn Executor + Send>,
+        store: Option<Store>,
+        inbox: mpsc::UnboundedReceiver<Command>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        Self {
+            scheduler,
+            executor,
+            store,
+            inbox,
+            shared,
+            phase: Phase::Serving,
+            started: Instant::now(),
+            last_progress: Instant::now(),
+            clients: HashMap::new(),
+            departures: FuturesUnordered::new(),
+            pending: BTreeMap::new(),
+            flushes: Vec::new(),
+            shutdowns: Vec::new(),
+        }
+    }
+
+    pub fn run(mut self) {
+        match catch_unwind(AssertUnwindSafe(|| self.serve())) {
+            Ok(Ok(())) => self.close_store(),
+            Ok(Err(error)) => {
+                self.shared.fail(error.to_string());
+                self.scheduler.cancel_all(&self.shared.last_word());
+                while let Some(action) = self.scheduler.poll_action() {
+                    self.tell_client(action);
+                }
+            }
+            // Dropping the clients ends each stream with this failure.
+            Err(_) => self.shared.fail("the scheduler's thread panicked".into()),
+        }
+        // Dropping the executor may hang with its device, and no one must wait for that.
+        self.clients.clear();
+        self.flushes.clear();
+        self.inbox.close();
+        while self.inbox.next().now_or_never().flatten().is_some() {}
+        self.shared.board().oldest = None;
+        if !self.pending.is_empty() {
+            self.shutdowns.clear();
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn serve(&mut self) -> Result<(), ExecError> {
+        let waker = Waker::from(Arc::new(Unparker(thread::current())));
+        let mut cx = Context::from_waker(&waker);
+        loop {
+            if let Some(why) = self.shared.failure.borrow().clone() {
+                return Err(ExecError(why));
+            }
+            let had_news = self.take_commands(&mut cx) | self.take_finished_work(&mut cx)?;
+            self.answer_flushes();
+            if self.phase == Phase::Ending && self.scheduler.is_idle() {
+                self.scheduler.cache_mut().close();
+                self.phase = Phase::Saving;
+            }
+            self.scheduler.advance(self.now());
+            self.shared.board().status = self.scheduler.status();
+            let acted = self.act();
+            if self.has_stopped() {
+                return Ok(());
+            }
+            // Only a quiet turn is sure to have left a waker with everything that can bring news.
+            if !had_news && !acted {
+                let deadline = self.scheduler.cache().next_deadline().unwrap_or(Duration::MAX);
+                thread::park_timeout(deadline.saturating_sub(self.now()).min(HEARTBEAT));
+            }
+        }
+    }
+
+    fn take_commands(&mut self, cx: &mut Context<'_>) -> bool {
+        let mut taken = 0;
+        while taken < COMMANDS_PER_TURN
+            && let Poll::Ready(Some(command)) = self.inbox.poll_next_unpin(cx)
+        {
+            self.obey(command);
+            taken += 1;
+        }
+        while let Poll::Ready(Some((id, cause))) = self.departures.poll_next_unpin(cx) {
+            if self.clients.contains_key(&id) {
+                self.scheduler.cancel(id, Ending::new(cause, ""));
+            }
+        }
+        taken > 0
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            // If the caller has gone, the generation is dropped here, which cancels it.
+            Command::Generate(sequence, reply) => drop(reply.send(self.admit(*sequence))),
+            Command::Flush(reply) => self.flushes.push(reply),
+            Command::Disk(done) => {
+                self.last_progress = Instant::now();
+                self.scheduler.disk_done(done);
+            }
+            Command::Shutdown(done) => {
+                self.shutdowns.push(done);
+                if self.phase == Phase::Serving {
+                    self.phase = Phase::Ending;
+                    self.last_progress = Instant::now();
+                    self.scheduler.cancel_all(&self.shared.last_word());
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, sequence: Sequence) -> Result<Generation, Ending> {
+        if self.phase != Phase::Serving {
+            return Err(self.shared.last_word());
+        }
+        let id = self.scheduler.admit(self.now(), sequence)?;
+        let (client, generation, departure) = Client::connect(self.shared.clone());
+        self.clients.insert(id, client);
+        self.departures.push(departure.map(move |cause| (id, cause)).boxed());
+        Ok(generation)
+    }
+
+    fn take_finished_work(&mut self, cx: &mut Context<'_>) -> Result<bool, ExecError> {
+        let before = self.pending.len();
+        while let Poll::Ready((ticket, done)) = self.executor.poll(cx)? {
+            self.last_progress = Instant::now();
+            self.pending.remove(&ticket);
+            self.show_oldest_work();
+            self.scheduler.work_done(self.now(), ticket, done);
+        }
+        Ok(self.pending.len() < before)
+    }
+
+    fn show_oldest_work(&self) {
+        self.shared.board().oldest = self.pending.values().next().copied();
+    }
+
+    /// A flush waits for work that outlived its request, which would otherwise be cached after it.
+    fn answer_flushes(&mut self) {
+        if self.flushes.is_empty() {
+            return;
+        }
+        let status = self.scheduler.status();
+        let result = match status.running_requests + status.queued_requests {
+            0 if !self.scheduler.is_idle() => return,
+            0 => {
+                self.scheduler.cache_mut().flush();
+                tracing::info!("the prefix cache was flushed");
+                Ok(())
+            }
+            active => Err(format!("the cache was not flushed: {active} requests are active")),
+        };
+        self.flushes.drain(..).for_each(|reply| drop(reply.send(result.clone())));
+    }
+
+    /// Carries out the scheduler's actions, the device's first so that it never waits for readers.
+    fn act(&mut self) -> bool {
+        let (mut acted, mut for_clients) = (false, Vec::new());
+        while let Some(action) = self.scheduler.poll_action() {
+            acted = true;
+            match action {
+                Action::Submit(ticket, work) => {
+                    self.pending.insert(ticket, Pending::new(ticket, &work));
+                    self.show_oldest_work();
+                    self.executor.submit(ticket, work);
+                }
+                Action::Steer(steering) => self.executor.steer(steering),
+                Action::Disk(op) => self.store.as_ref().expect("a disk tier has a store").start(op),
+                Action::Send(..) | Action::End(..) => for_clients.push(action),
+            }
+        }
+        for_clients.into_iter().for_each(|action| self.tell_client(action));
+        acted
+    }
+
+    fn tell_client(&mut self, action: Action) {
+        match action {
+            Action::Send(id, event) => {
+                if !self.clients[&id].send(event) {
+                    let detail = "the client stopped reading its response";
+                    self.scheduler.cancel(id, Ending::new(Cause::ClientStalled, detail));
+                }
+            }
+            Action::End(id, ending, record) => {
+                log_ending(&record, &ending, self.now());
+                self.clients
+                    .remove(&id)
+                    .expect("one ending for a request")
+                    .send(Event::End(ending));
+            }
+            Action::Submit(..) | Action::Steer(_) | Action::Disk(_) => {}
+        }
+    }
+
+    fn has_stopped(&self) -> bool {
+        if self.phase != Phase::Serving && self.last_progress.elapsed() > SHUTDOWN_SILENCE {
+            tracing::warn!(
+                "stopping without the work that has been silent for {SHUTDOWN_SILENCE:?}"
+            );
+            return true;
+        }
+        self.phase == Phase::Saving && self.scheduler.cache().is_quiet()
+    }
+
+    fn close_store(&mut self) {
+        if let Some(store) = self.store.take() {
+            store.close(self.scheduler.cache().disk_entries().collect(), SHUTDOWN_SILENCE);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! How much memory this process may have, so that a host tier that cannot fit is refused at
+//! start-up instead of getting the process killed hours later. Known on Linux only.
+
+use std::{fs, path::Path};
+
+use anyhow::bail;
+
+pub fn gigabytes(bytes: u64) -> String {
+    let decimals = if bytes < 1_000_000_000 { 4 } else { 1 };
+    format!("{:.decimals$} GB", bytes as f64 / 1e9)
+}
+
+pub fn check_room_for(host_bytes: u64) -> anyhow::Result<()> {
+    check(host_bytes, Path::new("/"))
+}
+
+fn check(host_bytes: u64, root: &Path) -> anyhow::Result<()> {
+    let used = kilobyte_field(&root.join("proc/self/status"), "RssAnon:").unwrap_or(0);
+    let machine = kilobyte_field(&root.join("proc/meminfo"), "MemTotal:");
+    let limits = [(machine, "this machine has"), (cgroup_limit(root), "its cgroup allows")];
+    let tightest = limits.into_iter().filter_map(|(limit, whose)| Some((limit?, whose))).min();
+    if let Some((limit, whose)) = tightest
+        && host_bytes.saturating_add(used) > limit
+    {
+        bail!(
+            "a host cache of {} does not fit: the server already uses {} and {whose} {}. \
+             Lower --hicache-size or --hicache-ratio",
+            gigabytes(host_bytes),
+            gigabytes(used),
+            gigabytes(limit)
+        );
+    }
+    Ok(())
+}
+
+fn kilobyte_field(file: &Path, name: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.trim().strip_suffix("kB")?.trim().parse::<u64>().ok()? * 1024)
+}
+
+/// The least limit on this process's cgroup or any above it, in either version of cgroups.
+fn cgroup_limit(root: &Path) -> Option<u64> {
+    let membership = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
+    let groups =
+        membership.lines().filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
+            ("", group) => Some(("sys/fs/cgroup", group, "memory.max")),
+            ("memory", group) => Some(("sys/fs/cgroup/memory", group, "memory.limit_in_bytes")),
+            _ => None,
+        });
+    let files = groups.flat_map(|(mount, group, file)| {
+        Path::new(group).ancestors().map(move |group| root.join(mount).join(group).join(file))
+    });
+    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_tier_beyond_the_machine_or_the_cgroup_is_refused_with_the_figures() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |file: &str, text: &str| {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        let refusal = |gb: u64| check(gb * 1_000_000_000, root.path()).err().map(|e| e.to_string());
+        write("proc/meminfo", "MemTotal:       500000000 kB\n");
+        write("proc/self/status", "Name:\tweir\nRssAnon:\t 2000000 kB\n");
+        assert_eq!(refusal(509), None);
+        assert!(refusal(510).unwrap().contains("uses 2.0 GB and this machine has 512.0 GB"));
+
+        write("proc/self/cgroup", "0::/pods/weir\n");
+        write("sys/fs/cgroup/pods/weir/memory.max", "max\n");
+        write("sys/fs/cgroup/pods/memory.max", "200000000000\n");
+        assert!(refusal(300).unwrap().contains("its cgroup allows 200.0 GB"));
+
+        write("proc/self/cgroup", "5:cpu,cpuacct:/a\n4:memory:/a\n");
+        write("sys/fs/cgroup/memory/memory.limit_in_bytes", "100000000000\n");
+        assert!(refusal(150).unwrap().contains("its cgroup allows 100.0 GB"));
+    }
+}

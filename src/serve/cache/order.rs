@@ -1,0 +1,153 @@
+//! The order in which one tier gives up its items. Every operation takes constant time.
+//!
+//! Items of conversations that have come back are kept apart from those seen once, and each class
+//! is in order of last use. Items seen once go first, so a huge or one-off prompt displaces only
+//! its own kind. So that finished conversations do not keep the tier for ever, the oldest returning
+//! item goes first once it is stale and newcomers are down to a quarter of the space.
+
+use std::iter::successors;
+
+use super::tree::ItemId;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    #[default]
+    SeenOnce,
+    Returning,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Absent,
+    /// In the tier, and in use.
+    Held,
+    Listed(Class),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Link {
+    colder: Option<ItemId>,
+    warmer: Option<ItemId>,
+    standing: Standing,
+    /// [`EvictionOrder::arrivals`] at the item's last use.
+    used_at: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct List {
+    coldest: Option<ItemId>,
+    warmest: Option<ItemId>,
+    len: u32,
+}
+
+#[derive(Default)]
+pub struct EvictionOrder {
+    links: Vec<Link>,
+    lists: [List; 2],
+    /// The clock that ages items: how many have entered the tier. Wraps.
+    arrivals: u32,
+}
+
+impl EvictionOrder {
+    /// How many items could be evicted.
+    pub fn len(&self) -> u32 {
+        self.lists[0].len + self.lists[1].len
+    }
+
+    /// Makes `item` the last of its class to go.
+    pub fn touch(&mut self, item: ItemId, class: Class) {
+        if self.links.len() <= item.index() {
+            self.links.resize(item.index() + 1, Link::default());
+        }
+        if self.links[item.index()].standing == Standing::Absent {
+            self.arrivals = self.arrivals.wrapping_add(1);
+        }
+        self.unlink(item, Standing::Held);
+        let list = &mut self.lists[class as usize];
+        let colder = list.warmest.replace(item);
+        match colder {
+            Some(colder) => self.links[colder.index()].warmer = Some(item),
+            None => list.coldest = Some(item),
+        }
+        list.len += 1;
+        let standing = Standing::Listed(class);
+        self.links[item.index()] = Link { colder, warmer: None, standing, used_at: self.arrivals };
+    }
+
+    /// Exempts `item` from eviction until it is next touched.
+    pub fn hold(&mut self, item: ItemId) {
+        self.unlink(item, Standing::Held);
+    }
+
+    pub fn remove(&mut self, item: ItemId) {
+        self.unlink(item, Standing::Absent);
+    }
+
+    fn unlink(&mut self, item: ItemId, standing: Standing) {
+        let Some(link) = self.links.get_mut(item.index()) else { return };
+        let Link { colder, warmer, standing: before, .. } = *link;
+        link.standing = standing;
+        let Standing::Listed(class) = before else { return };
+        let list = &mut self.lists[class as usize];
+        list.len -= 1;
+        match colder {
+            Some(colder) => self.links[colder.index()].warmer = warmer,
+            None => list.coldest = warmer,
+        }
+        match warmer {
+            Some(warmer) => self.links[warmer.index()].colder = colder,
+            None => list.warmest = colder,
+        }
+    }
+
+    /// Whether the next item to go is a returning one that has been given up on.
+    pub fn is_shedding_stale(&self) -> bool {
+        let [seen_once, returning] = &self.lists;
+        returning.coldest.is_some_and(|item| {
+            let age = self.arrivals.wrapping_sub(self.links[item.index()].used_at);
+            seen_once.len < self.len().div_ceil(4) && age > self.len() - self.len() / 4
+        })
+    }
+
+    /// The next item to go, then the others in roughly the order in which they would follow.
+    pub fn coldest_first(&self) -> impl Iterator<Item = ItemId> {
+        let first = usize::from(self.is_shedding_stale());
+        let walk = |list: List| successors(list.coldest, |item| self.links[item.index()].warmer);
+        walk(self.lists[first]).chain(walk(self.lists[1 - first]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::tree::NodeId, *};
+
+    fn item(number: u32) -> ItemId {
+        NodeId(number).page()
+    }
+
+    /// Adds an item to a tier that holds 100.
+    fn add(order: &mut EvictionOrder, number: u32, class: Class) {
+        if order.len() == 100 {
+            let coldest = order.coldest_first().next().unwrap();
+            order.remove(coldest);
+        }
+        order.touch(item(number), class);
+    }
+
+    #[test]
+    fn a_scan_displaces_only_items_seen_once() {
+        let mut order = EvictionOrder::default();
+        (0..70).for_each(|number| add(&mut order, number, Class::Returning));
+        (70..1000).for_each(|number| add(&mut order, number, Class::SeenOnce));
+        assert!(order.coldest_first().eq((970..1000).chain(0..70).map(item)));
+    }
+
+    #[test]
+    fn finished_conversations_give_way_to_newcomers() {
+        let mut order = EvictionOrder::default();
+        (0..100).for_each(|number| add(&mut order, number, Class::Returning));
+        (100..300).for_each(|number| add(&mut order, number, Class::SeenOnce));
+        assert!(order.coldest_first().eq((275..300).chain(25..100).map(item)));
+    }
+}

@@ -1,0 +1,153 @@
+//! Accepting finished work, and the two ways out of a slot: ending and parking.
+
+use super::{Action, InFlight, PlannedStep, Scheduler, StepPart, running::Stage};
+use crate::{
+    executor::{Done, Output, SlotId, SnapshotId},
+    request::{Cause, Ending, Event, Token},
+    serve::{
+        cache::{Fate, Purpose},
+        queue::Place,
+    },
+};
+
+/// The reported speed is that of roughly this many seconds of steps.
+const SPEED_WINDOW_SECONDS: f64 = 2.0;
+
+impl Scheduler {
+    pub(super) fn commit(&mut self, work: InFlight, done: Done) {
+        match (work, done) {
+            (InFlight::Step(step), Done::Step(outputs)) => self.commit_step(step, outputs),
+            (InFlight::Step(_), _) => panic!("a step finished without outputs"),
+            (InFlight::Snapshot { slot, tokens, id, purpose }, _) => {
+                self.commit_snapshot(slot, tokens, id, purpose);
+                self.work_ended(slot);
+            }
+            (InFlight::Restore(slot), _) => {
+                self.cache.restored(&mut self.slots[slot].lease);
+                self.work_ended(slot);
+            }
+        }
+    }
+
+    fn commit_step(&mut self, step: PlannedStep, outputs: Vec<Output>) {
+        assert_eq!(outputs.len(), step.parts.len(), "one output for each sequence");
+        let took = self.now.saturating_sub(step.submitted_at.max(self.last_step_at));
+        let samples = step.parts.iter().filter(|part| part.samples).count();
+        self.admission.observe_step(step.prefill_rows, took);
+        self.tokens_per_second.add(samples as f64, took.as_secs_f64(), SPEED_WINDOW_SECONDS);
+        self.last_step_at = self.now;
+        self.steps_in_flight -= 1;
+        self.should_review_queue |= step.prefill_rows > 0;
+        for (part, output) in step.parts.iter().zip(outputs) {
+            if output.non_finite {
+                let detail = "the model's logits for this request were not finite";
+                self.end(part.slot, Ending::new(Cause::NonFiniteLogits, detail), Fate::Poisoned);
+            } else if !self.slots[part.slot].is_ended() {
+                self.deliver(part, output.tokens);
+            }
+            self.publish_pages(part);
+            self.work_ended(part.slot);
+        }
+    }
+
+    fn deliver(&mut self, part: &StepPart, mut tokens: Vec<Token>) {
+        let running = &mut self.slots[part.slot];
+        let sequence = &mut running.sequence;
+        let sample = part.samples.then(|| tokens.pop().expect("a sample for a sampled row"));
+        if part.scores > 0 {
+            sequence.next_scored += part.scores;
+            self.actions.push_back(Action::Send(sequence.id, Event::Scored(tokens)));
+        }
+        if let Some(token) = sample {
+            sequence.record.first_token_at.get_or_insert(self.now);
+            let pushed = sequence.push(token.id);
+            self.actions.push_back(Action::Send(sequence.id, Event::Token(token)));
+            if let Err(why) = pushed {
+                return self.end(part.slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
+            }
+        }
+        if let Some(cause) = sequence.stop_cause().filter(|_| part.end >= running.prefill_end) {
+            self.end(part.slot, Ending::new(cause, ""), Fate::Finished);
+        }
+    }
+
+    fn publish_pages(&mut self, part: &StepPart) {
+        let running = &mut self.slots[part.slot];
+        if running.stage == Stage::Ended(Fate::Poisoned) {
+            return;
+        }
+        // Rows from the last token on were computed past the end.
+        running.computed = part.end.min(running.sequence.len() - 1);
+        if self.cache.is_enabled() {
+            let full_pages = (running.computed / self.layout.page_tokens) as usize;
+            for &key in &running.sequence.keys()[running.lease.published_pages()..full_pages] {
+                self.cache.publish_page(&mut running.lease, key);
+            }
+        }
+    }
+
+    fn commit_snapshot(&mut self, slot: SlotId, tokens: u32, id: SnapshotId, planned: Purpose) {
+        let running = &mut self.slots[slot];
+        // Another request may have asked for this cut since it was planned.
+        let cut = running.cuts.remove(&tokens);
+        self.should_review_queue |= cut.is_some();
+        if tokens <= running.computed {
+            let keys = &running.sequence.keys()[..(tokens / self.layout.page_tokens) as usize];
+            self.cache.keep_snapshot(&mut running.lease, keys, id, cut.unwrap_or(planned));
+        } else {
+            self.cache.discard_snapshot(id);
+        }
+    }
+
+    fn work_ended(&mut self, slot: SlotId) {
+        self.slots[slot].in_flight -= 1;
+        self.release_if_done(slot);
+    }
+
+    /// Sends a running sequence's ending, unless it has had one.
+    pub(super) fn end(&mut self, slot: SlotId, ending: Ending, fate: Fate) {
+        let running = &mut self.slots[slot];
+        let was_ended = running.is_ended();
+        if running.stage != Stage::Ended(Fate::Poisoned) {
+            running.stage = Stage::Ended(fate);
+        }
+        if !was_ended {
+            let record = Box::new(running.sequence.record.clone());
+            if matches!(ending.cause, Cause::StopToken | Cause::StopString | Cause::Length) {
+                self.admission.observe_output(record.generated_tokens);
+            }
+            self.actions.push_back(Action::End(running.sequence.id, ending, record));
+        }
+    }
+
+    /// Makes room by sending the most junior sequence back to the queue. Its state goes to the
+    /// cache, from which it resumes like any other hit. The most senior always advances, because
+    /// one sequence fits the pool.
+    pub(super) fn park_one(&mut self) {
+        if self.slots.iter().any(|(_, running)| !running.is_active()) {
+            return; // Memory is about to come free.
+        }
+        let Some((slot, _)) = self.slots.iter().max_by_key(|(_, r)| r.seniority()) else { return };
+        self.slots[slot].stage = Stage::Parking;
+        self.slots[slot].sequence.record.times_parked += 1;
+        self.release_if_done(slot);
+    }
+
+    /// Frees the slot and the memory of a sequence that is leaving, once no work names them.
+    pub(super) fn release_if_done(&mut self, slot: SlotId) {
+        let fate = match self.slots[slot].stage {
+            _ if self.slots[slot].in_flight > 0 => return,
+            Stage::Loading | Stage::Computing => return,
+            Stage::Parking => Fate::Parked,
+            Stage::Ended(fate) => fate,
+        };
+        let running = self.slots.remove(slot);
+        let sequence = running.sequence;
+        self.cache.release(running.lease, sequence.keys(), fate);
+        if fate == Fate::Parked {
+            let uncached_tokens = self.estimate_uncached(&sequence);
+            self.queue.insert(Place::resuming(&sequence), sequence, uncached_tokens);
+        }
+        self.should_review_queue = true;
+    }
+}

@@ -1,0 +1,219 @@
+//! The one scheduler of a worker. It decides in tokens: a sequence has known tokens and computed
+//! ones, and each step narrows the gap for as many sequences as its rows allow.
+//!
+//! Tell it what happened ([`Scheduler::admit`], [`Scheduler::cancel`], [`Scheduler::work_done`],
+//! [`Scheduler::disk_done`]), call [`Scheduler::advance`], and carry out every action that
+//! [`Scheduler::poll_action`] gives, in order.
+//!
+//! ```text
+//! queue ──start──▶ Loading ──▶ Computing ──▶ Ended ──▶ released
+//!   ▲                 │            │
+//!   └──── released ◀──┴─ Parking ◀─┘
+//! ```
+//!
+//! A sequence is released only when no submitted work names it, however early it ended.
+
+mod commit;
+mod door;
+mod plan;
+mod running;
+mod start;
+
+use std::{collections::VecDeque, time::Duration};
+
+use self::running::{Running, Slots};
+use super::{
+    admission::{Admission, FadingRatio, Limits},
+    cache::{Cache, CacheConfig, DiskDone, DiskOp, Purpose},
+    queue::Queue,
+    sequence::Record,
+};
+use crate::{
+    executor::{Done, Layout, SlotId, SnapshotId, Steering, Ticket, Work},
+    request::{Ending, Event},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub limits: Limits,
+    pub cache: CacheConfig,
+    /// A long prompt is given a snapshot this often, which bounds what an edit, a cancellation or
+    /// the eviction of its end costs.
+    pub landmark_tokens: u32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { limits: Limits::NONE, cache: CacheConfig::default(), landmark_tokens: 16_384 }
+    }
+}
+
+/// The scheduler's name for an admitted request. Later arrivals have greater ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(u64);
+
+#[derive(Debug)]
+pub enum Action {
+    Submit(Ticket, Work),
+    Steer(Vec<Steering>),
+    Disk(DiskOp),
+    /// Never [`Event::End`].
+    Send(RequestId, Event),
+    /// The last word on a request; every admitted one gets exactly one.
+    End(RequestId, Ending, Box<Record>),
+}
+
+/// Work in the executor's ordered queue.
+enum InFlight {
+    Step(PlannedStep),
+    Snapshot { slot: SlotId, tokens: u32, id: SnapshotId, purpose: Purpose },
+    Restore(SlotId),
+}
+
+struct PlannedStep {
+    parts: Vec<StepPart>,
+    prefill_rows: u32,
+    submitted_at: Duration,
+}
+
+/// One sequence's part in a step.
+struct StepPart {
+    slot: SlotId,
+    /// The position after its last row.
+    end: u32,
+    scores: u32,
+    samples: bool,
+}
+
+pub struct Scheduler {
+    layout: Layout,
+    landmark_tokens: u32,
+    now: Duration,
+    cache: Cache,
+    admission: Admission,
+    queue: Queue,
+    slots: Slots,
+    actions: VecDeque<Action>,
+    in_flight: VecDeque<(Ticket, InFlight)>,
+    steps_in_flight: usize,
+    /// While the last step waits to be steered, the ordered work that must follow the steering.
+    held_back: Option<Vec<Action>>,
+    /// Whether anything has happened that could let a waiting request start.
+    should_review_queue: bool,
+    /// Whether a running sequence found every page taken.
+    out_of_pages: bool,
+    next_request: u64,
+    next_ticket: u64,
+    last_step_at: Duration,
+    tokens_per_second: FadingRatio,
+    hit_rate: FadingRatio,
+}
+
+impl Scheduler {
+    pub fn new(layout: Layout, config: &Config) -> Self {
+        Self {
+            landmark_tokens: config.landmark_tokens.next_multiple_of(layout.page_tokens),
+            now: Duration::ZERO,
+            cache: Cache::new(&layout, &config.cache),
+            admission: Admission::new(config.limits, layout.step_rows),
+            queue: Queue::default(),
+            slots: Slots::new(layout.slots),
+            actions: VecDeque::new(),
+            in_flight: VecDeque::new(),
+            steps_in_flight: 0,
+            held_back: None,
+            should_review_queue: false,
+            out_of_pages: false,
+            next_request: 0,
+            next_ticket: 0,
+            last_step_at: Duration::ZERO,
+            tokens_per_second: FadingRatio::default(),
+            hit_rate: FadingRatio::default(),
+            layout,
+        }
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    pub fn cache_mut(&mut self) -> &mut Cache {
+        &mut self.cache
+    }
+
+    pub fn work_done(&mut self, now: Duration, ticket: Ticket, done: Done) {
+        self.now = now;
+        match self.in_flight.pop_front_if(|(oldest, _)| *oldest == ticket) {
+            Some((_, work)) => self.commit(work, done),
+            None => self.cache.copied(done),
+        }
+    }
+
+    pub fn disk_done(&mut self, done: DiskDone) {
+        self.cache.disk_done(done);
+    }
+
+    /// Makes every decision that can be made now. Call it after any news, and at the cache's
+    /// [`Cache::next_deadline`].
+    pub fn advance(&mut self, now: Duration) {
+        self.now = now;
+        self.cache.tick(now);
+        loop {
+            self.out_of_pages = false;
+            self.steer_if_due();
+            self.start_waiting();
+            self.load_prefixes();
+            while self.plan_step() {
+                self.steer_if_due();
+            }
+            if self.out_of_pages {
+                self.park_one();
+            }
+            if !self.should_review_queue {
+                break;
+            }
+        }
+        self.start_copies();
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    fn start_copies(&mut self) {
+        // Each disk write may let the host evict an item, and so let an export start.
+        loop {
+            let before = self.actions.len();
+            while let Some(op) = self.cache.poll_disk() {
+                self.actions.push_back(Action::Disk(op));
+            }
+            while let Some(work) = self.cache.poll_copy() {
+                let ticket = self.new_ticket();
+                self.actions.push_back(Action::Submit(ticket, work));
+            }
+            self.actions.extend(self.cache.poll_disk().map(Action::Disk));
+            if self.actions.len() == before {
+                break;
+            }
+        }
+    }
+
+    fn new_ticket(&mut self) -> Ticket {
+        self.next_ticket += 1;
+        Ticket(self.next_ticket)
+    }
+
+    fn submit_ordered(&mut self, work: Work, in_flight: InFlight) {
+        let ticket = self.new_ticket();
+        self.in_flight.push_back((ticket, in_flight));
+        match &mut self.held_back {
+            Some(held_back) => held_back.push(Action::Submit(ticket, work)),
+            None => self.actions.push_back(Action::Submit(ticket, work)),
+        }
+    }
+
+    /// Device pages that a running sequence is expected still to take.
+    fn pages_promised_to(&self, running: &Running) -> u32 {
+        running.pages_to_come(self.admission.expected_output(), self.layout.page_tokens)
+    }
+}

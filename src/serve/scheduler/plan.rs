@@ -1,0 +1,224 @@
+//! Planning a step, before the one in flight has finished.
+//!
+//! Every decoding sequence gets a row. Prompts share the rest: the most senior may take half, and
+//! the others go shortest first, so that neither a huge prompt nor a stream of small ones starves
+//! the other. The work for a decoding sequence does not depend on its length.
+
+use std::cmp::Reverse;
+
+use super::{
+    Action, InFlight, PlannedStep, Scheduler, StepPart,
+    running::{Running, Stage},
+};
+use crate::{
+    executor::{self, Input, SlotId, SnapshotId, Step, Work},
+    request::{Cause, Ending},
+    serve::cache::{Fate, Purpose, Shortage},
+};
+
+/// One step runs while the next waits behind it.
+const MAX_STEPS_IN_FLIGHT: usize = 2;
+
+/// A step under construction.
+#[derive(Default)]
+struct Draft {
+    step: Step,
+    parts: Vec<StepPart>,
+    snapshots: Vec<(SlotId, SnapshotId, Purpose)>,
+    left: Budget,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Budget {
+    rows: u32,
+    outputs: u32,
+}
+
+impl Running {
+    fn wants_decode_row(&self) -> bool {
+        // The row at `planned` yields the token at `planned + 1`.
+        self.stage == Stage::Computing
+            && self.planned >= self.prefill_end
+            && self.planned + 1 < self.sequence.limit
+    }
+
+    fn wants_prefill_rows(&self) -> bool {
+        self.stage == Stage::Computing && self.planned < self.prefill_end
+    }
+
+    /// The first row whose logits are wanted. Every later row's are too.
+    fn first_output_row(&self) -> u32 {
+        let sequence = &self.sequence;
+        (if sequence.owes_scores() { sequence.next_scored } else { sequence.len() } - 1)
+            .max(self.planned)
+    }
+
+    /// Where the next chunk ends, if it may use `budget`.
+    fn chunk_end(&self, budget: Budget) -> u32 {
+        let cut = self.cuts.range(self.planned + 1..).next().map_or(u32::MAX, |(&at, _)| at);
+        let affordable = (self.planned + budget.rows).min(self.first_output_row() + budget.outputs);
+        self.prefill_end.min(cut).min(affordable)
+    }
+
+    fn chunk_cost(&self, end: u32) -> Budget {
+        Budget { rows: end - self.planned, outputs: end.saturating_sub(self.first_output_row()) }
+    }
+
+    fn snapshot_purpose(&self, boundary: u32) -> Option<Purpose> {
+        let decoding = (boundary >= self.prefill_end).then_some(Purpose::Rolling);
+        self.cuts.get(&boundary).copied().or(decoding)
+    }
+}
+
+impl Scheduler {
+    /// Submits a step if the executor has room for one and there is anything to compute.
+    pub(super) fn plan_step(&mut self) -> bool {
+        if self.steps_in_flight == MAX_STEPS_IN_FLIGHT || self.held_back.is_some() {
+            return false;
+        }
+        let left = Budget { rows: self.layout.step_rows, outputs: self.layout.step_outputs };
+        let mut draft = Draft { left, ..Draft::default() };
+        let decoding = self.slots.select(Running::wants_decode_row);
+        draft.step.sequences.reserve(decoding.len());
+        draft.parts.reserve(decoding.len());
+        for slot in decoding {
+            self.add_rows(&mut draft, slot, self.slots[slot].planned + 1);
+        }
+        let rows_for_prefill = draft.left.rows;
+        self.add_chunks(&mut draft);
+        let Draft { step, parts, snapshots, left } = draft;
+        if parts.is_empty() {
+            return false;
+        }
+
+        let steered = step.steered;
+        let prefill_rows = rows_for_prefill - left.rows;
+        let planned = PlannedStep { parts, prefill_rows, submitted_at: self.now };
+        self.submit_ordered(Work::Step(step), InFlight::Step(planned));
+        self.steps_in_flight += 1;
+        self.held_back = steered.then(Vec::new);
+        // Straight after the step, because later rows overwrite the state at the boundary.
+        for (slot, id, purpose) in snapshots {
+            self.slots[slot].in_flight += 1;
+            let tokens = self.slots[slot].planned;
+            let work = Work::Snapshot { slot, tokens, to: id };
+            self.submit_ordered(work, InFlight::Snapshot { slot, tokens, id, purpose });
+        }
+        true
+    }
+
+    fn add_chunks(&mut self, draft: &mut Draft) {
+        let mut prefilling = self.slots.select(Running::wants_prefill_rows);
+        let Some(&senior) = prefilling.iter().min_by_key(|&&slot| self.slots[slot].seniority())
+        else {
+            return;
+        };
+        prefilling.retain(|&slot| slot != senior);
+        prefilling.sort_by_key(|&slot| {
+            let Running { sequence, prefill_end, planned, .. } = &self.slots[slot];
+            (Reverse(sequence.priority), prefill_end - planned, sequence.id)
+        });
+
+        let Budget { rows, outputs } = draft.left;
+        let half = Budget { rows: rows.div_ceil(2), outputs: outputs.div_ceil(2) };
+        let reserved = self.slots[senior].chunk_cost(self.slots[senior].chunk_end(half));
+        for slot in prefilling {
+            let rows = draft.left.rows - reserved.rows;
+            let outputs = draft.left.outputs - reserved.outputs;
+            self.add_rows(draft, slot, self.slots[slot].chunk_end(Budget { rows, outputs }));
+        }
+        self.add_rows(draft, senior, self.slots[senior].chunk_end(draft.left));
+    }
+
+    /// Adds a sequence's rows up to `wanted_end`, or as many of them as memory allows.
+    fn add_rows(&mut self, draft: &mut Draft, slot: SlotId, wanted_end: u32) {
+        let (end, snapshot) = self.secure_memory(slot, wanted_end);
+        let running = &mut self.slots[slot];
+        if end == running.planned {
+            return;
+        }
+        let sequence = &running.sequence;
+        let (input, scores, samples) = if running.planned >= running.prefill_end {
+            (Input::Continue { drafts: Vec::new() }, 0, true)
+        } else {
+            let sample = end == sequence.len();
+            let outputs = running.chunk_cost(end).outputs;
+            let scores = outputs - u32::from(sample);
+            let first_scored = (end - outputs + 1) as usize;
+            let input = Input::Known {
+                position: running.planned,
+                tokens: sequence.tokens()[running.planned as usize..end as usize].to_vec(),
+                score: sequence.tokens()[first_scored..][..scores as usize].to_vec(),
+                sample,
+            };
+            (input, scores, sample)
+        };
+        draft.left.rows -= end - running.planned;
+        draft.left.outputs -= scores + u32::from(samples);
+        draft.step.steered |= samples && sequence.is_steered();
+        draft.step.sequences.push(executor::Sequence {
+            slot,
+            first_page: running.pages_sent as u32,
+            pages: running.lease.table()[running.pages_sent..].to_vec(),
+            input,
+            sampling: sequence.sampling,
+        });
+        draft.parts.push(StepPart { slot, end, scores, samples });
+        draft.snapshots.extend(snapshot.map(|(id, purpose)| (slot, id, purpose)));
+        running.pages_sent = running.lease.table().len();
+        running.planned = end;
+        running.in_flight += 1;
+    }
+
+    /// Takes the pages for rows up to `end`, and a snapshot if one is due there. Returns how far
+    /// the rows can go.
+    fn secure_memory(&mut self, slot: SlotId, end: u32) -> (u32, Option<(SnapshotId, Purpose)>) {
+        let page_tokens = self.layout.page_tokens;
+        let running = &mut self.slots[slot];
+        let grown = self.cache.grow(&mut running.lease, end.div_ceil(page_tokens) as usize);
+        let end = end.min(running.lease.table().len() as u32 * page_tokens);
+        if end == running.planned {
+            self.out_of_pages |= grown == Err(Shortage::Full);
+            return (end, None);
+        }
+        let at_boundary = end.is_multiple_of(page_tokens) && self.cache.needs_snapshots();
+        let Some(purpose) = at_boundary.then(|| running.snapshot_purpose(end)).flatten() else {
+            return (end, None);
+        };
+        match self.cache.allocate_snapshot() {
+            Ok(id) => (end, Some((id, purpose))),
+            Err(Shortage::Copying) => (end - 1, None),
+            // A missing snapshot only shortens a later hit.
+            Err(Shortage::Full) => {
+                self.should_review_queue |= running.cuts.remove(&end).is_some();
+                (end, None)
+            }
+        }
+    }
+
+    /// Steers the last step once the tokens before it are known, while its forward pass runs.
+    pub(super) fn steer_if_due(&mut self) {
+        let Some(held_back) = self.held_back.take_if(|_| self.steps_in_flight == 1) else { return };
+        let step = self.in_flight.iter().find_map(|(_, work)| match work {
+            InFlight::Step(step) => Some(step),
+            _ => None,
+        });
+        let (mut steerings, mut failures) = (Vec::new(), Vec::new());
+        for (index, part) in (0..).zip(&step.expect("a step is in flight").parts) {
+            let running = &mut self.slots[part.slot];
+            if part.samples && !running.is_ended() && running.sequence.is_steered() {
+                match running.sequence.steering(self.layout.vocab) {
+                    Ok(steering) => {
+                        steerings.push(executor::Steering { sequence: index, ..steering })
+                    }
+                    Err(why) => failures.push((part.slot, why)),
+                }
+            }
+        }
+        self.actions.push_back(Action::Steer(steerings));
+        self.actions.extend(held_back);
+        for (slot, why) in failures {
+            self.end(slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Sequences that hold a slot.
+//!
+//! ```text
+//! 0 ········ hit ········ computed ········ planned ········ known
+//!   cached       finished          in flight         to plan
+//! ```
+//! Once decoding begins, `planned` runs past the tokens that the host has seen.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    ops::{Index, IndexMut},
+};
+
+use super::RequestId;
+use crate::{
+    executor::SlotId,
+    serve::{
+        cache::{Fate, Lease, Purpose},
+        queue::Leader,
+        sequence::Sequence,
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Its cached prefix is on the way to the device.
+    Loading,
+    Computing,
+    /// It goes back to the queue when its work in flight has finished.
+    Parking,
+    /// Its ending has been sent. Only work in flight keeps it here.
+    Ended(Fate),
+}
+
+pub struct Running {
+    pub sequence: Sequence,
+    pub lease: Lease,
+    pub stage: Stage,
+    /// Rows whose results have been accepted.
+    pub computed: u32,
+    /// Rows that have been submitted.
+    pub planned: u32,
+    /// The rows that are computed from known tokens. Those after them continue from a sample.
+    pub prefill_end: u32,
+    /// Page boundaries at which prefill stops for a snapshot, until that has been taken.
+    pub cuts: BTreeMap<u32, Purpose>,
+    /// How much of the page table the executor has been told.
+    pub pages_sent: usize,
+    /// Submitted work that names this slot.
+    pub in_flight: u32,
+}
+
+impl Running {
+    pub fn is_active(&self) -> bool {
+        matches!(self.stage, Stage::Loading | Stage::Computing)
+    }
+
+    pub fn is_ended(&self) -> bool {
+        matches!(self.stage, Stage::Ended(_))
+    }
+
+    /// Prompt rows that it will still compute, those in flight included.
+    pub fn prefill_left(&self) -> u32 {
+        if self.is_active() { self.prefill_end.saturating_sub(self.computed) } else { 0 }
+    }
+
+    /// The least goes first, and the greatest is parked first.
+    pub fn seniority(&self) -> (Reverse<i32>, RequestId) {
+        (Reverse(self.sequence.priority), self.sequence.id)
+    }
+
+    pub fn pages_to_come(&self, expected_output: u32, page_tokens: u32) -> u32 {
+        if !self.is_active() {
+            return 0;
+        }
+        let likely = self.sequence.len() + self.sequence.likely_output(expected_output);
+        let rows = likely.max(self.planned + 1);
+        rows.div_ceil(page_tokens).saturating_sub(self.lease.secured_pages() as u32)
+    }
+}
+
+pub struct Slots {
+    running: Vec<Option<Running>>,
+    free: Vec<SlotId>,
+}
+
+impl Slots {
+    pub fn new(count: u32) -> Self {
+        let running = (0..count).map(|_| None).collect();
+        Self { running, free: (0..count).rev().map(SlotId).collect() }
+    }
+
+    pub fn free(&self) -> usize {
+        self.free.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.free.len() == self.running.len()
+    }
+
+    pub fn insert(&mut self, running: Running) {
+        let slot = self.free.pop().expect("a free slot");
+        self.running[slot.0 as usize] = Some(running);
+    }
+
+    pub fn remove(&mut self, slot: SlotId) -> Running {
+        self.free.push(slot);
+        self.running[slot.0 as usize].take().expect("an occupied slot")
+    }
+
+    fn get(&self, slot: SlotId) -> Option<&Running> {
+        self.running[slot.0 as usize].as_ref()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (SlotId, &Running)> {
+        (0..)
+            .map(SlotId)
+            .zip(&self.running)
+            .filter_map(|(slot, place)| Some((slot, place.as_ref()?)))
+    }
+
+    /// Whether a leader has yet to publish its pages, or its snapshot after them. One that is
+    /// leaving publishes its last snapshot on release, which is at most two steps away.
+    pub fn is_leading(&self, leader: &Leader) -> bool {
+        let running = self.get(leader.slot).filter(|running| running.sequence.id == leader.id);
+        running.is_some_and(|running| {
+            (running.computed + 1..=running.prefill_end).contains(&leader.tokens)
+                || running.cuts.contains_key(&leader.tokens)
+                || !running.is_active()
+        })
+    }
+
+    pub fn select(&self, wanted: impl Fn(&Running) -> bool) -> Vec<SlotId> {
+        self.iter().filter(|(_, running)| wanted(running)).map(|(slot, _)| slot).collect()
+    }
+}
+
+impl Index<SlotId> for Slots {
+    type Output = Running;
+
+    fn index(&self, slot: SlotId) -> &Running {
+        self.get(slot).expect("an occupied slot")
+    }
+}
+
+impl IndexMut<SlotId> for Slots {
+    fn index_mut(&mut self, slot: SlotId) -> &mut Running {
+        self.running[slot.0 as usize].as_mut().expect("an occupied slot")
+    }
+}

@@ -1,0 +1,163 @@
+//! What a request changes about each row of logits: penalties, biases, barred stop tokens and its
+//! grammar. All of it follows from the request and the tokens generated so far.
+
+use std::collections::HashMap;
+
+use crate::{
+    executor::{LogitEdit, Steering},
+    request::{Penalties, Request},
+    text::grammar::{Constraint, Grammars},
+};
+
+pub struct Steerer {
+    frequency: f32,
+    presence: f32,
+    repetition: f32,
+    /// One for each token that has a bias or has been penalised.
+    edits: Vec<LogitEdit>,
+    tallies: HashMap<u32, Tally>,
+    constraint: Option<Constraint>,
+    /// How many more tokens must come before a stop token may.
+    stops_barred_for: u32,
+}
+
+struct Tally {
+    /// An index into [`Steerer::edits`].
+    edit: usize,
+    bias: f32,
+    count: u32,
+}
+
+impl Steerer {
+    /// Fails if the grammar does not compile or does not allow the tokens already generated.
+    pub fn new(request: &Request, grammars: &Grammars) -> Result<Self, String> {
+        let Penalties { frequency, presence, repetition, ref logit_bias } = request.penalties;
+        let mut steerer = Self {
+            frequency,
+            presence,
+            repetition,
+            edits: Vec::new(),
+            tallies: HashMap::new(),
+            constraint: request.grammar.as_ref().map(|g| grammars.compile(g)).transpose()?,
+            stops_barred_for: if request.stop_tokens.is_empty() {
+                0
+            } else {
+                request.min_new_tokens
+            },
+        };
+        for &(token, bias) in logit_bias {
+            steerer.edit(token, |tally| tally.bias += bias);
+        }
+        request.generated.iter().try_for_each(|&token| steerer.advance(token))?;
+        Ok(steerer)
+    }
+
+    fn penalises(&self) -> bool {
+        self.frequency != 0.0 || self.presence != 0.0 || self.repetition != 1.0
+    }
+
+    /// Whether any later sample may need steering.
+    pub fn is_active(&self) -> bool {
+        self.penalises()
+            || !self.edits.is_empty()
+            || self.constraint.is_some()
+            || self.stops_barred_for > 0
+    }
+
+    fn edit(&mut self, token: u32, change: impl FnOnce(&mut Tally)) {
+        let tally = self.tallies.entry(token).or_insert_with(|| {
+            self.edits.push(LogitEdit { token, repetition: 1.0, add: 0.0 });
+            Tally { edit: self.edits.len() - 1, bias: 0.0, count: 0 }
+        });
+        change(tally);
+        let edit = &mut self.edits[tally.edit];
+        edit.add = tally.bias;
+        if tally.count > 0 {
+            edit.add -= self.presence + self.frequency * tally.count as f32;
+            edit.repetition = self.repetition;
+        }
+    }
+
+    pub fn advance(&mut self, token: u32) -> Result<(), String> {
+        self.stops_barred_for = self.stops_barred_for.saturating_sub(1);
+        if self.penalises() {
+            self.edit(token, |tally| tally.count += 1);
+        }
+        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.advance(token))
+    }
+
+    /// The steering for the next token, as the step's sequence 0.
+    pub fn next(&mut self, stop_tokens: &[u32], vocab: u32) -> Result<Steering, String> {
+        let mut allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?;
+        if allowed.as_deref().is_some_and(allows_nothing) {
+            return Err("the grammar allows no token here".into());
+        }
+        if self.stops_barred_for > 0 {
+            let mut mask = allowed.clone().unwrap_or_else(|| every_token(vocab));
+            stop_tokens.iter().for_each(|&token| mask[token as usize / 32] &= !(1 << (token % 32)));
+            // Where only a stop token may follow, the minimum length gives way.
+            if !allows_nothing(&mask) {
+                allowed = Some(mask);
+            }
+        }
+        Ok(Steering { edits: self.edits.clone(), allowed, ..Steering::default() })
+    }
+}
+
+fn every_token(vocab: u32) -> Vec<u32> {
+    (0..vocab).step_by(32).map(|first| u32::MAX >> (32 - (vocab - first).min(32))).collect()
+}
+
+fn allows_nothing(mask: &[u32]) -> bool {
+    mask.iter().all(|&word| word == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::request::Grammar;
+
+    fn next(request: &Request) -> Steering {
+        let mut steerer = Steerer::new(request, &Grammars::over_bytes(100, 99)).unwrap();
+        steerer.next(&request.stop_tokens, 100).unwrap()
+    }
+
+    #[test]
+    fn penalties_count_generated_tokens_and_add_to_biases() {
+        let logit_bias = vec![(7, 4.0), (8, 1.0), (8, 1.0)];
+        let penalties = Penalties { frequency: 0.5, presence: 0.25, repetition: 1.5, logit_bias };
+        let request = Request {
+            prompt: vec![8, 3],
+            generated: vec![7, 9, 7],
+            penalties,
+            ..Default::default()
+        };
+        let edit = |token, repetition, add| LogitEdit { token, repetition, add };
+        assert_eq!(
+            next(&request).edits,
+            [edit(7, 1.5, 2.75), edit(8, 1.0, 2.0), edit(9, 1.5, -0.75)]
+        );
+    }
+
+    #[test]
+    fn stop_tokens_are_barred_until_the_minimum_length() {
+        let mut request =
+            Request { min_new_tokens: 2, stop_tokens: vec![0, 99], ..Default::default() };
+        request.generated.push(5);
+        assert_eq!(next(&request).allowed, Some(vec![!1, !0, !0, 0b0111]));
+        request.generated.push(5);
+        assert_eq!(next(&request).allowed, None);
+    }
+
+    #[test]
+    fn a_finished_grammar_overrides_the_minimum_length() {
+        let request = Request {
+            grammar: Some(Grammar { lark: "start: \"a\"".into() }),
+            generated: vec![97],
+            min_new_tokens: 9,
+            stop_tokens: vec![99],
+            ..Default::default()
+        };
+        assert_eq!(next(&request).allowed, Some(vec![0, 0, 0, 0b1000]));
+    }
+}
