@@ -7,6 +7,7 @@
 pub mod cases;
 pub mod cpu;
 mod exchange;
+pub mod wgpu;
 
 use futures_channel::oneshot;
 

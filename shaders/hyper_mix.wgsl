@@ -1,0 +1,215 @@
+// `ops::HyperMix`, in two launches, since one workgroup is too few to read `mix` for a lone row.
+//
+//   project    a workgroup for each result and slice of the hidden size updates the streams, and
+//              writes its part of `mix · X` and of `Σ X²`
+//   collapse   a workgroup for each result adds the parts in order, and does the rest
+//
+// The head may not store the streams, so there both launches work them out.
+
+#include "include/batch.wgsl"
+#include "include/workgroup.wgsl"
+
+const OVER = select(OVER_ROWS, OVER_OUTPUTS, HEAD != 0u);
+const MIX_QUADS = (MIXES + 3u) / 4u;
+// A part is the mixes, then the sum of squares.
+const PART_QUADS = MIX_QUADS + 1u;
+const CARRIED = STREAMS + STREAMS * STREAMS;
+
+var<storage, read_write> streams: array<vec4f>;
+var<storage, read_write> parts: array<vec4f>;
+
+fn stream_at(row: u32, stream: u32, quad: u32) -> u32 {
+    return (row * STREAMS + stream) * params.quads + quad;
+}
+
+#if HEAD or stage == "project"
+var<storage, read> branch: array<vec4f>;
+    #if CONTINUES
+var<storage, read> previous: array<f32>;
+    #endif
+
+fn updated_streams(row: u32, quad: u32) -> array<vec4f, STREAMS> {
+    let added = branch[row * params.quads + quad];
+    var updated: array<vec4f, STREAMS>;
+    #for k in range(STREAMS)
+        #if CONTINUES
+    updated[{{k}}] = previous[row * CARRIED + {{k}}u] * added;
+        #else
+    updated[{{k}}] = added;
+        #endif
+    #endfor
+    #for j in range(STREAMS if CONTINUES else 0)
+    let old{{j}} = streams[stream_at(row, {{j}}u, quad)];
+        #for k in range(STREAMS)
+    updated[{{k}}] += previous[row * CARRIED + {{STREAMS * (j + 1) + k}}u] * old{{j}};
+        #endfor
+    #endfor
+    return updated;
+}
+#endif
+
+fn current_streams(row: u32, quad: u32) -> array<vec4f, STREAMS> {
+#if HEAD
+    return updated_streams(row, quad);
+#else
+    return array<vec4f, STREAMS>(
+    #for j in range(STREAMS)
+        streams[stream_at(row, {{j}}u, quad)],
+    #endfor
+    );
+#endif
+}
+
+#if stage == "project"
+var<storage, read> mixing: array<vec4f>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
+    if group.x >= live(OVER) {
+        return;
+    }
+    let row = source_row(OVER, group.x);
+    let first = group.y * THREADS + thread.index;
+    let stride = params.slices * THREADS;
+    var squares = 0.0;
+    for (var quad = first; quad < params.quads; quad += stride) {
+        let updated = updated_streams(row, quad);
+    #for j in range(STREAMS)
+        squares += dot(updated[{{j}}], updated[{{j}}]);
+        #if not HEAD
+        streams[stream_at(row, {{j}}u, quad)] = updated[{{j}}];
+        #endif
+    #endfor
+    }
+    let part = (group.x * params.slices + group.y) * PART_QUADS;
+    store_sums(thread, part + MIX_QUADS, vec4f(squares));
+    for (var four = 0u; four < MIX_QUADS; four++) {
+        let mixes = min(vec4u(0u, 1u, 2u, 3u) + four * 4u, vec4u(MIXES - 1u));
+        var sums = vec4f();
+        for (var quad = first; quad < params.quads; quad += stride) {
+            let values = current_streams(row, quad);
+    #for j in range(STREAMS)
+            sums += values[{{j}}] * mat4x4f(
+        #for i in range(4)
+                mixing[stream_at(mixes[{{i}}], {{j}}u, quad)],
+        #endfor
+            );
+    #endfor
+        }
+        store_sums(thread, part + four, sums);
+    }
+}
+
+fn store_sums(thread: Thread, at: u32, own: vec4f) {
+    let sums = workgroup_sums(thread, own);
+    if thread.index == 0u {
+        parts[at] = sums;
+    }
+}
+
+#else
+#include "include/math.wgsl"
+
+var<storage, read> base: array<f32>;
+var<storage, read> norm: array<vec4f>;
+var<storage, read_write> out: array<vec4f>;
+
+var<workgroup> totals: array<f32, PART_QUADS * 4u>;
+
+fn logit(index: u32, scale: f32) -> f32 {
+    let mean_square = totals[MIX_QUADS * 4u] / f32(STREAMS * params.quads * 4u);
+    return totals[index] / sqrt(mean_square + params.norm_eps) * scale + base[index];
+}
+
+fn gate(index: u32, scale: f32) -> f32 {
+    return sigmoid(vec4f(logit(index, scale))).x;
+}
+
+    #if not HEAD
+var<storage, read_write> next: array<f32>;
+
+var<private> comb: array<array<f32, STREAMS>, STREAMS>;
+
+        #for line, cell in [("rows", "comb[a][b]"), ("columns", "comb[b][a]")]
+fn normalize_{{line}}(eps: f32) {
+    for (var a = 0u; a < STREAMS; a++) {
+        var sum = 0.0;
+        for (var b = 0u; b < STREAMS; b++) {
+            sum += {{cell}};
+        }
+        for (var b = 0u; b < STREAMS; b++) {
+            {{cell}} /= sum + eps;
+        }
+    }
+}
+        #endfor
+
+fn write_next(row: u32) {
+    for (var j = 0u; j < STREAMS; j++) {
+        next[row * CARRIED + j] = 2.0 * gate(STREAMS + j, params.post_scale);
+        var top = -3e38;
+        for (var k = 0u; k < STREAMS; k++) {
+            comb[j][k] = logit((2u + j) * STREAMS + k, params.comb_scale);
+            top = max(top, comb[j][k]);
+        }
+        var sum = 0.0;
+        for (var k = 0u; k < STREAMS; k++) {
+            comb[j][k] = exp(comb[j][k] - top);
+            sum += comb[j][k];
+        }
+        for (var k = 0u; k < STREAMS; k++) {
+            comb[j][k] = comb[j][k] / sum + params.eps;
+        }
+    }
+    normalize_columns(params.eps);
+    for (var done = 1u; done < params.rounds; done++) {
+        normalize_rows(params.eps);
+        normalize_columns(params.eps);
+    }
+    for (var j = 0u; j < STREAMS; j++) {
+        for (var k = 0u; k < STREAMS; k++) {
+            next[row * CARRIED + (1u + j) * STREAMS + k] = comb[j][k];
+        }
+    }
+}
+    #endif
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
+    if group.x >= live(OVER) {
+        return;
+    }
+    let row = source_row(OVER, group.x);
+    for (var i = thread.index; i < PART_QUADS * 4u; i += THREADS) {
+        var total = 0.0;
+        for (var slice = 0u; slice < params.slices; slice++) {
+            total += parts[(group.x * params.slices + slice) * PART_QUADS + i / 4u][i % 4u];
+        }
+        totals[i] = total;
+    }
+    workgroupBarrier();
+    #for j in range(STREAMS)
+    let pre{{j}} = gate({{j}}u, params.pre_scale) + params.eps;
+    #endfor
+    let result = group.x * params.quads;
+    var squares = 0.0;
+    for (var quad = thread.index; quad < params.quads; quad += THREADS) {
+        let values = current_streams(row, quad);
+        var sum = vec4f();
+    #for j in range(STREAMS)
+        sum += pre{{j}} * values[{{j}}];
+    #endfor
+        out[result + quad] = sum;
+        squares += dot(sum, sum);
+    }
+    let scale = inverse_rms(thread, squares, params.quads * 4u, params.norm_eps);
+    for (var quad = thread.index; quad < params.quads; quad += THREADS) {
+        out[result + quad] *= scale * norm[quad];
+    }
+    #if not HEAD
+    if thread.index == 0u {
+        write_next(row);
+    }
+    #endif
+}
+#endif

@@ -1,0 +1,67 @@
+// `ops::IndexScore`.
+//
+//   queries   a workgroup for each head and row rotates the query, into scratch memory
+//   score     `group.y` is a row, and the launch strides over its keys, an invocation for each
+
+#include "include/span.wgsl"
+
+// How many scores a row of the tile needs.
+fn wanted(tile_row: u32) -> u32 {
+    if tile_row >= live_in_span(OVER_ROWS) {
+        return 0u;
+    }
+    let count = (load_row(params.first_row + tile_row).position + 1u) / params.ratio;
+    return select(0u, count, count > params.keep);
+}
+
+#if stage == "queries"
+#include "include/rope.wgsl"
+#include "include/vector.wgsl"
+
+var<storage, read> queries: array<vec4f>;
+var<storage, read_write> rotated: array<vec4f>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) index: u32) {
+    if wanted(group.y) == 0u {
+        return;
+    }
+    let row = params.first_row + group.y;
+    for (var quad = index; quad < QUADS; quad += THREADS) {
+        let values = queries[(row * params.heads + group.x) * QUADS + quad];
+        vector[quad] = rope(values, quad, QUADS, load_row(row).position, 1.0);
+    }
+    finish_vector(index);
+    for (var quad = index; quad < QUADS; quad += THREADS) {
+        rotated[(group.y * params.heads + group.x) * QUADS + quad] = vector[quad];
+    }
+}
+
+#else
+#include "include/pool_reader.wgsl"
+#include "include/key_dots.wgsl"
+
+var<storage, read> head_weights: array<f32>;
+var<storage, read_write> scores: array<f32>;
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+    @builtin(local_invocation_index) index: u32,
+) {
+    let row = params.first_row + group.y;
+    let count = wanted(group.y);
+    for (var key = group.x * THREADS + index; key < count; key += groups.x * THREADS) {
+        let place = pool_start(load_row(row).slot, key);
+        var score = 0.0;
+        for (var head = 0u; head < params.heads; head += HEADS) {
+            let dots = key_dots(place, 0u, (group.y * params.heads + head) * HEAD_QUADS);
+    #for h in range(HEADS)
+            score += head_weights[row * params.heads + head + {{h}}u] * max(dots[{{h}}], 0.0);
+    #endfor
+        }
+        scores[group.y * params.stride + key] = score;
+    }
+}
+#endif

@@ -1,0 +1,46 @@
+// `ops::Route`: a workgroup for each row. Each pick is the best expert after the one before it.
+
+#include "include/batch.wgsl"
+#include "include/workgroup.wgsl"
+
+var<storage, read_write> chosen: array<u32>;
+
+#if stage == "token"
+var<storage, read> table: array<u32>;
+
+fn choose(thread: Thread, row: u32) {
+    for (var i = thread.index; i < params.per_token; i += THREADS) {
+        chosen[row * params.per_token + i] = table[load_row(row).token * params.per_token + i];
+    }
+}
+#else
+#include "include/math.wgsl"
+#include "include/rank.wgsl"
+
+var<storage, read> logits: array<f32>;
+var<storage, read> bias: array<f32>;
+
+fn choose(thread: Thread, row: u32) {
+    var last = ABOVE_ALL;
+    for (var i = 0u; i < params.per_token; i++) {
+        var best = BELOW_ALL;
+        for (var expert = thread.index; expert < params.experts; expert += THREADS) {
+            let own = ranked(affinity(logits[row * params.experts + expert]) + bias[expert], expert);
+            if precedes(last, own) {
+                best = better(best, own);
+            }
+        }
+        last = workgroup_best(thread, best);
+        if thread.index == 0u {
+            chosen[row * params.per_token + i] = min(last.index, params.experts - 1u);
+        }
+    }
+}
+#endif
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
+    if group.x < live(OVER_ROWS) {
+        choose(thread, group.x);
+    }
+}

@@ -1,0 +1,37 @@
+//! Collectives, through host memory: WebGPU has no path from one device to another.
+
+use pollster::block_on;
+
+use super::Wgpu;
+use crate::backend::cases::read_all;
+use crate::backend::{Backend, Queue, Result};
+use crate::ops::{AllGather, AllReduce, Batch, Op, Over, Tensor};
+
+/// Blocks until this rank's earlier work is done and every other rank has come as far.
+pub fn run(backend: &mut Wgpu, op: &Op) -> Result<()> {
+    let (out, values) = match op {
+        Op::AllReduce(AllReduce { batch, x }) => {
+            let (own, _) = read_live(backend, batch, Over::Rows, x)?;
+            (x, backend.exchange.sum(own)?)
+        }
+        Op::AllGather(AllGather { batch, part, out }) => {
+            let (own, rows) = read_live(backend, batch, Over::Outputs, part)?;
+            (out, backend.exchange.join(own, rows)?)
+        }
+        _ => return Ok(()),
+    };
+    backend.write(Queue::Compute, out.buffer.at(0), bytemuck::cast_slice(&values))
+}
+
+/// A tensor's live rows, and how many they are.
+fn read_live(
+    backend: &mut Wgpu,
+    batch: &Batch,
+    over: Over,
+    tensor: &Tensor,
+) -> Result<(Vec<f32>, usize)> {
+    let count = block_on(backend.read(Queue::Compute, batch.buffer.at(over as u64 * 4), 4))?;
+    let rows: u32 = bytemuck::pod_read_unaligned(&count);
+    let bytes = u64::from(rows) * u64::from(tensor.row_bytes());
+    Ok((tensor.dtype.decode(&block_on(read_all(backend, tensor.buffer, bytes))?), rows as usize))
+}

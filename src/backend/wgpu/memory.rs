@@ -1,0 +1,159 @@
+//! The device's buffers: the caller's, the shards of matrices, and the scratch that ops share.
+
+use wgpu::{Buffer, BufferUsages};
+
+use super::faults::scoped;
+use super::launch::{Resource, SCRATCH_SLOTS};
+use super::profile::Profile;
+use super::stream::Stream;
+use super::weights::Layout;
+use crate::backend::{DeviceError, Place, Result};
+use crate::ops::{BufferId, Matrix, MatrixData, MatrixShape};
+
+pub struct Memory {
+    device: wgpu::Device,
+    max_buffer_bytes: u64,
+    split_bytes: u64,
+    /// Each with the size that was asked for.
+    buffers: Vec<(Buffer, u64)>,
+    matrices: Vec<Vec<Shard>>,
+    scratch: [Option<Buffer>; SCRATCH_SLOTS],
+    bytes: u64,
+}
+
+struct Shard {
+    values: Buffer,
+    scales: Option<Buffer>,
+}
+
+impl Memory {
+    pub fn new(device: wgpu::Device, profile: &Profile) -> Self {
+        Self {
+            device,
+            max_buffer_bytes: profile.max_buffer_bytes,
+            split_bytes: profile.split_bytes,
+            buffers: Vec::new(),
+            matrices: Vec::new(),
+            scratch: Default::default(),
+            bytes: 0,
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn alloc(&mut self, bytes: u64) -> Result<BufferId> {
+        let buffer = self.create(bytes, BufferUsages::STORAGE)?;
+        self.buffers.push((buffer, bytes));
+        Ok(BufferId(self.buffers.len() as u32 - 1))
+    }
+
+    pub fn create(&mut self, bytes: u64, usage: BufferUsages) -> Result<Buffer> {
+        let limit = self.max_buffer_bytes;
+        if bytes > limit {
+            return Err(DeviceError(format!(
+                "a buffer of {bytes} bytes is over this GPU's limit of {limit}"
+            )));
+        }
+        // Shaders read whole vectors, and a binding must have room for at least one element.
+        let size = bytes.next_multiple_of(16).max(64);
+        let usage = usage | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let descriptor =
+            wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
+        let buffer =
+            scoped(&self.device, || self.device.create_buffer(&descriptor)).map_err(|error| {
+                DeviceError(format!("{error}, allocating {size} bytes beside {}", self.bytes))
+            })?;
+        self.bytes += size;
+        Ok(buffer)
+    }
+
+    pub fn create_matrix(&mut self, shape: MatrixShape) -> Result<Matrix> {
+        let layout = Layout::new(shape, self.split_bytes);
+        let mut shards = Vec::new();
+        for bands in layout.shards() {
+            let mut create =
+                |band_bytes| self.create(band_bytes * bands.len() as u64, BufferUsages::STORAGE);
+            let values = create(layout.band_value_bytes())?;
+            let scales =
+                shape.scale_block().map(|_| create(layout.band_scale_bytes())).transpose()?;
+            shards.push(Shard { values, scales });
+        }
+        self.matrices.push(shards);
+        Ok(Matrix { id: self.matrices.len() as u32 - 1, shape })
+    }
+
+    pub fn write_matrix(
+        &self,
+        stream: &mut Stream,
+        matrix: Matrix,
+        index: u32,
+        data: MatrixData<'_>,
+    ) -> Result<()> {
+        let layout = Layout::new(matrix.shape, self.split_bytes);
+        layout.check(index, data)?;
+        for band in 0..layout.matrix_bands() {
+            let (shard, place) = layout.locate(index, band);
+            let Shard { values, scales } = self.shard(matrix.id, shard)?;
+            stream.write(
+                values,
+                place * layout.band_value_bytes(),
+                &layout.pack_values(data, band),
+            )?;
+            if let Some(scales) = scales {
+                stream.write(
+                    scales,
+                    place * layout.band_scale_bytes(),
+                    &layout.pack_scales(data, band),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes each scratch buffer large enough for these. Earlier programs keep the ones they had.
+    pub fn reserve(&mut self, resources: impl Iterator<Item = Resource>) -> Result<()> {
+        let mut needed = [0; SCRATCH_SLOTS];
+        for resource in resources {
+            if let Resource::Scratch { slot, bytes } = resource {
+                needed[slot] = needed[slot].max(bytes.max(1));
+            }
+        }
+        for (slot, bytes) in needed.into_iter().enumerate() {
+            if self.scratch[slot].as_ref().map_or(0, Buffer::size) < bytes {
+                self.scratch[slot] = Some(self.create(bytes, BufferUsages::STORAGE)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn resolve(&self, resource: Resource) -> Result<&Buffer> {
+        let buffer = match resource {
+            Resource::Buffer(id) => self.buffers.get(id.0 as usize).map(|(buffer, _)| buffer),
+            Resource::Values { matrix, shard } => Some(&self.shard(matrix, shard)?.values),
+            Resource::Scales { matrix, shard } => self.shard(matrix, shard)?.scales.as_ref(),
+            Resource::Scratch { slot, .. } => self.scratch[slot].as_ref(),
+        };
+        buffer.ok_or_else(|| DeviceError(format!("there is no {resource:?}")))
+    }
+
+    /// The buffer that holds these bytes. wgpu would find a mistake too, but only at the cost of
+    /// every other command in the encoder.
+    pub fn range(&self, place: Place, bytes: u64) -> Result<&Buffer> {
+        let aligned = place.offset.is_multiple_of(4) && bytes.is_multiple_of(4);
+        match self.buffers.get(place.buffer.0 as usize) {
+            Some((buffer, size)) if aligned && place.offset.saturating_add(bytes) <= *size => {
+                Ok(buffer)
+            }
+            _ => Err(DeviceError(format!(
+                "{bytes} bytes at {place:?} are not whole words of a buffer"
+            ))),
+        }
+    }
+
+    fn shard(&self, matrix: u32, shard: usize) -> Result<&Shard> {
+        let found = self.matrices.get(matrix as usize).and_then(|shards| shards.get(shard));
+        found.ok_or_else(|| DeviceError(format!("there is no shard {shard} of matrix {matrix}")))
+    }
+}

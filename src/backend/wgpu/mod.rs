@@ -1,0 +1,233 @@
+//! The backend for any GPU that wgpu can drive, natively or in a browser. See `docs/wgsl.md`.
+//!
+//! `prepare` takes each op through [`plan`], which describes its launches, [`source`], which
+//! assembles their WGSL, and [`pipelines`], which compiles and binds them. `run` only encodes.
+
+mod adapter;
+#[cfg(not(target_arch = "wasm32"))]
+mod collective;
+mod faults;
+mod launch;
+mod memory;
+mod pipelines;
+mod plan;
+#[cfg(not(target_arch = "wasm32"))]
+mod poller;
+mod probe;
+mod profile;
+mod source;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::sync::Arc;
+
+pub use self::adapter::Adapters;
+use self::adapter::Request;
+use self::launch::Launch;
+use self::memory::Memory;
+use self::pipelines::{Dispatch, PARAMS_BYTES, Pipelines};
+use self::profile::Profile;
+use self::stream::Stream;
+use super::exchange::Exchange;
+use super::{
+    Backend, Caps, Device, DeviceError, Options, Pending, Piece, Place, ProgramId, Queue, Result,
+};
+use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
+
+/// One backend for each rank. Ranks share adapters if there are too few.
+pub async fn open(ranks: u32, options: Options, adapters: Adapters) -> Result<Vec<Device>> {
+    let adapters = adapter::find(adapters).await?;
+    let mut devices = Vec::new();
+    for (exchange, adapter) in Exchange::group(ranks).into_iter().zip(adapters.iter().cycle()) {
+        let backend = Wgpu::open(adapter, Request::best(adapter, options), exchange).await?;
+        devices.push(Box::new(backend) as Device);
+    }
+    Ok(devices)
+}
+
+struct Wgpu {
+    caps: Caps,
+    profile: Profile,
+    device: wgpu::Device,
+    stream: Stream,
+    memory: Memory,
+    pipelines: Pipelines,
+    programs: Vec<Arc<[Section]>>,
+    exchange: Exchange,
+}
+
+/// One compute pass, and the collective that ends it unless it is the program's last.
+struct Section {
+    dispatches: Vec<Dispatch>,
+    collective: Option<Op>,
+}
+
+impl Wgpu {
+    async fn open(adapter: &wgpu::Adapter, request: Request, exchange: Exchange) -> Result<Self> {
+        let (device, queue) = request.open(adapter).await?;
+        let profile = request.profile;
+        let mut backend = Self {
+            caps: Caps {
+                backend: "wgpu",
+                device: adapter::describe(&adapter.get_info()),
+                activation: Dtype::F32,
+                memory_bytes: None,
+                max_buffer_bytes: profile.max_buffer_bytes,
+            },
+            stream: Stream::new(device.clone(), queue)?,
+            memory: Memory::new(device.clone(), &profile),
+            pipelines: Pipelines::new(device.clone(), &profile)?,
+            programs: Vec::new(),
+            profile,
+            device,
+            exchange,
+        };
+        let findings = probe::run(&mut backend).await?;
+        if !findings.long_loops {
+            tracing::warn!(
+                "the driver of {} silently ends long loops, so very long contexts will give wrong \
+                 results: use Mesa 25 or later",
+                backend.caps.device
+            );
+        }
+        if !findings.f16_subnormals {
+            backend.profile.f16_subnormals = false;
+            backend.pipelines = Pipelines::new(backend.device.clone(), &backend.profile)?;
+        }
+        Ok(backend)
+    }
+
+    /// Compiles the launches and uploads their params. Their scratch must have been reserved.
+    fn bind(&mut self, launches: &[Launch]) -> Result<Vec<Dispatch>> {
+        let mut values = vec![[0u32; PARAMS_BYTES / 4]; launches.len()];
+        for (slot, launch) in values.iter_mut().zip(launches) {
+            slot[..launch.values.len()].copy_from_slice(&launch.values);
+        }
+        let bytes: &[u8] = bytemuck::cast_slice(values.as_flattened());
+        let buffer = self.memory.create(bytes.len() as u64, wgpu::BufferUsages::UNIFORM)?;
+        self.stream.write(&buffer, 0, bytes)?;
+        let bind = |(launch, offset): (&Launch, u64)| {
+            let size = wgpu::BufferSize::new(PARAMS_BYTES as u64);
+            let params = wgpu::BufferBinding { buffer: &buffer, offset, size };
+            self.pipelines.bind(launch, params, &self.memory).map_err(|error| {
+                DeviceError(format!(
+                    "{} cannot run `{}`: {error}",
+                    self.caps.device, launch.kernel.shader
+                ))
+            })
+        };
+        launches.iter().zip((0..).step_by(PARAMS_BYTES)).map(bind).collect()
+    }
+
+    fn run_collective(&mut self, op: &Op) -> Result<()> {
+        #[cfg(not(target_arch = "wasm32"))]
+        return collective::run(self, op);
+        #[cfg(target_arch = "wasm32")]
+        Err(DeviceError(format!("a browser cannot run `{}`: it has one rank", op.name())))
+    }
+}
+
+fn encode_pass(stream: &mut Stream, dispatches: &[Dispatch]) -> Result<()> {
+    let mut pass = stream.encoder().begin_compute_pass(&Default::default());
+    dispatches.iter().for_each(|dispatch| dispatch.encode(&mut pass));
+    drop(pass);
+    stream.submit()
+}
+
+fn is_collective(op: &Op) -> bool {
+    matches!(op, Op::AllReduce(_) | Op::AllGather(_))
+}
+
+/// WebGPU has one queue, which serves as both of ours.
+impl Backend for Wgpu {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        self.memory.bytes()
+    }
+
+    fn alloc(&mut self, bytes: u64) -> Result<BufferId> {
+        self.memory.alloc(bytes)
+    }
+
+    fn create_matrix(&mut self, shape: MatrixShape) -> Result<Matrix> {
+        self.memory.create_matrix(shape)
+    }
+
+    fn write_matrix(&mut self, matrix: Matrix, index: u32, data: MatrixData<'_>) -> Result<()> {
+        self.memory.write_matrix(&mut self.stream, matrix, index, data)
+    }
+
+    fn prepare(&mut self, ops: &[Op]) -> Result<ProgramId> {
+        let plan = |ops: &[Op]| {
+            let launches: Vec<_> =
+                ops.iter().flat_map(|op| plan::launches(&self.profile, op)).collect();
+            (launches, ops.last().filter(|op| is_collective(op)).cloned())
+        };
+        let planned: Vec<_> = ops.split_inclusive(is_collective).map(plan).collect();
+        let launches = planned.iter().flat_map(|(launches, _)| launches);
+        self.memory.reserve(
+            launches.flat_map(|launch| &launch.resources).map(|(_, resource)| *resource),
+        )?;
+        let mut sections = Vec::new();
+        for (launches, collective) in planned {
+            sections.push(Section { dispatches: self.bind(&launches)?, collective });
+        }
+        self.programs.push(sections.into());
+        Ok(ProgramId(self.programs.len() as u32 - 1))
+    }
+
+    fn run(&mut self, program: ProgramId) -> Result<()> {
+        let sections = self.programs.get(program.0 as usize).cloned();
+        for section in &*sections.ok_or_else(|| DeviceError(format!("there is no {program:?}")))? {
+            encode_pass(&mut self.stream, &section.dispatches)?;
+            if let Some(op) = &section.collective {
+                self.run_collective(op)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, _: Queue, to: Place, bytes: &[u8]) -> Result<()> {
+        self.stream.write(self.memory.range(to, bytes.len() as u64)?, to.offset, bytes)
+    }
+
+    fn copy(&mut self, _: Queue, pieces: &[Piece]) -> Result<()> {
+        for &Piece { from, to, bytes } in pieces {
+            let (source, target) = (self.memory.range(from, bytes)?, self.memory.range(to, bytes)?);
+            self.stream.encoder().copy_buffer_to_buffer(
+                source,
+                from.offset,
+                target,
+                to.offset,
+                bytes,
+            );
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, _: Queue, from: Place, bytes: u64) -> Pending<Vec<u8>> {
+        let buffer = self.memory.range(from, bytes);
+        let read = buffer.and_then(|buffer| self.stream.read(buffer, from.offset, bytes));
+        read.unwrap_or_else(|error| Pending::ready(Err(error)))
+    }
+
+    fn order(&mut self, _: Queue, _: Queue) -> Result<()> {
+        Ok(())
+    }
+
+    fn fence(&mut self, _: Queue) -> Pending<()> {
+        self.stream.fence().unwrap_or_else(|error| Pending::ready(Err(error)))
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.stream.drain()?;
+        self.programs.clear();
+        self.memory = Memory::new(self.device.clone(), &self.profile);
+        Ok(())
+    }
+}

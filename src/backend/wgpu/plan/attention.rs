@@ -1,0 +1,207 @@
+//! The ops that write and read sequence state.
+
+use std::ops::Range;
+
+use super::{Planner, row_count};
+use crate::backend::wgpu::launch::{Launch, Resource};
+use crate::backend::wgpu::profile::{CHUNK_KEYS, MAX_THREADS, head_tile};
+use crate::ops::{
+    Append, Batch, Entries, HADAMARD_BLOCK, Heads, IndexScore, NO_ENTRY, PagedAttention, Pool,
+    Retain, Ring, RopeStore, ScoreTile, SparseAttention, TopK,
+};
+
+impl Planner<'_> {
+    pub(super) fn append(&self, op: &Append) -> Vec<Launch> {
+        let stage = |name| {
+            self.by_row("append", op.batch.max_rows, 1)
+                .stage(name)
+                .constant("HADAMARD_BLOCK", HADAMARD_BLOCK as u32)
+                .batch(&op.batch)
+                .rope(&op.rope)
+        };
+        let key = stage("key")
+            .row_format(&op.window.format)
+            .norm(&op.key_norm)
+            .param("query_quads", op.query.width / 4)
+            .float("query_eps", op.query_norm.eps)
+            .bind("query", op.query)
+            .bind("query_norm", op.query_norm.weight)
+            .bind("query_out", op.query_out)
+            .bind("key", op.key)
+            .bind("stored", op.window.fresh);
+        let compressors = op.compressors.iter().map(|compressor| {
+            stage("compressor")
+                .pool(&compressor.pool)
+                .ring(&compressor.tail)
+                .norm(&compressor.norm)
+                .param("ratio", compressor.ratio)
+                .param("pairs_per_token", 1 + u32::from(compressor.overlap))
+                .bind("projected", compressor.projected)
+                .bind("tail", compressor.tail.buffer)
+                .bind("bias", compressor.bias)
+                .bind("stored", compressor.pool.buffer)
+        });
+        let retain = if op.retain { self.retain(&op.as_retain()) } else { Vec::new() };
+        [key].into_iter().chain(compressors).chain(retain).collect()
+    }
+
+    pub(super) fn retain(&self, op: &Retain) -> Vec<Launch> {
+        let copy = |&(source, ring): &(_, Ring)| {
+            self.by_item("retain", ring.row_bytes / 16, op.batch.max_rows)
+                .batch(&op.batch)
+                .ring(&ring)
+                .bind("source", Resource::Buffer(source))
+                .bind("ring", ring.buffer)
+        };
+        op.copies.iter().map(copy).collect()
+    }
+
+    pub(super) fn index_score(&self, op: &IndexScore) -> Vec<Launch> {
+        let (heads, rows) = (op.weights.width, row_count(&op.tile.rows));
+        let format = op.keys.format;
+        let bytes = u64::from(rows) * u64::from(op.queries.row_bytes());
+        let rotated = Resource::Scratch { slot: 0, bytes };
+        let queries = self
+            .by_row("index_score", heads, rows)
+            .stage("queries")
+            .constant("WIDTH", format.width)
+            .constant("ROTATED", format.rotated())
+            .constant("HADAMARD_BLOCK", HADAMARD_BLOCK as u32)
+            .rope(&op.rope)
+            .bind("queries", op.queries)
+            .bind("rotated", rotated);
+        let score = self
+            .striding("index_score", op.batch.context_tokens / op.tile.ratio, rows)
+            .stage("score")
+            .constant("HEADS", head_tile(heads))
+            .constant("HEAD_QUADS", format.width / 4)
+            .pool(&op.keys)
+            .bind("queries", rotated)
+            .bind("head_weights", op.weights);
+        let with_tile =
+            |launch: Launch| score_tile(launch, &op.batch, &op.tile).param("heads", heads);
+        vec![with_tile(queries), with_tile(score)]
+    }
+
+    pub(super) fn top_k(&self, op: &TopK) -> Launch {
+        let launch = Launch::new("top_k", [row_count(&op.tile.rows), 1, 1])
+            .constant("THREADS", MAX_THREADS)
+            .constant("NO_ENTRY", NO_ENTRY)
+            .bind("selected", op.selected);
+        score_tile(launch, &op.batch, &op.tile)
+    }
+
+    pub(super) fn sparse_attention(&self, op: &SparseAttention) -> Vec<Launch> {
+        let SparseAttention { batch, window, .. } = op;
+        let heads = Heads { query: op.heads(), kv: 1, width: window.format.width };
+        let queries = self
+            .by_row("sparse_attention", heads.query, batch.max_rows)
+            .stage("queries")
+            .constant("HEAD_QUADS", heads.width / 4)
+            .batch(batch)
+            .rope(&op.rope)
+            .param("heads", heads.query)
+            .float("eps", op.eps)
+            .bind("queries", op.queries)
+            .bind("out", op.out);
+
+        // Layers of every kind share one pipeline. A window alone has a ratio that no position meets.
+        let unused = window.fresh;
+        let pool = Pool {
+            buffer: unused,
+            format: window.format,
+            page_rows: 1,
+            table: unused,
+            table_stride: 0,
+        };
+        let entries = op.entries.unwrap_or(Entries { pool, ratio: u32::MAX, selection: None });
+        let keep = entries.selection.map_or(u32::MAX, |selection| selection.keep);
+        let attend = Launch::new("sparse_attention", [0; 3])
+            .pool(&entries.pool)
+            .ring(&window.ring)
+            .param("value_quad", 0u32)
+            .param("window", window.tokens)
+            .param("ratio", entries.ratio)
+            .param("keep", keep)
+            .param("selects", entries.selection.is_some())
+            .bind("queries", op.out)
+            .bind("fresh", window.fresh)
+            .bind("ring", window.ring.buffer)
+            .bind("selected", entries.selection.map_or(unused, |selection| selection.selected));
+        let merge =
+            |launch: Launch| launch.rope(&op.rope).bind("sinks", op.sinks).bind("out", op.out);
+        let keys = window.tokens + keep.min(batch.context_tokens / entries.ratio);
+        [queries].into_iter().chain(self.attention(batch, heads, keys, attend, merge)).collect()
+    }
+
+    pub(super) fn rope_store(&self, op: &RopeStore) -> Launch {
+        self.by_item("rope_store", op.qkv.width / 4, op.batch.max_rows)
+            .constant("BIASED", op.bias.is_some())
+            .batch(&op.batch)
+            .rope(&op.rope)
+            .pool(&op.pool)
+            .param("query_quads", op.queries.width / 4)
+            .bind("qkv", op.qkv)
+            .bind("queries", op.queries)
+            .bind_any("bias", op.bias)
+    }
+
+    pub(super) fn paged_attention(&self, op: &PagedAttention) -> Vec<Launch> {
+        let attend = Launch::new("paged_attention", [0; 3])
+            .pool(&op.pool)
+            .param("value_quad", op.heads.kv * op.heads.width / 4)
+            .bind("queries", op.queries);
+        let merge = |launch: Launch| launch.bind("out", op.out);
+        self.attention(&op.batch, op.heads, op.batch.context_tokens, attend, merge)
+    }
+
+    /// The launches of `include/attend.wgsl` and `include/merge.wgsl` for rows of up to `keys` keys.
+    /// `attend` and `merge` give what only their op knows.
+    fn attention(
+        &self,
+        batch: &Batch,
+        heads: Heads,
+        keys: u32,
+        attend: Launch,
+        merge: impl Fn(Launch) -> Launch,
+    ) -> Vec<Launch> {
+        let (heads_per_key, quads) = (heads.query / heads.kv, heads.width / 4);
+        let work = self.0.attention(batch.max_rows * heads.query, heads_per_key, heads.width, keys);
+        let parts = work.splits * work.shares;
+        let row_bytes = u64::from(heads.query * parts * (quads + 1)) * 16;
+        let for_span = |rows: Range<u32>| {
+            let groups = [heads.query / work.heads, work.splits, row_count(&rows)];
+            let attend = Launch { groups, ..attend.clone() }
+                .stage("attend")
+                .constant("HEADS", work.heads)
+                .constant("SHARES", work.shares)
+                .constant("CHUNK", CHUNK_KEYS)
+                .param("heads_per_key", heads_per_key)
+                .param("splits", work.splits)
+                .float("scale", f64::from(heads.width).powf(-0.5) as f32);
+            let merge = merge(self.by_item(attend.kernel.shader, heads.query * quads, groups[2]))
+                .stage("merge")
+                .param("parts", parts);
+            [attend, merge].map(|launch| {
+                launch
+                    .constant("HEAD_QUADS", quads)
+                    .span(batch, &rows)
+                    .param("heads", heads.query)
+                    .bind(
+                        "parts",
+                        Resource::Scratch { slot: 0, bytes: u64::from(groups[2]) * row_bytes },
+                    )
+            })
+        };
+        self.spans(batch.max_rows, row_bytes).flat_map(for_span).collect()
+    }
+}
+
+fn score_tile(launch: Launch, batch: &Batch, tile: &ScoreTile) -> Launch {
+    launch
+        .span(batch, &tile.rows)
+        .param("ratio", tile.ratio)
+        .param("keep", tile.keep)
+        .param("stride", tile.stride)
+        .bind("scores", tile.scores)
+}

@@ -1,0 +1,35 @@
+//! Asks a new device what its driver does not report.
+
+use super::Wgpu;
+use super::launch::Launch;
+use crate::backend::{Backend, Queue, Result};
+
+const ROUNDS: u32 = 66_000;
+
+pub struct Findings {
+    /// `unpack2x16float` keeps subnormals.
+    pub f16_subnormals: bool,
+    /// An invocation may loop more than 65,535 times.
+    pub long_loops: bool,
+}
+
+/// Leaves the backend cleared.
+pub async fn run(backend: &mut Wgpu) -> Result<Findings> {
+    let smallest = half::f16::MIN_POSITIVE_SUBNORMAL;
+    let out = backend.alloc(8)?;
+    let launch = Launch::new("include/probe", [1; 3])
+        .param("subnormal", smallest.to_bits())
+        .param("rounds", ROUNDS)
+        .bind("out", out);
+    let dispatches = backend.bind(&[launch])?;
+    super::encode_pass(&mut backend.stream, &dispatches)?;
+    let words: [u32; 2] =
+        bytemuck::pod_read_unaligned(&backend.read(Queue::Compute, out.at(0), 8).await?);
+    backend.clear()?;
+    let state =
+        (0..ROUNDS).fold(1u32, |state, _| (state ^ (state >> 7)).wrapping_mul(5).wrapping_add(1));
+    Ok(Findings {
+        f16_subnormals: words[0] == smallest.to_f32().to_bits(),
+        long_loops: words[1] == state,
+    })
+}

@@ -1,0 +1,98 @@
+//! Turns a [`Kernel`] into WGSL.
+//!
+//! The files in `shaders/` are Jinja templates whose statements are lines that start with `#`.
+//! A kernel's constants and its `params` are put in front, and its buffers are numbered in order.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+
+use super::launch::Kernel;
+use super::profile::Profile;
+use crate::backend::{DeviceError, Result};
+
+macro_rules! embed {
+    ($($name:literal)*) => {
+        &[$((concat!($name, ".wgsl"), include_str!(concat!("../../../shaders/", $name, ".wgsl")))),*]
+    };
+}
+
+pub const FILES: &[(&str, &str)] = embed! {
+    "accept" "add_norm" "append" "embed" "feed" "hyper_mix" "index_score" "mask" "moe"
+    "paged_attention" "penalize" "project" "retain" "rope_store" "route" "sample"
+    "sparse_attention" "top_k"
+    "include/attend" "include/batch" "include/draw" "include/key_dots" "include/math"
+    "include/merge" "include/narrow" "include/number" "include/pool" "include/pool_reader"
+    "include/probe" "include/product" "include/rank" "include/ring" "include/rope"
+    "include/row_reader" "include/row_writer" "include/span" "include/vector" "include/weights"
+    "include/workgroup"
+};
+
+pub struct Source {
+    pub wgsl: String,
+    /// Binding 0 is `params`, and these follow.
+    pub buffers: Vec<Declaration>,
+}
+
+pub struct Declaration {
+    pub name: String,
+    pub read_only: bool,
+}
+
+pub struct Templates(Environment<'static>);
+
+impl Templates {
+    pub fn new(profile: &Profile) -> Result<Self> {
+        let mut environment = Environment::new();
+        let mut syntax = SyntaxConfig::builder();
+        syntax.line_statement_prefix("#").keep_trailing_newline(true);
+        environment.set_syntax(syntax.build().map_err(template_error)?);
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.add_global("SUBGROUPS", profile.subgroups);
+        environment.add_global("F16_SUBNORMALS", profile.f16_subnormals);
+        for (name, text) in FILES {
+            environment.add_template(name, text).map_err(template_error)?;
+        }
+        Ok(Self(environment))
+    }
+
+    pub fn assemble(&self, kernel: &Kernel) -> Result<Source> {
+        let constants = kernel.constants.iter().map(|(name, value)| (*name, Value::from(*value)));
+        let choices = kernel.choices.iter().map(|(name, word)| (*name, Value::from(word.clone())));
+        let body = self
+            .0
+            .get_template(&format!("{}.wgsl", kernel.shader))
+            .and_then(|template| template.render(Value::from_pairs(constants.chain(choices))))
+            .map_err(template_error)?;
+
+        let mut source = Source { wgsl: preamble(kernel), buffers: Vec::new() };
+        for line in body.lines() {
+            if let Some(buffer) = declared_buffer(line) {
+                source.buffers.push(buffer);
+                source.wgsl += &format!("@group(0) @binding({}) ", source.buffers.len());
+            }
+            source.wgsl.extend([line, "\n"]);
+        }
+        Ok(source)
+    }
+}
+
+fn preamble(kernel: &Kernel) -> String {
+    let constants =
+        kernel.constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n"));
+    let fields = kernel.params.iter().map(|(name, kind)| format!("    {name}: {kind},\n"));
+    format!(
+        "{}struct Params {{\n{}}}\n@group(0) @binding(0) var<uniform> params: Params;\n",
+        constants.collect::<String>(),
+        fields.collect::<String>(),
+    )
+}
+
+fn declared_buffer(line: &str) -> Option<Declaration> {
+    let (access, rest) = line.strip_prefix("var<storage, ")?.split_once("> ")?;
+    Some(Declaration { name: rest.split_once(':')?.0.to_owned(), read_only: access == "read" })
+}
+
+fn template_error(error: minijinja::Error) -> DeviceError {
+    DeviceError(format!("a shader template is faulty: {error:#}"))
+}

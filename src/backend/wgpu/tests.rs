@@ -1,0 +1,119 @@
+//! The case table on every family of kernel variants, and the backend's own promises.
+
+use std::collections::BTreeSet;
+
+use pollster::block_on;
+
+use super::*;
+use crate::backend::{MAX_READ_BYTES, cases};
+
+/// The best adapter, with its request changed by `change`.
+fn open_with(change: impl FnOnce(&mut Request)) -> Option<Wgpu> {
+    let adapter = match block_on(adapter::find(Adapters::Any)) {
+        Ok(mut adapters) => adapters.remove(0),
+        Err(error) => {
+            assert!(std::env::var_os("CI").is_none(), "{error}");
+            eprintln!("skipped: {error}");
+            return None;
+        }
+    };
+    let mut request = Request::best(&adapter, Options::default());
+    change(&mut request);
+    Some(block_on(Wgpu::open(&adapter, request, Exchange::group(1).remove(0))).unwrap())
+}
+
+/// Checks what a backend has compiled, with no capability beyond WebGPU's core and these.
+fn validate_with_naga(backend: &Wgpu, capabilities: naga::valid::Capabilities) {
+    use naga::valid::{ValidationFlags, Validator};
+    let mut seen = BTreeSet::new();
+    for (name, wgsl) in backend.pipelines.sources() {
+        let module = naga::front::wgsl::parse_str(wgsl).unwrap();
+        let checked = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
+        assert!(checked.is_ok(), "{name}: {checked:?}");
+        seen.insert(format!("{name}.wgsl"));
+    }
+    if std::env::var_os("WEIR_CASE").is_none() {
+        for (file, _) in source::FILES.iter().filter(|(file, _)| !file.contains('/')) {
+            assert!(seen.contains(*file), "no case compiled {file}");
+        }
+    }
+}
+
+#[test]
+fn software_variants_match_the_reference() {
+    let Some(mut backend) = open_with(|request| request.profile.software = true) else { return };
+    cases::assert_all(&mut backend);
+    validate_with_naga(&backend, naga::valid::Capabilities::SUBGROUP);
+}
+
+#[test]
+fn gpu_variants_match_the_reference() {
+    let Some(mut backend) = open_with(|request| request.profile.software = false) else { return };
+    cases::assert_all(&mut backend);
+    validate_with_naga(&backend, naga::valid::Capabilities::SUBGROUP);
+}
+
+#[test]
+fn gpu_variants_need_no_feature_and_split_their_work_within_default_limits() {
+    let Some(mut backend) = open_with(|request| {
+        request.limits = wgpu::Limits::defaults();
+        request.profile = Profile {
+            software: false,
+            subgroups: false,
+            f16_subnormals: false,
+            deterministic: false,
+            max_buffer_bytes: request.limits.max_storage_buffer_binding_size,
+            // Small and uneven, so that shards end inside experts and ops need several spans.
+            split_bytes: 700_000,
+        };
+    }) else {
+        return;
+    };
+    cases::assert_all(&mut backend);
+    validate_with_naga(&backend, naga::valid::Capabilities::empty());
+}
+
+#[test]
+fn transfers_keep_their_order_when_they_outnumber_the_staging_buffers() {
+    let Some(mut backend) = open_with(|_| {}) else { return };
+    let [first, second] = [(); 2].map(|()| backend.alloc(MAX_READ_BYTES).unwrap());
+    let size = |round: u8| if round.is_multiple_of(10) { MAX_READ_BYTES } else { 48 };
+    let reads = (0..100).map(|round| {
+        let bytes = size(round);
+        backend.write(Queue::Compute, first.at(0), &vec![round; bytes as usize]).unwrap();
+        backend
+            .copy(Queue::Compute, &[Piece { from: first.at(0), to: second.at(0), bytes }])
+            .unwrap();
+        backend.read(Queue::Compute, second.at(0), bytes)
+    });
+    for (read, round) in reads.collect::<Vec<_>>().into_iter().zip(0..) {
+        assert!(block_on(read).unwrap() == vec![round; size(round) as usize], "round {round}");
+    }
+}
+
+#[test]
+fn a_bad_call_names_its_fault_and_spoils_nothing() {
+    let Some(mut backend) = open_with(|_| {}) else { return };
+    let buffer = backend.alloc(8).unwrap();
+    backend.write(Queue::Compute, buffer.at(0), &[7; 8]).unwrap();
+    let too_large = backend.alloc(backend.caps.max_buffer_bytes + 1).unwrap_err();
+    assert!(too_large.0.contains("over this GPU's limit"), "{too_large}");
+    assert!(backend.write(Queue::Compute, buffer.at(4), &[0; 8]).is_err());
+    assert!(block_on(backend.read(Queue::Compute, BufferId(9).at(0), 4)).is_err());
+    let logits = crate::ops::Tensor { buffer, dtype: Dtype::F32, width: 2 };
+    let too_many = Op::Mask(crate::ops::Mask { logits, masks: buffer, max_masks: u32::MAX });
+    let refused = backend.prepare(&[too_many]).unwrap_err();
+    assert!(refused.0.contains("`mask`") && refused.0.contains("workgroups"), "{refused}");
+    assert_eq!(block_on(backend.read(Queue::Compute, buffer.at(0), 8)).unwrap(), [7; 8]);
+}
+
+#[test]
+fn a_lost_device_fails_every_later_call() {
+    let Some(mut backend) = open_with(|_| {}) else { return };
+    let buffer = backend.alloc(4).unwrap();
+    backend.device.destroy();
+    let error = block_on(backend.read(Queue::Compute, buffer.at(0), 4)).unwrap_err();
+    assert!(error.0.contains("lost"), "{error}");
+    assert!(block_on(backend.fence(Queue::Compute)).is_err());
+    assert!(backend.write(Queue::Compute, buffer.at(0), &[0; 4]).is_err());
+}

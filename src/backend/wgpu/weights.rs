@@ -1,0 +1,96 @@
+//! How matrices lie on the device.
+//!
+//! A *band* is 32 rows, the last of a matrix padded with zeros. Within a band the rows' 32-bit words
+//! are interleaved, `[word][row]`, so one 16-byte load gives an invocation the same columns of four
+//! rows, and eight invocations read 128 adjacent bytes. A band's MXFP4 scales are bytes,
+//! `[block][row]`; its FP8 scales are a word each.
+//!
+//! The bands of a stack's matrices follow each other, and are cut into *shards* that each fit one
+//! binding. A shard may end within a matrix.
+
+use std::ops::Range;
+
+use crate::backend::{DeviceError, Result};
+use crate::ops::{FP8_BLOCK, MXFP4_BLOCK, MatrixData, MatrixShape, WeightFormat};
+
+pub const BAND_ROWS: u32 = 32;
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    shape: MatrixShape,
+    shard_bands: u32,
+}
+
+impl Layout {
+    pub fn new(shape: MatrixShape, shard_bytes: u64) -> Self {
+        let band_bytes = shape.row_bytes() * u64::from(BAND_ROWS);
+        Self { shape, shard_bands: (shard_bytes / band_bytes.max(1)).max(1) as u32 }
+    }
+
+    pub fn matrix_bands(&self) -> u32 {
+        self.shape.rows.div_ceil(BAND_ROWS)
+    }
+
+    /// The bands of each shard.
+    pub fn shards(&self) -> impl Iterator<Item = Range<u32>> + use<> {
+        let (total, each) = (self.matrix_bands() * self.shape.count, self.shard_bands);
+        (0..total).step_by(each as usize).map(move |first| first..total.min(first + each))
+    }
+
+    /// The shard that holds a band of matrix `index`, and the band's place in it.
+    pub fn locate(&self, index: u32, band: u32) -> (usize, u64) {
+        let band = index * self.matrix_bands() + band;
+        ((band / self.shard_bands) as usize, (band % self.shard_bands).into())
+    }
+
+    pub fn band_value_bytes(&self) -> u64 {
+        self.shape.row_bytes() * u64::from(BAND_ROWS)
+    }
+
+    pub fn band_scale_bytes(&self) -> u64 {
+        u64::from(match self.shape.format {
+            WeightFormat::Fp8 => self.shape.cols / FP8_BLOCK * 4,
+            WeightFormat::Mxfp4 => self.shape.cols / MXFP4_BLOCK * BAND_ROWS,
+            _ => 0,
+        })
+    }
+
+    /// Whether `data` can be matrix `index`.
+    pub fn check(&self, index: u32, data: MatrixData<'_>) -> Result<()> {
+        let shape = self.shape;
+        let (values, scales) = (data.values.len() as u64, data.scales.len() as u64);
+        if index < shape.count && (values, scales) == (shape.value_bytes(), shape.scale_bytes()) {
+            return Ok(());
+        }
+        Err(DeviceError(format!(
+            "{values} bytes of values and {scales} of scales cannot be matrix {index} of {shape:?}"
+        )))
+    }
+
+    pub fn pack_values(&self, data: MatrixData<'_>, band: u32) -> Vec<u8> {
+        interleave::<4>(data.values, self.shape.row_bytes() as usize, band)
+    }
+
+    pub fn pack_scales(&self, data: MatrixData<'_>, band: u32) -> Vec<u8> {
+        let Some((block_rows, block_cols)) = self.shape.scale_block() else { return Vec::new() };
+        let row_bytes = (self.shape.cols / block_cols) as usize;
+        if block_rows == 1 {
+            return interleave::<1>(data.scales, row_bytes, band);
+        }
+        let row = &data.scales[(band * BAND_ROWS / block_rows) as usize * row_bytes..][..row_bytes];
+        row.iter().flat_map(|&scale| u32::from(scale).to_le_bytes()).collect()
+    }
+}
+
+/// Transposes one band of `rows`, in units of `N` bytes.
+fn interleave<const N: usize>(rows: &[u8], row_bytes: usize, band: u32) -> Vec<u8> {
+    const ROWS: usize = BAND_ROWS as usize;
+    let mut packed = vec![[[0; N]; ROWS]; row_bytes / N];
+    let rows = rows.chunks_exact(row_bytes).skip(band as usize * ROWS).take(ROWS);
+    for (index, row) in rows.enumerate() {
+        for (column, unit) in packed.iter_mut().zip(row.as_chunks().0) {
+            column[index] = *unit;
+        }
+    }
+    packed.into_flattened().into_flattened()
+}
