@@ -5,6 +5,8 @@ mod client;
 mod driver;
 mod memory;
 mod store;
+#[cfg(test)]
+mod tests;
 mod watchdog;
 
 use std::{

@@ -9,6 +9,8 @@ pub mod cache;
 mod queue;
 mod scheduler;
 mod sequence;
+#[cfg(test)]
+pub mod sim;
 mod steering;
 mod validate;
 

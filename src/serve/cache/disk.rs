@@ -21,8 +21,12 @@ const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const REST: Duration = Duration::from_secs(10);
 /// Reads stop for as long as this many that were given up on have still not ended.
 const MAX_ABANDONED_READS: usize = 256;
-/// Files take whole blocks, and the first holds a header.
 const BLOCK_BYTES: u64 = 4096;
+
+/// The most that an item takes on the disk: whole blocks, and one more for its header.
+pub fn file_bytes(item_bytes: u64) -> u64 {
+    item_bytes.next_multiple_of(BLOCK_BYTES) + BLOCK_BYTES
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EntryName {
@@ -147,7 +151,7 @@ impl Cache {
     }
 
     pub(super) fn file_bytes(&self, item: ItemId) -> u64 {
-        self.bytes_of(item).next_multiple_of(BLOCK_BYTES) + BLOCK_BYTES
+        file_bytes(self.bytes_of(item))
     }
 
     pub(super) fn read(&mut self, item: ItemId) {

@@ -7,6 +7,7 @@ use std::{collections::VecDeque, mem::take, sync::Arc};
 
 use super::{
     Bytes, Cache, CacheConfig, Shortage, WritePolicy,
+    disk::file_bytes,
     order::{Class, EvictionOrder},
     tree::{ItemId, Kind, Life, OnDisk, Transit},
 };
@@ -47,7 +48,7 @@ impl Host {
         let largest = layout.page_bytes.max(layout.snapshot_bytes);
         let flow_bytes = (config.host_bytes / 64).min(MAX_FLOW_BYTES).max(largest);
         // Disk reads and writes hold bytes that the tier may not, and disk entries need nodes too.
-        let disk_entries = config.disk_bytes / layout.page_bytes.max(1);
+        let disk_entries = config.disk_bytes / file_bytes(layout.page_bytes);
         let set_aside = match config.disk_bytes {
             0 => 0,
             _ => 2 * flow_bytes + disk_entries * BOOKKEEPING_BYTES,

@@ -69,6 +69,20 @@ impl Lease {
     }
 }
 
+#[cfg(test)]
+impl Lease {
+    pub(super) fn pinned(&self) -> impl Iterator<Item = ItemId> {
+        self.nodes.iter().flatten().map(|node| node.page()).chain(self.anchor)
+    }
+
+    /// The device memory that no node owns.
+    pub(super) fn private(&self) -> impl Iterator<Item = (Kind, u32)> {
+        let unshared = |index: &usize| self.nodes.get(*index).copied().flatten().is_none();
+        let pages = (0..self.table.len()).filter(unshared).map(|i| (Kind::Page, self.table[i].0));
+        pages.chain(self.rolling.map(|(_, snapshot)| (Kind::Snapshot, snapshot.0)))
+    }
+}
+
 /// How far the loading of a hit has come.
 pub enum Load {
     /// All on the device, with the snapshot to restore if the model needs one.

@@ -7,6 +7,8 @@
 //! An item (a page or a snapshot) is in a tier's eviction order exactly while it has a copy in that
 //! tier and no sequence pins it.
 
+#[cfg(test)]
+mod audit;
 mod disk;
 mod host;
 mod key;

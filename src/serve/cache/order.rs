@@ -3,7 +3,7 @@
 //! Items of conversations that have come back are kept apart from those seen once, and each class
 //! is in order of last use. Items seen once go first, so a huge or one-off prompt displaces only
 //! its own kind. So that finished conversations do not keep the tier for ever, the oldest returning
-//! item goes first once it is stale and newcomers are down to a quarter of the space.
+//! item goes first once it is stale and its class has over three quarters of the tier.
 
 use std::iter::successors;
 
@@ -20,7 +20,7 @@ pub enum Class {
 enum Standing {
     #[default]
     Absent,
-    /// In the tier, and in use.
+    /// In the tier, and in use again.
     Held,
     Listed(Class),
 }
@@ -47,6 +47,9 @@ pub struct EvictionOrder {
     lists: [List; 2],
     /// The clock that ages items: how many have entered the tier. Wraps.
     arrivals: u32,
+    held: u32,
+    /// The most items that it has had, which stands for the tier's size.
+    most: u32,
 }
 
 impl EvictionOrder {
@@ -63,7 +66,7 @@ impl EvictionOrder {
         if self.links[item.index()].standing == Standing::Absent {
             self.arrivals = self.arrivals.wrapping_add(1);
         }
-        self.unlink(item, Standing::Held);
+        self.remove(item);
         let list = &mut self.lists[class as usize];
         let colder = list.warmest.replace(item);
         match colder {
@@ -73,6 +76,7 @@ impl EvictionOrder {
         list.len += 1;
         let standing = Standing::Listed(class);
         self.links[item.index()] = Link { colder, warmer: None, standing, used_at: self.arrivals };
+        self.most = self.most.max(self.len() + self.held);
     }
 
     /// Exempts `item` from eviction until it is next touched.
@@ -88,6 +92,8 @@ impl EvictionOrder {
         let Some(link) = self.links.get_mut(item.index()) else { return };
         let Link { colder, warmer, standing: before, .. } = *link;
         link.standing = standing;
+        self.held += u32::from(standing == Standing::Held);
+        self.held -= u32::from(before == Standing::Held);
         let Standing::Listed(class) = before else { return };
         let list = &mut self.lists[class as usize];
         list.len -= 1;
@@ -103,10 +109,11 @@ impl EvictionOrder {
 
     /// Whether the next item to go is a returning one that has been given up on.
     pub fn is_shedding_stale(&self) -> bool {
-        let [seen_once, returning] = &self.lists;
+        let returning = &self.lists[Class::Returning as usize];
+        let share = self.most - self.most / 4;
         returning.coldest.is_some_and(|item| {
             let age = self.arrivals.wrapping_sub(self.links[item.index()].used_at);
-            seen_once.len < self.len().div_ceil(4) && age > self.len() - self.len() / 4
+            returning.len + self.held > share && age > share
         })
     }
 

@@ -212,6 +212,17 @@ impl Scheduler {
         }
     }
 
+    /// Checks that all memory has exactly one owner.
+    #[cfg(test)]
+    pub fn audit(&self) {
+        let snapshots = self.in_flight.iter().filter_map(|(_, work)| match work {
+            InFlight::Snapshot { id, .. } => Some(*id),
+            _ => None,
+        });
+        let leases = self.slots.iter().map(|(_, running)| &running.lease);
+        self.cache.audit(&self.layout, leases, snapshots);
+    }
+
     /// Device pages that a running sequence is expected still to take.
     fn pages_promised_to(&self, running: &Running) -> u32 {
         running.pages_to_come(self.admission.expected_output(), self.layout.page_tokens)

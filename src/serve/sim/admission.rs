@@ -1,0 +1,119 @@
+//! Who is refused, and whether the predictions behind it come true.
+
+use std::time::Duration;
+
+use super::{ROW_TIME, STEP_TIME, Sim, model, prompt, request};
+use crate::{
+    request::{Cause, Request},
+    serve::{Config, Limits},
+};
+
+fn limited(slots: u32, limits: Limits) -> Sim {
+    Sim::new(model::layout(256, slots, 32), Config { limits, ..Config::default() })
+}
+
+fn run_to(sim: &mut Sim, time: Duration) {
+    while sim.now < time && sim.step() {}
+    sim.now = sim.now.max(time);
+}
+
+#[test]
+fn the_queue_holds_exactly_its_bound_beyond_the_free_slots() {
+    for queued_requests in [0, 3] {
+        let mut sim = limited(2, Limits { queued_requests, ..Limits::NONE });
+        let mut send =
+            |topic| sim.try_send(Request { client: topic, ..request(prompt(topic, 9), 9) });
+        let results: Vec<_> = (0..10).map(&mut send).collect();
+        let (admitted, refused) = results.split_at(2 + queued_requests);
+        assert!(admitted.iter().all(Result::is_ok));
+        for refusal in refused.iter().map(|result| result.as_ref().unwrap_err()) {
+            assert!(refusal.cause == Cause::Overloaded && refusal.retry_after.is_some());
+        }
+        sim.drain();
+    }
+}
+
+#[test]
+fn a_flood_from_one_client_does_not_shut_out_another() {
+    let mut sim = limited(1, Limits { queued_requests: 8, ..Limits::NONE });
+    let flood = (0..50).filter_map(|topic| sim.try_send(request(prompt(topic, 9), 9)).ok()).count();
+    assert_eq!(flood, 9);
+    let other = sim.send(Request { client: 1, ..request(prompt(99, 9), 9) });
+    sim.run_until(|sim| sim.clients[&other].cause.is_some());
+    assert_eq!(sim.scheduler.status().queued_requests, 6);
+}
+
+#[test]
+fn an_idle_worker_admits_the_longest_prompt_and_then_short_ones_beside_it() {
+    let limits = Limits { queue_wait: Duration::from_millis(100), ..Limits::NONE };
+    let mut sim = limited(4, limits);
+    sim.ask(request(prompt(0, 100), 5));
+    sim.send(request(prompt(1, 900), 32_000));
+    sim.send(request(prompt(2, 20), 32_000));
+    let refusal = sim.try_send(request(prompt(3, 900), 5)).unwrap_err();
+    assert!(refusal.detail.contains("--max-queue-wait"), "{refusal:?}");
+}
+
+#[test]
+fn only_uncached_tokens_count_against_the_token_bound() {
+    let mut sim = limited(8, Limits { queued_tokens: 150, ..Limits::NONE });
+    sim.ask(request(prompt(0, 200), 1));
+    (0..3).for_each(|_| _ = sim.send(request(prompt(0, 201), 1)));
+    sim.send(request(prompt(1, 200), 1));
+    let refusal = sim.try_send(request(prompt(2, 9), 1)).unwrap_err();
+    assert!(refusal.detail.contains("--max-queued-tokens"), "{refusal:?}");
+}
+
+#[test]
+fn growth_is_learned_from_replies_and_not_read_from_the_limit() {
+    let agent =
+        |topic| Request { stop_tokens: (80..100).collect(), ..request(prompt(topic, 40), 32_000) };
+    let mut sim = limited(16, Limits::NONE);
+    let mut running_at_once = |topics: std::ops::Range<u64>| {
+        topics.for_each(|topic| _ = sim.send(agent(topic)));
+        let running = sim.scheduler.status().running_requests;
+        sim.drain();
+        running
+    };
+    assert_eq!((running_at_once(0..16), running_at_once(16..32)), (3, 16));
+}
+
+/// Sends ten times what the worker can do for 20 s, with a wait budget of 3 s.
+fn overload(slots: u32, prompt_tokens: usize, reply: u32, service: Duration) {
+    let budget = Duration::from_secs(3);
+    let mut sim = limited(slots, Limits { queue_wait: budget, ..Limits::NONE });
+    let job = |topic| request(prompt(topic, prompt_tokens), reply);
+    sim.ask(job(0));
+    let (start, length) = (sim.now, Duration::from_secs(20));
+    let arrivals = (length.as_secs_f64() / service.as_secs_f64() * 10.0) as u32;
+    let mut retry_after = Duration::ZERO;
+    for arrival in 1..=arrivals {
+        run_to(&mut sim, start + length * arrival / arrivals);
+        if let Err(refusal) = sim.try_send(job(arrival.into())) {
+            retry_after = refusal.retry_after.unwrap();
+        }
+    }
+    let completed = sim.clients.values().filter(|client| client.cause.is_some()).count() - 1;
+    assert!(completed as f64 >= 0.95 * f64::from(arrivals / 10 - slots), "{completed} completed");
+    let retry_at = sim.now + retry_after;
+    run_to(&mut sim, retry_at);
+    sim.send(job(u64::MAX));
+    sim.drain();
+
+    let waits = sim.clients.values().map(|client| {
+        assert_eq!(client.cause, Some(Cause::Length));
+        client.record.first_token_at.unwrap() - client.record.arrived_at
+    });
+    let longest = waits.max().unwrap().as_secs_f64() / budget.as_secs_f64();
+    assert!((0.7..1.3).contains(&longest), "the longest wait was {longest} of the budget");
+}
+
+#[test]
+fn a_burst_of_long_prompts_keeps_the_saturated_rate_and_the_wait_budget() {
+    overload(4, 128, 2, ROW_TIME * 128 + STEP_TIME * 128 / 31);
+}
+
+#[test]
+fn a_burst_of_long_replies_keeps_the_saturated_rate_and_the_wait_budget() {
+    overload(4, 4, 60, ROW_TIME * 4 + STEP_TIME * 62 / 4);
+}

@@ -1,0 +1,254 @@
+//! An executor of the toy model that does each piece of work only when told to, and that panics at
+//! any breach of the [`Executor`](crate::executor::Executor) contract.
+
+use std::collections::VecDeque;
+
+use super::model::{NAN, State, mix};
+use crate::executor::{
+    Done, Input, Layout, Output, PageId, Part, Sequence, SlotId, Steering, Step, Ticket, Work,
+};
+
+struct Queued {
+    ticket: Ticket,
+    work: Work,
+    reads: Vec<Part>,
+    writes: Vec<Part>,
+    /// `None` while a step waits to be steered.
+    steering: Option<Vec<Steering>>,
+    /// How much ordered work must have finished first.
+    after: u64,
+}
+
+#[derive(Clone, Default)]
+struct Slot {
+    table: Vec<PageId>,
+    position: u32,
+    rolling: u64,
+    last_sample: Option<u32>,
+}
+
+impl Slot {
+    /// Takes in a step's page table, and returns the positions of its rows.
+    fn enter(&mut self, sequence: &Sequence) -> std::ops::Range<u32> {
+        assert!(sequence.first_page as usize <= self.table.len(), "a hole in a page table");
+        self.table.truncate(sequence.first_page as usize);
+        self.table.extend(&sequence.pages);
+        let rows = match &sequence.input {
+            Input::Known { position, tokens, .. } => *position..position + tokens.len() as u32,
+            Input::Continue { .. } => self.position..self.position + 1,
+        };
+        self.position = rows.end;
+        rows
+    }
+}
+
+pub struct Device {
+    pub layout: Layout,
+    pages: Vec<Vec<u64>>,
+    /// The rolling state, and the position that it was taken at.
+    snapshots: Vec<Vec<u64>>,
+    slots: Vec<Slot>,
+    /// The slots as they will be when all submitted work has run.
+    promised: Vec<Slot>,
+    ordered: VecDeque<Queued>,
+    copies: VecDeque<Queued>,
+    ordered_done: u64,
+    /// Corrupts the first sequence of the next step.
+    pub inject_nan: bool,
+    /// Rows computed from known tokens.
+    pub prefill_rows: u64,
+}
+
+impl Device {
+    pub fn new(layout: Layout) -> Self {
+        let slots = vec![Slot::default(); layout.slots as usize];
+        Self {
+            pages: vec![vec![0; layout.page_tokens as usize]; layout.pages as usize],
+            snapshots: vec![vec![0; 2]; layout.snapshots as usize],
+            promised: slots.clone(),
+            slots,
+            ordered: VecDeque::new(),
+            copies: VecDeque::new(),
+            ordered_done: 0,
+            inject_nan: false,
+            prefill_rows: 0,
+            layout,
+        }
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.ordered.iter().filter_map(|queued| match &queued.work {
+            Work::Step(step) => Some(step),
+            _ => None,
+        })
+    }
+
+    pub fn next_ordered(&self) -> Option<&Work> {
+        self.ordered.front().map(|queued| &queued.work)
+    }
+
+    pub fn parts_in_transit(&self) -> usize {
+        self.copies.iter().map(|copy| copy.reads.len() + copy.writes.len()).sum()
+    }
+
+    pub fn submit(&mut self, ticket: Ticket, work: Work) {
+        let (reads, writes) = self.footprint(&work);
+        let is_copy = matches!(work, Work::Export(_) | Work::Import(_));
+        let beside = if is_copy { &self.ordered } else { &self.copies };
+        for other in beside {
+            let clobbers = |part| other.reads.contains(part) || other.writes.contains(part);
+            assert!(!writes.iter().any(clobbers), "{work:?} overwrites memory in use");
+            let unready = !is_copy && reads.iter().any(|part| other.writes.contains(part));
+            assert!(!unready, "{work:?} reads what is being imported");
+        }
+        let steering = (!matches!(&work, Work::Step(step) if step.steered)).then(Vec::new);
+        let exports = matches!(work, Work::Export(_));
+        let after = if exports { self.ordered_done + self.ordered.len() as u64 } else { 0 };
+        let queued = Queued { ticket, work, reads, writes, steering, after };
+        if is_copy {
+            self.copies.push_back(queued);
+        } else {
+            assert!(self.ordered.iter().all(|work| work.steering.is_some()), "steer first");
+            self.ordered.push_back(queued);
+        }
+    }
+
+    pub fn steer(&mut self, steering: Vec<Steering>) {
+        let step = self.ordered.back_mut().expect("a step to steer");
+        assert!(step.steering.replace(steering).is_none(), "the last work needs no steering");
+    }
+
+    /// What `work` reads and writes.
+    fn footprint(&mut self, work: &Work) -> (Vec<Part>, Vec<Part>) {
+        match work {
+            Work::Step(step) => self.step_footprint(step),
+            Work::Snapshot { to, .. } => (vec![], vec![Part::Snapshot(*to)]),
+            Work::Restore { from, .. } => (vec![Part::Snapshot(*from)], vec![]),
+            Work::Export(parts) => (parts.clone(), vec![]),
+            Work::Import(parts) => (vec![], parts.iter().map(|(part, _)| *part).collect()),
+        }
+    }
+
+    fn step_footprint(&mut self, step: &Step) -> (Vec<Part>, Vec<Part>) {
+        let (mut reads, mut writes, mut total_rows) = (Vec::new(), Vec::new(), 0);
+        for sequence in &step.sequences {
+            let slot = &mut self.promised[sequence.slot.0 as usize];
+            let rows = slot.enter(sequence);
+            assert!(!rows.is_empty() && rows.end <= self.layout.context_tokens, "rows {rows:?}");
+            total_rows += rows.len() as u32;
+            let first = (rows.start / self.layout.page_tokens) as usize;
+            let end = rows.end.div_ceil(self.layout.page_tokens) as usize;
+            reads.extend(slot.table[..first].iter().map(|&page| Part::Page(page)));
+            writes.extend(slot.table[first..end].iter().map(|&page| Part::Page(page)));
+        }
+        assert!((1..=self.layout.step_rows).contains(&total_rows), "{total_rows} rows in a step");
+        assert!(!writes.iter().any(|page| reads.contains(page)), "a shared page is written");
+        (reads, writes)
+    }
+
+    /// Does the next step, snapshot or restore, if one can run.
+    pub fn finish_ordered(&mut self) -> Option<(Ticket, Done)> {
+        let queued = self.ordered.pop_front_if(|queued| queued.steering.is_some())?;
+        self.ordered_done += 1;
+        Some(self.execute(queued))
+    }
+
+    /// Does the next import or export, if one can run.
+    pub fn finish_copy(&mut self) -> Option<(Ticket, Done)> {
+        let queued = self.copies.pop_front_if(|queued| queued.after <= self.ordered_done)?;
+        Some(self.execute(queued))
+    }
+
+    fn words(&mut self, part: Part) -> &mut Vec<u64> {
+        match part {
+            Part::Page(page) => &mut self.pages[page.0 as usize],
+            Part::Snapshot(snapshot) => &mut self.snapshots[snapshot.0 as usize],
+            Part::Slot { .. } => unimplemented!("one worker moves snapshots, not slots"),
+        }
+    }
+
+    fn slot(&mut self, slot: SlotId) -> &mut Slot {
+        &mut self.slots[slot.0 as usize]
+    }
+
+    fn execute(&mut self, Queued { ticket, work, steering, .. }: Queued) -> (Ticket, Done) {
+        match work {
+            Work::Step(step) => return (ticket, self.step(&step, &steering.unwrap_or_default())),
+            Work::Snapshot { slot, tokens, to } => {
+                assert_eq!(self.slot(slot).position, tokens, "a snapshot came too late");
+                *self.words(Part::Snapshot(to)) = vec![self.slot(slot).rolling, tokens.into()];
+            }
+            Work::Restore { from, slot, tokens } => {
+                let saved = self.words(Part::Snapshot(from)).clone();
+                assert_eq!(saved[1], u64::from(tokens), "a snapshot of another position");
+                (self.slot(slot).rolling, self.slot(slot).position) = (saved[0], tokens);
+            }
+            Work::Export(parts) => {
+                let bytes = |part| bytemuck::pod_collect_to_vec(self.words(part));
+                return (ticket, Done::Exported(parts.into_iter().map(bytes).collect()));
+            }
+            Work::Import(parts) => {
+                for (part, bytes) in parts {
+                    bytemuck::cast_slice_mut(self.words(part)).copy_from_slice(&bytes);
+                }
+            }
+        }
+        (ticket, Done::Moved)
+    }
+
+    fn step(&mut self, step: &Step, steerings: &[Steering]) -> Done {
+        let unsteered = Steering::default();
+        let outputs: Vec<_> = (0..)
+            .zip(&step.sequences)
+            .map(|(index, sequence)| {
+                let steering = steerings.iter().find(|steering| steering.sequence == index);
+                self.forward(sequence, steering.unwrap_or(&unsteered))
+            })
+            .collect();
+        let total: usize = outputs.iter().map(|output| output.tokens.len()).sum();
+        assert!(total <= self.layout.step_outputs as usize, "{total} outputs in a step");
+        Done::Step(outputs)
+    }
+
+    fn forward(&mut self, sequence: &Sequence, steering: &Steering) -> Output {
+        let slot = &mut self.slots[sequence.slot.0 as usize];
+        let previous_end = slot.position;
+        let rows = slot.enter(sequence);
+        let continued = Vec::from_iter(slot.last_sample.take());
+        let (tokens, score, sample) = match &sequence.input {
+            Input::Known { tokens, score, sample, .. } => {
+                self.prefill_rows += tokens.len() as u64;
+                (tokens, score.as_slice(), *sample)
+            }
+            Input::Continue { .. } => (&continued, &[][..], true),
+        };
+        assert_eq!(tokens.len(), rows.len(), "there is no sample to continue from");
+        let resumes = rows.start > 0 && self.layout.snapshot_bytes > 0;
+        assert!(!resumes || previous_end == rows.start, "the slot's state is stale");
+
+        let page_tokens = self.layout.page_tokens as usize;
+        let place = |position: u32| {
+            let position = position as usize;
+            (slot.table[position / page_tokens].0 as usize, position % page_tokens)
+        };
+        let stored = (0..rows.start).map(place).map(|(page, row)| self.pages[page][row]);
+        let rolling = if resumes { slot.rolling } else { 0 };
+        let mut state = State { attended: stored.fold(0, mix), rolling };
+        if std::mem::take(&mut self.inject_nan) {
+            state.attended = NAN;
+        }
+        let mut output = Output::default();
+        let first_scored = tokens.len() - score.len() - usize::from(sample);
+        for (index, (position, &token)) in rows.zip(tokens).enumerate() {
+            let (page, row) = place(position);
+            self.pages[page][row] = state.advance(token, &self.layout);
+            let next = index.checked_sub(first_scored).and_then(|scored| score.get(scored));
+            output.tokens.extend(next.map(|&id| state.score(id)));
+        }
+        let sampled = sample.then(|| state.sample(sequence.sampling.seed, steering));
+        (slot.rolling, slot.last_sample) = (state.rolling, sampled.as_ref().map(|token| token.id));
+        output.tokens.extend(sampled);
+        output.non_finite = state.attended == NAN && !output.tokens.is_empty();
+        output
+    }
+}
