@@ -14,8 +14,10 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let first = source_row(OVER_OUTPUTS, id.x);
     let drafts = load_row(first).after;
     var accepted = 0u;
-    while accepted < drafts && picks[id.x + accepted].token == load_row(first + accepted + 1u).token {
-        accepted++;
+    for (; accepted < drafts; accepted++) {
+        if picks[id.x + accepted].token != load_row(first + accepted + 1u).token {
+            break;
+        }
     }
     let last = load_row(first + accepted);
     cursors[last.slot] = vec2u(picks[id.x + accepted].token, last.position + 1u);

@@ -65,7 +65,8 @@ fn pool_members(index: u32, row: Row, quad: u32) -> vec4f {
     var top = vec4f(-1e38);
     var total = vec4f();
     var sum = vec4f();
-    for (var left = min(params.ratio * params.pairs_per_token, row.position + 1u); left > 0u; left--) {
+    let members = min(params.ratio * params.pairs_per_token, row.position + 1u);
+    for (var left = members; left > 0u; left--) {
         let back = left - 1u;
         let pair = select(0u, params.pairs_per_token - 1u, back < params.ratio);
         let phase = (row.position - back) % params.ratio;

@@ -25,7 +25,8 @@ fn choose(thread: Thread, row: u32) {
     for (var i = 0u; i < params.per_token; i++) {
         var best = BELOW_ALL;
         for (var expert = thread.index; expert < params.experts; expert += THREADS) {
-            let own = ranked(affinity(logits[row * params.experts + expert]) + bias[expert], expert);
+            let score = affinity(logits[row * params.experts + expert]) + bias[expert];
+            let own = ranked(score, expert);
             if precedes(last, own) {
                 best = better(best, own);
             }

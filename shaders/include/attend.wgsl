@@ -92,7 +92,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
         let part = (split * SHARES + share) * (HEAD_QUADS + 1u);
         parts[part + quad] = sums[head];
         if quad == 0u {
-            parts[part + HEAD_QUADS] = vec4f(tops[head], select(0.0, totals[head], share == 0u), 0.0, 0.0);
+            // The shares have one sum of weights between them.
+            let total = select(0.0, totals[head], share == 0u);
+            parts[part + HEAD_QUADS] = vec4f(tops[head], total, 0.0, 0.0);
         }
     }
 }

@@ -38,7 +38,11 @@ fn minifloat(words: vec4u, exponent_bits: u32, mantissa_bits: u32) -> vec4f {
 
 // The codes at the top of each word's low half, then of its high half, divided by E4M3_UNIT or
 // E2M1_UNIT. Where f16 keeps its subnormals, moving a code's fields into an f16 is cheapest.
-#for name, exponent_bits, mantissa_bits, fields, unit in [("e4m3", 4, 3, "0x3f803f80u", 256), ("e2m1", 2, 1, "0x0e000e00u", 16384)]
+#for exponent_bits, mantissa_bits, fields, unit in [
+    (4, 3, "0x3f803f80u", 256),
+    (2, 1, "0x0e000e00u", 16384),
+]
+#set name = "e" ~ exponent_bits ~ "m" ~ mantissa_bits
 const {{name | upper}}_UNIT = {{unit if F16_SUBNORMALS else 1}}.0;
 
 fn {{name}}_pairs(words: vec4u) -> mat2x4f {

@@ -10,5 +10,6 @@ fn rope(values: vec4f, quad: u32, quads: u32, position: u32, direction: f32) -> 
         return values;
     }
     let angle = angles[position * rotary_quads + quad + rotary_quads - quads];
-    return values * angle.xxzz + values.yxwz * angle.yyww * vec4f(-1.0, 1.0, -1.0, 1.0) * direction;
+    let sines = angle.yyww * vec4f(-1.0, 1.0, -1.0, 1.0) * direction;
+    return values * angle.xxzz + values.yxwz * sines;
 }

@@ -14,12 +14,12 @@ fn add(a: vec4f, b: vec4f) -> vec4f {
     return a + b;
 }
 
-#for name, type, join, builtin in [("sums", "vec4f", "add", "subgroupAdd"), ("max", "u32", "max", "subgroupMax")]
+#for name, type, join in [("sums", "vec4f", "add"), ("max", "u32", "max")]
 var<workgroup> {{name}}_parts: array<{{type}}, THREADS>;
 
 fn workgroup_{{name}}(thread: Thread, value: {{type}}) -> {{type}} {
     #if SUBGROUPS
-    let part = {{builtin}}(value);
+    let part = subgroup{{join | title}}(value);
     if thread.lane == 0u {
         {{name}}_parts[thread.subgroup] = part;
     }

@@ -4,6 +4,10 @@
 pub const MAX_THREADS: u32 = 256;
 /// Keys that attention scores between two updates of its softmax.
 pub const CHUNK_KEYS: u32 = 128;
+/// The most heads whose sums fit an invocation's registers.
+pub const MAX_HEADS: u32 = 16;
+/// The most workgroups that share one head's keys: merging reads all their sums.
+const MAX_SPLITS: u32 = 32;
 /// About how many workgroups keep a large GPU busy.
 const GPU_GROUPS: u32 = 512;
 /// The lanes of a software rasteriser's vectors.
@@ -53,6 +57,17 @@ pub struct Attention {
 }
 
 impl Profile {
+    /// A GPU with WebGPU's default limits and nothing more.
+    #[cfg(test)]
+    pub const PORTABLE: Self = Self {
+        software: false,
+        subgroups: false,
+        f16_subnormals: false,
+        deterministic: false,
+        max_buffer_bytes: 128 << 20,
+        split_bytes: 128 << 20,
+    };
+
     /// The size of a workgroup that works on one row.
     pub fn row_threads(&self) -> u32 {
         if self.software { SOFTWARE_LANES } else { 128 }
@@ -82,12 +97,14 @@ impl Profile {
 
     /// Attention for `queries` queries in all, of which each `heads_per_key` share up to `keys`.
     pub fn attention(&self, queries: u32, heads_per_key: u32, width: u32, keys: u32) -> Attention {
-        let heads = head_tile(heads_per_key);
         let shares = if self.software { 1 } else { (64 / (width / 4)).max(1) };
-        let splits = match self.deterministic {
-            true => 1,
-            false => self.spread(queries / heads).min(keys.div_ceil(CHUNK_KEYS)).min(32),
-        };
+        if self.deterministic {
+            return Attention { heads: head_tile(heads_per_key, MAX_HEADS), shares, splits: 1 };
+        }
+        // With few queries, a GPU gains more from extra workgroups than from reading a key once.
+        let few = !self.software && queries < GPU_GROUPS;
+        let heads = head_tile(heads_per_key, if few { 4 } else { MAX_HEADS });
+        let splits = self.spread(queries / heads).min(keys.div_ceil(CHUNK_KEYS)).min(MAX_SPLITS);
         Attention { heads, shares, splits }
     }
 
@@ -103,7 +120,24 @@ impl Profile {
     }
 }
 
-/// How many of `heads` an invocation takes at once: the most that divide them and fit registers.
-pub fn head_tile(heads: u32) -> u32 {
-    (1..=16).rfind(|&tile| heads.is_multiple_of(tile)).unwrap_or(1)
+/// How many of `heads` an invocation takes at once: the largest divisor up to `most`.
+pub fn head_tile(heads: u32, most: u32) -> u32 {
+    (1..=most).rfind(|&tile| heads.is_multiple_of(tile)).unwrap_or(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn deterministic_variants_ignore_the_size_of_the_program() {
+        for software in [false, true] {
+            let profile = Profile { software, deterministic: true, ..Profile::PORTABLE };
+            for rows in [2, 5, 64, 8192] {
+                assert_eq!(profile.tiling(rows), profile.tiling(1));
+                let attention = |rows, keys| profile.attention(rows * 64, 64, 512, keys);
+                assert_eq!(attention(rows, 1 << 20), attention(1, 128));
+            }
+        }
+    }
 }

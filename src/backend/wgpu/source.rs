@@ -12,7 +12,10 @@ use crate::backend::{DeviceError, Result};
 
 macro_rules! embed {
     ($($name:literal)*) => {
-        &[$((concat!($name, ".wgsl"), include_str!(concat!("../../../shaders/", $name, ".wgsl")))),*]
+        &[$((
+            concat!($name, ".wgsl"),
+            include_str!(concat!("../../../shaders/", $name, ".wgsl")),
+        )),*]
     };
 }
 

@@ -67,7 +67,13 @@ impl Stream {
         if let Some(encoder) = self.encoder.take() {
             let _submission = self.queue.submit([encoder.finish()]);
             #[cfg(not(target_arch = "wasm32"))]
-            _submission.into_iter().for_each(|index| self.poller.follow(index));
+            match _submission {
+                Some(index) => self.poller.follow(index),
+                // If wgpu knew a better reason, it has been reported first.
+                None => {
+                    self.faults.report(DeviceError("the GPU was lost: it takes no work".into()))
+                }
+            }
         }
         self.faults.check()
     }
@@ -182,5 +188,5 @@ impl Staging {
 }
 
 fn map_error(error: impl std::fmt::Display) -> DeviceError {
-    DeviceError(format!("the GPU's staging memory could not be mapped: {error}"))
+    DeviceError(format!("the GPU was lost, or cannot map its staging memory: {error}"))
 }

@@ -57,15 +57,8 @@ fn gpu_variants_match_the_reference() {
 fn gpu_variants_need_no_feature_and_split_their_work_within_default_limits() {
     let Some(mut backend) = open_with(|request| {
         request.limits = wgpu::Limits::defaults();
-        request.profile = Profile {
-            software: false,
-            subgroups: false,
-            f16_subnormals: false,
-            deterministic: false,
-            max_buffer_bytes: request.limits.max_storage_buffer_binding_size,
-            // Small and uneven, so that shards end inside experts and ops need several spans.
-            split_bytes: 700_000,
-        };
+        // Small and uneven, so that shards end inside experts and ops need several spans.
+        request.profile = Profile { split_bytes: 700_000, ..Profile::PORTABLE };
     }) else {
         return;
     };
@@ -116,4 +109,28 @@ fn a_lost_device_fails_every_later_call() {
     assert!(error.0.contains("lost"), "{error}");
     assert!(block_on(backend.fence(Queue::Compute)).is_err());
     assert!(backend.write(Queue::Compute, buffer.at(0), &[0; 4]).is_err());
+}
+
+#[test]
+fn a_kernel_that_the_device_refuses_is_named_with_the_reason() {
+    let Some(mut backend) = open_with(|_| {}) else { return };
+    let launch =
+        Launch::new("penalize", [1; 3]).constant("THREADS", 1u32 << 20).param("width", 1u32);
+    let error = backend.bind(&[launch]).err().unwrap();
+    assert!(error.0.contains("`penalize`") && error.0.contains("Workgroup size"), "{error}");
+    block_on(backend.fence(Queue::Compute)).unwrap();
+}
+
+#[test]
+fn weights_stay_as_narrow_as_their_format() {
+    use crate::ops::WeightFormat::{Bf16, Fp8, Mxfp4};
+    let Some(mut backend) = open_with(|request| request.profile.split_bytes = 700_000) else {
+        return;
+    };
+    for format in [Bf16, Fp8, Mxfp4] {
+        let shape = MatrixShape { format, rows: 512, cols: 1024, count: 7 };
+        backend.create_matrix(shape).unwrap();
+        assert!((shape.bytes()..shape.bytes() * 101 / 100).contains(&backend.allocated_bytes()));
+        backend.clear().unwrap();
+    }
 }

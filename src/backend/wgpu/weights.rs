@@ -1,8 +1,8 @@
 //! How matrices lie on the device.
 //!
-//! A *band* is 32 rows, the last of a matrix padded with zeros. Within a band the rows' 32-bit words
-//! are interleaved, `[word][row]`, so one 16-byte load gives an invocation the same columns of four
-//! rows, and eight invocations read 128 adjacent bytes. A band's MXFP4 scales are bytes,
+//! A *band* is 32 rows, the last of a matrix padded with zeros. Within a band the rows' 32-bit
+//! words are interleaved, `[word][row]`, so one 16-byte load gives an invocation the same columns
+//! of four rows, and eight invocations read 128 adjacent bytes. A band's MXFP4 scales are bytes,
 //! `[block][row]`; its FP8 scales are a word each.
 //!
 //! The bands of a stack's matrices follow each other, and are cut into *shards* that each fit one

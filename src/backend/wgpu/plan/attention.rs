@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Planner, row_count};
 use crate::backend::wgpu::launch::{Launch, Resource};
-use crate::backend::wgpu::profile::{CHUNK_KEYS, MAX_THREADS, head_tile};
+use crate::backend::wgpu::profile::{CHUNK_KEYS, MAX_HEADS, MAX_THREADS, head_tile};
 use crate::ops::{
     Append, Batch, Entries, HADAMARD_BLOCK, Heads, IndexScore, NO_ENTRY, PagedAttention, Pool,
     Retain, Ring, RopeStore, ScoreTile, SparseAttention, TopK,
@@ -73,7 +73,7 @@ impl Planner<'_> {
         let score = self
             .striding("index_score", op.batch.context_tokens / op.tile.ratio, rows)
             .stage("score")
-            .constant("HEADS", head_tile(heads))
+            .constant("HEADS", head_tile(heads, MAX_HEADS))
             .constant("HEAD_QUADS", format.width / 4)
             .pool(&op.keys)
             .bind("queries", rotated)
@@ -105,7 +105,7 @@ impl Planner<'_> {
             .bind("queries", op.queries)
             .bind("out", op.out);
 
-        // Layers of every kind share one pipeline. A window alone has a ratio that no position meets.
+        // All layers share one pipeline. A window alone has a ratio that no position reaches.
         let unused = window.fresh;
         let pool = Pool {
             buffer: unused,
@@ -155,7 +155,7 @@ impl Planner<'_> {
         self.attention(&op.batch, op.heads, op.batch.context_tokens, attend, merge)
     }
 
-    /// The launches of `include/attend.wgsl` and `include/merge.wgsl` for rows of up to `keys` keys.
+    /// The launches of `include/attend.wgsl` and `include/merge.wgsl`, for up to `keys` keys.
     /// `attend` and `merge` give what only their op knows.
     fn attention(
         &self,
