@@ -87,14 +87,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
         workgroupBarrier();
     }
     workgroupBarrier();
-    for (var head = 0u; head < HEADS; head++) {
-        let split = (group.z * params.heads + first_head + head) * params.splits + group.y;
-        let part = (split * SHARES + share) * (HEAD_QUADS + 1u);
-        parts[part + quad] = sums[head];
-        if quad == 0u {
-            // The shares have one sum of weights between them.
-            let total = select(0.0, totals[head], share == 0u);
-            parts[part + HEAD_QUADS] = vec4f(tops[head], total, 0.0, 0.0);
-        }
+    let head_stride = params.splits * SHARES * (HEAD_QUADS + 1u);
+    let part = (group.z * params.heads + first_head) * head_stride
+        + (group.y * SHARES + share) * (HEAD_QUADS + 1u);
+#for h in range(HEADS)
+    parts[part + {{h}}u * head_stride + quad] = sums[{{h}}];
+#endfor
+    for (var head = quad; head < HEADS; head += HEAD_QUADS) {
+        // The shares have one sum of weights between them.
+        let total = select(0.0, totals[head], share == 0u);
+        parts[part + head * head_stride + HEAD_QUADS] = vec4f(tops[head], total, 0.0, 0.0);
     }
 }

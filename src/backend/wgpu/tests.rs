@@ -6,6 +6,8 @@ use pollster::block_on;
 
 use super::*;
 use crate::backend::{MAX_READ_BYTES, cases};
+use crate::ops::WeightFormat::{Bf16, Fp8, Mxfp4};
+use crate::ops::{AllReduce, Batch, Mask, Tensor};
 
 /// The best adapter, with its request changed by `change`.
 fn open_with(change: impl FnOnce(&mut Request)) -> Option<Wgpu> {
@@ -93,8 +95,8 @@ fn a_bad_call_names_its_fault_and_spoils_nothing() {
     assert!(too_large.0.contains("over this GPU's limit"), "{too_large}");
     assert!(backend.write(Queue::Compute, buffer.at(4), &[0; 8]).is_err());
     assert!(block_on(backend.read(Queue::Compute, BufferId(9).at(0), 4)).is_err());
-    let logits = crate::ops::Tensor { buffer, dtype: Dtype::F32, width: 2 };
-    let too_many = Op::Mask(crate::ops::Mask { logits, masks: buffer, max_masks: u32::MAX });
+    let logits = Tensor { buffer, dtype: Dtype::F32, width: 2 };
+    let too_many = Op::Mask(Mask { logits, masks: buffer, max_masks: u32::MAX });
     let refused = backend.prepare(&[too_many]).unwrap_err();
     assert!(refused.0.contains("`mask`") && refused.0.contains("workgroups"), "{refused}");
     assert_eq!(block_on(backend.read(Queue::Compute, buffer.at(0), 8)).unwrap(), [7; 8]);
@@ -123,7 +125,6 @@ fn a_kernel_that_the_device_refuses_is_named_with_the_reason() {
 
 #[test]
 fn weights_stay_as_narrow_as_their_format() {
-    use crate::ops::WeightFormat::{Bf16, Fp8, Mxfp4};
     let Some(mut backend) = open_with(|request| request.profile.split_bytes = 700_000) else {
         return;
     };
@@ -132,5 +133,35 @@ fn weights_stay_as_narrow_as_their_format() {
         backend.create_matrix(shape).unwrap();
         assert!((shape.bytes()..shape.bytes() * 101 / 100).contains(&backend.allocated_bytes()));
         backend.clear().unwrap();
+    }
+}
+
+#[test]
+fn ranks_that_share_an_adapter_sum_their_live_rows() {
+    if open_with(|_| {}).is_none() {
+        return;
+    }
+    let reduce = |mut device: Device, own: f32| {
+        let [header, buffer] = [(); 2].map(|()| device.alloc(16).unwrap());
+        let batch = Batch {
+            buffer: header,
+            outputs_word: 4,
+            max_rows: 2,
+            max_outputs: 0,
+            context_tokens: 1,
+            max_sequence_rows: 1,
+        };
+        let x = Tensor { buffer, dtype: Dtype::F32, width: 2 };
+        let program = device.prepare(&[Op::AllReduce(AllReduce { batch, x })]).unwrap();
+        device.write(Queue::Compute, header.at(0), &1u32.to_le_bytes()).unwrap();
+        device.write(Queue::Compute, buffer.at(0), &x.dtype.encode(&[own, 1.0, 7.0, 7.0])).unwrap();
+        device.run(program).unwrap();
+        x.dtype.decode(&block_on(device.read(Queue::Compute, buffer.at(0), 16)).unwrap())
+    };
+    let devices = block_on(open(2, Options::default(), Adapters::Any)).unwrap();
+    let spawn = |(device, own)| std::thread::spawn(move || reduce(device, own));
+    let ranks: Vec<_> = devices.into_iter().zip([10.0, 20.0]).map(spawn).collect();
+    for rank in ranks {
+        assert_eq!(rank.join().unwrap(), [30.0, 2.0, 7.0, 7.0]);
     }
 }
