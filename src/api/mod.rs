@@ -1,1 +1,87 @@
-//! api
+//! The HTTP API: OpenAI Chat, Completions and Responses, Anthropic Messages, and SGLang's own routes,
+//! over anything that implements [`Generate`].
+//!
+//! A request passes the guards in `http` and is looked up in `routes`. Its dialect reads it, on a
+//! blocking thread, into a `job`: token-level requests and a writer. The job runs the requests,
+//! builds a `choice` from each one's tokens, and has the writer spell the reply or its events.
+
+mod active;
+mod anthropic;
+mod choice;
+mod conversation;
+mod error;
+mod field;
+mod http;
+mod job;
+mod openai;
+mod options;
+mod reply;
+mod responses;
+mod routes;
+mod sglang;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::{Map, Value};
+
+pub use self::{
+    conversation::Thinking,
+    http::{Guards, Key, Server},
+};
+use crate::{
+    request::Generate,
+    text::{ModelText, SamplingDefaults},
+};
+
+/// A model, ready to be served.
+pub struct Service {
+    generate: Arc<dyn Generate>,
+    text: ModelText,
+    settings: Settings,
+    active: Arc<active::Active>,
+    created: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub served_name: String,
+    /// For requests that leave them out.
+    pub sampling: SamplingDefaults,
+    pub thinking: Thinking,
+    pub template_variables: Map<String, Value>,
+    /// Shorten a prompt or an output budget that does not fit, instead of refusing it.
+    pub auto_truncate: bool,
+    /// `/generate` streams only what is new, instead of everything so far.
+    pub incremental_output: bool,
+    /// The longest silence in a stream.
+    pub keep_alive: Duration,
+    /// The effective flags by their snake_case names, without secrets, for `/server_info`.
+    pub flags: Map<String, Value>,
+}
+
+impl Settings {
+    pub fn new(served_name: impl Into<String>) -> Self {
+        Self {
+            served_name: served_name.into(),
+            sampling: SamplingDefaults::default(),
+            thinking: Thinking::default(),
+            template_variables: Map::new(),
+            auto_truncate: false,
+            incremental_output: false,
+            keep_alive: Duration::from_secs(10),
+            flags: Map::new(),
+        }
+    }
+}
+
+impl Service {
+    pub fn new(generate: Arc<dyn Generate>, text: ModelText, settings: Settings) -> Self {
+        Self { generate, text, settings, active: Arc::default(), created: reply::unix_time() }
+    }
+
+    fn context_tokens(&self) -> usize {
+        self.generate.status().context_tokens as usize
+    }
+}

@@ -1,8 +1,65 @@
 //! Flags and subcommands.
 
+mod bench;
+mod chat;
+mod device;
+mod logging;
 mod scheduling;
+mod serve;
+mod settings;
+mod sglang;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use self::settings::Settings;
+
+/// An inference server for DeepSeek-V4.
+#[derive(Parser)]
+#[command(name = "weir", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over HTTP, with SGLang's flags
+    #[command(after_help = serve::EXAMPLES)]
+    Serve(Box<serve::ServeFlags>),
+    /// Chat with a running server in the terminal
+    Chat(chat::ChatFlags),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(bench::Bench),
+}
 
 /// Runs the `weir` command line.
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::SUCCESS
+pub fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => match error.downcast::<clap::Error>() {
+            Ok(usage) => usage.exit(),
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                ExitCode::FAILURE
+            }
+        },
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    let command = Cli::command().mut_subcommand("serve", sglang::accept_flags);
+    let (matches, settings) = Settings::parse(command, std::env::args_os().collect())?;
+    let command = Cli::from_arg_matches(&matches)?.command;
+    match &command {
+        Command::Serve(flags) => flags.log.start(),
+        _ => logging::LogFlags::default().start(),
+    }
+    match command {
+        Command::Serve(flags) => serve::run(*flags, &settings),
+        Command::Chat(flags) => chat::run(&flags),
+        Command::Bench(bench) => bench.run(),
+    }
 }

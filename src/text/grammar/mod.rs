@@ -1,5 +1,10 @@
 //! Constrained decoding through llguidance. [`Grammars`] compiles a request's grammar, and the
 //! resulting [`Constraint`] says before each token which ones may come.
+//! [`Reply`] writes the grammar for a request's tools and response format.
+
+mod dsml;
+mod ebnf;
+mod reply;
 
 use std::sync::{Arc, OnceLock};
 
@@ -9,6 +14,7 @@ use llguidance::{
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
 
+pub use self::reply::{Fault, Format, Reply, Tool, ToolChoice};
 use super::tokenizer::Tokenizer;
 use crate::request::Grammar;
 

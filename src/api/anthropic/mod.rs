@@ -1,0 +1,165 @@
+//! Anthropic's Messages API, as Claude Code uses it. This file reads requests.
+
+mod reply;
+
+use serde_json::{Value, json};
+
+use self::reply::MessageWriter;
+use super::{
+    conversation::{
+        Conversation, append_block, arguments_text, content_text, read_format, result_text,
+        tool_definition, unsupported_part,
+    },
+    error::ApiError,
+    field::Field,
+    job::Job,
+    options::Options,
+    routes::{Action, Call},
+};
+use crate::text::{
+    chat::{self, Message, Turn},
+    grammar::ToolChoice,
+};
+
+/// Begins a system block whose nonce changes on every request. Left in, it would defeat the prefix
+/// cache from the first page on.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
+pub fn messages(call: &Call) -> Result<Action, ApiError> {
+    let body = &call.body;
+    body.refuse(&["mcp_servers", "container"])?;
+    body.get("n").integer(1..=1)?;
+    let conversation = read_conversation(call)?;
+    let mut options = Options::read(call, body)?;
+    options.request.id.insert_str(0, "msg_");
+    options.read_name(&body.get("rid"))?;
+    // Claude Code asks for a large budget on every turn, and compacts only when the prompt is too long.
+    options.fits_output = true;
+    let model = body.get("model").text()?.unwrap_or(&call.service.settings.served_name);
+    let writer = Box::new(MessageWriter::new(&options.request.id, model));
+    let stream = body.get("stream").is_set()?;
+    Ok(Action::Run(Job { tasks: conversation.tasks(options)?, writer, stream }))
+}
+
+pub fn count_tokens(call: &Call) -> Result<Action, ApiError> {
+    let (tokens, _) = read_conversation(call)?.encode()?;
+    Action::json(json!({"input_tokens": tokens.len()}))
+}
+
+fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> {
+    let body = &call.body;
+    let messages = body.get("messages").required()?;
+    let output = body.get("output_config");
+    output.object()?;
+    let mut conversation =
+        Conversation::new(call.service, body, messages.clone(), &output.get("effort"))?;
+    // Here an effort says how hard to think, but not whether.
+    if body.get("thinking").is_absent() && !output.get("effort").is_absent() {
+        conversation.chat.thinking = call.service.settings.thinking.enabled;
+    }
+    if messages.items()?.len() > 0 {
+        read_system(&body.get("system"), &mut conversation)?;
+    }
+    for message in messages.items()? {
+        let (role, content) = (message.get("role"), message.get("content"));
+        match role.required_text()? {
+            "system" => read_system(&content, &mut conversation)?,
+            "user" => read_user(&content, &mut conversation)?,
+            "assistant" => read_assistant(&content, conversation.turn())?,
+            _ => return Err(role.invalid("must be one of: user, assistant, system")),
+        }
+    }
+    conversation.chat.continue_last = matches!(
+        conversation.chat.messages.last(),
+        Some(Message::Assistant(turn)) if turn.calls.is_empty()
+    );
+    read_tools(body, &mut conversation)?;
+    let format = Some(output.get("format")).filter(|format| !format.is_absent());
+    conversation.set_format(read_format(&format.unwrap_or(body.get("output_format")), body)?);
+    Ok(conversation)
+}
+
+fn read_system(content: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
+    let mut system = String::new();
+    for block in content.one_or_many(usize::MAX)? {
+        let text = content_text(&block)?;
+        // A proxy may have joined the blocks, so only the header's own line goes.
+        let kept = match text.strip_prefix(BILLING_HEADER) {
+            Some(header) => header.split_once('\n').map_or("", |(_, rest)| rest.trim_start()),
+            None => &text,
+        };
+        append_block(&mut system, kept);
+    }
+    if !system.is_empty() {
+        conversation.push(Message::System(system));
+    }
+    Ok(())
+}
+
+fn read_user(content: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
+    let mut text: Option<String> = None;
+    for block in content.one_or_many(usize::MAX)? {
+        if block.value["type"] == "tool_result" {
+            conversation.chat.messages.extend(text.take().map(Message::User));
+            conversation.push(Message::ToolResult {
+                call_id: block.get("tool_use_id").text()?.unwrap_or_default().into(),
+                content: result_text(&block.get("content"))?,
+            });
+        } else {
+            append_block(text.get_or_insert_default(), &content_text(&block)?);
+        }
+    }
+    conversation.chat.messages.extend(text.map(Message::User));
+    Ok(())
+}
+
+fn read_assistant(content: &Field, turn: &mut Turn) -> Result<(), ApiError> {
+    for block in content.one_or_many(usize::MAX)? {
+        match block.value["type"].as_str() {
+            None | Some("text") => append_block(&mut turn.content, &content_text(&block)?),
+            Some("thinking") => {
+                append_block(&mut turn.reasoning, &content_text(&block.get("thinking"))?)
+            }
+            // Another provider's, and unreadable.
+            Some("redacted_thinking") => {}
+            Some("tool_use") => turn.calls.push(chat::Call {
+                id: block.get("id").text()?.unwrap_or_default().into(),
+                name: block.get("name").required_text()?.into(),
+                arguments: arguments_text(&block.get("input")),
+            }),
+            Some(_) => return Err(unsupported_part(&block)),
+        }
+    }
+    Ok(())
+}
+
+fn read_tools(body: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
+    for tool in body.get("tools").items()? {
+        let kind = tool.get("type");
+        if kind.text()?.is_some_and(|kind| kind != "custom") {
+            return Err(kind.invalid("is not supported: only tools with an `input_schema` are"));
+        }
+        let (name, description) =
+            (tool.get("name").required_text()?, tool.get("description").text()?);
+        let schema: &Value = tool.get("input_schema").value;
+        conversation.add_tool(&tool, tool_definition(name, description, schema))?;
+    }
+    let choice = body.get("tool_choice");
+    choice.object()?;
+    let kinds = [
+        ("auto", Some(&ToolChoice::Auto)),
+        ("none", Some(&ToolChoice::None)),
+        ("any", Some(&ToolChoice::Required)),
+        ("tool", None),
+    ];
+    conversation.choice = match choice.get("type").word(&kinds)? {
+        None => ToolChoice::Auto,
+        Some(Some(general)) => general.clone(),
+        Some(None) => ToolChoice::Among {
+            names: vec![choice.get("name").required_text()?.into()],
+            required: true,
+        },
+    };
+    conversation.parallel_calls = !choice.get("disable_parallel_tool_use").is_set()?;
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! Takes a request from the socket to its route: connections, guards, the body, and dispatch.
+
+mod accept;
+mod body;
+mod guards;
+
+use std::sync::{Arc, OnceLock};
+
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use tokio::sync::Semaphore;
+use warp::{
+    Buf, Filter,
+    http::{HeaderMap, HeaderValue, Method, header::ALLOW},
+    path::FullPath,
+    reply::Response,
+};
+
+use self::body::Body;
+pub use self::guards::{Guards, Key};
+use super::{
+    Service,
+    error::{ApiError, Kind, Shape},
+    field::Field,
+    routes::{self, Action, Call, Route},
+};
+
+/// Answers 503 until it is given a [`Service`], so it can listen while the model loads.
+pub struct Server {
+    guards: Guards,
+    service: OnceLock<Arc<Service>>,
+    /// One permit for each KiB of the request bodies that may be held at once.
+    body_budget: Arc<Semaphore>,
+}
+
+struct Head {
+    method: Method,
+    path: FullPath,
+    query: Vec<(String, String)>,
+    headers: HeaderMap,
+}
+
+impl Server {
+    pub fn new(guards: Guards) -> Arc<Self> {
+        let body_budget = Arc::new(body::budget(&guards));
+        Arc::new(Self { guards, service: OnceLock::new(), body_budget })
+    }
+
+    pub fn start_serving(&self, service: Service) {
+        assert!(self.service.set(Arc::new(service)).is_ok(), "a server has one service");
+    }
+
+    fn filter(
+        self: Arc<Self>,
+    ) -> impl Filter<Extract = (Response,), Error = warp::Rejection> + Clone + Send + 'static {
+        warp::method()
+            .and(warp::path::full())
+            .and(warp::query())
+            .and(warp::header::headers_cloned())
+            .map(|method, path, query, headers| Head { method, path, query, headers })
+            .and(warp::body::stream().map(into_body))
+            .then(move |head, body| self.clone().answer(head, body))
+    }
+
+    async fn answer(self: Arc<Self>, head: Head, mut body: Body) -> Response {
+        let route = routes::find(head.path.as_str());
+        let mut response = self.dispatch(route, &head, &mut body).await.unwrap_or_else(|error| {
+            body::discard(body);
+            let mut response = error.response(route.map_or(Shape::Chat, |route| route.shape));
+            if let Some(route) = route.filter(|_| error.kind == Kind::WrongMethod) {
+                let methods = HeaderValue::from_str(&route.methods.join(", "));
+                response.headers_mut().extend(methods.map(|methods| (ALLOW, methods)));
+            }
+            response
+        });
+        self.guards.add_cors_headers(&head.headers, response.headers_mut());
+        response
+    }
+
+    async fn dispatch(
+        &self,
+        route: Option<&'static Route>,
+        head: &Head,
+        body: &mut Body,
+    ) -> Result<Response, ApiError> {
+        let missing = "There is no such route. /openapi.json lists them all.";
+        let route = route.ok_or_else(|| ApiError::new(Kind::NotFound, missing))?;
+        self.guards.check_origin(route.access, &head.headers)?;
+        if head.method == Method::OPTIONS {
+            return Ok(Response::default());
+        }
+        let method = if head.method == Method::HEAD { &Method::GET } else { &head.method };
+        if !route.methods.contains(&method.as_str()) {
+            let message = format!("This route takes {}.", route.methods.join(" or "));
+            return Err(ApiError::new(Kind::WrongMethod, message));
+        }
+        self.guards.check_key(route.access, &head.headers)?;
+        let loading = || ApiError::new(Kind::Unavailable, "The model is still loading.");
+        let service = self.service.get().ok_or_else(loading)?;
+
+        let (query, client) = (head.query.clone(), guards::client(&head.headers));
+        let handle = move |service: &Service, bytes: &[u8]| {
+            let json = body::parse(bytes)?;
+            (route.handler)(&Call { service, body: Field::root(&json), query: &query, client })
+        };
+        let action = if method == Method::GET {
+            handle(service, &[])?
+        } else {
+            let held = body::read(body, &head.headers, &self.guards, &self.body_budget).await?;
+            let service = service.clone();
+            // Parsing and tokenising a long prompt takes a second, which no stream should wait for.
+            let handled = tokio::task::spawn_blocking(move || handle(&service, held.bytes())).await;
+            handled
+                .map_err(|_| ApiError::new(Kind::Internal, "The request could not be read."))??
+        };
+        match action {
+            Action::Reply(response) => Ok(response),
+            Action::Run(job) => job.run(service).await,
+            Action::Flush(flush) => Ok(flush.run(service).await),
+        }
+    }
+}
+
+fn into_body(chunks: impl Stream<Item = Result<impl Buf, warp::Error>> + Send + 'static) -> Body {
+    chunks.map_ok(|mut chunk| chunk.copy_to_bytes(chunk.remaining())).fuse().boxed()
+}

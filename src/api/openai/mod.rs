@@ -1,0 +1,151 @@
+//! OpenAI's Chat Completions, Completions and Models, with SGLang's extra fields.
+
+mod chat_reply;
+mod chat_request;
+mod completions;
+
+use serde_json::{Value, json};
+
+pub use self::{
+    chat_request::{chat, read_conversation, read_tool_choice},
+    completions::completions,
+};
+use super::{
+    Service,
+    choice::{Choice, Finish},
+    error::ApiError,
+    options::Options,
+    reply::{self, Events},
+    routes::{Action, Call},
+};
+use crate::{request::CachedTokens, text::tokenizer::Tokenizer};
+
+pub fn models(call: &Call) -> Result<Action, ApiError> {
+    Action::json(json!({"object": "list", "data": [describe_model(call.service)]}))
+}
+
+/// Every name means the one model, here as in requests.
+pub fn model(call: &Call) -> Result<Action, ApiError> {
+    Action::json(describe_model(call.service))
+}
+
+fn describe_model(service: &Service) -> Value {
+    json!({
+        "id": service.settings.served_name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "weir",
+        "root": service.settings.served_name,
+        "parent": null,
+        "max_model_len": service.context_tokens(),
+    })
+}
+
+/// What surrounds the choices in replies and chunks.
+struct Envelope {
+    id: String,
+    /// The `object` of a whole reply, and of a chunk.
+    objects: [&'static str; 2],
+    created: u64,
+    model: String,
+    choices_per_prompt: usize,
+    streams_usage: bool,
+    cache_details: bool,
+}
+
+impl Envelope {
+    /// Names the request too: `id_prefix` and a fresh id, unless the client chose a name.
+    fn read(
+        call: &Call,
+        options: &mut Options,
+        id_prefix: &str,
+        objects: [&'static str; 2],
+    ) -> Result<Self, ApiError> {
+        options.request.id.insert_str(0, id_prefix);
+        options.read_name(&call.body.get("rid"))?;
+        let stream_options = call.body.get("stream_options");
+        stream_options.object()?;
+        Ok(Self {
+            id: options.request.id.clone(),
+            objects,
+            created: reply::unix_time(),
+            model: call.service.settings.served_name.clone(),
+            choices_per_prompt: options.n,
+            streams_usage: stream_options.get("include_usage").is_set()?,
+            cache_details: call.body.get("return_cached_tokens_details").is_set()?,
+        })
+    }
+
+    fn wrap(&self, object: &str, spelled: Vec<Value>) -> Value {
+        let mut body =
+            json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
+        body["choices"] = spelled.into();
+        body
+    }
+
+    fn whole(&self, spelled: Vec<Value>, choices: &[Choice]) -> Value {
+        self.with_usage(self.wrap(self.objects[0], spelled), choices)
+    }
+
+    fn chunk(&self, spelled: Value, out: &mut Events) {
+        out.data(&self.wrap(self.objects[1], vec![spelled]));
+    }
+
+    fn end(&self, choices: &[Choice], out: &mut Events) {
+        if self.streams_usage || self.cache_details {
+            out.data(&self.with_usage(self.wrap(self.objects[1], Vec::new()), choices));
+        }
+        out.done();
+    }
+
+    /// A prompt counts once, however many choices it has.
+    fn with_usage(&self, mut body: Value, choices: &[Choice]) -> Value {
+        let prompts = || choices.iter().step_by(self.choices_per_prompt);
+        let prompt_tokens: usize = prompts().map(|choice| choice.prompt_tokens).sum();
+        let completion_tokens: usize = choices.iter().map(|choice| choice.tokens.len()).sum();
+        let reasoning_tokens: u32 = choices.iter().map(Choice::reasoning_tokens).sum();
+        body["usage"] = json!({
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": prompts().map(Choice::cached_tokens).sum::<usize>()},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "reasoning_tokens": reasoning_tokens,
+        });
+        if self.cache_details {
+            let tier = |of: fn(&CachedTokens) -> u32| prompts().map(|c| of(&c.cached)).sum();
+            let (device, host) = (tier(|cached| cached.device), tier(|cached| cached.host));
+            let details =
+                json!(CachedTokens { device, host, storage: tier(|cached| cached.storage) });
+            body["usage"]["prompt_tokens_details"]["cached_tokens_details"] = details.clone();
+            body["sglext"] = json!({"cached_tokens_details": details});
+        }
+        body
+    }
+}
+
+/// Ends a stream in the chat shape with an error.
+pub fn fail(error: &ApiError, out: &mut Events) {
+    out.data(&json!({"error": error.object()}));
+    out.done();
+}
+
+/// Adds `finish_reason`, and at the end SGLang's `matched_stop`, to a spelled choice.
+fn with_finish(mut spelled: Value, choice: &Choice) -> Value {
+    spelled["finish_reason"] = json!(choice.finish.as_ref().map(|finish| match finish {
+        Finish::StopToken | Finish::StopString(_) => "stop",
+        Finish::ToolCalls => "tool_calls",
+        Finish::Length => "length",
+        Finish::Aborted => "abort",
+    }));
+    if choice.finish.is_some() {
+        spelled["matched_stop"] = choice.matched_stop();
+    }
+    spelled
+}
+
+/// A token on its own. Bytes that are part of a character are spelled as OpenAI spells them.
+fn token_text(tokenizer: &Tokenizer, id: u32) -> String {
+    let bytes = tokenizer.bytes(id);
+    str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
+}

@@ -1,0 +1,258 @@
+//! The request fields that all dialects share: sampling, limits, stops and scheduling.
+//!
+//! Everything is range-checked here, so that no value can harm the requests beside it.
+
+use std::collections::BTreeMap;
+
+use super::{Service, error::ApiError, field::Field, job::Task, reply, routes::Call};
+use crate::{
+    request::{MAX_TOP_LOGPROBS, Penalties, Request, Sampling},
+    text::{
+        output::Reading,
+        tokenizer::{EncodeError, Source},
+    },
+};
+
+/// The most choices for one prompt.
+pub const MAX_N: usize = 128;
+/// The most choices in one request, over all its prompts.
+pub const MAX_CHOICES: usize = 1024;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 1024;
+const MAX_NAME_BYTES: usize = 256;
+
+/// Below this, dividing logits by the temperature only risks overflow.
+const GREEDY_BELOW: f32 = 1e-5;
+
+/// SGLang's fields that would change the result, and that Weir does not have.
+const UNSUPPORTED: &[&str] = &[
+    "lora_path",
+    "custom_logit_processor",
+    "custom_params",
+    "return_hidden_states",
+    "return_routed_experts",
+    "session_params",
+    "stop_regex",
+    "structural_tag",
+];
+
+pub struct Options {
+    /// Lacks the prompt and `max_new_tokens`.
+    pub request: Request,
+    pub reading: Reading,
+    pub n: usize,
+    pub max_tokens: Option<u32>,
+    /// The budget when the request names none. `None` is the rest of the context.
+    pub default_max_tokens: Option<u32>,
+    /// An output budget beyond the context is cut to fit, instead of being refused.
+    pub fits_output: bool,
+}
+
+impl Options {
+    /// `fields` is where the sampling fields are: the body itself, except in `/generate`.
+    pub fn read(call: &Call, fields: &Field) -> Result<Self, ApiError> {
+        let (service, body) = (call.service, &call.body);
+        body.refuse(UNSUPPORTED)?;
+        fields.refuse(UNSUPPORTED)?;
+        let max = fields.first_of(&[
+            "max_completion_tokens",
+            "max_tokens",
+            "max_output_tokens",
+            "max_new_tokens",
+        ]);
+        let max_tokens = max.integer(0..=u32::MAX)?;
+        let min = fields.first_of(&["min_tokens", "min_new_tokens"]);
+        let priority = body.get("priority").integer(i32::MIN..=i32::MAX)?;
+        let request = Request {
+            id: reply::new_id(),
+            sampling: sampling(service, fields)?,
+            penalties: penalties(service, fields)?,
+            min_new_tokens: min.integer(0..=max_tokens.unwrap_or(u32::MAX))?.unwrap_or(0),
+            stop_tokens: stop_tokens(service, fields)?,
+            cache_salt: body.first_of(&["cache_salt", "extra_key"]).text()?.unwrap_or("").into(),
+            priority: priority.unwrap_or(0),
+            client: call.client,
+            ..Request::default()
+        };
+        let reading = Reading {
+            stops: stop_strings(fields)?.into(),
+            keeps_stop: fields.get("no_stop_trim").is_set()?,
+            keeps_special: fields.get("skip_special_tokens").flag()? == Some(false),
+            ..Reading::default()
+        };
+        Ok(Self {
+            request,
+            reading,
+            n: fields.get("n").integer(1..=MAX_N)?.unwrap_or(1),
+            max_tokens,
+            default_max_tokens: None,
+            fits_output: service.settings.auto_truncate,
+        })
+    }
+
+    /// Takes the name that the client gave the request, if any. Names reach the log.
+    pub fn read_name(&mut self, rid: &Field) -> Result<(), ApiError> {
+        if let Some(name) = rid.text()?.filter(|name| !name.is_empty()) {
+            if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+                return Err(
+                    rid.invalid(format!("must be one line of {MAX_NAME_BYTES} bytes at most"))
+                );
+            }
+            self.request.id = name.into();
+        }
+        Ok(())
+    }
+
+    /// Takes the number of alternatives to report beside each token.
+    pub fn read_top_logprobs(&mut self, field: &Field) -> Result<(), ApiError> {
+        self.request.sampling.top_logprobs = field.integer(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+        Ok(())
+    }
+
+    /// Cuts `prompt`, which came from `field`, to fit if that is allowed, and adds `n` tasks for it.
+    pub fn add_tasks(
+        &self,
+        service: &Service,
+        field: &Field,
+        prompt: &mut Vec<u32>,
+        tasks: &mut Vec<Task>,
+    ) -> Result<(), ApiError> {
+        if tasks.len() + self.n > MAX_CHOICES {
+            return Err(ApiError::invalid("n", format!("times the prompts exceeds {MAX_CHOICES}")));
+        }
+        let max_new_tokens = self.fit(service, field, prompt)?;
+        for index in 0..self.n {
+            let mut request =
+                Request { prompt: prompt.clone(), max_new_tokens, ..self.request.clone() };
+            request.min_new_tokens = request.min_new_tokens.min(max_new_tokens);
+            request.sampling.seed = request.sampling.seed.wrapping_add(index as u64);
+            if self.n > 1 {
+                request.id = format!("{}_{index}", request.id);
+            }
+            tasks.push(Task { request, reading: self.reading.clone() });
+        }
+        Ok(())
+    }
+
+    /// Returns the output budget.
+    fn fit(
+        &self,
+        service: &Service,
+        field: &Field,
+        prompt: &mut Vec<u32>,
+    ) -> Result<u32, ApiError> {
+        let limit = service.context_tokens();
+        let needed = match self.max_tokens {
+            Some(asked) if !self.fits_output => asked as usize,
+            asked => asked.unwrap_or(1).min(1) as usize,
+        };
+        if service.settings.auto_truncate {
+            prompt.truncate(limit.saturating_sub(needed));
+        }
+        if prompt.is_empty() {
+            return Err(field.invalid("must not be empty"));
+        }
+        if prompt.len() + needed > limit {
+            return Err(ApiError::overflow(&field.path, prompt.len(), needed, limit));
+        }
+        let room = (limit - prompt.len()) as u32;
+        Ok(self.max_tokens.or(self.default_max_tokens).map_or(room, |budget| budget.min(room)))
+    }
+}
+
+/// Tokenises `text`, which came from `field`. Far past the context's length it gives up.
+pub fn encode(
+    service: &Service,
+    field: &Field,
+    text: &str,
+    source: Source,
+) -> Result<Vec<u32>, ApiError> {
+    let context = service.context_tokens();
+    let limit =
+        if service.settings.auto_truncate { usize::MAX } else { (2 * context).max(1 << 20) };
+    service.text.tokenizer.encode(text, source, limit).map_err(|error| match error {
+        EncodeError::TooLong(tokens) => ApiError::overflow(&field.path, tokens, 0, context),
+        EncodeError::Failed(_) => field.invalid(format!("is not valid: {error}")),
+    })
+}
+
+/// The prompts in a field that holds a text, a list of token ids, or a list of either.
+pub fn prompts<'a>(field: &Field<'a>) -> Result<Vec<Field<'a>>, ApiError> {
+    let is_one = field.value[0].is_number() || field.value.as_array().is_some_and(Vec::is_empty);
+    if is_one {
+        Ok(vec![field.clone()])
+    } else {
+        field.clone().required()?.one_or_many(MAX_CHOICES)
+    }
+}
+
+/// The tokens of one of the [`prompts`].
+pub fn prompt_tokens(service: &Service, prompt: &Field) -> Result<Vec<u32>, ApiError> {
+    match prompt.value.as_str() {
+        Some(text) => encode(service, prompt, text, Source::Framed),
+        None => prompt.token_ids(service.text.vocab),
+    }
+}
+
+fn sampling(service: &Service, fields: &Field) -> Result<Sampling, ApiError> {
+    let defaults = &service.settings.sampling;
+    let temperature = fields.get("temperature").number(0.0..=100.0)?.or(defaults.temperature);
+    let temperature = temperature.unwrap_or(1.0);
+    let top_p = fields.get("top_p").number(0.0..=1.0)?.or(defaults.top_p).unwrap_or(1.0);
+    let top_k = fields.get("top_k").integer(-1..=i64::MAX)?.or(defaults.top_k).unwrap_or(0);
+    let seed = fields.first_of(&["seed", "sampling_seed"]);
+    let seed = seed.integer(i128::from(i64::MIN)..=i128::from(u64::MAX))?;
+    let greedy = temperature < GREEDY_BELOW || top_p == 0.0;
+    Ok(Sampling {
+        temperature: if greedy { 0.0 } else { temperature },
+        top_k: u32::try_from(top_k).ok().filter(|&k| k < service.text.vocab).unwrap_or(0),
+        top_p: if greedy { 1.0 } else { top_p },
+        min_p: fields.get("min_p").number(0.0..=1.0)?.or(defaults.min_p).unwrap_or(0.0),
+        seed: seed.map_or_else(reply::random, |seed| seed as u64),
+        top_logprobs: 0,
+    })
+}
+
+fn penalties(service: &Service, fields: &Field) -> Result<Penalties, ApiError> {
+    let vocab = service.text.vocab;
+    let biases = fields.get("logit_bias");
+    let mut logit_bias = BTreeMap::new();
+    for key in biases.object()?.into_iter().flat_map(|biases| biases.keys()) {
+        let id = key.parse::<u32>().ok().filter(|&id| id < vocab);
+        let id =
+            id.ok_or_else(|| biases.invalid(format!("must have token ids below {vocab} as keys")))?;
+        logit_bias.insert(id, biases.get(key).number(-100.0..=100.0)?.unwrap_or(0.0));
+    }
+    let repetition = fields.get("repetition_penalty").number(0.01..=2.0)?;
+    Ok(Penalties {
+        frequency: fields.get("frequency_penalty").number(-2.0..=2.0)?.unwrap_or(0.0),
+        presence: fields.get("presence_penalty").number(-2.0..=2.0)?.unwrap_or(0.0),
+        repetition: repetition.or(service.settings.sampling.repetition_penalty).unwrap_or(1.0),
+        logit_bias: logit_bias.into_iter().collect(),
+    })
+}
+
+fn stop_tokens(service: &Service, fields: &Field) -> Result<Vec<u32>, ApiError> {
+    let field = fields.get("stop_token_ids");
+    let mut tokens = field.token_ids(service.text.vocab)?;
+    if tokens.len() > MAX_STOP_TOKENS {
+        return Err(field.invalid(format!("may have at most {MAX_STOP_TOKENS} items")));
+    }
+    if !fields.get("ignore_eos").is_set()? {
+        tokens.extend(&service.text.end_tokens);
+    }
+    Ok(tokens)
+}
+
+fn stop_strings(fields: &Field) -> Result<Vec<String>, ApiError> {
+    let mut stops = Vec::new();
+    for field in fields.first_of(&["stop", "stop_sequences"]).one_or_many(MAX_STOPS)? {
+        match field.required_text()? {
+            "" => {}
+            stop if stop.len() <= MAX_STOP_BYTES => stops.push(stop.into()),
+            _ => return Err(field.invalid(format!("may have at most {MAX_STOP_BYTES} bytes"))),
+        }
+    }
+    Ok(stops)
+}

@@ -1,0 +1,275 @@
+//! Spells a Responses reply. Each part of the output is one item.
+
+use serde_json::{Value, json};
+
+use super::tools::{Tools, custom_input};
+use crate::{
+    api::{
+        choice::{Choice, Finish, News},
+        error::ApiError,
+        job::Writer,
+        reply::{Events, unix_time},
+        routes::Call,
+    },
+    text::output::{Delta, PartKind},
+};
+
+/// Begins `encrypted_content`, which holds the reasoning as plain text for clients that send back
+/// nothing else.
+pub const REASONING_PREFIX: &str = "weir-1:";
+
+pub struct ResponseWriter {
+    /// The fields of the response object that never change.
+    base: Value,
+    tools: Tools,
+    includes_reasoning: bool,
+    next_event: u64,
+}
+
+/// The kinds of item, which differ mostly in the names of their events.
+#[derive(Clone, Copy, PartialEq)]
+enum Item {
+    Reasoning,
+    Message,
+    Function,
+    Custom,
+}
+
+impl Item {
+    /// The prefix of its id, the stem of its events' names, and the field for its whole text.
+    fn names(self) -> (&'static str, &'static str, &'static str) {
+        match self {
+            Self::Reasoning => ("rs", "reasoning_text", "text"),
+            Self::Message => ("msg", "output_text", "text"),
+            Self::Function => ("fc", "function_call_arguments", "arguments"),
+            Self::Custom => ("ctc", "custom_tool_call_input", "input"),
+        }
+    }
+
+    /// The one content part of an item that has any.
+    fn content(self, text: &str) -> Option<Value> {
+        match self {
+            Self::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
+            Self::Message => Some(json!({"type": "output_text", "text": text, "annotations": []})),
+            Self::Function | Self::Custom => None,
+        }
+    }
+}
+
+impl Writer for ResponseWriter {
+    fn whole(&mut self, choices: &[Choice]) -> Result<Value, ApiError> {
+        choices[0].abort_error().map_or_else(|| Ok(self.finished(&choices[0])), Err)
+    }
+
+    fn begin(&mut self, _: &[Choice], out: &mut Events) {
+        for kind in ["created", "in_progress"] {
+            self.emit(kind, json!({"response": self.base}), out);
+        }
+    }
+
+    fn advance(&mut self, _: usize, choice: &Choice, news: News, out: &mut Events) {
+        for delta in &news.deltas {
+            if delta.opens {
+                if let Some(previous) = delta.part.checked_sub(1) {
+                    self.close_item(choice, previous, out);
+                }
+                self.open_item(choice, delta.part, out);
+            }
+            self.extend_item(choice, delta, out);
+        }
+    }
+
+    /// Codex times the events that it parses, so a comment would not do.
+    fn keep_alive(&mut self, out: &mut Events) {
+        out.typed(&json!({"type": "ping"}));
+    }
+
+    fn end(&mut self, choices: &[Choice], out: &mut Events) {
+        let choice = &choices[0];
+        if let Some(error) = choice.abort_error() {
+            return self.fail(&error, out);
+        }
+        if let Some(last) = choice.parts().len().checked_sub(1) {
+            self.close_item(choice, last, out);
+        }
+        self.emit(status(choice), json!({"response": self.finished(choice)}), out);
+    }
+
+    fn fail(&mut self, error: &ApiError, out: &mut Events) {
+        let mut response = self.base.clone();
+        response["status"] = "failed".into();
+        response["error"] = error.object();
+        self.emit("failed", json!({"response": response}), out);
+    }
+}
+
+impl ResponseWriter {
+    pub fn new(call: &Call, id: &str, tools: Tools) -> Result<Self, ApiError> {
+        let mut base = json!({
+            "id": id,
+            "object": "response",
+            "created_at": unix_time(),
+            "model": call.service.settings.served_name,
+            "status": "in_progress",
+            "error": null,
+            "incomplete_details": null,
+            "output": [],
+            "usage": null,
+            "store": false,
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": true,
+        });
+        let echoed = ["tools", "tool_choice", "parallel_tool_calls", "instructions", "metadata"];
+        let sampling = ["temperature", "top_p", "max_output_tokens", "reasoning", "text"];
+        for name in echoed.into_iter().chain(sampling) {
+            if !call.body.value[name].is_null() {
+                base[name] = call.body.value[name].clone();
+            }
+        }
+        let includes_reasoning = call
+            .body
+            .get("include")
+            .items()?
+            .any(|what| what.value == "reasoning.encrypted_content");
+        Ok(Self { base, tools, includes_reasoning, next_event: 0 })
+    }
+
+    fn finished(&self, choice: &Choice) -> Value {
+        let mut response = self.base.clone();
+        response["status"] = status(choice).into();
+        if choice.finish == Some(Finish::Length) {
+            response["incomplete_details"] = json!({"reason": "max_output_tokens"});
+        }
+        response["output"] =
+            (0..choice.parts().len()).map(|part| self.item(choice, part, true)).collect();
+        response["usage"] = json!({
+            "input_tokens": choice.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": choice.cached_tokens()},
+            "output_tokens": choice.tokens.len(),
+            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens()},
+            "total_tokens": choice.prompt_tokens + choice.tokens.len(),
+        });
+        response
+    }
+
+    fn kind(&self, choice: &Choice, part: usize) -> Item {
+        match &choice.parts()[part].kind {
+            PartKind::Reasoning => Item::Reasoning,
+            PartKind::Text => Item::Message,
+            PartKind::Call { name, .. } if self.tools.get(name).is_some_and(|t| t.custom) => {
+                Item::Custom
+            }
+            PartKind::Call { .. } => Item::Function,
+        }
+    }
+
+    fn text(&self, choice: &Choice, part: usize) -> String {
+        let text = &choice.parts()[part].text;
+        if self.kind(choice, part) == Item::Custom { custom_input(text, 0) } else { text.clone() }
+    }
+
+    /// An item when it is `done`, or else as it begins.
+    fn item(&self, choice: &Choice, part: usize, done: bool) -> Value {
+        let kind = self.kind(choice, part);
+        let (prefix, _, field) = kind.names();
+        let text = if done { self.text(choice, part) } else { String::new() };
+        let content: Vec<_> = kind.content(&text).into_iter().filter(|_| done).collect();
+        let mut item = match &choice.parts()[part].kind {
+            PartKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
+            PartKind::Text => json!({"type": "message", "role": "assistant", "content": content}),
+            PartKind::Call { name, .. } => {
+                let tool = self.tools.get(name);
+                let mut call = json!({
+                    "type": if kind == Item::Custom { "custom_tool_call" } else { "function_call" },
+                    "call_id": choice.part_id("call", part),
+                    "name": tool.map_or(name, |tool| &tool.name),
+                    field: text,
+                });
+                if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_deref()) {
+                    call["namespace"] = namespace.into();
+                }
+                call
+            }
+        };
+        if kind == Item::Reasoning && done && self.includes_reasoning {
+            item["encrypted_content"] = format!("{REASONING_PREFIX}{text}").into();
+        }
+        item["id"] = choice.part_id(prefix, part).into();
+        item["status"] = if done { item_status(choice, part) } else { "in_progress" }.into();
+        item
+    }
+
+    fn open_item(&mut self, choice: &Choice, part: usize, out: &mut Events) {
+        let item = self.item(choice, part, false);
+        self.emit("output_item.added", json!({"output_index": part, "item": item}), out);
+        if let Some(content) = self.kind(choice, part).content("") {
+            self.emit("content_part.added", self.about(choice, part, "part", content), out);
+        }
+    }
+
+    fn extend_item(&mut self, choice: &Choice, delta: &Delta, out: &mut Events) {
+        let kind = self.kind(choice, delta.part);
+        let text = match kind {
+            Item::Custom => custom_input(&choice.parts()[delta.part].text, delta.bytes.start),
+            _ => choice.added(delta).into(),
+        };
+        if !text.is_empty() {
+            let event = self.about(choice, delta.part, "delta", text.into());
+            self.emit(&format!("{}.delta", kind.names().1), event, out);
+        }
+    }
+
+    fn close_item(&mut self, choice: &Choice, part: usize, out: &mut Events) {
+        // Codex runs every call that is reported done, so one that was cut off never is.
+        if matches!(choice.parts()[part].kind, PartKind::Call { complete: false, .. }) {
+            return;
+        }
+        let (kind, text) = (self.kind(choice, part), self.text(choice, part));
+        let (_, stem, field) = kind.names();
+        self.emit(
+            &format!("{stem}.done"),
+            self.about(choice, part, field, text.as_str().into()),
+            out,
+        );
+        if let Some(content) = kind.content(&text) {
+            self.emit("content_part.done", self.about(choice, part, "part", content), out);
+        }
+        let item = self.item(choice, part, true);
+        self.emit("output_item.done", json!({"output_index": part, "item": item}), out);
+    }
+
+    /// An event about the inside of an item.
+    fn about(&self, choice: &Choice, part: usize, field: &str, value: Value) -> Value {
+        let kind = self.kind(choice, part);
+        let mut event =
+            json!({"item_id": choice.part_id(kind.names().0, part), "output_index": part});
+        event[field] = value;
+        if matches!(kind, Item::Reasoning | Item::Message) {
+            event["content_index"] = 0.into();
+        }
+        if kind == Item::Message && field != "part" {
+            event["logprobs"] = json!([]);
+        }
+        event
+    }
+
+    fn emit(&mut self, kind: &str, mut event: Value, out: &mut Events) {
+        event["type"] = format!("response.{kind}").into();
+        event["sequence_number"] = self.next_event.into();
+        self.next_event += 1;
+        out.typed(&event);
+    }
+}
+
+fn status(choice: &Choice) -> &'static str {
+    if choice.finish == Some(Finish::Length) { "incomplete" } else { "completed" }
+}
+
+fn item_status(choice: &Choice, part: usize) -> &'static str {
+    match choice.parts()[part].kind {
+        PartKind::Call { complete: false, .. } => "incomplete",
+        PartKind::Text | PartKind::Reasoning if part + 1 == choice.parts().len() => status(choice),
+        _ => "completed",
+    }
+}

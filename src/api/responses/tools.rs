@@ -1,0 +1,109 @@
+//! Shows the Responses API's kinds of tool to the model as plain functions, and maps calls back.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use crate::{
+    api::{
+        conversation::{Conversation, arguments_text, tool_definition},
+        error::ApiError,
+        field::Field,
+    },
+    text::chat::Call,
+};
+
+/// How the arguments of a call to a custom tool begin. Its free text is the one parameter.
+const INPUT_START: &str = "{\"input\": \"";
+
+/// The tools as the client knows them, by the names that the model uses.
+pub type Tools = HashMap<String, ClientTool>;
+
+pub struct ClientTool {
+    pub name: String,
+    pub namespace: Option<String>,
+    /// It takes free text instead of JSON.
+    pub custom: bool,
+}
+
+pub fn read(list: &Field, conversation: &mut Conversation) -> Result<Tools, ApiError> {
+    let mut tools = Tools::new();
+    for tool in list.items()? {
+        if tool.value["type"] == "namespace" {
+            let namespace = tool.get("name").required_text()?;
+            for member in tool.get("tools").items()? {
+                tools.extend(read_tool(&member, Some(namespace), conversation)?);
+            }
+        } else {
+            tools.extend(read_tool(&tool, None, conversation)?);
+        }
+    }
+    Ok(tools)
+}
+
+fn read_tool(
+    tool: &Field,
+    namespace: Option<&str>,
+    conversation: &mut Conversation,
+) -> Result<Option<(String, ClientTool)>, ApiError> {
+    let custom = match tool.get("type").required_text()? {
+        "function" => false,
+        "custom" => true,
+        // Codex offers hosted tools such as web search to every provider.
+        _ => return Ok(None),
+    };
+    let (name, description) = (tool.get("name").required_text()?, tool.get("description").text()?);
+    let flat_name = flat_name(namespace, name);
+    let parameters = if custom { &custom_parameters(tool) } else { tool.get("parameters").value };
+    conversation.add_tool(tool, tool_definition(&flat_name, description, parameters))?;
+    Ok(Some((
+        flat_name,
+        ClientTool { name: name.into(), namespace: namespace.map(Into::into), custom },
+    )))
+}
+
+fn custom_parameters(tool: &Field) -> Value {
+    let format = &tool.value["format"];
+    let description = match (format["syntax"].as_str(), format["definition"].as_str()) {
+        (Some(syntax), Some(grammar)) => {
+            format!("Text that follows this {syntax} grammar:\n{grammar}")
+        }
+        _ => "The tool's input, as free text.".into(),
+    };
+    let input = json!({"type": "string", "description": description});
+    json!({"type": "object", "properties": {"input": input}, "required": ["input"]})
+}
+
+fn flat_name(namespace: Option<&str>, name: &str) -> String {
+    match namespace {
+        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
+        None => name.into(),
+    }
+}
+
+/// Reads a past call of either kind.
+pub fn read_call(item: &Field) -> Result<Call, ApiError> {
+    Ok(Call {
+        id: item.first_of(&["call_id", "id"]).text()?.unwrap_or_default().into(),
+        name: flat_name(item.get("namespace").text()?, item.get("name").required_text()?),
+        arguments: match item.get("input").text()? {
+            Some(input) => json!({"input": input}).to_string(),
+            None => arguments_text(&item.get("arguments")),
+        },
+    })
+}
+
+/// The part of a custom tool's input that `arguments[from..]` adds. The parser never splits an
+/// escape, so any addition is the inside of a JSON string, up to a quote that ends the input.
+pub fn custom_input(arguments: &str, from: usize) -> String {
+    let added = arguments.get(from.max(INPUT_START.len())..).unwrap_or_default();
+    let before = arguments[..from].strip_suffix('"').filter(|_| from > INPUT_START.len());
+    let is_escape =
+        |text: &str| text.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1;
+    if before.is_some_and(|before| !is_escape(before)) {
+        return String::new();
+    }
+    let quoted = format!("\"{added}\"");
+    let first = serde_json::Deserializer::from_str(&quoted).into_iter().next();
+    first.and_then(Result::ok).unwrap_or_default()
+}

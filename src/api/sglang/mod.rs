@@ -1,0 +1,102 @@
+//! SGLang's native routes. This file has those that act: tokenising, aborting and flushing.
+
+mod generate;
+mod info;
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+use warp::{Reply, http::StatusCode, reply::Response};
+
+pub use self::{
+    generate::generate,
+    info::{health, legacy_load, loads, model_info, server_info},
+};
+use super::{
+    Service,
+    error::{ApiError, Kind},
+    field::Field,
+    openai,
+    options::{self, MAX_CHOICES},
+    routes::{Action, Call},
+};
+use crate::text::tokenizer::Source;
+
+pub fn tokenize(call: &Call) -> Result<Action, ApiError> {
+    let (service, body) = (call.service, &call.body);
+    let prompt = body.get("prompt");
+    if prompt.is_absent() == body.get("messages").is_absent() {
+        return Err(ApiError::new(Kind::Invalid, "Send exactly one of `prompt` and `messages`."));
+    }
+    let framed = body.get("add_special_tokens").flag()?.unwrap_or(true);
+    let source = if framed { Source::Framed } else { Source::Bare };
+    let encode = |text: &Field| options::encode(service, text, text.required_text()?, source);
+    let lists = if prompt.is_absent() {
+        vec![openai::read_conversation(call)?.encode()?.0]
+    } else {
+        prompt.one_or_many(MAX_CHOICES)?.iter().map(encode).collect::<Result<_, _>>()?
+    };
+    let is_batch = prompt.value.is_array();
+    Action::json(json!({
+        "tokens": batch_or_one(is_batch, lists.iter().map(|tokens| json!(tokens))),
+        "count": batch_or_one(is_batch, lists.iter().map(|tokens| tokens.len().into())),
+        "max_model_len": service.context_tokens(),
+    }))
+}
+
+pub fn detokenize(call: &Call) -> Result<Action, ApiError> {
+    let (text, tokens) = (&call.service.text, call.body.get("tokens"));
+    let skip_special = call.body.get("skip_special_tokens").flag()?.unwrap_or(true);
+    let decode =
+        |list: &Field| Ok(text.tokenizer.decode(&list.token_ids(text.vocab)?, skip_special));
+    let texts: Vec<_> =
+        options::prompts(&tokens)?.iter().map(decode).collect::<Result<_, ApiError>>()?;
+    let is_batch = tokens.value[0].is_array();
+    Action::json(json!({"text": batch_or_one(is_batch, texts.into_iter().map(Value::from))}))
+}
+
+fn batch_or_one(is_batch: bool, mut values: impl Iterator<Item = Value>) -> Value {
+    if is_batch { values.collect() } else { values.next().unwrap_or_default() }
+}
+
+/// Succeeds whether or not the request exists. A name also covers its choices, `name_0` and so on.
+pub fn abort(call: &Call) -> Result<Action, ApiError> {
+    let all = call.body.get("abort_all").is_set()?;
+    let rid = call.body.get("rid");
+    let rid = if all { rid.text()?.unwrap_or_default() } else { rid.required_text()? };
+    call.service.active.abort(|name| {
+        let is_choice = |(base, index): (&str, &str)| base == rid && index.parse::<usize>().is_ok();
+        all || name == rid || name.rsplit_once('_').is_some_and(is_choice)
+    });
+    Ok(Action::Reply(Response::default()))
+}
+
+/// Empties the prefix cache, waiting up to `patience` for running requests to end.
+pub struct Flush {
+    patience: Duration,
+}
+
+pub fn flush_cache(call: &Call) -> Result<Action, ApiError> {
+    let seconds = call.query("timeout").map_or(Some(0.0), |seconds| seconds.parse().ok());
+    let seconds = seconds.filter(|seconds| (0.0..=3600.0).contains(seconds));
+    let seconds =
+        seconds.ok_or_else(|| ApiError::invalid("timeout", "must be 0 to 3600 seconds"))?;
+    Ok(Action::Flush(Flush { patience: Duration::from_secs_f64(seconds) }))
+}
+
+impl Flush {
+    pub async fn run(self, service: &Service) -> Response {
+        let deadline = Instant::now() + self.patience;
+        loop {
+            match service.generate.flush_cache().await {
+                Ok(()) => return "Cache flushed.\n".into_response(),
+                Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(50)).await,
+                Err(reason) => {
+                    let text = format!("Cache not flushed: {reason}\n");
+                    return warp::reply::with_status(text, StatusCode::BAD_REQUEST).into_response();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! A conversation, as every API dialect describes it, and its rendering as a prompt.
+
+mod jinja;
+#[cfg(test)]
+mod tests;
+mod v4;
+
+use serde_json::{Map, Value};
+
+pub use self::{
+    jinja::Jinja,
+    v4::{Release, V4},
+};
+use super::{
+    Markup,
+    grammar::{Format, Tool},
+    tokenizer::Tokenizer,
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    pub format: Option<Format>,
+    /// The model reasons before it answers.
+    pub thinking: bool,
+    pub effort: Effort,
+    /// The last message is the assistant's, and the model goes on with it.
+    pub continue_last: bool,
+    /// Further variables for a Jinja template. V4 reads `drop_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    System(String),
+    User(String),
+    /// V4's role for facts of the moment, such as the date.
+    Reminder(String),
+    Assistant(Turn),
+    ToolResult {
+        call_id: String,
+        content: String,
+    },
+}
+
+/// What the assistant said.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Turn {
+    pub reasoning: String,
+    pub content: String,
+    pub calls: Vec<Call>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    /// Meant to be a JSON object, but kept as the client sent it.
+    pub arguments: String,
+}
+
+/// How hard a thinking model is told to think.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Effort {
+    #[default]
+    Low,
+    High,
+    Max,
+}
+
+pub enum ChatFormat {
+    V4(V4),
+    Jinja(Box<Jinja>),
+}
+
+pub struct Prompt {
+    /// To be encoded as a [`Source::Template`](super::tokenizer::Source::Template).
+    pub text: String,
+    /// The output begins inside the model's reasoning.
+    pub in_reasoning: bool,
+}
+
+impl ChatFormat {
+    /// Fails, with its reason, if a template rejects the conversation.
+    pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt, String> {
+        match self {
+            Self::V4(format) => Ok(format.render(chat, tokenizer)),
+            Self::Jinja(format) => {
+                Ok(Prompt { text: format.render(chat, tokenizer)?, in_reasoning: false })
+            }
+        }
+    }
+
+    /// Present if replies can hold reasoning and tool calls.
+    pub fn markup(&self) -> Option<Markup> {
+        match self {
+            Self::V4(format) => Some(format.markup),
+            Self::Jinja(_) => None,
+        }
+    }
+}
+
+impl Chat {
+    /// The turn that the model is to go on with.
+    fn open_turn(&self) -> Option<&Turn> {
+        match self.messages.last() {
+            Some(Message::Assistant(turn)) if self.continue_last => Some(turn),
+            _ => None,
+        }
+    }
+}

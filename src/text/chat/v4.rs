@@ -1,0 +1,242 @@
+//! DeepSeek-V4's chat format, which has no template:
+//!
+//! ```text
+//! BOS effort system tools USER question ASSISTANT <think> reasoning </think> answer calls EOS USER …
+//! ```
+//!
+//! It follows the encoder that ships with the weights, except that leading system messages are
+//! joined by a blank line and a later one joins the user's turn where it stands. Moving that one to
+//! the front, as DeepSeek's crates do, would change the prefix of every turn before it.
+
+use anyhow::Context;
+use deepseek_recipe_core::{
+    conversation::{Conversation, ReasoningEffort, ResponseFormat},
+    json::stringify_python_style,
+    tools::ToolDefinition,
+};
+use deepseek_recipe_encoding::{PromptEncoding, dsv4::DeepseekV4Encoding};
+use serde_json::{Map, Value};
+
+use super::{Call, Chat, Effort, Message, Prompt, Turn};
+use crate::text::{DSML, END_THINK, Markup, grammar::Format, tokenizer::Tokenizer};
+
+const BOS: &str = "<｜begin▁of▁sentence｜>";
+const EOS: &str = "<｜end▁of▁sentence｜>";
+const USER: &str = "<｜User｜>";
+const ASSISTANT: &str = "<｜Assistant｜>";
+const REMINDER: &str = "<｜latest_reminder｜>";
+const THINK: &str = "<think>";
+
+/// The releases differ in what each effort is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    Original,
+    /// DeepSeek-V4-Flash-0731.
+    July,
+}
+
+pub struct V4 {
+    pub(super) markup: Markup,
+    release: Release,
+    texts: FixedTexts,
+}
+
+/// The instructions that the model was trained with.
+struct FixedTexts {
+    effort: String,
+    more_effort: String,
+    before_tools: String,
+    after_tools: String,
+    before_schema: String,
+    json_object: String,
+}
+
+impl FixedTexts {
+    /// DeepSeek's crate keeps the texts private, so they are cut out of prompts that it renders.
+    fn extract() -> Option<Self> {
+        let preamble = |edit: &dyn Fn(&mut Conversation)| {
+            let mut chat =
+                Conversation { reasoning_effort: Some(ReasoningEffort::Low), ..Default::default() };
+            edit(&mut chat);
+            let prompt = DeepseekV4Encoding::new().render_conversation(&chat).prompt;
+            Some(prompt.strip_prefix(BOS)?.rsplit_once(ASSISTANT)?.0.to_owned())
+        };
+        let tool = ToolDefinition {
+            name: String::new(),
+            description: None,
+            parameters: Value::Null,
+            strict: None,
+            defer_loading: false,
+        };
+        let tools = preamble(&|chat| chat.tools = vec![tool.clone()])?;
+        let schema = preamble(&|chat| chat.response_format = ResponseFormat::JsonSchema(0.into()))?;
+        Some(Self {
+            effort: preamble(&|chat| chat.reasoning_effort = Some(ReasoningEffort::High))?,
+            more_effort: preamble(&|chat| chat.reasoning_effort = Some(ReasoningEffort::Max))?,
+            before_tools: tools.split_once('{')?.0.to_owned(),
+            after_tools: tools.rsplit_once('}')?.1.to_owned(),
+            before_schema: schema.strip_suffix('0')?.to_owned(),
+            json_object: preamble(&|chat| chat.response_format = ResponseFormat::JsonObject)?,
+        })
+    }
+}
+
+impl V4 {
+    pub fn new(tokenizer: &Tokenizer, release: Release) -> anyhow::Result<Self> {
+        let id = |text| {
+            tokenizer.id(text).with_context(|| format!("the tokenizer lacks DeepSeek-V4's {text}"))
+        };
+        for text in [BOS, EOS, USER, ASSISTANT, REMINDER, THINK] {
+            id(text)?;
+        }
+        let markup = Markup { end_think: id(END_THINK)?, dsml: id(DSML)? };
+        let texts = FixedTexts::extract().context("deepseek-recipe renders an unknown format")?;
+        Ok(Self { markup, release, texts })
+    }
+
+    pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Prompt {
+        let mut out = Writer { text: BOS.to_owned(), tokenizer };
+        let systems = chat.messages.iter().take_while(|m| matches!(m, Message::System(_))).count();
+        let (systems, messages) = chat.messages.split_at(systems);
+        self.write_preamble(chat, systems, &mut out);
+
+        let keeps_reasoning = !chat.tools.is_empty()
+            || chat.variables.get("drop_thinking") == Some(&Value::Bool(false));
+        let last_input = messages.iter().rposition(is_input);
+        let open_turn = chat.open_turn();
+        let mut calls: &[Call] = &[];
+        let mut seen = 0;
+        for run in messages.chunk_by(|a, b| is_input(a) && is_input(b)) {
+            match &run[0] {
+                Message::Reminder(text) => out.markup(REMINDER).text(text),
+                Message::Assistant(turn) => {
+                    let reasons = chat.thinking && (keeps_reasoning || last_input < Some(seen));
+                    let is_open = open_turn.is_some() && seen + 1 == messages.len();
+                    calls = &turn.calls;
+                    out.turn(turn, reasons, is_open)
+                }
+                _ => out.inputs(run, calls),
+            };
+            seen += run.len();
+        }
+        if open_turn.is_none() {
+            out.markup(ASSISTANT).markup(if chat.thinking { THINK } else { END_THINK });
+        }
+        Prompt { text: out.text, in_reasoning: chat.thinking && open_turn.is_none_or(only_reasons) }
+    }
+
+    fn write_preamble(&self, chat: &Chat, systems: &[Message], out: &mut Writer) {
+        let texts = &self.texts;
+        out.markup(match (self.release, chat.effort) {
+            _ if !chat.thinking => "",
+            (Release::Original, Effort::Max) | (Release::July, Effort::High) => &texts.effort,
+            (Release::July, Effort::Max) => &texts.more_effort,
+            (Release::Original, Effort::High) | (_, Effort::Low) => "",
+        });
+        let systems = systems.iter().filter_map(|message| match message {
+            Message::System(text) if !text.is_empty() => Some(text.as_str()),
+            _ => None,
+        });
+        out.text(&systems.collect::<Vec<_>>().join("\n\n"));
+        if !chat.tools.is_empty() {
+            let tools: Vec<_> =
+                chat.tools.iter().map(|tool| stringify_python_style(&tool.definition)).collect();
+            out.markup(&texts.before_tools).text(&tools.join("\n")).markup(&texts.after_tools);
+        }
+        match &chat.format {
+            Some(Format::JsonSchema(schema)) => {
+                out.markup(&texts.before_schema).text(&stringify_python_style(schema));
+            }
+            Some(Format::JsonObject) => _ = out.markup(&texts.json_object),
+            Some(Format::Regex(_) | Format::Ebnf(_)) | None => {}
+        }
+    }
+}
+
+/// Whether the message belongs in a user's turn.
+fn is_input(message: &Message) -> bool {
+    matches!(message, Message::System(_) | Message::User(_) | Message::ToolResult { .. })
+}
+
+fn only_reasons(turn: &Turn) -> bool {
+    turn.content.is_empty() && turn.calls.is_empty()
+}
+
+struct Writer<'a> {
+    text: String,
+    tokenizer: &'a Tokenizer,
+}
+
+impl Writer<'_> {
+    /// Writes the format's own text, in which control tokens count.
+    fn markup(&mut self, markup: &str) -> &mut Self {
+        self.text.push_str(markup);
+        self
+    }
+
+    /// Writes the client's text, in which they do not.
+    fn text(&mut self, text: &str) -> &mut Self {
+        self.text.push_str(&self.tokenizer.quote(text));
+        self
+    }
+
+    /// Writes one user turn. Results carry no id, so they take the order of the `calls`.
+    fn inputs(&mut self, run: &[Message], calls: &[Call]) -> &mut Self {
+        let mut results: Vec<_> = run
+            .iter()
+            .filter_map(|message| match message {
+                Message::ToolResult { call_id, content } => Some((call_id, content)),
+                _ => None,
+            })
+            .collect();
+        let ranks: std::collections::HashMap<_, _> =
+            calls.iter().enumerate().map(|(rank, call)| (&call.id, rank)).collect();
+        results.sort_by_key(|(id, _)| ranks.get(id).copied().unwrap_or(0));
+        let mut results = results.into_iter();
+        for (index, message) in run.iter().enumerate() {
+            self.markup(if index == 0 { USER } else { "\n\n" });
+            if let Message::System(text) | Message::User(text) = message {
+                self.text(text);
+            } else if let Some((_, content)) = results.next() {
+                self.markup("<tool_result>").text(content).markup("</tool_result>");
+            }
+        }
+        self
+    }
+
+    fn turn(&mut self, turn: &Turn, reasons: bool, is_open: bool) -> &mut Self {
+        self.markup(ASSISTANT);
+        if reasons {
+            self.markup(THINK).text(&turn.reasoning);
+            if is_open && only_reasons(turn) {
+                return self;
+            }
+        }
+        self.markup(END_THINK).text(&turn.content);
+        if !turn.calls.is_empty() {
+            self.markup(&format!("\n\n<{DSML}tool_calls>\n"));
+            turn.calls.iter().for_each(|call| self.call(call));
+            self.markup(&format!("</{DSML}tool_calls>"));
+        }
+        self.markup(if is_open { "" } else { EOS })
+    }
+
+    fn call(&mut self, call: &Call) {
+        let arguments = match serde_json::from_str(&call.arguments) {
+            Ok(arguments) => arguments,
+            Err(_) if call.arguments.trim().is_empty() => Map::new(),
+            Err(_) => Map::from_iter([("arguments".into(), call.arguments.as_str().into())]),
+        };
+        self.markup(&format!("<{DSML}invoke name=\"")).text(&call.name).markup("\">\n");
+        for (name, value) in &arguments {
+            self.markup(&format!("<{DSML}parameter name=\"")).text(name);
+            match value {
+                Value::String(text) => self.markup("\" string=\"true\">").text(text),
+                other => self.markup("\" string=\"false\">").text(&stringify_python_style(other)),
+            };
+            self.markup(&format!("</{DSML}parameter>\n"));
+        }
+        self.markup(if arguments.is_empty() { "\n" } else { "" });
+        self.markup(&format!("</{DSML}invoke>\n"));
+    }
+}

@@ -1,0 +1,251 @@
+//! The grammar of DeepSeek-V4's tool calls, from the tools' JSON schemas.
+//!
+//! ```text
+//! <｜DSML｜tool_calls>
+//! <｜DSML｜invoke name="find">
+//! <｜DSML｜parameter name="city" string="true">Oslo</｜DSML｜parameter>
+//! <｜DSML｜parameter name="days" string="false">[1, 2]</｜DSML｜parameter>
+//! </｜DSML｜invoke>
+//! </｜DSML｜tool_calls>
+//! ```
+//!
+//! `｜DSML｜` is one token, which no pattern matches, so it ends a raw string without any escaping.
+//! Parameters come in any order, each at most once: forcing the schema's order would make the model
+//! skip the ones that it meant to write later.
+
+use llguidance::regex_to_lark;
+use serde_json::{Value, json};
+
+use super::reply::{Tool, json_rule};
+
+/// llguidance tracks the parameters written so far in 64 bits. With more, the order is fixed.
+const MAX_UNORDERED: usize = 64;
+
+/// How many `$ref`s and unions are followed in search of a string type.
+const MAX_DEPTH: usize = 4;
+
+/// Any text. The `</` of the closing tag is part of it.
+const FREE_TEXT: &str = "/(?s:.*)/";
+
+/// Judges rules that define `value`. A parameter whose rules it rejects may hold anything.
+pub type Accepts<'a> = &'a dyn Fn(&str) -> bool;
+
+/// Rules that define `calls`: a block from its first `｜DSML｜` on.
+pub fn rules(tools: &[&Tool], dsml: u32, parallel: bool, accepts: Accepts) -> String {
+    let mark = format!("<[{dsml}]>");
+    let invokes: Vec<_> = (0..tools.len()).map(|index| format!("tool{index}")).collect();
+    let mut rules = format!(
+        "calls: {mark} \"tool_calls>\\n\" invoke{} \"</\" {mark} \"tool_calls>\"\n\
+         invoke: \"<\" {mark} ({}) /\\n?<\\// {mark} \"invoke>\\n\"\n",
+        if parallel { "+" } else { "" },
+        invokes.join(" | "),
+    );
+    for (tool, id) in tools.iter().zip(&invokes) {
+        let root = &tool.definition["parameters"];
+        rules += &ToolRules { tool, root, id, mark: &mark, accepts }.rules();
+    }
+    rules
+}
+
+struct ToolRules<'a> {
+    tool: &'a Tool,
+    /// The schema of the arguments.
+    root: &'a Value,
+    /// The tool's rule, and the prefix of those under it.
+    id: &'a str,
+    mark: &'a str,
+    accepts: Accepts<'a>,
+}
+
+impl<'a> ToolRules<'a> {
+    fn rules(&self) -> String {
+        let id = self.id;
+        let (schema, pointer) = self.resolve(self.root, "#".into());
+        let required =
+            schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let declared = schema["properties"].as_object().into_iter().flatten();
+        let declared =
+            declared.filter(|(_, schema)| **schema != false).map(|(name, _)| name.as_str());
+        let mut seen = std::collections::HashSet::new();
+        let mut names: Vec<_> = required.filter(|name| seen.insert(*name)).collect();
+        let required = names.len();
+        names.extend(declared.filter(|name| seen.insert(*name)));
+
+        let head = literal(&format!("invoke name=\"{}\">\n", self.tool.name));
+        let mut rules = String::new();
+        for (index, name) in names.iter().enumerate() {
+            let at = format!("{pointer}/properties/{}", name.replace('~', "~0").replace('/', "~1"));
+            let schema = &schema["properties"][name];
+            rules += &self.parameter(&format!("{id}p{index}"), &literal(name), schema, at);
+        }
+        let extra = &schema["additionalProperties"];
+        let takes_extras = match extra {
+            Value::Null => schema["properties"].is_null() && schema.is_object(),
+            other => *other != false,
+        };
+        if takes_extras {
+            let others: String =
+                names.iter().map(|name| format!(" & ~{}", literal(name))).collect();
+            let name = format!("(/[^\"<>\\n]{{1,64}}/{others})");
+            let at = format!("{pointer}/additionalProperties");
+            rules += &self.parameter(&format!("{id}extra"), &name, extra, at);
+        }
+        if self.tool.strict && ["anyOf", "oneOf", "allOf"].iter().any(|key| !schema[key].is_null())
+        {
+            // An undefined rule, whose name is the compiler's complaint.
+            rules += &format!("{id}: union-of-argument-objects\n");
+            return rules;
+        }
+        rules + &self.sequence(&head, names.len(), required, takes_extras)
+    }
+
+    /// The tool's rule: `head`, then its parameters, of which the first `required` must come.
+    fn sequence(&self, head: &str, count: usize, required: usize, takes_extras: bool) -> String {
+        let id = self.id;
+        let extras = if takes_extras { format!("{id}extra*") } else { String::new() };
+        if count == 0 || count > MAX_UNORDERED {
+            let each = |index| format!("{id}p{index}{} ", if index < required { "" } else { "?" });
+            return format!("{id}: {head} {}{extras}\n", (0..count).map(each).collect::<String>());
+        }
+        let done =
+            if required > 0 { format!("%if is_ones([0:{required}])") } else { String::new() };
+        let mut rules = format!("{id}: {head} {id}rest::0x0 {extras}\n{id}rest::_ : \"\" {done}\n");
+        for index in 0..count {
+            rules +=
+                &format!("  | {id}p{index} {id}rest::set_bit({index}) %if bit_clear({index})\n");
+        }
+        rules
+    }
+
+    /// Rules that define `id` as one parameter element. `name` is a terminal.
+    fn parameter(&self, id: &str, name: &str, schema: &'a Value, pointer: String) -> String {
+        let value = |id: &str, schema| self.value(id, schema, &pointer);
+        let enforced = (self.accepts)(&value("value", schema));
+        let value = value(&format!("{id}value"), if enforced { schema } else { &Value::Null });
+        let (mark, tag) = (self.mark, id.to_uppercase());
+        format!(
+            "{id}: \"<\" {mark} {tag} {id}value {mark} \"parameter>\\n\"\n\
+             {tag}: \"parameter name=\\\"\" {name} \"\\\" string=\\\"\"\n{value}"
+        )
+    }
+
+    /// Rules that define `id` as the rest of the opening tag, the value, and `</`.
+    fn value(&self, id: &str, schema: &'a Value, pointer: &str) -> String {
+        let (mut forms, mut rules) = (Vec::new(), String::new());
+        let mut strings = Vec::new();
+        let only_strings = self.string_forms(schema, &mut strings, MAX_DEPTH);
+        if !strings.is_empty() {
+            let terminal = id.to_uppercase();
+            forms.push(format!("\"true\\\">\" {terminal}"));
+            rules += &format!("{terminal}: {}\n", strings.join(" | "));
+        }
+        if !only_strings {
+            forms.push(format!("\"false\\\">\" {id}json \"</\""));
+            rules += &format!("{id}json: {}\n", self.json(schema, pointer));
+        }
+        format!("{id}: {}\n{rules}", forms.join(" | "))
+    }
+
+    /// Adds a terminal for each kind of raw string that `schema` allows, and says whether those are
+    /// all that it allows. A string that is hard to describe raw can still be written as JSON.
+    fn string_forms(&self, schema: &'a Value, forms: &mut Vec<String>, depth: usize) -> bool {
+        let (schema, _) = self.resolve(schema, String::new());
+        let listed = schema.get("const").map(std::slice::from_ref);
+        if let Some(values) = listed.or(schema["enum"].as_array().map(Vec::as_slice)) {
+            let strings = values.iter().filter_map(Value::as_str);
+            forms.extend(strings.map(|text| literal(&format!("{text}</"))));
+            return !values.is_empty() && values.iter().all(Value::is_string);
+        }
+        let single = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
+        if let Some(branches) = schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(single)
+        {
+            let mut only_strings = depth > 0 && !branches.is_empty();
+            for branch in branches.iter().filter(|_| depth > 0) {
+                only_strings &= self.string_forms(branch, forms, depth - 1);
+            }
+            return only_strings;
+        }
+        let allows_strings = match &schema["type"] {
+            Value::Array(types) => types.iter().any(|name| name == "string"),
+            Value::Null => ["allOf", "$ref", "not"].iter().all(|key| schema[key].is_null()),
+            name => name == "string",
+        };
+        if allows_strings {
+            forms.push(raw_string(schema));
+        }
+        schema["type"] == "string"
+    }
+
+    /// Follows local references, and returns the target with its JSON pointer.
+    fn resolve(&self, mut schema: &'a Value, mut pointer: String) -> (&'a Value, String) {
+        for _ in 0..MAX_DEPTH {
+            let Some(reference) = schema["$ref"].as_str() else { break };
+            let target = reference.strip_prefix('#').and_then(|path| self.root.pointer(path));
+            let Some(target) = target else { break };
+            (schema, pointer) = (target, reference.into());
+        }
+        (schema, pointer)
+    }
+
+    /// The JSON rule for `schema`, which lies at `pointer` in the tool's schema.
+    fn json(&self, schema: &Value, pointer: &str) -> String {
+        let options = json!({
+            "whitespace_flexible": false,
+            "item_separator": ", ?",
+            "key_separator": ": ?",
+            "coerce_one_of": true,
+            "lenient": !self.tool.strict,
+        });
+        if schema.is_null() {
+            return json_rule(&json!({}), options);
+        }
+        if !rebase_references(&mut schema.clone()) {
+            return json_rule(schema, options);
+        }
+        let mut whole = json!({"$ref": pointer, "$defs": {"root": self.root}});
+        rebase_references(&mut whole);
+        json_rule(&whole, options)
+    }
+}
+
+/// Points local references at `$defs/root`, and says whether there were any.
+fn rebase_references(schema: &mut Value) -> bool {
+    let mut found = false;
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(|item| found |= rebase_references(item)),
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                match field.as_str().filter(|_| key == "$ref").and_then(|to| to.strip_prefix('#')) {
+                    Some(path) => (*field, found) = (format!("#/$defs/root{path}").into(), true),
+                    None => found |= rebase_references(field),
+                }
+            }
+        }
+        _ => {}
+    }
+    found
+}
+
+/// A terminal for a raw string within the schema's length and pattern, and the `</` after it.
+fn raw_string(schema: &Value) -> String {
+    let (min, max) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+    let length =
+        format!("/(?s:.{{{min},{}}})/", max.map(|max| max.to_string()).unwrap_or_default());
+    match schema["pattern"].as_str() {
+        Some(pattern) => {
+            // A schema's pattern may match anywhere, unless it is anchored.
+            let (before, pattern) =
+                pattern.strip_prefix('^').map_or(("(?s:.*)", pattern), |p| ("", p));
+            let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
+            let (pattern, after) = anchored.map_or((pattern, "(?s:.*)"), |p| (p, ""));
+            format!("(/{before}(?:{}){after}/ & {length}) \"</\"", regex_to_lark(pattern, "dw"))
+        }
+        None if min == 0 && max.is_none() => FREE_TEXT.into(),
+        None => format!("{length} \"</\""),
+    }
+}
+
+/// Lark's string literals are JSON's.
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}

@@ -1,0 +1,112 @@
+//! Loads everything that a checkpoint says about text.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{
+    chat::{ChatFormat, Jinja, Release, V4},
+    grammar::Grammars,
+    tokenizer::Tokenizer,
+};
+use crate::model::json;
+
+pub struct ModelText {
+    pub tokenizer: Arc<Tokenizer>,
+    pub grammars: Arc<Grammars>,
+    /// Absent for a base model, which only continues text.
+    pub chat: Option<ChatFormat>,
+    /// The model's vocabulary, which may be larger than the tokenizer's.
+    pub vocab: u32,
+    pub end_tokens: Vec<u32>,
+    pub sampling: SamplingDefaults,
+    pub model_type: String,
+    pub architectures: Vec<String>,
+}
+
+/// What `generation_config.json` recommends.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+#[derive(Deserialize)]
+struct ModelFile {
+    model_type: String,
+    architectures: Option<Vec<String>>,
+    vocab_size: u32,
+    #[serde(default)]
+    eos_token_id: Value,
+    /// Only the 0731 release has it.
+    dspark_block_size: Option<u32>,
+}
+
+#[derive(Default, Deserialize)]
+struct GenerationFile {
+    #[serde(default)]
+    eos_token_id: Value,
+    #[serde(flatten)]
+    sampling: SamplingDefaults,
+}
+
+impl ModelText {
+    /// `template` is a Jinja file to use instead of the checkpoint's own chat format.
+    pub fn load(
+        model_dir: &Path,
+        tokenizer_dir: &Path,
+        template: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let model: ModelFile = json::read(&model_dir.join("config.json"))?;
+        let generation: GenerationFile = read_optional(&model_dir.join("generation_config.json"))?;
+        let settings: Value = read_optional(&tokenizer_dir.join("tokenizer_config.json"))?;
+        let tokenizer = Arc::new(Tokenizer::read(&tokenizer_dir.join("tokenizer.json"))?);
+        let vocab = model.vocab_size;
+        ensure!(
+            tokenizer.vocab() <= vocab,
+            "the tokenizer in {} has {} tokens, but the model has only {vocab}",
+            tokenizer_dir.display(),
+            tokenizer.vocab(),
+        );
+
+        let named_end = Jinja::token_text(&settings["eos_token"]).and_then(|end| tokenizer.id(end));
+        let listed_ends = [&model.eos_token_id, &generation.eos_token_id].into_iter().flat_map(ids);
+        let mut end_tokens: Vec<u32> =
+            listed_ends.chain(named_end).filter(|&id| id < vocab).collect();
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let chat = if model.model_type == "deepseek_v4" && template.is_none() {
+            let release = model.dspark_block_size.map_or(Release::Original, |_| Release::July);
+            let format = V4::new(&tokenizer, release);
+            Some(ChatFormat::V4(format.with_context(|| tokenizer_dir.display().to_string())?))
+        } else {
+            Jinja::load(tokenizer_dir, &settings, template)?.map(Box::new).map(ChatFormat::Jinja)
+        };
+        Ok(Self {
+            grammars: Arc::new(Grammars::new(tokenizer.clone(), vocab, &end_tokens)),
+            tokenizer,
+            chat,
+            vocab,
+            end_tokens,
+            sampling: generation.sampling,
+            model_type: model.model_type,
+            architectures: model.architectures.unwrap_or_default(),
+        })
+    }
+}
+
+fn read_optional<T: DeserializeOwned + Default>(path: &Path) -> anyhow::Result<T> {
+    if path.exists() { json::read(path) } else { Ok(T::default()) }
+}
+
+/// The token ids in a field that holds one, several or none.
+fn ids(field: &Value) -> impl Iterator<Item = u32> {
+    let all = field.as_array().map_or(std::slice::from_ref(field), Vec::as_slice);
+    all.iter().filter_map(|id| id.as_u64()?.try_into().ok())
+}

@@ -1,0 +1,4 @@
+//! Tests that drive the built binary over loopback, one module a subject.
+
+mod cli;
+mod harness;
