@@ -103,6 +103,12 @@ pub struct Place {
     pub offset: u64,
 }
 
+impl Place {
+    pub fn after(self, bytes: u64) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+}
+
 impl BufferId {
     pub fn at(self, offset: u64) -> Place {
         Place { buffer: self, offset }

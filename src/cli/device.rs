@@ -1,14 +1,166 @@
-//! The flags that choose a device, and the start of an executor on it.
+//! The flags that shape a worker's model and memory, and the start of its executor.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use clap::Args;
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
 
+use super::backends::BackendFlags;
 use crate::executor::Executor;
+use crate::model::{Checkpoint, Config};
+use crate::ops::{Dtype, Encoding};
+use crate::runner::{Blueprint, Ranks, Settings};
+
+/// Without a terminal, loading logs a line each time this many more bytes are on the devices.
+const LOG_EVERY_BYTES: u64 = 8 << 30;
 
 #[derive(Args, Clone, Debug)]
-pub struct DeviceFlags {}
+#[command(next_help_heading = "Device and memory")]
+pub struct DeviceFlags {
+    #[command(flatten)]
+    backend: BackendFlags,
 
-pub fn start(_: &DeviceFlags, dir: &Path) -> anyhow::Result<Box<dyn Executor + Send>> {
-    anyhow::bail!("cannot run {}: this build has no model runner", dir.display())
+    /// float32 rounds nothing, the cache included (CPU and wgpu only)
+    #[arg(long, value_name = "TYPE", default_value = "auto", ignore_case = true)]
+    dtype: Precision,
+
+    /// How keys and values are cached; auto is fp8_e4m3 for DeepSeek-V4 and bf16 for other models
+    #[arg(long, value_name = "TYPE", default_value = "auto", ignore_case = true)]
+    kv_cache_dtype: KvDtype,
+
+    /// How DeepSeek-V4's index keys are cached; auto is bf16
+    #[arg(long, value_name = "TYPE", default_value = "auto", ignore_case = true)]
+    index_key_dtype: IndexKeyDtype,
+
+    /// How many devices share each layer
+    #[arg(long, visible_alias = "tp", alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=8))]
+    tp_size: u32,
+
+    /// The limit on a request's prompt plus output [default: the model's, or what the pool holds]
+    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(2..))]
+    context_length: Option<u32>,
+
+    /// The share of an NVIDIA card's memory for weights and sequence state
+    #[arg(long, value_name = "SHARE", default_value_t = 0.83, value_parser = share)]
+    mem_fraction_static: f64,
+
+    /// The KV pool's size [default: what --mem-fraction-static leaves on CUDA, else 2 GiB's worth]
+    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u64).range(2..1 << 40))]
+    max_total_tokens: Option<u64>,
+
+    /// The most requests in a step [default: 256 on CUDA, else 64]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
+    max_running_requests: Option<u32>,
+
+    /// The most tokens in a step, at least one for each running request; -1 is the default
+    /// [default: 8192 on CUDA, else 512]
+    #[arg(long, value_name = "TOKENS", allow_negative_numbers = true, value_parser = value_parser!(i32).range(-1..=65_536))]
+    chunked_prefill_size: Option<i32>,
+
+    /// Tokens in a page, the unit of prefix reuse [default: 256 for DeepSeek-V4, else 16]
+    #[arg(long, value_name = "TOKENS")]
+    page_size: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Precision {
+    #[value(aliases = ["bfloat16", "bf16"])]
+    Auto,
+    #[value(aliases = ["float", "fp32", "f32"])]
+    Float32,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum KvDtype {
+    Auto,
+    #[value(name = "fp8_e4m3", alias = "fp8")]
+    Fp8,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(aliases = ["fp32", "f32"])]
+    Float32,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum IndexKeyDtype {
+    Auto,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
+    #[value(alias = "mxfp4")]
+    Fp4,
+    #[value(aliases = ["fp32", "f32"])]
+    Float32,
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
+    share.ok_or_else(|| "expected a number above 0 and at most 1".into())
+}
+
+impl DeviceFlags {
+    fn settings(&self, config: &Config) -> Result<Settings> {
+        let usual = |narrow| if self.dtype == Precision::Float32 { Encoding::F32 } else { narrow };
+        let kv = match self.kv_cache_dtype {
+            KvDtype::Auto => usual(if config.is_v4() { Encoding::Fp8 } else { Encoding::Bf16 }),
+            KvDtype::Fp8 => Encoding::Fp8,
+            KvDtype::Bf16 => Encoding::Bf16,
+            KvDtype::Float32 => Encoding::F32,
+        };
+        ensure!(
+            config.is_v4() || kv != Encoding::Fp8,
+            "--kv-cache-dtype fp8_e4m3 is for DeepSeek-V4; a Llama-family model takes bf16 or float32"
+        );
+        let index_keys = match self.index_key_dtype {
+            IndexKeyDtype::Auto => usual(Encoding::Bf16),
+            IndexKeyDtype::Bf16 => Encoding::Bf16,
+            IndexKeyDtype::Fp8 => Encoding::Fp8,
+            IndexKeyDtype::Fp4 => Encoding::Fp4,
+            IndexKeyDtype::Float32 => Encoding::F32,
+        };
+        Ok(Settings {
+            kv,
+            index_keys,
+            page_tokens: self.page_size,
+            context_tokens: self.context_length,
+            pool_tokens: self.max_total_tokens,
+            memory_fraction: self.mem_fraction_static,
+            slots: self.max_running_requests,
+            step_rows: self.chunked_prefill_size.filter(|&rows| rows > 0).map(i32::unsigned_abs),
+            decode_rows: 1,
+        })
+    }
+}
+
+/// Loads the model in `dir` and returns its executor, warmed up.
+pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>> {
+    let config = Config::read(dir)?;
+    let (settings, checkpoint) = (flags.settings(&config)?, Checkpoint::open(dir)?);
+    let devices = flags.backend.open(flags.tp_size, flags.dtype == Precision::Float32)?;
+    let caps = devices[0].caps();
+    ensure!(
+        caps.activation == Dtype::F32
+            || ![settings.kv, settings.index_keys].contains(&Encoding::F32),
+        "a float32 cache needs --backend wgpu or cpu, not {}",
+        caps.backend
+    );
+    let blueprints = Blueprint::draw(&config, &checkpoint, &settings, devices)?;
+
+    let total = blueprints.iter().map(Blueprint::weight_bytes).sum();
+    let style = ProgressStyle::with_template("loading weights {wide_bar} {bytes}/{total_bytes}")?;
+    let (bar, loaded) = (ProgressBar::new(total).with_style(style), AtomicU64::new(0));
+    let progress = |bytes| {
+        let after = loaded.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        bar.inc(bytes);
+        if after == total {
+            bar.finish_and_clear();
+            tracing::info!("weights are loaded; preparing kernels");
+        } else if bar.is_hidden() && after % LOG_EVERY_BYTES < bytes {
+            tracing::info!("loaded {} of {} GiB of weights", after >> 30, total >> 30);
+        }
+    };
+    Ok(Box::new(Ranks::start(blueprints, &checkpoint, &progress)?))
 }

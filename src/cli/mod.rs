@@ -1,10 +1,12 @@
 //! Flags and subcommands.
 
+mod backends;
 mod bench;
 mod chat;
 mod device;
 mod logging;
 mod scheduling;
+mod selftest;
 mod serve;
 mod settings;
 mod sglang;
@@ -30,6 +32,8 @@ enum Command {
     Serve(Box<serve::ServeFlags>),
     /// Chat with a running server in the terminal
     Chat(chat::ChatFlags),
+    /// Check every kernel against the CPU reference, on this machine's device
+    Selftest(selftest::CaseFlags),
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -60,6 +64,7 @@ fn run() -> anyhow::Result<()> {
     match command {
         Command::Serve(flags) => serve::run(*flags, &settings),
         Command::Chat(flags) => chat::run(&flags),
+        Command::Selftest(flags) => selftest::run(&flags),
         Command::Bench(bench) => bench.run(),
     }
 }

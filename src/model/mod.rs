@@ -1,5 +1,113 @@
-//! model
+//! Configs, checkpoints, and one forward pass for each architecture.
+//!
+//! A model is made in three moves, so that every mistake is found before the slow one:
+//! [`declare`] checks the checkpoint and reserves weights and activations; [`State::alloc`] reserves
+//! the caches, once their size is chosen; [`Uploads::run`] copies the weights in.
 
+mod checkpoint;
+mod config;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod hub;
 pub mod json;
+<<<<<<< HEAD
+=======
+mod llama;
+mod load;
+mod rope;
+mod state;
+mod v4;
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+pub use self::checkpoint::Checkpoint;
+use self::config::Architecture;
+pub use self::config::Config;
+use self::load::Loader;
+pub use self::load::Uploads;
+pub use self::state::{Capacity, Span, State, StateShape};
+use crate::backend::Backend;
+use crate::ops::{Batch, Encoding, Op, Tensor};
+
+/// A forward pass, as lists of ops over buffers that it owns.
+pub trait Model: Send {
+    /// The embedding, if the shard has the first layer, then the shard's layers.
+    fn trunk(&self, batch: Batch, state: &State) -> Vec<Op>;
+
+    /// From what the trunk left to the logits of each output. Empty without the last layer.
+    fn head(&self, batch: Batch) -> Vec<Op>;
+
+    /// f32, over the whole vocabulary.
+    fn logits(&self) -> Tensor;
+}
+
+/// The part of a model that one device holds.
+#[derive(Clone, Debug)]
+pub struct Shard {
+    pub rank: u32,
+    pub ranks: u32,
+    pub layers: Range<u32>,
+}
+
+impl Shard {
+    /// This rank's run of `count` things. The last rank's is short if they do not divide evenly.
+    fn share(&self, count: u32) -> Range<u32> {
+        let each = count.div_ceil(self.ranks);
+        self.rank * each..count.min((self.rank + 1) * each)
+    }
+}
+
+/// What a model is built for.
+#[derive(Clone, Debug)]
+pub struct Build {
+    pub shard: Shard,
+    pub kv: Encoding,
+    pub index_keys: Encoding,
+    pub page_tokens: u32,
+    pub step_rows: u32,
+    pub step_outputs: u32,
+    /// The caches may yet be made for a shorter context, never for a longer.
+    pub context_tokens: u32,
+}
+
+/// A model whose memory is reserved, but for its caches, and whose matrices are not yet filled in.
+pub struct Declared {
+    pub model: Box<dyn Model>,
+    pub state: StateShape,
+    pub uploads: Uploads,
+}
+
+pub fn declare(
+    config: &Config,
+    checkpoint: &Checkpoint,
+    build: &Build,
+    backend: &mut dyn Backend,
+) -> Result<Declared> {
+    let mut loader = Loader::new(checkpoint, backend);
+    let mut state = StateShape::new(build.page_tokens);
+    let model: Box<dyn Model> = match &config.architecture {
+        Architecture::V4(config) => {
+            Box::new(v4::V4::declare(config, build, &mut loader, &mut state)?)
+        }
+        Architecture::Llama(config) => {
+            Box::new(llama::Llama::declare(config, build, &mut loader, &mut state)?)
+        }
+    };
+    Ok(Declared { model, state, uploads: loader.finish() })
+}
+
+/// A name for the sequence state that these weights and formats produce. Stored caches depend on
+/// it, so what goes into it must not change.
+pub fn fingerprint(config: &Config, checkpoint: &Checkpoint, build: &Build) -> [u8; 32] {
+    let mut hasher = blake3::Hasher::new_derive_key("weir sequence state 1");
+    hasher.update(config.canonical.as_bytes());
+    hasher.update(bytemuck::bytes_of(&[
+        build.kv as u32,
+        build.index_keys as u32,
+        build.page_tokens,
+    ]));
+    checkpoint.sample_into(&mut hasher);
+    hasher.finalize().into()
+}
+>>>>>>> d378c86 (runner: run V4 and Llama checkpoints on any backend)

@@ -155,6 +155,11 @@ pub struct ScoreTile {
     pub stride: u32,
 }
 
+impl ScoreTile {
+    /// The most scores in a tile: 128 MiB, which any device can bind.
+    pub const MAX_SCORES: u32 = 32 << 20;
+}
+
 /// `score[i] = Σ_h weights[h] · max(0, rope(queries[h], position) · keys[i])`.
 ///
 /// If the keys' format is [rotated](RowFormat::rotated), each query is rotated likewise. The

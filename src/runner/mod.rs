@@ -1,1 +1,113 @@
-//! runner
+//! The [`Executor`] over any backend.
+//!
+//! A [`Blueprint`] sizes memory and makes one [`Runner`] for each rank. A runner only executes:
+//! every rank is given the same work, and all hold the same sequence state. Natively, [`Ranks`]
+//! gives each its own thread.
+
+mod blueprint;
+mod moves;
+#[cfg(not(target_arch = "wasm32"))]
+mod ranks;
+mod sizing;
+mod steps;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::task::{Context, Poll, ready};
+
+use futures_util::FutureExt;
+
+pub use self::blueprint::Blueprint;
+use self::moves::Moves;
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::ranks::Ranks;
+pub use self::sizing::Settings;
+use self::steps::{Sampling, Steps};
+use crate::backend::{self, Device, DeviceError, Queue};
+use crate::executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work};
+use crate::model::State;
+
+type Later<T> = futures_util::future::BoxFuture<'static, backend::Result<T>>;
+
+/// One rank.
+pub struct Runner {
+    layout: Layout,
+    device: Device,
+    state: State,
+    steps: Steps,
+    moves: Moves,
+    /// A step whose forward pass is queued, and whose sampling waits for its steering.
+    held: Option<(Ticket, Sampling)>,
+    /// Steps, snapshots and restores on the device, oldest first.
+    computing: VecDeque<(Ticket, Later<Done>)>,
+    fault: Option<DeviceError>,
+}
+
+impl Runner {
+    fn start(&mut self, ticket: Ticket, work: Work) -> backend::Result<()> {
+        let (device, state) = (&mut *self.device, &self.state);
+        match work {
+            Work::Step(step) => {
+                self.held = Some((ticket, self.steps.forward(&step, state, device)?));
+                return if step.steered { Ok(()) } else { self.sample(&[]) };
+            }
+            Work::Export(parts) => return self.moves.export(ticket, &parts, state, device),
+            Work::Import(parts) => return self.moves.import(ticket, parts, state, device),
+            Work::Snapshot { slot, tokens, to } => {
+                self.moves.snapshot(state.slot_spans(slot.0, tokens), to, device)?
+            }
+            Work::Restore { from, slot, tokens } => {
+                self.moves.restore(from, state.slot_spans(slot.0, tokens), device)?
+            }
+        }
+        let moved = device.fence(Queue::Compute).map(|fence| fence.map(|()| Done::Moved));
+        self.computing.push_back((ticket, Box::pin(moved)));
+        Ok(())
+    }
+
+    fn sample(&mut self, steering: &[Steering]) -> backend::Result<()> {
+        let (ticket, sampling) = self.held.take().expect("only a steered step is steered");
+        self.computing
+            .push_back((ticket, self.steps.sample(sampling, steering, &mut *self.device)?));
+        Ok(())
+    }
+
+    fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<backend::Result<(Ticket, Done)>> {
+        if let Some((ticket, done)) = self.computing.front_mut()
+            && let Poll::Ready(done) = done.poll_unpin(cx)
+        {
+            let ticket = *ticket;
+            self.computing.pop_front();
+            return Poll::Ready(done.map(|done| (ticket, done)));
+        }
+        self.moves.poll(cx, &mut *self.device)
+    }
+}
+
+impl Executor for Runner {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn submit(&mut self, ticket: Ticket, work: Work) {
+        if self.fault.is_none() {
+            self.fault = self.start(ticket, work).err();
+        }
+    }
+
+    fn steer(&mut self, steering: Vec<Steering>) {
+        if self.fault.is_none() {
+            self.fault = self.sample(&steering).err();
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>> {
+        let done = match self.fault.clone() {
+            Some(fault) => Err(fault),
+            None => ready!(self.poll_done(cx)),
+        };
+        self.fault = done.as_ref().err().cloned();
+        Poll::Ready(done.map_err(|fault| ExecError(fault.0)))
+    }
+}

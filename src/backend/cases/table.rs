@@ -8,7 +8,7 @@ use super::sparse::Layer;
 use super::{Case, dense, index, products, sampling, sparse};
 use crate::backend::Result;
 use crate::ops::WeightFormat::{Bf16, F16, F32, Fp8, Mxfp4};
-use crate::ops::{Dtype, Encoding, Heads, Op, Over};
+use crate::ops::{Dtype, Encoding, Heads, Op, Over, ScoreTile};
 
 const DEFAULT_LAYER: Layer = Layer { ratio: 4, kv: Encoding::Fp8, keys: Encoding::Bf16 };
 
@@ -250,8 +250,6 @@ fn sampling_cases(table: &mut Table) {
 pub fn benchmarks(row_counts: &[u32], contexts: &[u32]) -> Vec<Case> {
     /// The pool of the real deployment holds about this many tokens.
     const MAX_LIVE_TOKENS: u32 = 8 << 20;
-    /// The most index scores that a runner keeps at once.
-    const MAX_SCORES: u64 = 32 << 20;
     let step = |rows: u32, context: u32, name: String| match rows {
         ..=256 => Step::decode(&name, &vec![(context - 1, 1); rows as usize], rows),
         _ => Step::prefill(&name, &[(context.saturating_sub(rows), rows)], rows),
@@ -265,7 +263,8 @@ pub fn benchmarks(row_counts: &[u32], contexts: &[u32]) -> Vec<Case> {
         .map(|(rows, context)| step(rows, context, format!("rows={rows} context={context}")))
         .collect();
     let fits = |step: &&Step| {
-        u64::from(step.max_rows) * u64::from(step.context_tokens() / 4) <= MAX_SCORES
+        u64::from(step.max_rows) * u64::from(step.context_tokens() / 4)
+            <= ScoreTile::MAX_SCORES.into()
     };
     let tiles: Vec<_> = deep.iter().filter(fits).cloned().collect();
 

@@ -1,0 +1,111 @@
+//! The choice of a backend. No other part of the program names one.
+
+use anyhow::{Context, Result, anyhow};
+use clap::{Args, ValueEnum};
+
+use crate::backend::wgpu::Adapters;
+use crate::backend::{self, Device, Options};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Choice {
+    /// CUDA if it can run, else a hardware wgpu adapter, else the CPU
+    Auto,
+    Cuda,
+    #[value(alias = "wgsl")]
+    Wgpu,
+    Cpu,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct BackendFlags {
+    /// Where the model runs; a backend that is named and cannot run is an error
+    #[arg(long, value_name = "NAME", default_value = "auto", ignore_case = true)]
+    backend: Choice,
+
+    /// The first NVIDIA card to use
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    base_gpu_id: u32,
+
+    /// Make each token's bits independent of batching, chunking and cache hits
+    #[arg(long)]
+    enable_deterministic_inference: bool,
+}
+
+impl BackendFlags {
+    /// A device for each rank. `float32` asks for a backend whose activations are f32.
+    pub fn open(&self, ranks: u32, float32: bool) -> Result<Vec<Device>> {
+        let options = Options { deterministic: self.enable_deterministic_inference };
+        let adapters =
+            if self.backend == Choice::Auto { Adapters::Hardware } else { Adapters::Any };
+        let (devices, passed_over) = first_that_opens(self.backend, |choice| match choice {
+            Choice::Cuda if float32 => {
+                Err(anyhow!("--dtype float32 runs on wgpu and the CPU only"))
+            }
+            Choice::Cuda => Err(anyhow!("CUDA_OPEN")),
+            Choice::Wgpu => Ok(pollster::block_on(backend::wgpu::open(ranks, options, adapters))?),
+            Choice::Cpu | Choice::Auto => Ok(backend::cpu::open(ranks)?),
+        })?;
+        let caps = devices[0].caps();
+        let why = match self.backend {
+            Choice::Auto => "the fastest that can run here",
+            _ => "as --backend asks",
+        };
+        for reason in passed_over {
+            tracing::info!("{reason}");
+        }
+        tracing::info!("using the {} backend on {}: {why}", caps.backend, caps.device);
+        Ok(devices)
+    }
+}
+
+/// What the fastest allowed backend opened, and why each faster one did not.
+fn first_that_opens<T>(
+    choice: Choice,
+    open: impl Fn(Choice) -> Result<T>,
+) -> Result<(T, Vec<String>)> {
+    let name = |choice: Choice| format!("{choice:?}").to_lowercase();
+    if choice != Choice::Auto {
+        return Ok((
+            open(choice).with_context(|| format!("--backend {}", name(choice)))?,
+            Vec::new(),
+        ));
+    }
+    let mut passed_over = Vec::new();
+    for choice in [Choice::Cuda, Choice::Wgpu] {
+        match open(choice) {
+            Ok(opened) => return Ok((opened, passed_over)),
+            Err(error) => passed_over.push(format!("not using {}: {error:#}", name(choice))),
+        }
+    }
+    Ok((open(Choice::Cpu)?, passed_over))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Choice::{Auto, Cpu, Cuda, Wgpu};
+    use super::*;
+
+    fn choose(choice: Choice, working: &[Choice]) -> Result<(Choice, Vec<String>)> {
+        first_that_opens(choice, |choice| {
+            working.contains(&choice).then_some(choice).context("no driver")
+        })
+    }
+
+    #[test]
+    fn auto_takes_the_fastest_backend_that_opens_and_says_why_not_the_others() {
+        assert_eq!(choose(Auto, &[Cuda, Wgpu, Cpu]).unwrap(), (Cuda, vec![]));
+        assert_eq!(
+            choose(Auto, &[Wgpu, Cpu]).unwrap(),
+            (Wgpu, vec!["not using cuda: no driver".into()])
+        );
+        assert_eq!(choose(Auto, &[Cpu]).unwrap().0, Cpu);
+    }
+
+    #[test]
+    fn a_named_backend_never_falls_back() {
+        assert_eq!(
+            format!("{:#}", choose(Cuda, &[Wgpu, Cpu]).unwrap_err()),
+            "--backend cuda: no driver"
+        );
+    }
+}

@@ -1,0 +1,180 @@
+//! A checkpoint's safetensors files, and the tensors in them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+
+use super::json;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+const SAMPLE_BYTES: usize = 4096;
+
+type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+
+pub struct Checkpoint {
+    /// The file that lists the tensors, for messages.
+    listing: String,
+    files: Vec<(String, Bytes)>,
+    tensors: BTreeMap<String, Entry>,
+}
+
+struct Entry {
+    file: usize,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Range<usize>,
+}
+
+/// A tensor as it is stored. Its bytes may have any alignment.
+#[derive(Clone, Copy)]
+pub struct Stored<'a> {
+    pub name: &'a str,
+    pub file: &'a str,
+    pub dtype: Dtype,
+    shape: &'a [usize],
+    pub bytes: &'a [u8],
+}
+
+impl Stored<'_> {
+    pub fn expect_shape(self, shape: &[u32]) -> Result<Self> {
+        let Self { name, file, shape: stored, .. } = self;
+        ensure!(
+            stored.iter().copied().eq(shape.iter().map(|&side| side as usize)),
+            "{file}: tensor `{name}` has shape {stored:?}, but config.json implies {shape:?}"
+        );
+        Ok(self)
+    }
+
+    /// The error for a tensor whose type is not one of those `expected`.
+    pub fn wrong_dtype(self, expected: &str) -> anyhow::Error {
+        let Self { name, file, dtype, .. } = self;
+        anyhow::anyhow!(
+            "{file}: tensor `{name}` has type {dtype}, which is not supported; expected {expected}"
+        )
+    }
+}
+
+impl Checkpoint {
+    /// Maps a folder's `model.safetensors`, or the shards that its index names.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn open(dir: &Path) -> Result<Self> {
+        #[derive(serde::Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        let (index, single) =
+            (dir.join("model.safetensors.index.json"), dir.join("model.safetensors"));
+        if !index.exists() {
+            if !single.exists() {
+                refuse_other_formats(dir)?;
+                bail!(
+                    "{} has neither model.safetensors nor model.safetensors.index.json",
+                    dir.display()
+                );
+            }
+            let name = single.display().to_string();
+            return Self::new(name.clone(), vec![(name, map(&single)?)]);
+        }
+        let shards: std::collections::BTreeSet<_> =
+            json::read::<Index>(&index)?.weight_map.into_values().collect();
+        let open = |shard: String| {
+            let path = dir.join(shard);
+            ensure!(
+                path.exists(),
+                "{}: this shard is missing, though the index names it",
+                path.display()
+            );
+            Ok((path.display().to_string(), map(&path)?))
+        };
+        Self::new(index.display().to_string(), shards.into_iter().map(open).collect::<Result<_>>()?)
+    }
+
+    /// From each file's name and bytes.
+    pub fn new(listing: String, files: Vec<(String, Bytes)>) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        for (file, (path, bytes)) in files.iter().enumerate() {
+            let (start, header) = read_header((**bytes).as_ref()).with_context(|| path.clone())?;
+            for (name, info) in header.tensors() {
+                let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
+                let entry = Entry { file, dtype: info.dtype, shape: info.shape.clone(), bytes };
+                if let Some(twin) = tensors.insert(name.clone(), entry) {
+                    bail!("{path}: tensor `{name}` is also in {}", files[twin.file].0);
+                }
+            }
+        }
+        Ok(Self { listing, files, tensors })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Stored<'_>> {
+        let missing = || format!("{}: tensor `{name}` is missing", self.listing);
+        let (name, entry) = self.tensors.get_key_value(name).with_context(missing)?;
+        Ok(self.stored(name, entry))
+    }
+
+    fn stored<'a>(&'a self, name: &'a str, entry: &'a Entry) -> Stored<'a> {
+        let (file, bytes) = &self.files[entry.file];
+        let bytes = &(**bytes).as_ref()[entry.bytes.clone()];
+        Stored { name, file, dtype: entry.dtype, shape: &entry.shape, bytes }
+    }
+
+    /// Hashes each tensor's name and the bytes at its middle, however the files are sharded.
+    pub fn sample_into(&self, hasher: &mut blake3::Hasher) {
+        for (name, entry) in &self.tensors {
+            let bytes = self.stored(name, entry).bytes;
+            let sample = bytes.len().min(SAMPLE_BYTES);
+            hasher.update(name.as_bytes()).update(&bytes[(bytes.len() - sample) / 2..][..sample]);
+        }
+    }
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+fn map(path: &Path) -> Result<Bytes> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let file = std::fs::File::open(path).with_context(unreadable)?;
+    // SAFETY: the bytes are only read, and only while loading. As with any loader that maps its
+    // input, another process must not shorten the file meanwhile.
+    Ok(Box::new(unsafe { memmap2::Mmap::map(&file) }.with_context(unreadable)?))
+}
+
+/// Where the data starts, and the header before it.
+fn read_header(file: &[u8]) -> Result<(usize, Metadata)> {
+    json::refuse_lfs_pointer(file)?;
+    ensure!(!file.starts_with(b"GGUF"), "this is a GGUF file, and Weir reads only safetensors");
+    let size = file.len() as u64;
+    let truncated = |needed: u64| {
+        format!("the file is truncated: it has {size} bytes and needs {needed}; download it again")
+    };
+    let (length, rest) = file.split_first_chunk().with_context(|| truncated(8))?;
+    let length = u64::from_le_bytes(*length);
+    ensure!(length <= MAX_HEADER_BYTES, "this is not a safetensors file");
+    let header = rest.get(..length as usize).with_context(|| truncated(8 + length))?;
+    let header: Metadata =
+        serde_json::from_slice(header).context("the safetensors header is damaged")?;
+    let needed = (header.data_len() as u64).saturating_add(8 + length);
+    ensure!(size >= needed, truncated(needed));
+    ensure!(size == needed, "the file has {size} bytes, but its header describes {needed}");
+    Ok((8 + length as usize, header))
+}
+
+/// Fails if the folder holds weights in a format that Weir does not read.
+pub(super) fn refuse_other_formats(dir: &Path) -> Result<()> {
+    for path in dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let format = match path.extension().and_then(|extension| extension.to_str()) {
+            Some("gguf") => "GGUF",
+            Some("bin" | "pt" | "pth") => "PyTorch's pickle format",
+            _ => continue,
+        };
+        bail!("{}: {format} is not supported; use the model's safetensors release", path.display());
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! `config.json`: which architecture a checkpoint has, or why Weir cannot run it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use super::{json, llama, v4};
+
+pub struct Config {
+    pub(super) architecture: Architecture,
+    model_type: String,
+    /// The file's contents, without its layout.
+    pub(super) canonical: String,
+}
+
+pub(super) enum Architecture {
+    V4(v4::Config),
+    Llama(llama::Config),
+}
+
+impl Config {
+    pub fn read(dir: &Path) -> Result<Self> {
+        let path = dir.join("config.json");
+        if !path.exists() {
+            super::checkpoint::refuse_other_formats(dir)?;
+        }
+        Self::from_json(json::read(&path)?).with_context(|| path.display().to_string())
+    }
+
+    pub fn from_json(mut json: Value) -> Result<Self> {
+        let fields = json.as_object_mut().context("expected a JSON object")?;
+        fields.retain(|_, value| !value.is_null());
+        let vision =
+            ["vision_n_layers", "vision_config"].into_iter().find(|key| fields.contains_key(*key));
+        if let Some(key) = vision {
+            bail!("`{key}` marks a vision model, and Weir serves text models only");
+        }
+        let model_type =
+            json["model_type"].as_str().context("`model_type` is missing")?.to_lowercase();
+        let architecture = match model_type.as_str() {
+            "deepseek_v4" => Architecture::V4(v4::Config::from_json(&json)?),
+            "llama" | "mistral" | "qwen2" => Architecture::Llama(llama::Config::from_json(&json)?),
+            "deepseek_v41" => bail!(
+                "DeepSeek-V4.1 (`deepseek_v41`) is not supported: its architecture differs from V4's"
+            ),
+            other => bail!(
+                "model type {other:?} is not supported; Weir runs deepseek_v4, llama, mistral and qwen2"
+            ),
+        };
+        json.sort_all_objects();
+        Ok(Self { architecture, model_type, canonical: json.to_string() })
+    }
+
+    pub fn model_type(&self) -> &str {
+        &self.model_type
+    }
+
+    pub fn is_v4(&self) -> bool {
+        matches!(self.architecture, Architecture::V4(_))
+    }
+
+    pub fn vocab(&self) -> u32 {
+        match &self.architecture {
+            Architecture::V4(config) => config.vocab_size,
+            Architecture::Llama(config) => config.vocab_size,
+        }
+    }
+
+    pub fn layers(&self) -> u32 {
+        match &self.architecture {
+            Architecture::V4(config) => config.num_hidden_layers,
+            Architecture::Llama(config) => config.num_hidden_layers,
+        }
+    }
+
+    /// The longest sequence that the model was made for.
+    pub fn context_tokens(&self) -> u32 {
+        match &self.architecture {
+            Architecture::V4(config) => config.max_position_embeddings,
+            Architecture::Llama(config) => config.context_tokens(),
+        }
+    }
+
+    /// Fails, with the reason, if the model cannot be divided between this many ranks.
+    pub fn check_ranks(&self, ranks: u32) -> Result<()> {
+        match &self.architecture {
+            Architecture::V4(config) => config.check_ranks(ranks),
+            Architecture::Llama(_) if ranks == 1 => Ok(()),
+            Architecture::Llama(_) => bail!("a Llama-family model runs on one rank"),
+        }
+    }
+}
+
+/// Requires each named size to be a multiple of `unit`, from `unit` up to `max`.
+pub(super) fn check_sizes(sizes: &[(&str, u32)], unit: u32, max: u32) -> Result<()> {
+    for &(name, size) in sizes {
+        ensure!(
+            (unit..=max).contains(&size),
+            "`{name}` is {size}; it must be from {unit} to {max}"
+        );
+        ensure!(size.is_multiple_of(unit), "`{name}` is {size}; it must be a multiple of {unit}");
+    }
+    Ok(())
+}
+
+pub(super) fn check_positive(values: &[(&str, f32)]) -> Result<()> {
+    for &(name, value) in values {
+        ensure!(value > 0.0 && value.is_finite(), "`{name}` is {value}; it must be above 0");
+    }
+    Ok(())
+}
+
+/// Requires each key, given as a JSON pointer, to be absent or to have the only value Weir computes.
+pub(super) fn check_fixed(json: &Value, fixed: &[(&str, Value)]) -> Result<()> {
+    for (pointer, only) in fixed {
+        let Some(value) = json.pointer(pointer).filter(|value| !value.is_null()) else { continue };
+        let same = value.to_string().eq_ignore_ascii_case(&only.to_string());
+        let name = pointer[1..].replace('/', ".");
+        ensure!(same, "`{name}` is {value}, which is not supported; it must be {only}");
+    }
+    Ok(())
+}

@@ -1,0 +1,257 @@
+//! The memory that outlives a step: pools of pages, rings in slots, and tables by position.
+//!
+//! A model lists what it needs in a [`StateShape`]. That list alone defines the format in which
+//! pages, snapshots and slots leave a device: their [`Span`]s end to end, in the order declared.
+
+use anyhow::{Context, Result};
+
+use super::rope;
+use crate::backend::{Backend, Place, Queue};
+use crate::ops::{BufferId, Pool, Ring, Rope, RowFormat};
+
+#[derive(Clone, Copy)]
+pub struct PoolId(usize);
+#[derive(Clone, Copy)]
+pub struct RingId(usize);
+#[derive(Clone, Copy)]
+pub struct RopeId(usize);
+
+/// Which earlier rows of a ring the next position needs.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    /// Those of a window of this many tokens, the next one included.
+    Window(u32),
+    /// Those of the unfinished group, and with overlap the first halves of the group before it.
+    Group { ratio: u32, overlap: bool },
+}
+
+#[derive(Clone, Copy)]
+struct RingShape {
+    row_bytes: u32,
+    reach: Reach,
+}
+
+impl RingShape {
+    fn max_back(&self) -> u32 {
+        match self.reach {
+            Reach::Window(tokens) => tokens - 1,
+            Reach::Group { ratio, overlap } => ratio * (1 + u32::from(overlap)) - 1,
+        }
+    }
+
+    /// The positions needed after `tokens` tokens, oldest first, and the bytes needed of each.
+    fn needed(self, tokens: u32) -> impl Iterator<Item = (u32, u32)> {
+        let (whole, halves) = match self.reach {
+            Reach::Window(window) => (window - 1, 0),
+            Reach::Group { ratio, overlap } => (tokens % ratio, if overlap { ratio } else { 0 }),
+        };
+        let bytes = move |position| self.row_bytes / if position + whole < tokens { 2 } else { 1 };
+        (tokens.saturating_sub(whole + halves)..tokens)
+            .map(move |position| (position, bytes(position)))
+    }
+}
+
+/// How much of everything there is.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub pages: u32,
+    pub slots: u32,
+    pub context_tokens: u32,
+    /// How many rows a ring takes in before it loses one that their first still needs.
+    pub slack_rows: u32,
+}
+
+#[derive(Clone)]
+pub struct StateShape {
+    pub page_tokens: u32,
+    /// Each pool's row format and its rows in a page.
+    pools: Vec<(RowFormat, u32)>,
+    rings: Vec<RingShape>,
+    ropes: Vec<Vec<f32>>,
+}
+
+impl StateShape {
+    pub fn new(page_tokens: u32) -> Self {
+        Self { page_tokens, pools: Vec::new(), rings: Vec::new(), ropes: Vec::new() }
+    }
+
+    /// A pool with a row for each `ratio` tokens.
+    pub fn add_pool(&mut self, format: RowFormat, ratio: u32) -> PoolId {
+        self.pools.push((format, self.page_tokens / ratio));
+        PoolId(self.pools.len() - 1)
+    }
+
+    pub fn add_ring(&mut self, row_bytes: u32, reach: Reach) -> RingId {
+        self.rings.push(RingShape { row_bytes, reach });
+        RingId(self.rings.len() - 1)
+    }
+
+    /// A table of angles, shared by all who ask for the same frequencies.
+    pub fn add_rope(&mut self, frequencies: &[f32]) -> RopeId {
+        RopeId(self.ropes.iter().position(|known| known == frequencies).unwrap_or_else(|| {
+            self.ropes.push(frequencies.to_vec());
+            self.ropes.len() - 1
+        }))
+    }
+
+    /// The bytes that a page takes in each pool.
+    pub fn pool_page_bytes(&self) -> impl Iterator<Item = u64> {
+        self.pools.iter().map(|(format, rows)| u64::from(format.bytes()) * u64::from(*rows))
+    }
+
+    pub fn page_bytes(&self) -> u64 {
+        self.pool_page_bytes().sum()
+    }
+
+    /// The device memory of one slot's rings.
+    pub fn ring_bytes(&self, slack_rows: u32) -> u64 {
+        self.rings
+            .iter()
+            .map(|ring| u64::from(ring.max_back() + slack_rows) * u64::from(ring.row_bytes))
+            .sum()
+    }
+
+    /// The bytes of the angle tables for each position.
+    pub fn rope_bytes(&self) -> u64 {
+        self.ropes.iter().map(|frequencies| frequencies.len() as u64 * 8).sum()
+    }
+
+    /// The most rolling state that a page boundary needs.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.needed_bytes(self.page_tokens << 16)
+    }
+
+    /// The most that any position needs: the one just before a boundary.
+    pub fn slot_bytes(&self) -> u64 {
+        self.needed_bytes((self.page_tokens << 16) - 1)
+    }
+
+    fn needed_bytes(&self, tokens: u32) -> u64 {
+        self.rings
+            .iter()
+            .flat_map(|ring| ring.needed(tokens))
+            .map(|(_, bytes)| u64::from(bytes))
+            .sum()
+    }
+}
+
+/// A run of bytes on a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub place: Place,
+    pub bytes: u64,
+}
+
+pub struct State {
+    pub shape: StateShape,
+    pub capacity: Capacity,
+    page_table: BufferId,
+    pools: Vec<BufferId>,
+    rings: Vec<Ring>,
+    ropes: Vec<Rope>,
+}
+
+impl State {
+    pub fn alloc(shape: StateShape, capacity: Capacity, backend: &mut dyn Backend) -> Result<Self> {
+        let table_entries = u64::from(capacity.slots)
+            * u64::from(capacity.context_tokens.div_ceil(shape.page_tokens));
+        let pools =
+            shape.pool_page_bytes().map(|bytes| backend.alloc(bytes * u64::from(capacity.pages)));
+        let pools = pools
+            .collect::<Result<_, _>>()
+            .context("no room for the KV pool; lower --max-total-tokens")?;
+        let rings = shape.rings.iter().map(|ring| {
+            let (rows, row_bytes) = (ring.max_back() + capacity.slack_rows, ring.row_bytes);
+            let buffer = backend
+                .alloc(u64::from(capacity.slots) * u64::from(rows) * u64::from(row_bytes))?;
+            Ok(Ring { buffer, rows, row_bytes })
+        });
+        let rings = rings
+            .collect::<Result<_>>()
+            .context("no room for each request's state; lower --max-running-requests")?;
+        let ropes = shape
+            .ropes
+            .iter()
+            .map(|frequencies| upload_rope(frequencies, capacity.context_tokens, backend));
+        let ropes = ropes
+            .collect::<Result<_>>()
+            .context("no room for the rotary tables; lower --context-length")?;
+        Ok(Self {
+            page_table: backend.alloc(table_entries * 4)?,
+            shape,
+            capacity,
+            pools,
+            rings,
+            ropes,
+        })
+    }
+
+    fn table_stride(&self) -> u32 {
+        self.capacity.context_tokens.div_ceil(self.shape.page_tokens)
+    }
+
+    pub fn pool(&self, id: PoolId) -> Pool {
+        let (format, page_rows) = self.shape.pools[id.0];
+        Pool {
+            buffer: self.pools[id.0],
+            format,
+            page_rows,
+            table: self.page_table,
+            table_stride: self.table_stride(),
+        }
+    }
+
+    pub fn ring(&self, id: RingId) -> Ring {
+        self.rings[id.0]
+    }
+
+    pub fn rope(&self, id: RopeId) -> Rope {
+        self.ropes[id.0]
+    }
+
+    /// Where a slot's page table has its entry `index`.
+    pub fn table_entry(&self, slot: u32, index: u32) -> Place {
+        self.page_table
+            .at((u64::from(slot) * u64::from(self.table_stride()) + u64::from(index)) * 4)
+    }
+
+    pub fn page_spans(&self, page: u32) -> Vec<Span> {
+        let span = |(buffer, bytes): (&BufferId, u64)| Span {
+            place: buffer.at(u64::from(page) * bytes),
+            bytes,
+        };
+        self.pools.iter().zip(self.shape.pool_page_bytes()).map(span).collect()
+    }
+
+    /// The rows of a slot that are needed to go on after `tokens` tokens.
+    pub fn slot_spans(&self, slot: u32, tokens: u32) -> Vec<Span> {
+        let mut spans: Vec<Span> = Vec::new();
+        for (shape, ring) in self.shape.rings.iter().zip(&self.rings) {
+            for (position, bytes) in shape.needed(tokens) {
+                let place = ring.buffer.at(ring.offset(slot, position));
+                match spans.last_mut() {
+                    Some(last) if last.place.after(last.bytes) == place => {
+                        last.bytes += u64::from(bytes)
+                    }
+                    _ => spans.push(Span { place, bytes: bytes.into() }),
+                }
+            }
+        }
+        spans
+    }
+}
+
+fn upload_rope(frequencies: &[f32], positions: u32, backend: &mut dyn Backend) -> Result<Rope> {
+    const STRIP_POSITIONS: u32 = 8192;
+    let row_bytes = frequencies.len() as u64 * 8;
+    let table = backend.alloc(u64::from(positions) * row_bytes)?;
+    for first in (0..positions).step_by(STRIP_POSITIONS as usize) {
+        let strip = rope::table(frequencies, first..positions.min(first + STRIP_POSITIONS));
+        backend.write(
+            Queue::Compute,
+            table.at(u64::from(first) * row_bytes),
+            bytemuck::cast_slice(&strip),
+        )?;
+    }
+    Ok(Rope { table, pairs: frequencies.len() as u32 })
+}

@@ -1,0 +1,176 @@
+//! DeepSeek-V4's config. Keys for drafters are ignored, so the original and 0731 releases both load.
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::model::config::{check_fixed, check_positive, check_sizes};
+use crate::model::json::typed;
+use crate::model::rope::Scaling;
+use crate::ops::{MAX_EXPERTS_PER_TOKEN, MAX_STREAMS};
+
+/// The ratio of the layers that have overlapping groups and an indexer.
+pub const INDEXED_RATIO: u32 = 4;
+
+#[derive(Clone, Deserialize)]
+pub struct Config {
+    pub vocab_size: u32,
+    pub hidden_size: u32,
+    pub num_hidden_layers: u32,
+    pub max_position_embeddings: u32,
+    pub rms_norm_eps: f32,
+
+    pub hc_mult: u32,
+    pub hc_sinkhorn_iters: u32,
+    pub hc_eps: f32,
+
+    pub num_attention_heads: u32,
+    pub head_dim: u32,
+    pub qk_rope_head_dim: u32,
+    pub q_lora_rank: u32,
+    pub o_groups: u32,
+    pub o_lora_rank: u32,
+    pub sliding_window: u32,
+    /// One for each layer, then some for the drafter.
+    pub compress_ratios: Vec<u32>,
+    pub index_n_heads: u32,
+    pub index_head_dim: u32,
+    pub index_topk: u32,
+
+    rope_theta: f32,
+    compress_rope_theta: f32,
+    #[serde(default)]
+    rope_scaling: Scaling,
+
+    pub n_routed_experts: u32,
+    pub num_experts_per_tok: u32,
+    pub moe_intermediate_size: u32,
+    pub num_hash_layers: u32,
+    pub routed_scaling_factor: f32,
+    pub swiglu_limit: f32,
+}
+
+impl Config {
+    pub fn from_json(json: &Value) -> Result<Self> {
+        ensure!(
+            json.pointer("/quantization_config/moe_quant_algo").is_none_or(Value::is_null),
+            "`quantization_config.moe_quant_algo` marks an NVFP4 cast, which is not supported; use DeepSeek's own release"
+        );
+        let fixed = [
+            ("/quantization_config/quant_method", json!("fp8")),
+            ("/quantization_config/fmt", json!("e4m3")),
+            ("/quantization_config/weight_block_size", json!([128, 128])),
+            ("/scoring_func", json!("sqrtsoftplus")),
+            ("/hidden_act", json!("silu")),
+            ("/norm_topk_prob", json!(true)),
+            ("/n_shared_experts", json!(1)),
+            ("/num_key_value_heads", json!(1)),
+            ("/attention_bias", json!(false)),
+            ("/tie_word_embeddings", json!(false)),
+        ];
+        check_fixed(json, &fixed)?;
+        let config: Self = typed(json)?;
+        config.check_sizes()?;
+        config.check_constants()?;
+        Ok(config)
+    }
+
+    fn check_sizes(&self) -> Result<()> {
+        let widths = [
+            ("hidden_size", self.hidden_size),
+            ("q_lora_rank", self.q_lora_rank),
+            ("o_lora_rank", self.o_lora_rank),
+            ("moe_intermediate_size", self.moe_intermediate_size),
+        ];
+        check_sizes(&widths, 128, 1 << 16)?;
+        check_sizes(
+            &[("head_dim", self.head_dim), ("index_head_dim", self.index_head_dim)],
+            128,
+            1024,
+        )?;
+        check_sizes(
+            &[("qk_rope_head_dim", self.qk_rope_head_dim)],
+            8,
+            self.head_dim.min(self.index_head_dim),
+        )?;
+        let counts = [
+            ("num_hidden_layers", self.num_hidden_layers),
+            ("num_attention_heads", self.num_attention_heads),
+            ("o_groups", self.o_groups),
+            ("index_n_heads", self.index_n_heads),
+            ("n_routed_experts", self.n_routed_experts),
+            ("hc_sinkhorn_iters", self.hc_sinkhorn_iters),
+        ];
+        check_sizes(&counts, 1, 1024)?;
+        check_sizes(
+            &[("index_topk", self.index_topk), ("sliding_window", self.sliding_window)],
+            1,
+            2048,
+        )?;
+        check_sizes(
+            &[
+                ("vocab_size", self.vocab_size),
+                ("max_position_embeddings", self.max_position_embeddings),
+            ],
+            1,
+            1 << 24,
+        )?;
+        check_sizes(&[("hc_mult", self.hc_mult)], 1, MAX_STREAMS)?;
+        check_sizes(
+            &[("num_experts_per_tok", self.num_experts_per_tok)],
+            1,
+            MAX_EXPERTS_PER_TOKEN.min(self.n_routed_experts),
+        )?;
+        ensure!(
+            self.num_attention_heads.is_multiple_of(self.o_groups),
+            "`o_groups` must divide `num_attention_heads`"
+        );
+        Ok(())
+    }
+
+    fn check_constants(&self) -> Result<()> {
+        check_positive(&[
+            ("rms_norm_eps", self.rms_norm_eps),
+            ("rope_theta", self.rope_theta),
+            ("compress_rope_theta", self.compress_rope_theta),
+            ("swiglu_limit", self.swiglu_limit),
+        ])?;
+        let (ratios, layers) = (&self.compress_ratios, self.num_hidden_layers);
+        ensure!(
+            ratios.len() >= layers as usize,
+            "`compress_ratios` has {} values for {layers} layers",
+            ratios.len()
+        );
+        for &ratio in ratios {
+            ensure!(
+                [0, INDEXED_RATIO, 128].contains(&ratio),
+                "`compress_ratios` holds {ratio}; each must be 0, 4 or 128"
+            );
+        }
+        self.frequencies(INDEXED_RATIO).map(drop)
+    }
+
+    pub fn check_ranks(&self, ranks: u32) -> Result<()> {
+        ensure!(
+            self.o_groups.is_multiple_of(ranks),
+            "{ranks} ranks do not divide the model's {} `o_groups`",
+            self.o_groups
+        );
+        ensure!(
+            self.moe_intermediate_size.is_multiple_of(128 * ranks),
+            "{ranks} ranks do not divide `moe_intermediate_size` {} into whole blocks of 128",
+            self.moe_intermediate_size
+        );
+        ensure!(self.vocab_size >= ranks * ranks, "the vocabulary is too small for {ranks} ranks");
+        Ok(())
+    }
+
+    /// The rotary frequencies of a layer with this ratio. Only compressed layers are scaled.
+    pub fn frequencies(&self, ratio: u32) -> Result<Vec<f32>> {
+        let pairs = self.qk_rope_head_dim / 2;
+        match ratio {
+            0 => Scaling::default().frequencies(self.rope_theta, pairs),
+            _ => self.rope_scaling.frequencies(self.compress_rope_theta, pairs),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! One shard's weights, by their names in the checkpoint, and the state that each layer keeps.
+//!
+//! Ranks divide the vocabulary, the attention heads and every expert's width. The rest is repeated.
+
+use anyhow::Result;
+
+use super::config::{Config, INDEXED_RATIO};
+use crate::model::Build;
+use crate::model::load::{Cut, Loader};
+use crate::model::state::{PoolId, Reach, RingId, RopeId, StateShape};
+use crate::ops::{BufferId, FeedForward, Matrix, Norm, RouteBy, RowFormat};
+
+/// The parameters of a [`HyperMix`](crate::ops::HyperMix).
+pub struct Mixer {
+    pub mix: BufferId,
+    pub base: BufferId,
+    pub scale: [f32; 3],
+    pub norm: Norm,
+}
+
+pub struct Layer {
+    pub attention_mixer: Mixer,
+    pub attention: Attention,
+    pub experts_mixer: Mixer,
+    pub experts: Experts,
+}
+
+pub struct Attention {
+    pub rope: RopeId,
+    pub query_down: Matrix,
+    pub query_norm: Norm,
+    pub query_up: Matrix,
+    pub key: Matrix,
+    pub key_norm: Norm,
+    pub window: RingId,
+    pub sinks: BufferId,
+    pub out_down: Matrix,
+    pub out_up: Matrix,
+    pub compressor: Option<Compressor>,
+    pub indexer: Option<Indexer>,
+}
+
+pub struct Compressor {
+    pub ratio: u32,
+    /// Its value and gate matrices, interleaved as the op wants them.
+    pub projection: Matrix,
+    pub bias: BufferId,
+    pub norm: Norm,
+    pub tail: RingId,
+    pub pool: PoolId,
+}
+
+pub struct Indexer {
+    pub compressor: Compressor,
+    pub query_up: Matrix,
+    pub head_weights: Matrix,
+}
+
+pub struct Experts {
+    pub router: Matrix,
+    pub route_by: RouteBy,
+    pub routed: FeedForward,
+    pub shared: FeedForward,
+}
+
+pub struct Reader<'a, 'b> {
+    pub config: &'a Config,
+    pub build: &'a Build,
+    pub loader: &'a mut Loader<'b>,
+    pub state: &'a mut StateShape,
+}
+
+impl Reader<'_, '_> {
+    /// This rank's rows of the embedding or the head.
+    pub fn vocabulary(&mut self, name: &str) -> Result<Matrix> {
+        let c = self.config;
+        self.loader.matrix(
+            Cut::whole(name, c.vocab_size, c.hidden_size)
+                .rows(self.build.shard.share(c.vocab_size)),
+        )
+    }
+
+    pub fn head_mixer(&mut self) -> Result<Mixer> {
+        self.mixer("hc_head", "norm", self.config.hc_mult, 1)
+    }
+
+    pub fn layer(&mut self, index: u32) -> Result<Layer> {
+        let (name, n) = (format!("layers.{index}"), self.config.hc_mult);
+        let mut mixer = |part| {
+            self.mixer(&format!("{name}.hc_{part}"), &format!("{name}.{part}_norm"), n * (n + 2), 3)
+        };
+        Ok(Layer {
+            attention_mixer: mixer("attn")?,
+            experts_mixer: mixer("ffn")?,
+            attention: self
+                .attention(&format!("{name}.attn"), self.config.compress_ratios[index as usize])?,
+            experts: self.experts(&format!("{name}.ffn"), index < self.config.num_hash_layers)?,
+        })
+    }
+
+    fn norm(&mut self, name: &str, width: u32) -> Result<Norm> {
+        self.loader.norm(name, width, self.config.rms_norm_eps)
+    }
+
+    fn mixer(&mut self, name: &str, norm: &str, mixes: u32, scales: u32) -> Result<Mixer> {
+        let c = self.config;
+        let scale = self.loader.values(&format!("{name}_scale"), &[scales])?;
+        Ok(Mixer {
+            mix: self
+                .loader
+                .parameters(&format!("{name}_fn"), &[mixes, c.hc_mult * c.hidden_size])?,
+            base: self.loader.parameters(&format!("{name}_base"), &[mixes])?,
+            scale: std::array::from_fn(|i| scale.get(i).copied().unwrap_or(0.0)),
+            norm: self.norm(norm, c.hidden_size)?,
+        })
+    }
+
+    fn attention(&mut self, name: &str, ratio: u32) -> Result<Attention> {
+        let (c, shard) = (self.config, &self.build.shard);
+        let cut = |part, rows, cols| Cut::whole(format!("{name}.{part}"), rows, cols);
+        let (all_heads, all_groups) =
+            (c.num_attention_heads * c.head_dim, c.o_groups * c.o_lora_rank);
+        let sinks = self.loader.values(&format!("{name}.attn_sink"), &[c.num_attention_heads])?;
+        let heads = shard.share(c.num_attention_heads);
+        let format = super::kv_format(c, self.build);
+        Ok(Attention {
+            rope: self.state.add_rope(&c.frequencies(ratio)?),
+            query_down: self.loader.matrix(cut("wq_a", c.q_lora_rank, c.hidden_size))?,
+            query_norm: self.norm(&format!("{name}.q_norm"), c.q_lora_rank)?,
+            query_up: self
+                .loader
+                .matrix(cut("wq_b", all_heads, c.q_lora_rank).rows(shard.share(all_heads)))?,
+            key: self.loader.matrix(cut("wkv", c.head_dim, c.hidden_size))?,
+            key_norm: self.norm(&format!("{name}.kv_norm"), c.head_dim)?,
+            window: self.state.add_ring(format.bytes(), Reach::Window(c.sliding_window)),
+            sinks: self.loader.upload(&sinks[heads.start as usize..heads.end as usize])?,
+            out_down: self.loader.matrix(
+                cut("wo_a", all_groups, all_heads / c.o_groups).rows(shard.share(all_groups)),
+            )?,
+            out_up: self
+                .loader
+                .matrix(cut("wo_b", c.hidden_size, all_groups).cols(shard.share(all_groups)))?,
+            compressor: (ratio > 0).then(|| self.compressor(name, ratio, format)).transpose()?,
+            indexer: (ratio == INDEXED_RATIO)
+                .then(|| self.indexer(&format!("{name}.indexer")))
+                .transpose()?,
+        })
+    }
+
+    fn compressor(&mut self, owner: &str, ratio: u32, format: RowFormat) -> Result<Compressor> {
+        let (name, d, overlap) =
+            (format!("{owner}.compressor"), format.width, ratio == INDEXED_RATIO);
+        let pairs = 1 + u32::from(overlap);
+        let cut = |part, pair| {
+            Cut::whole(format!("{name}.{part}"), pairs * d, self.config.hidden_size)
+                .rows(pair * d..(pair + 1) * d)
+        };
+        let cuts = (0..pairs).flat_map(|pair| [cut("wkv", pair), cut("wgate", pair)]).collect();
+        Ok(Compressor {
+            ratio,
+            projection: self.loader.stack(vec![cuts])?,
+            bias: self.loader.parameters(&format!("{name}.ape"), &[ratio, pairs * d])?,
+            norm: self.norm(&format!("{name}.norm"), d)?,
+            tail: self.state.add_ring(2 * pairs * d * 4, Reach::Group { ratio, overlap }),
+            pool: self.state.add_pool(format, ratio),
+        })
+    }
+
+    fn indexer(&mut self, name: &str) -> Result<Indexer> {
+        let c = self.config;
+        let query_up =
+            Cut::whole(format!("{name}.wq_b"), c.index_n_heads * c.index_head_dim, c.q_lora_rank);
+        let head_weights =
+            Cut::whole(format!("{name}.weights_proj"), c.index_n_heads, c.hidden_size);
+        Ok(Indexer {
+            compressor: self.compressor(
+                name,
+                INDEXED_RATIO,
+                RowFormat::new(self.build.index_keys, c.index_head_dim),
+            )?,
+            query_up: self.loader.matrix(query_up)?,
+            head_weights: self.loader.matrix(head_weights)?,
+        })
+    }
+
+    fn experts(&mut self, name: &str, by_token: bool) -> Result<Experts> {
+        let (c, count) = (self.config, self.config.n_routed_experts);
+        let route_by = if by_token {
+            let shape = [c.vocab_size, c.num_experts_per_tok];
+            RouteBy::Token {
+                table: self.loader.indices(&format!("{name}.gate.tid2eid"), &shape, count)?,
+            }
+        } else {
+            RouteBy::Score { bias: self.loader.parameters(&format!("{name}.gate.bias"), &[count])? }
+        };
+        let routed: Vec<_> = (0..count).map(|expert| format!("{name}.experts.{expert}")).collect();
+        Ok(Experts {
+            router: self.loader.matrix(Cut::whole(format!("{name}.gate"), count, c.hidden_size))?,
+            route_by,
+            routed: self.feed_forward(&routed)?,
+            shared: self.feed_forward(&[format!("{name}.shared_experts")])?,
+        })
+    }
+
+    fn feed_forward(&mut self, experts: &[String]) -> Result<FeedForward> {
+        let (hidden, width) = (self.config.hidden_size, self.config.moe_intermediate_size);
+        let share = self.build.shard.share(width);
+        let inner = |name| Cut::whole(name, width, hidden).rows(share.clone());
+        let cuts = |expert| {
+            let down = Cut::whole(format!("{expert}.w2"), hidden, width).cols(share.clone());
+            [inner(format!("{expert}.w1")), inner(format!("{expert}.w3")), down]
+        };
+        self.loader.feed_forward(&experts.iter().map(cuts).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,128 @@
+//! Start-up: from a checkpoint and devices to runners whose memory is all reserved.
+
+use anyhow::{Context, Result};
+
+use super::Runner;
+use super::moves::Moves;
+use super::sizing::{self, Settings, gib};
+use super::steps::Steps;
+use crate::backend::Device;
+use crate::executor::Layout;
+use crate::model::{self, Capacity, Checkpoint, Config, Declared, Shard, State};
+
+/// One rank, checked and sized, with the slow part of its start-up still to do.
+pub struct Blueprint {
+    pub(super) rank: u32,
+    pub(super) device: Device,
+    pub(super) declared: Declared,
+    capacity: Capacity,
+    pub(super) layout: Layout,
+}
+
+impl Blueprint {
+    /// One for each device, in rank order. It reads no large tensor, so a bad checkpoint or a
+    /// setting that cannot fit is refused at once.
+    pub fn draw(
+        config: &Config,
+        checkpoint: &Checkpoint,
+        settings: &Settings,
+        devices: Vec<Device>,
+    ) -> Result<Vec<Self>> {
+        let ranks = devices.len() as u32;
+        config.check_ranks(ranks).context("--tp-size")?;
+        // The smallest device decides for all, since all ranks hold the same state.
+        let caps = devices.iter().map(|device| device.caps()).min_by_key(|caps| caps.memory_bytes);
+        let caps = caps.context("there is no device")?.clone();
+        let mut build =
+            settings.build(config, &caps, Shard { rank: 0, ranks, layers: 0..config.layers() })?;
+
+        let mut declared = Vec::new();
+        for (mut device, rank) in devices.into_iter().zip(0..) {
+            build.shard.rank = rank;
+            declared.push((
+                rank,
+                model::declare(config, checkpoint, &build, &mut *device)?,
+                device,
+            ));
+        }
+        let Declared { state: shape, uploads, .. } = &declared[0].1;
+        let capacity = settings.capacity(&build, shape, &caps, uploads.bytes())?;
+        let layout = Layout {
+            page_tokens: shape.page_tokens,
+            pages: capacity.pages,
+            slots: capacity.slots,
+            snapshots: sizing::snapshots(shape, &capacity),
+            page_bytes: shape.page_bytes(),
+            snapshot_bytes: shape.snapshot_bytes(),
+            slot_bytes: shape.slot_bytes(),
+            context_tokens: capacity.context_tokens,
+            vocab: config.vocab(),
+            step_rows: build.step_rows,
+            step_outputs: build.step_outputs,
+            decode_rows: settings.decode_rows,
+            fingerprint: model::fingerprint(config, checkpoint, &build),
+        };
+        if layout.context_tokens < build.context_tokens {
+            tracing::warn!(
+                "the KV pool limits the context to {} of {} tokens; raise --max-total-tokens for more",
+                layout.context_tokens,
+                build.context_tokens
+            );
+        }
+        let blueprint = |(rank, declared, device)| Self {
+            rank,
+            device,
+            declared,
+            capacity,
+            layout: layout.clone(),
+        };
+        Ok(declared.into_iter().map(blueprint).collect())
+    }
+
+    /// The bytes that [`build`](Self::build) will report as progress.
+    pub fn weight_bytes(&self) -> u64 {
+        self.declared.uploads.bytes()
+    }
+
+    /// Reserves the caches, loads the weights and prepares every program. Nothing is allocated on
+    /// the device after this.
+    pub fn build(self, checkpoint: &Checkpoint, progress: &dyn Fn(u64)) -> Result<Runner> {
+        let Self {
+            rank,
+            mut device,
+            declared: Declared { model, state, uploads },
+            capacity,
+            layout,
+        } = self;
+        let (weights, before) = (uploads.bytes(), device.allocated_bytes());
+        // All ranks hold the same results and the same state, so only the first reports them.
+        let reports = rank == 0;
+        let state = State::alloc(state, capacity, &mut *device)?;
+        let moves = Moves::new(&layout, reports, &mut *device).context("no room for snapshots")?;
+        let caches = device.allocated_bytes() - before;
+        uploads.run(checkpoint, &mut *device, progress)?;
+        let steps = Steps::new(&*model, &state, &layout, reports, &mut *device)?;
+        if reports {
+            tracing::info!(
+                "each rank holds {} of weights, {} of sequence state and {} of scratch: {} tokens, {} requests, \
+                 a context of {}",
+                gib(weights),
+                gib(caches),
+                gib(device.allocated_bytes().saturating_sub(weights + caches)),
+                u64::from(layout.pages) * u64::from(layout.page_tokens),
+                layout.slots,
+                layout.context_tokens
+            );
+        }
+        Ok(Runner {
+            layout,
+            device,
+            state,
+            steps,
+            moves,
+            held: None,
+            computing: Default::default(),
+            fault: None,
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! The ranks of one worker, each on its own thread, as one [`Executor`].
+//!
+//! A call into a device can block, in a collective or in a hung driver. The scheduler's thread
+//! therefore makes none: it only sends commands and receives reports.
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use futures_util::StreamExt;
+
+use super::{Blueprint, Runner};
+use crate::executor::{
+    Done, ExecError, Executor, Input, Layout, PageId, Sequence, SlotId, Steering, Step, Ticket,
+    Work,
+};
+use crate::model::Checkpoint;
+
+/// How long to wait for devices to close. A hung one must not keep the process alive.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+enum Command {
+    Submit(Ticket, Work),
+    Steer(Vec<Steering>),
+}
+
+type Report = (usize, Result<(Ticket, Done), ExecError>);
+
+/// The channels are as short as the scheduler keeps its work in flight.
+pub struct Ranks {
+    layout: Layout,
+    commands: Vec<UnboundedSender<Command>>,
+    reports: UnboundedReceiver<Report>,
+    /// Work that some ranks have finished: how many, and the first rank's result.
+    finishing: HashMap<Ticket, (usize, Option<Done>)>,
+    /// Disconnects when every thread has ended.
+    closed: Receiver<()>,
+}
+
+impl Ranks {
+    /// Builds all ranks side by side, then runs a prefill and a decode step, so that whatever a
+    /// driver does on first use is done before any request.
+    pub fn start(
+        blueprints: Vec<Blueprint>,
+        checkpoint: &Checkpoint,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Self> {
+        let runners = std::thread::scope(|scope| {
+            let build =
+                |blueprint: Blueprint| scope.spawn(move || blueprint.build(checkpoint, progress));
+            let builders: Vec<_> = blueprints.into_iter().map(build).collect();
+            let join = |builder: std::thread::ScopedJoinHandle<_>| {
+                builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            builders.into_iter().map(join).collect::<Result<Vec<Runner>>>()
+        })?;
+        let mut ranks = Self::spawn(runners)?;
+        ranks.warm_up().context("the first step failed")?;
+        Ok(ranks)
+    }
+
+    fn spawn(runners: Vec<Runner>) -> Result<Self> {
+        let ((report, reports), (alive, closed)) = (unbounded(), channel());
+        let layout = runners[0].layout.clone();
+        let mut commands = Vec::new();
+        for (rank, runner) in runners.into_iter().enumerate() {
+            let ((command, inbox), report, alive): (_, _, Sender<()>) =
+                (unbounded(), report.clone(), alive.clone());
+            commands.push(command);
+            let thread = std::thread::Builder::new().name(format!("rank-{rank}"));
+            let work = move || {
+                let ending = catch_unwind(AssertUnwindSafe(|| obey(rank, runner, inbox, &report)));
+                if let Err(ExecError(cause)) =
+                    ending.unwrap_or_else(|_| Err(ExecError("it panicked".into())))
+                {
+                    // The worker may be gone already.
+                    let _ = report.unbounded_send((
+                        rank,
+                        Err(ExecError(format!("rank {rank} failed: {cause}"))),
+                    ));
+                }
+                drop(alive);
+            };
+            thread.spawn(work).context("cannot start a rank's thread")?;
+        }
+        Ok(Self { layout, commands, reports, finishing: HashMap::new(), closed })
+    }
+
+    fn warm_up(&mut self) -> Result<(), ExecError> {
+        let Layout { step_rows, context_tokens, page_tokens, .. } = self.layout;
+        let tokens = vec![0; step_rows.min(context_tokens).min(2) as usize];
+        let pages: Vec<_> = (0..(tokens.len() as u32).div_ceil(page_tokens)).map(PageId).collect();
+        for tokens in [tokens, vec![0]] {
+            let input = Input::Known { position: 0, tokens, score: Vec::new(), sample: true };
+            let sequence = Sequence {
+                slot: SlotId(0),
+                first_page: 0,
+                pages: pages.clone(),
+                input,
+                sampling: Default::default(),
+            };
+            self.submit(Ticket(0), Work::Step(Step { sequences: vec![sequence], steered: false }));
+            pollster::block_on(poll_fn(|cx| self.poll(cx)))?;
+        }
+        Ok(())
+    }
+
+    fn broadcast(&self, command: Command) {
+        for (to, command) in
+            self.commands.iter().zip(std::iter::repeat_n(command, self.commands.len()))
+        {
+            // A rank that has ended has reported why.
+            let _ = to.unbounded_send(command);
+        }
+    }
+}
+
+/// A rank's thread. It ends when its commands do, or with its device's error.
+fn obey(
+    rank: usize,
+    mut runner: Runner,
+    mut inbox: UnboundedReceiver<Command>,
+    report: &UnboundedSender<Report>,
+) -> Result<(), ExecError> {
+    pollster::block_on(poll_fn(|cx| {
+        loop {
+            while let Poll::Ready(done) = runner.poll(cx) {
+                if report.unbounded_send((rank, Ok(done?))).is_err() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
+            match ready!(inbox.poll_next_unpin(cx)) {
+                Some(Command::Submit(ticket, work)) => runner.submit(ticket, work),
+                Some(Command::Steer(steering)) => runner.steer(steering),
+                None => return Poll::Ready(Ok(())),
+            }
+        }
+    }))
+}
+
+impl Executor for Ranks {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn submit(&mut self, ticket: Ticket, work: Work) {
+        self.broadcast(Command::Submit(ticket, work));
+    }
+
+    fn steer(&mut self, steering: Vec<Steering>) {
+        self.broadcast(Command::Steer(steering));
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>> {
+        loop {
+            let report = ready!(self.reports.poll_next_unpin(cx));
+            let (rank, result) = report.ok_or_else(|| ExecError("every rank has ended".into()))?;
+            let (ticket, done) = result?;
+            let (finished, first) = self.finishing.entry(ticket).or_default();
+            *finished += 1;
+            if rank == 0 {
+                *first = Some(done);
+            }
+            if *finished == self.commands.len() {
+                let done = self.finishing.remove(&ticket).and_then(|(_, first)| first);
+                return Poll::Ready(Ok((ticket, done.expect("the first rank is among all ranks"))));
+            }
+        }
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.commands.clear();
+        // Nothing is ever sent: this returns when the threads end, or at the timeout.
+        let _ = self.closed.recv_timeout(CLOSE_TIMEOUT);
+    }
+}

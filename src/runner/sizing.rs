@@ -1,0 +1,136 @@
+//! How many slots, pages and snapshots a worker gets: arithmetic only.
+
+use anyhow::{Result, bail, ensure};
+
+use crate::backend::Caps;
+use crate::model::{Build, Capacity, Config, Shard, StateShape};
+use crate::ops::Encoding;
+
+/// The pool's size where the device's memory is shared with the system, or is not known.
+const DEFAULT_POOL_BYTES: u64 = 2 << 30;
+/// A step can score at least this many prompt tokens, if it has the rows.
+const SCORED_OUTPUTS: u32 = 256;
+/// Each slot may hold two snapshots, and a cached prefix one for each run of this many pages.
+const PAGES_PER_SNAPSHOT: u64 = 64;
+
+/// The operator's choices. `None` leaves one to the model and the device.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub kv: Encoding,
+    pub index_keys: Encoding,
+    pub page_tokens: Option<u32>,
+    pub context_tokens: Option<u32>,
+    pub pool_tokens: Option<u64>,
+    /// The share of a device's memory for weights and sequence state. Scratch is outside it.
+    pub memory_fraction: f64,
+    pub slots: Option<u32>,
+    pub step_rows: Option<u32>,
+    /// One more than the most drafts in a step.
+    pub decode_rows: u32,
+}
+
+impl Settings {
+    fn slots(&self, caps: &Caps) -> u32 {
+        let usual = if caps.memory_bytes.is_some() { 256 } else { 64 };
+        let in_a_step = self.step_rows.map_or(usual, |rows| (rows / self.decode_rows).max(1));
+        self.slots.unwrap_or(usual.min(in_a_step))
+    }
+
+    /// What to build a shard for.
+    pub fn build(&self, config: &Config, caps: &Caps, shard: Shard) -> Result<Build> {
+        let longest = config.context_tokens();
+        let context_tokens = self.context_tokens.unwrap_or(longest);
+        ensure!(
+            context_tokens <= longest,
+            "--context-length {context_tokens} is beyond the model's {longest} tokens"
+        );
+        let (usual_page, least_page) = if config.is_v4() { (256, 128) } else { (16, 1) };
+        let page_tokens = self.page_tokens.unwrap_or(usual_page);
+        ensure!(
+            page_tokens.is_power_of_two() && (least_page..=4096).contains(&page_tokens),
+            "--page-size is {page_tokens}; for this model it must be a power of two from {least_page} to 4096"
+        );
+        let decoding = self.slots(caps) * self.decode_rows;
+        let usual_rows = if caps.memory_bytes.is_some() { 8192 } else { 512 };
+        let step_rows = self.step_rows.unwrap_or(usual_rows).max(decoding);
+        let logit_rows = caps.max_buffer_bytes / (u64::from(config.vocab()) * 4);
+        let scored = u64::from(SCORED_OUTPUTS.min(step_rows)).min(logit_rows) as u32;
+        let (kv, index_keys) = (self.kv, self.index_keys);
+        Ok(Build {
+            shard,
+            kv,
+            index_keys,
+            page_tokens,
+            step_rows,
+            step_outputs: decoding.max(scored),
+            context_tokens,
+        })
+    }
+
+    /// The size of the caches, beside `weight_bytes` of weights on each rank.
+    pub fn capacity(
+        &self,
+        build: &Build,
+        shape: &StateShape,
+        caps: &Caps,
+        weight_bytes: u64,
+    ) -> Result<Capacity> {
+        let (slots, slack_rows) = (self.slots(caps), 2 * self.decode_rows - 1);
+        let page_tokens = u64::from(shape.page_tokens);
+        let context_pages = u64::from(build.context_tokens).div_ceil(page_tokens);
+        let page_cost =
+            (shape.page_bytes() + shape.snapshot_bytes().div_ceil(PAGES_PER_SNAPSHOT)).max(1);
+
+        let mut room = caps.max_buffer_bytes / shape.pool_page_bytes().max().unwrap_or(1);
+        let mut usual =
+            (DEFAULT_POOL_BYTES / page_cost).max(self.context_tokens.map_or(1, |_| context_pages));
+        if let Some(memory) = caps.memory_bytes {
+            let budget = (memory as f64 * self.memory_fraction) as u64;
+            let fixed = u64::from(slots)
+                * (shape.ring_bytes(slack_rows) + 2 * shape.snapshot_bytes())
+                + u64::from(build.context_tokens) * shape.rope_bytes();
+            let Some(left) = budget.checked_sub(weight_bytes + fixed + page_cost) else {
+                bail!(
+                    "the weights ({}) and the state of {slots} requests ({}) leave no KV pool within {} of the \
+                     device's {}; raise --tp-size or --mem-fraction-static, or lower --max-running-requests",
+                    gib(weight_bytes),
+                    gib(fixed),
+                    gib(budget),
+                    gib(memory)
+                );
+            };
+            room = room.min(left / page_cost + 1);
+            usual = room;
+        }
+
+        let pages = match self.pool_tokens {
+            Some(tokens) => tokens.div_ceil(page_tokens),
+            None => usual.min(room).min(u64::from(slots.max(16)) * context_pages),
+        };
+        let room_tokens = room * page_tokens;
+        ensure!(
+            pages <= room,
+            "--max-total-tokens is too large: this device has room for {room_tokens} tokens"
+        );
+        let pool_tokens = pages * page_tokens;
+        if pages < context_pages && self.pool_tokens.is_none() && self.context_tokens.is_some() {
+            bail!(
+                "--context-length is {}, but this device has room for {pool_tokens} tokens",
+                build.context_tokens
+            );
+        }
+        let context_tokens = u64::from(build.context_tokens).min(pool_tokens) as u32;
+        Ok(Capacity { pages: pages.min(u32::MAX.into()) as u32, slots, context_tokens, slack_rows })
+    }
+}
+
+pub fn snapshots(shape: &StateShape, capacity: &Capacity) -> u32 {
+    match shape.snapshot_bytes() {
+        0 => 0,
+        _ => 2 * capacity.slots + capacity.pages.div_ceil(PAGES_PER_SNAPSHOT as u32),
+    }
+}
+
+pub fn gib(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}

@@ -1,0 +1,163 @@
+//! The oracle's checkpoints and reference outputs, and a model that can be made to follow them.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::harness::lacking;
+use crate::backend::Backend;
+use crate::model::{Model, State};
+use crate::ops::{Batch, BufferId, Op, Tensor};
+
+/// Row `t` of each table belongs to position `t`.
+pub struct Golden {
+    pub prompt_tokens: usize,
+    /// The inputs, and one further greedy token.
+    pub tokens: Vec<u32>,
+    pub logits: Vec<f32>,
+    /// In the order that a forward pass makes them.
+    pub choices: Vec<Choices>,
+}
+
+/// One layer's selected entries or experts.
+pub struct Choices {
+    pub name: String,
+    pub of_experts: bool,
+    pub width: usize,
+    pub rows: Vec<u32>,
+    /// How near each row's choice was to a tie. A layer that routes by token has none.
+    pub margins: Option<Vec<f32>>,
+}
+
+impl Golden {
+    pub fn read(stem: &Path) -> Self {
+        let json: serde_json::Value =
+            crate::model::json::read(&stem.with_extension("json")).unwrap();
+        let file = std::fs::read(stem.with_extension("safetensors")).unwrap();
+        let tensors = safetensors::SafeTensors::deserialize(&file).unwrap();
+        let floats = |name: &str| {
+            tensors.tensor(name).ok().map(|tensor| bytemuck::pod_collect_to_vec(tensor.data()))
+        };
+        let integers = |name: &str| {
+            let tensor = tensors.tensor(name).ok()?;
+            let item = |bytes: &[u8]| match *bytes {
+                [low, high] => i16::from_le_bytes([low, high]) as u32,
+                _ => u32::from_le_bytes(bytes[..4].try_into().unwrap()),
+            };
+            let items: Vec<_> =
+                tensor.data().chunks(tensor.dtype().bitsize() / 8).map(item).collect();
+            Some((items, *tensor.shape().last().unwrap()))
+        };
+        let kinds = [("index", "index_margin", false), ("experts", "expert_margin", true)];
+        let choices = (0..64).flat_map(|layer| kinds.map(|kind| (layer, kind))).filter_map(
+            |(layer, (kind, margin, of_experts))| {
+                let name = format!("layers.{layer}.{kind}");
+                let (rows, width) = integers(&name)?;
+                Some(Choices {
+                    name,
+                    of_experts,
+                    width,
+                    rows,
+                    margins: floats(&format!("layers.{layer}.{margin}")),
+                })
+            },
+        );
+        Self {
+            prompt_tokens: json["prompt"].as_array().unwrap().len(),
+            tokens: integers("tokens").unwrap().0,
+            logits: floats("logits").unwrap(),
+            choices: choices.collect(),
+        }
+    }
+}
+
+/// Runs the oracle's scripts in turn, with `{}` standing for a folder, unless they have filled that
+/// folder before.
+pub fn made_by_oracle(scripts: &[&str]) -> Option<PathBuf> {
+    let Some(python) = std::env::var_os("WEIR_ORACLE_PYTHON") else {
+        return lacking("the oracle's Python, which `tests/run --full` provides");
+    };
+    let oracle = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/oracle");
+    let mut hasher = blake3::Hasher::new();
+    for script in scripts {
+        hasher
+            .update(script.as_bytes())
+            .update(&std::fs::read(oracle.join(script.split(' ').next()?)).unwrap());
+    }
+    let dir =
+        std::env::temp_dir().join(format!("weir-oracle-{}", &hasher.finalize().to_hex()[..16]));
+    std::fs::create_dir_all(&dir).unwrap();
+    let lock = std::fs::File::create(dir.join("lock")).unwrap();
+    lock.lock().unwrap();
+    if !dir.join("complete").exists() {
+        for script in scripts {
+            let arguments = script.split(' ').map(|word| word.replace("{}", dir.to_str().unwrap()));
+            let status = Command::new(&python)
+                .arg("-B")
+                .args(arguments)
+                .current_dir(&oracle)
+                .status()
+                .unwrap();
+            assert!(status.success(), "{script} failed");
+        }
+        std::fs::write(dir.join("complete"), "").unwrap();
+    }
+    Some(dir)
+}
+
+/// Where one layer's own choices go, and the golden ones that it uses instead.
+#[derive(Clone, Copy)]
+pub struct Tap {
+    pub own: BufferId,
+    pub golden: BufferId,
+}
+
+/// A model whose every choice is recorded and, if `forced`, replaced.
+pub struct Tapped {
+    pub model: Box<dyn Model>,
+    pub taps: Vec<Tap>,
+    pub forced: bool,
+}
+
+impl Tap {
+    pub fn alloc(choices: &Choices, rows: u32, device: &mut dyn Backend) -> Self {
+        let mut alloc = || device.alloc(u64::from(rows) * choices.width as u64 * 4).unwrap();
+        Self { own: alloc(), golden: alloc() }
+    }
+}
+
+impl Model for Tapped {
+    fn trunk(&self, batch: Batch, state: &State) -> Vec<Op> {
+        let (mut ops, mut next) = (self.model.trunk(batch, state), 0);
+        for op in &mut ops {
+            let used = match op {
+                Op::TopK(op) => {
+                    op.selected = self.taps[next].own;
+                    None
+                }
+                Op::Route(op) => {
+                    op.chosen = self.taps[next].own;
+                    None
+                }
+                Op::SparseAttention(op) => {
+                    op.entries.as_mut().and_then(|e| e.selection.as_mut()).map(|s| &mut s.selected)
+                }
+                Op::Moe(op) => op.routed.as_mut().map(|routed| &mut routed.chosen),
+                _ => None,
+            };
+            if let Some(used) = used {
+                *used = if self.forced { self.taps[next].golden } else { self.taps[next].own };
+                next += 1;
+            }
+        }
+        assert_eq!(next, self.taps.len());
+        ops
+    }
+
+    fn head(&self, batch: Batch) -> Vec<Op> {
+        self.model.head(batch)
+    }
+
+    fn logits(&self) -> Tensor {
+        self.model.logits()
+    }
+}

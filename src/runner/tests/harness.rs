@@ -1,0 +1,173 @@
+//! Opening backends, and driving an executor one piece of work at a time.
+
+use std::future::poll_fn;
+use std::path::{Path, PathBuf};
+
+use crate::backend::wgpu::Adapters;
+use crate::backend::{self, Device, Options};
+use crate::executor::{
+    Done, Executor, Input, Output, PageId, Sequence, SlotId, Step, Ticket, Work,
+};
+use crate::model::{Checkpoint, Config};
+use crate::ops::Encoding;
+use crate::request::{Sampling, Token};
+use crate::runner::{Blueprint, Ranks, Settings};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum On {
+    Cpu,
+    Wgpu,
+    Cuda,
+}
+
+/// What a test lacks. Outside CI it is skipped, and says so.
+pub fn lacking<T>(what: impl std::fmt::Display) -> Option<T> {
+    assert!(std::env::var_os("CI").is_none(), "CI lacks {what}");
+    eprintln!("skipped, for want of {what}");
+    None
+}
+
+impl On {
+    pub fn open(self, ranks: u32, deterministic: bool) -> Option<Vec<Device>> {
+        let options = Options { deterministic };
+        let opened = match self {
+            On::Cpu => backend::cpu::open(ranks),
+            On::Wgpu => pollster::block_on(backend::wgpu::open(ranks, options, Adapters::Any)),
+            On::Cuda => Err(backend::DeviceError("CUDA_OPEN".into())),
+        };
+        opened.map_or_else(|error| lacking(format!("{self:?}: {error}")), Some)
+    }
+}
+
+pub fn tiny() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/tiny-v4")
+}
+
+/// Four slots of 1,024 tokens, in V4's default formats.
+pub fn rounded() -> Settings {
+    Settings {
+        kv: Encoding::Fp8,
+        index_keys: Encoding::Bf16,
+        page_tokens: None,
+        context_tokens: Some(1024),
+        pool_tokens: Some(4096),
+        memory_fraction: 0.83,
+        slots: Some(4),
+        step_rows: Some(256),
+        decode_rows: 1,
+    }
+}
+
+pub fn exact() -> Settings {
+    Settings { kv: Encoding::F32, index_keys: Encoding::F32, ..rounded() }
+}
+
+pub fn draw(
+    dir: &Path,
+    settings: &Settings,
+    devices: Vec<Device>,
+) -> anyhow::Result<(Vec<Blueprint>, Checkpoint)> {
+    let (config, checkpoint) = (Config::read(dir)?, Checkpoint::open(dir)?);
+    Ok((Blueprint::draw(&config, &checkpoint, settings, devices)?, checkpoint))
+}
+
+pub fn start(dir: &Path, settings: &Settings, devices: Vec<Device>) -> Ranks {
+    let (blueprints, checkpoint) = draw(dir, settings, devices).unwrap();
+    Ranks::start(blueprints, &checkpoint, &|_| ()).unwrap()
+}
+
+/// Seeded token ids that every test vocabulary has.
+pub fn text(seed: u64, len: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| rng.u32(2..288)).collect()
+}
+
+pub fn known(position: usize, tokens: &[u32], sample: bool) -> Input {
+    Input::Known { position: position as u32, tokens: tokens.to_vec(), score: Vec::new(), sample }
+}
+
+pub trait Drive: Executor {
+    fn wait(&mut self) -> Done {
+        pollster::block_on(poll_fn(|cx| self.poll(cx))).unwrap().1
+    }
+
+    fn finish(&mut self, work: Work) -> Done {
+        self.submit(Ticket(0), work);
+        self.wait()
+    }
+
+    /// The pages of a slot: its own, out of order, and interleaved with the other slots'.
+    fn pages(&self, slot: u32) -> Vec<PageId> {
+        let layout = self.layout();
+        (0..layout.context_tokens.div_ceil(layout.page_tokens))
+            .rev()
+            .map(|page| PageId(page * layout.slots + slot))
+            .collect()
+    }
+
+    fn sequence(&self, slot: u32, input: Input, sampling: Sampling) -> Sequence {
+        Sequence { slot: SlotId(slot), first_page: 0, pages: self.pages(slot), input, sampling }
+    }
+
+    fn step(&mut self, sequences: Vec<Sequence>) -> Vec<Output> {
+        match self.finish(Work::Step(Step { sequences, steered: false })) {
+            Done::Step(outputs) => outputs,
+            other => panic!("a step ended in {other:?}"),
+        }
+    }
+
+    /// One step of one sequence.
+    fn alone(&mut self, slot: u32, input: Input, sampling: Sampling) -> Vec<Token> {
+        let output = self.step(vec![self.sequence(slot, input, sampling)]).remove(0);
+        assert!(!output.non_finite);
+        output.tokens
+    }
+
+    /// Runs `tokens` from `position` in the largest chunks, then samples `count` tokens.
+    fn generate(
+        &mut self,
+        slot: u32,
+        (position, tokens): (usize, &[u32]),
+        count: usize,
+        sampling: Sampling,
+    ) -> Vec<Token> {
+        let (rows, mut made) = (self.layout().step_rows as usize, Vec::new());
+        for (index, chunk) in tokens.chunks(rows).enumerate() {
+            let sample = count > 0 && (index + 1) * rows >= tokens.len();
+            made.extend(self.alone(slot, known(position + index * rows, chunk, sample), sampling));
+        }
+        while made.len() < count {
+            made.extend(self.alone(slot, Input::Continue { drafts: Vec::new() }, sampling));
+        }
+        made
+    }
+}
+
+impl<E: Executor> Drive for E {}
+
+/// Sampling that is sensitive to every logit, with alternatives to compare.
+pub fn warm(seed: u64) -> Sampling {
+    Sampling { temperature: 1.0, top_p: 0.95, seed, top_logprobs: 4, ..Sampling::default() }
+}
+
+/// Tests of one name on several backends.
+macro_rules! on_backends {
+    ($(#[$attribute:meta])* $name:ident: $($backend:ident = $on:ident),+ => $body:expr) => {
+        on_backends!(@module [$(#[$attribute])*] $name: $($backend = $on),+ => $body);
+    };
+    (@module $attributes:tt $name:ident: $($backend:ident = $on:ident),+ => $body:expr) => {
+        mod $name {
+            use super::*;
+            $(on_backends!(@test $attributes $backend $on $body);)+
+        }
+    };
+    (@test [$(#[$attribute:meta])*] $backend:ident $on:ident $body:expr) => {
+        #[test]
+        $(#[$attribute])*
+        fn $backend() {
+            let test: fn(On) = $body;
+            test(On::$on);
+        }
+    };
+}
+pub(super) use on_backends;

@@ -1,0 +1,177 @@
+//! Checkpoints and settings that must be refused, by name, before any weights are read.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::harness::{On, draw, lacking, rounded, tiny};
+use crate::model::Config;
+use crate::runner::Settings;
+
+const SHARD: &str = "model-00003-of-00007.safetensors";
+
+/// A copy of the tiny checkpoint, in a folder whose name has a space, after `change`.
+fn changed(change: impl FnOnce(&Path)) -> tempfile::TempDir {
+    let dir = tempfile::Builder::new().prefix("tiny v4").tempdir().unwrap();
+    for entry in
+        fs::read_dir(tiny()).unwrap().map(Result::unwrap).filter(|entry| entry.path().is_file())
+    {
+        fs::copy(entry.path(), dir.path().join(entry.file_name())).unwrap();
+    }
+    change(dir.path());
+    dir
+}
+
+fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    change(&mut bytes);
+    fs::write(path, bytes).unwrap();
+}
+
+fn configured(pointer: &str, value: Value) -> tempfile::TempDir {
+    changed(|dir| {
+        edit(&dir.join("config.json"), |bytes| {
+            let mut config: Value = serde_json::from_slice(bytes).unwrap();
+            *pointer.split('/').fold(&mut config, |node, key| &mut node[key]) = value;
+            *bytes = config.to_string().into();
+        })
+    })
+}
+
+fn fingerprint(dir: &Path, settings: &Settings) -> anyhow::Result<[u8; 32]> {
+    Ok(draw(dir, settings, On::Cpu.open(1, false).unwrap())?.0[0].layout.fingerprint)
+}
+
+#[track_caller]
+fn assert_refused(dir: &Path, settings: &Settings, phrases: &[&str]) {
+    let message = format!("{:#}", fingerprint(dir, settings).unwrap_err());
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
+}
+
+#[test]
+fn a_damaged_shard_is_named_with_the_cause() {
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(Damage, &str); 7] = [
+        (|bytes| bytes.truncate(bytes.len() - 1), "truncated"),
+        (|bytes| bytes.truncate(100), "truncated"),
+        (Vec::clear, "truncated"),
+        (|bytes| bytes.push(0), "header describes"),
+        (|bytes| bytes[8] = b'!', "header is damaged"),
+        (
+            |bytes| {
+                *bytes =
+                    b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n".into()
+            },
+            "Git LFS",
+        ),
+        (
+            |bytes| *bytes = b"<!DOCTYPE html><title>Not found</title>".into(),
+            "not a safetensors file",
+        ),
+    ];
+    for (damage, cause) in damages {
+        assert_refused(
+            changed(|dir| edit(&dir.join(SHARD), damage)).path(),
+            &rounded(),
+            &[SHARD, cause],
+        );
+    }
+    assert_refused(
+        changed(|dir| fs::remove_file(dir.join(SHARD)).unwrap()).path(),
+        &rounded(),
+        &[SHARD, "missing"],
+    );
+}
+
+#[test]
+fn a_config_that_cannot_run_is_named_with_the_cause() {
+    for (pointer, value, phrases) in [
+        (
+            "q_lora_rank",
+            json!(256),
+            ["model-00002-of-00007.safetensors", "`layers.0.attn.wq_a.weight` has shape"],
+        ),
+        (
+            "n_routed_experts",
+            json!(3),
+            ["model-00002-of-00007.safetensors", "holds 3, outside 0..3"],
+        ),
+        ("num_hidden_layers", json!(5), ["model.safetensors.index.json", "is missing"]),
+        ("num_hidden_layers", json!(9), ["config.json", "`compress_ratios` has 5 values"]),
+        ("model_type", json!("deepseek_v41"), ["config.json", "V4.1"]),
+        ("model_type", json!("gpt2"), ["config.json", "\"gpt2\" is not supported"]),
+        ("vision_n_layers", json!(32), ["config.json", "vision"]),
+        ("quantization_config/quant_method", json!("awq"), ["config.json", "\"awq\""]),
+        ("quantization_config/moe_quant_algo", json!("NVFP4"), ["config.json", "NVFP4"]),
+        ("scoring_func", json!("sigmoid"), ["config.json", "scoring_func"]),
+        ("rope_scaling/type", json!("longrope"), ["config.json", "longrope"]),
+        ("hidden_size", json!("wide"), ["config.json", "hidden_size"]),
+        ("hidden_size", json!(100), ["config.json", "hidden_size"]),
+        ("o_groups", json!(0), ["config.json", "o_groups"]),
+        ("index_topk", Value::Null, ["config.json", "index_topk"]),
+    ] {
+        assert_refused(configured(pointer, value).path(), &rounded(), &phrases);
+    }
+}
+
+#[test]
+fn a_folder_of_gguf_files_is_refused_by_name() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("model-q4.gguf"), "GGUF").unwrap();
+    assert_refused(dir.path(), &rounded(), &["model-q4.gguf", "GGUF is not supported"]);
+}
+
+#[test]
+fn settings_that_cannot_be_met_are_refused_by_flag() {
+    assert_refused(
+        &tiny(),
+        &Settings { context_tokens: Some(8193), ..rounded() },
+        &["--context-length", "8192"],
+    );
+    assert_refused(&tiny(), &Settings { page_tokens: Some(64), ..rounded() }, &["--page-size"]);
+    let error = draw(&tiny(), &rounded(), On::Cpu.open(3, false).unwrap()).err().unwrap();
+    assert_eq!(format!("{error:#}"), "--tp-size: 3 ranks do not divide the model's 4 `o_groups`");
+}
+
+#[test]
+fn the_fingerprint_follows_weights_constants_and_formats_but_not_layout() {
+    let of = |dir: &Path| fingerprint(dir, &rounded()).unwrap();
+    let original = of(&tiny());
+    // Stored caches are found by this value.
+    assert_eq!(blake3::Hash::from(original).to_hex()[..16], *"FINGERPRINT");
+    let as_windows_saves = |bytes: &mut Vec<u8>| {
+        *bytes = format!("\u{feff}{}", String::from_utf8_lossy(bytes).replace('\n', "\r\n")).into();
+    };
+    assert_eq!(
+        of(changed(|dir| edit(&dir.join("config.json"), as_windows_saves)).path()),
+        original
+    );
+    assert_eq!(of(configured("pad_token_id", Value::Null).path()), original);
+
+    assert_ne!(of(configured("swiglu_limit", json!(9)).path()), original);
+    assert_ne!(
+        of(changed(|dir| edit(&dir.join(SHARD), |bytes| *bytes.last_mut().unwrap() ^= 1)).path()),
+        original
+    );
+    assert_ne!(
+        fingerprint(&tiny(), &Settings { kv: crate::ops::Encoding::Bf16, ..rounded() }).unwrap(),
+        original
+    );
+}
+
+#[test]
+fn both_releases_configs_are_accepted() {
+    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/deepseek-v4-flash");
+    for name in ["config.json", "config-0731.json"] {
+        let Ok(json) = crate::model::json::read(&dir.join(name)) else {
+            return lacking("DeepSeek's configs").unwrap_or(());
+        };
+        let config = Config::from_json(json).unwrap();
+        assert_eq!(
+            (config.layers(), config.vocab(), config.context_tokens()),
+            (43, 129_280, 1 << 20)
+        );
+        config.check_ranks(8).unwrap();
+    }
+}

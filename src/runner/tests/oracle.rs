@@ -1,0 +1,315 @@
+//! Logits against transformers', within the limits that `tests/oracle/README.md` derives.
+
+use std::path::{Path, PathBuf};
+
+use super::goldens::{Golden, Tap, Tapped, made_by_oracle};
+use super::harness::{Drive, On, draw, exact, on_backends, rounded, start, tiny};
+use crate::backend::Queue;
+use crate::backend::cases::read_all;
+use crate::executor::Input;
+use crate::model::Checkpoint;
+use crate::ops::{BufferId, Encoding};
+use crate::request::Sampling;
+use crate::runner::{Blueprint, Runner, Settings};
+
+/// Chunks of the prompt, in turn: within an entry, across several, and longer than a ring.
+const CHUNKS: [usize; 5] = [37, 2, 1, 256, 131];
+
+#[derive(Clone, Copy)]
+struct Limits {
+    free_median: f32,
+    free_max: f32,
+    forced_max: f32,
+    /// A choice may differ from the golden only where that was this near to a tie.
+    index_margin: f32,
+    expert_margin: f32,
+}
+
+const EXACT: Limits = Limits {
+    free_median: 1e-5,
+    free_max: 1e-4,
+    forced_max: 1e-4,
+    index_margin: 1e-4,
+    expert_margin: 1e-4,
+};
+const ROUNDED: Limits = Limits {
+    free_median: 0.07,
+    free_max: f32::MAX,
+    forced_max: 0.13,
+    index_margin: 0.6,
+    expert_margin: 0.16,
+};
+
+struct Trial {
+    dir: PathBuf,
+    golden: Golden,
+    ranks: u32,
+}
+
+/// What one rank found.
+#[derive(Default)]
+struct Findings {
+    /// For each position, `rms(got - want) / std(want)`.
+    errors: Vec<f32>,
+    /// Each choice that differs from the golden: its table and its position.
+    differences: Vec<(usize, usize)>,
+}
+
+impl Trial {
+    fn tiny() -> Self {
+        Self { dir: tiny(), golden: Golden::read(&tiny().join("golden/long")), ranks: 1 }
+    }
+
+    fn made(checkpoint: &str, golden: &str) -> Option<Self> {
+        let dir = made_by_oracle(&[
+            &format!("make_checkpoint.py {{}} {checkpoint}"),
+            &format!("golden.py {{}} {{}}/golden {golden}"),
+        ])?;
+        Some(Self { golden: Golden::read(&dir.join("golden")), dir, ranks: 1 })
+    }
+
+    /// A free run and a forced one.
+    fn check(&self, on: On, settings: Settings, limits: Limits) {
+        self.check_free(on, &settings, limits);
+        self.check_forced(on, &settings, limits);
+    }
+
+    fn check_free(&self, on: On, settings: &Settings, limits: Limits) {
+        let Some(Findings { errors, differences }) = self.run(on, settings, false) else { return };
+        let (median, max) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+        eprintln!(
+            "{on:?}, free: median {median:.2e}, maximum {max:.2e}, {} choices differ",
+            differences.len()
+        );
+        assert!(median <= limits.free_median && max <= limits.free_max);
+    }
+
+    fn check_forced(&self, on: On, settings: &Settings, limits: Limits) {
+        let Some(Findings { errors, differences }) = self.run(on, settings, true) else { return };
+        let (median, max) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+        eprintln!(
+            "{on:?}, forced: median {median:.2e}, maximum {max:.2e}, {} choices differ",
+            differences.len()
+        );
+        assert!(median <= limits.free_median && max <= limits.forced_max);
+        for (table, position) in differences {
+            let choices = &self.golden.choices[table];
+            let margin =
+                choices.margins.as_ref().map_or(f32::INFINITY, |margins| margins[position]);
+            let limit = if choices.of_experts { limits.expert_margin } else { limits.index_margin };
+            assert!(
+                margin < limit,
+                "{} differs at position {position}, with a margin of {margin}",
+                choices.name
+            );
+        }
+    }
+
+    fn run(&self, on: On, settings: &Settings, forced: bool) -> Option<Findings> {
+        let context = (self.golden.tokens.len() as u32).next_multiple_of(256);
+        let settings = Settings {
+            context_tokens: Some(context),
+            pool_tokens: Some(4 * u64::from(context)),
+            ..settings.clone()
+        };
+        let (blueprints, checkpoint) =
+            draw(&self.dir, &settings, on.open(self.ranks, false)?).unwrap();
+        let mut ranks: Vec<Findings> = std::thread::scope(|scope| {
+            let follow = |blueprint| scope.spawn(|| self.follow(blueprint, &checkpoint, forced));
+            blueprints
+                .into_iter()
+                .map(follow)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .map(|rank| rank.join().unwrap())
+                .collect()
+        });
+        assert!(
+            ranks.iter().all(|rank| rank.errors == ranks[0].errors),
+            "the ranks' logits differ, or hold NaN"
+        );
+        ranks[0].errors.sort_by(f32::total_cmp);
+        Some(ranks.swap_remove(0))
+    }
+
+    /// Feeds the golden tokens: the prompt in ragged chunks, and the rest one at a time.
+    fn follow(&self, mut blueprint: Blueprint, checkpoint: &Checkpoint, forced: bool) -> Findings {
+        let golden = &self.golden;
+        let taps: Vec<_> = golden
+            .choices
+            .iter()
+            .map(|choices| Tap::alloc(choices, 256, &mut *blueprint.device))
+            .collect();
+        let logits = blueprint.declared.model.logits();
+        blueprint.declared.model =
+            Box::new(Tapped { model: blueprint.declared.model, taps: taps.clone(), forced });
+        let mut runner = blueprint.build(checkpoint, &|_| ()).unwrap();
+        let allocated = runner.device.allocated_bytes();
+
+        let (mut findings, mut start, mut chunks) =
+            (Findings::default(), 0, CHUNKS.into_iter().cycle());
+        while start + 1 < golden.tokens.len() {
+            let end = (start + chunks.next().unwrap()).min(golden.prompt_tokens).max(start + 1);
+            for (choices, tap) in golden.choices.iter().zip(&taps) {
+                let rows = &choices.rows[start * choices.width..end * choices.width];
+                runner
+                    .device
+                    .write(Queue::Compute, tap.golden.at(0), bytemuck::cast_slice(rows))
+                    .unwrap();
+            }
+            let (tokens, score) =
+                (golden.tokens[start..end].to_vec(), golden.tokens[start + 1..=end].to_vec());
+            runner.alone(
+                2,
+                Input::Known { position: start as u32, tokens, score, sample: false },
+                Sampling::default(),
+            );
+
+            let vocab = logits.width as usize;
+            let got = read::<f32>(&mut runner, logits.buffer, (end - start) * vocab);
+            findings
+                .errors
+                .extend(got.chunks(vocab).zip(golden.logits.chunks(vocab).skip(start)).map(error));
+            for (table, (choices, tap)) in golden.choices.iter().zip(&taps).enumerate() {
+                let mut own = read::<u32>(&mut runner, tap.own, (end - start) * choices.width);
+                for (position, own) in (start..).zip(own.chunks_mut(choices.width)) {
+                    own.sort_unstable();
+                    if *own != choices.rows[position * choices.width..][..choices.width] {
+                        findings.differences.push((table, position));
+                    }
+                }
+            }
+            start = end;
+        }
+        assert_eq!(runner.device.allocated_bytes(), allocated, "a step allocated device memory");
+        findings
+    }
+}
+
+fn read<T: bytemuck::Pod>(runner: &mut Runner, buffer: BufferId, count: usize) -> Vec<T> {
+    let bytes = read_all(&mut *runner.device, buffer, (count * size_of::<T>()) as u64);
+    bytemuck::pod_collect_to_vec(&pollster::block_on(bytes).unwrap())
+}
+
+fn error((got, want): (&[f32], &[f32])) -> f32 {
+    let mean = want.iter().sum::<f32>() / want.len() as f32;
+    let variance: f32 = want.iter().map(|want| (want - mean).powi(2)).sum();
+    (got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum::<f32>() / variance).sqrt()
+}
+
+on_backends!(tiny_matches_in_f32: cpu = Cpu, wgpu = Wgpu => |on| Trial::tiny().check(on, exact(), EXACT));
+
+on_backends!(tiny_matches_at_default_precision: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
+    Trial::tiny().check(on, rounded(), ROUNDED);
+});
+
+on_backends!(two_ranks_match_in_f32: cpu = Cpu, wgpu = Wgpu => |on| {
+    Trial { ranks: 2, ..Trial::tiny() }.check_free(on, &exact(), EXACT);
+});
+
+#[test]
+fn four_cpu_ranks_match_in_f32() {
+    Trial { ranks: 4, ..Trial::tiny() }.check_free(On::Cpu, &exact(), EXACT);
+}
+
+#[test]
+#[ignore = "full run"]
+fn two_cuda_ranks_match_at_default_precision() {
+    Trial { ranks: 2, ..Trial::tiny() }.check(On::Cuda, rounded(), ROUNDED);
+}
+
+#[test]
+fn narrow_index_keys_part_from_the_golden_only_at_near_ties() {
+    for index_keys in [Encoding::Fp8, Encoding::Fp4] {
+        Trial::tiny().check(On::Cpu, Settings { index_keys, ..rounded() }, ROUNDED);
+    }
+}
+
+#[test]
+fn a_bf16_cache_meets_its_own_tighter_limits() {
+    let limits = Limits {
+        free_median: 0.005,
+        forced_max: 0.012,
+        index_margin: 0.1,
+        expert_margin: 0.02,
+        ..ROUNDED
+    };
+    Trial::tiny().check(On::Cpu, Settings { kv: Encoding::Bf16, ..rounded() }, limits);
+}
+
+/// Checks a checkpoint that the oracle makes, at every precision that the backend has.
+fn check_made(on: On, checkpoint: &str, golden: &str) {
+    let Some(trial) = Trial::made(checkpoint, golden) else { return };
+    if on != On::Cuda {
+        // Some margin of a fresh golden may be within f32 rounding, so only the forced run is
+        // judged at every position.
+        trial.check(on, exact(), Limits { free_max: f32::MAX, ..EXACT });
+    }
+    trial.check(on, rounded(), ROUNDED);
+}
+
+on_backends!(#[ignore = "full run"] small_matches: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
+    check_made(on, "--preset small --seed 1", "--length 400 --new 8");
+});
+
+on_backends!(#[ignore = "full run"] other_dimensions_and_constants_match: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
+    let settings = [
+        "hidden_size=256", "head_dim=256", "qk_rope_head_dim=32", "num_attention_heads=6", "o_groups=3",
+        "index_n_heads=12", "index_head_dim=256", "index_topk=11", "sliding_window=48", "hc_mult=3",
+        "hc_sinkhorn_iters=7", "hc_eps=1e-4", "rms_norm_eps=1e-5", "n_routed_experts=7", "num_experts_per_tok=3",
+        "num_hash_layers=1", "moe_intermediate_size=384", "swiglu_limit=7.0", "routed_scaling_factor=2.5",
+        "vocab_size=1001", "rope_theta=5000", "compress_rope_theta=40000", "rope_scaling.factor=4",
+        "compress_ratios=[128,4,0,4,0,0,0]",
+    ];
+    check_made(on, &format!("--drafter dspark --seed 7 --set {}", settings.join(" --set ")), "--length 300 --new 8");
+});
+
+on_backends!(#[ignore = "full run"] slice_matches_past_the_start_of_selection: cpu = Cpu, wgpu = Wgpu => |on| {
+    let Some(trial) = Trial::made("--preset slice", "--length 2204 --new 4") else { return };
+    trial.check_forced(on, &exact(), EXACT);
+});
+
+/// Greedy tokens must equal those in `reference`, which `tests/oracle/llama.py` wrote.
+fn check_greedy(on: On, dir: &Path, reference: &Path, count: usize) {
+    #[derive(serde::Deserialize)]
+    struct Reference {
+        prompt: Vec<u32>,
+        greedy: Vec<u32>,
+        greedy_logprobs: Vec<f32>,
+    }
+    let want: Reference = crate::model::json::read(reference).unwrap();
+    let Some(devices) = on.open(1, false) else { return };
+    let (kv, tolerance) =
+        if on == On::Cuda { (Encoding::Bf16, 0.1) } else { (Encoding::F32, 5e-4) };
+    let settings = Settings { kv, context_tokens: Some(256), step_rows: Some(32), ..exact() };
+    let got =
+        start(dir, &settings, devices).generate(1, (0, &want.prompt), count, Sampling::default());
+    assert_eq!(got.iter().map(|token| token.id).collect::<Vec<_>>(), want.greedy[..count]);
+    for (got, want) in got.iter().zip(want.greedy_logprobs) {
+        assert!((got.logprob - want).abs() < tolerance, "a logprob is {}, not {want}", got.logprob);
+    }
+}
+
+fn check_smollm2(on: On, count: usize) {
+    let reference = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/smollm2-greedy.json");
+    match crate::model::hub::resolve("HuggingFaceTB/SmolLM2-135M-Instruct", None) {
+        Ok(dir) => check_greedy(on, &dir, &reference, count),
+        Err(error) => super::harness::lacking(format!("SmolLM2: {error:#}")).unwrap_or(()),
+    }
+}
+
+#[test]
+fn smollm2_on_the_cpu_gives_the_greedy_tokens_of_transformers() {
+    check_smollm2(On::Cpu, 64);
+}
+
+on_backends!(#[ignore = "full run"] smollm2_gives_the_greedy_tokens_of_transformers: wgpu = Wgpu, cuda = Cuda => |on| {
+    check_smollm2(on, if on == On::Cuda { 4 } else { 64 });
+});
+
+on_backends!(#[ignore = "full run"] random_llama_family_models_match: cpu = Cpu, wgpu = Wgpu => |on| {
+    for family in ["llama3", "mistral", "qwen2"] {
+        let Some(dir) = made_by_oracle(&[&format!("llama.py {{}} {{}}/greedy.json --random {family}")]) else { return };
+        check_greedy(on, &dir, &dir.join("greedy.json"), 64);
+    }
+});
