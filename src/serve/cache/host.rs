@@ -203,7 +203,11 @@ impl Cache {
 
     /// Whether the eviction of `item` from the device should wait for its export.
     pub(super) fn save_before_eviction(&mut self, item: ItemId) -> bool {
-        self.export(item, Urgency::Evicting) != Attempt::Never
+        let saving = self.export(item, Urgency::Evicting) != Attempt::Never;
+        if !saving && self.lacks_host_copy(item) {
+            self.host.order.count_arrival();
+        }
+        saving
     }
 
     /// Keeps exports off the path of allocation.
@@ -265,14 +269,12 @@ impl Cache {
             let Some(victim) = self.host.order.coldest_first().next() else {
                 return if self.host.outbound_bytes > 0 { Attempt::Later } else { Attempt::Never };
             };
-            if urgency == Urgency::Background {
-                if self.awaits_disk_write(victim) {
-                    return Attempt::Later;
-                }
-                let outranked = self.tree[victim].class > self.tree[item].class;
-                if outranked && !self.host.closing && !self.host.order.is_shedding_stale() {
-                    return Attempt::Never;
-                }
+            if urgency == Urgency::Background && self.awaits_disk_write(victim) {
+                return Attempt::Later;
+            }
+            let outranked = self.tree[victim].class > self.tree[item].class;
+            if outranked && !self.host.closing && !self.host.order.is_shedding_stale() {
+                return Attempt::Never;
             }
             self.drop_host_copy(victim);
             self.settle(victim.node());

@@ -136,7 +136,6 @@ impl Cache {
 
     /// Takes device memory, evicting the coldest item once the host has its copy.
     fn allocate(&mut self, kind: Kind) -> Result<u32, Shortage> {
-        self.host.should_look_ahead = true;
         let pool = &mut self.pools[kind as usize];
         if pool.free.is_empty() {
             let victim = pool.order.coldest_first().next().ok_or(Shortage::Full)?;
@@ -146,6 +145,8 @@ impl Cache {
             self.drop_device_copy(victim);
             self.settle(victim.node());
         }
+        // Only after progress, or the items ahead could displace each other from a small host for ever.
+        self.host.should_look_ahead = true;
         Ok(self.pools[kind as usize].free.pop().expect("an item was just evicted"))
     }
 

@@ -64,7 +64,7 @@ impl EvictionOrder {
             self.links.resize(item.index() + 1, Link::default());
         }
         if self.links[item.index()].standing == Standing::Absent {
-            self.arrivals = self.arrivals.wrapping_add(1);
+            self.count_arrival();
         }
         self.remove(item);
         let list = &mut self.lists[class as usize];
@@ -77,6 +77,11 @@ impl EvictionOrder {
         let standing = Standing::Listed(class);
         self.links[item.index()] = Link { colder, warmer: None, standing, used_at: self.arrivals };
         self.most = self.most.max(self.len() + self.held);
+    }
+
+    /// Ages every item. One that was turned away counts too, or a full tier would never change.
+    pub fn count_arrival(&mut self) {
+        self.arrivals = self.arrivals.wrapping_add(1);
     }
 
     /// Exempts `item` from eviction until it is next touched.
