@@ -9,8 +9,6 @@ mod config;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod hub;
 pub mod json;
-<<<<<<< HEAD
-=======
 mod llama;
 mod load;
 mod rope;
@@ -110,4 +108,3 @@ pub fn fingerprint(config: &Config, checkpoint: &Checkpoint, build: &Build) -> [
     checkpoint.sample_into(&mut hasher);
     hasher.finalize().into()
 }
->>>>>>> d378c86 (runner: run V4 and Llama checkpoints on any backend)
