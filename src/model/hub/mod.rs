@@ -14,9 +14,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+use super::{Config, json};
 use cache::{Cache, is_contained};
 use client::{Client, HubError, Listing};
 use settings::Settings;
@@ -40,7 +41,7 @@ pub fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
         return Ok(folder);
     }
     let settings = Settings::read(&|name| std::env::var(name).ok())?;
-    snapshot(&settings, model, revision.unwrap_or("main"), &|_| Ok(()))
+    snapshot(&settings, model, revision.unwrap_or("main"), &|folder| Config::read(folder).map(drop))
 }
 
 /// `None` means that nothing local has this name and that it could be a hub id.
@@ -155,11 +156,7 @@ fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     if !path.exists() {
         return Ok([WEIGHTS.to_owned()].into());
     }
-    let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    let index: Index =
-        serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-            .map_err(|error| anyhow!("{} is not a safetensors index: {error}", path.display()))?;
-    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    let shards: BTreeSet<String> = json::read::<Index>(&path)?.weight_map.into_values().collect();
     if let Some(name) = shards.iter().find(|name| !is_contained(name)) {
         bail!("{} names the shard {name:?}, which is outside the model's folder", path.display());
     }
