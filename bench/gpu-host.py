@@ -8,7 +8,6 @@ folder after every stage, and exits with 1 unless every stage passed or was skip
 """
 
 import argparse
-import json
 import os
 import shutil
 import signal
@@ -34,11 +33,12 @@ class Stage:
 
 
 def run_with_json(command: list[str], job: Job) -> Outcome:
-    """Runs a subcommand that takes --json. Results written before a failure are kept."""
-    path = job.log.with_suffix(".json")
-    code = job.run([*command, "--json", str(path)])
-    data = json.loads(path.read_text()) if path.exists() else None
-    return Outcome(code == 0, job.last_line() if code == 0 else f"exit code {code}: {job.last_line()}", data)
+    code = job.run([*command, "--json", str(job.results)])
+    if code != 0:
+        return Outcome(False, f"exit code {code}: {job.last_line()}")
+    if not job.results.exists():
+        return Outcome(False, "it exited with 0 but wrote no results")
+    return Outcome(True, job.last_line())
 
 
 def sanitize(tool: str, selftest: list[str], job: Job) -> Outcome:
@@ -98,7 +98,7 @@ def run_stages(stages: list[Stage], deadline: float, scratch: Path, report: Repo
             status, note = "overran", f"stopped after {limit:.0f} s; last output: {job.last_line()}"
         except Exception as error:  # noqa: BLE001 - whatever went wrong, the later stages still run
             status, note = "failed", f"{type(error).__name__}: {error}"
-        report.add(stage.name, status, time.monotonic() - started, note, data)
+        report.add(stage.name, status, time.monotonic() - started, note, data or job.read_results())
 
 
 def parse_arguments() -> argparse.Namespace:

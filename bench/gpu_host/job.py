@@ -1,6 +1,7 @@
 """Child processes that share a log and a deadline, and never outlive the script."""
 
 import contextlib
+import json
 import os
 import shlex
 import signal
@@ -39,6 +40,17 @@ class Outcome(NamedTuple):
 class Job:
     log: Path
     deadline: float
+
+    @property
+    def results(self) -> Path:
+        """Where a command may write JSON, which is kept even if the command then fails or overruns."""
+        return self.log.with_suffix(".json")
+
+    def read_results(self) -> Any:
+        try:
+            return json.loads(self.results.read_text())
+        except (OSError, ValueError):
+            return None
 
     def seconds_left(self) -> float:
         left = self.deadline - time.monotonic()

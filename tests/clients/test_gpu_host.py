@@ -40,10 +40,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.do_GET()
         self.wfile.write(json.dumps({"meta_info": meta}).encode())
 
+if "--json" in sys.argv:
+    with open(flag("--json"), "w") as results:
+        json.dump({"backend": flag("--backend")}, results)
 if sys.argv[1] == "selftest":
     sys.exit("wrong sum") if flag("--backend") == "cuda" else time.sleep(600)
-if sys.argv[1] == "bench":
-    json.dump({"backend": flag("--backend")}, open(flag("--json"), "w"))
 if sys.argv[1] == "serve":
     golden = oracle.prepare("", "tiny", None, None)
     http.server.HTTPServer(("127.0.0.1", int(flag("--port"))), Handler).serve_forever()
@@ -66,7 +67,7 @@ def test_failed_and_overrunning_stages_do_not_stop_later_ones(tmp_path):
     code, stages = run_script(stand_in(tmp_path, {}), tmp_path, "--only", "selftest,bench", "--budget", "16")
     assert code == 1
     assert [stage["status"] for stage in stages.values()] == ["failed", "overran", "passed", "passed"]
-    assert stages["bench-wgpu"]["data"] == {"backend": "wgpu"}
+    assert [stage["data"]["backend"] for stage in stages.values()] == ["cuda", "wgpu"] * 2
     assert "wrong sum" in (tmp_path / "summary.md").read_text()
     assert "wrong sum" in (tmp_path / "log.txt").read_text()
 
