@@ -1,6 +1,7 @@
-"""bench/gpu-host.py: its verdicts on a stand-in binary with known faults."""
+"""bench/gpu-host.py: its verdicts on the real binary, and on a stand-in with known faults."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,12 @@ def stand_in(folder, noise):
 def run_script(binary, out, *options):
     code = subprocess.run([sys.executable, BENCH / "gpu-host.py", binary, "--out", out, *options], check=False).returncode
     return code, {stage["name"]: stage for stage in json.loads((out / "results.json").read_text())["stages"]}
+
+
+def test_the_real_binary_passes_its_stages(tmp_path):
+    options = ["--backends", "wgpu", "--only", "selftest,tiny-wgpu-float32", "--filter", "embed"]
+    code, stages = run_script(os.environ["WEIR_BIN"], tmp_path, *options)
+    assert (code, [stage["status"] for stage in stages.values()]) == (0, ["passed", "passed"])
 
 
 def test_failed_and_overrunning_stages_do_not_stop_later_ones(tmp_path):
