@@ -6,6 +6,8 @@
 
 pub mod cases;
 pub mod cpu;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod cuda;
 mod exchange;
 pub mod wgpu;
 

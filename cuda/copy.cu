@@ -1,0 +1,19 @@
+// `Backend::copy`: a block for each span of a list.
+#include "common.cuh"
+
+struct Span {
+    const uint4* from;
+    uint4* to;
+    u64 bytes;
+};
+
+struct Params {
+    const Span* spans;
+};
+
+KERNEL(copy, Params) {
+    const Span span = p.spans[blockIdx.x];
+    const uint4* __restrict__ from = span.from;
+    uint4* __restrict__ to = span.to;
+    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < u32(span.bytes / 16); i += THREADS) to[i] = __ldg(from + i);
+}

@@ -1,0 +1,116 @@
+// Sequence state: where a row lies, how it is rotated, and how it is written and read.
+//
+// A `Format` is a struct of the constants of `RowFormat` (src/ops/row.rs), made by the host.
+#pragma once
+#include "number.cuh"
+
+enum Encoding : u32 { ENCODED_BF16 = 1, ENCODED_FP8, ENCODED_FP4 };
+
+struct Pool {
+    u8* rows;
+    const u32* table;
+    u32 table_stride, page_shift, row_bytes;
+
+    DEVICE u8* row(u32 slot, u32 index) const {
+        const u64 page = table[u64(slot) * table_stride + (index >> page_shift)];
+        return rows + ((page << page_shift) + (index & ((1 << page_shift) - 1))) * row_bytes;
+    }
+};
+
+struct Ring {
+    u8* data;
+    u32 rows, row_bytes;
+
+    DEVICE u8* row(u32 slot, u32 position) const { return data + (u64(slot) * rows + position % rows) * row_bytes; }
+
+    // The block copies row `index` of the step into the ring, unless a later row will replace it.
+    DEVICE void retain(const void* step_rows, u32 index, const Row& at) const {
+        if (at.after >= rows) return;
+        const uint4* from = static_cast<const uint4*>(step_rows) + u64(index) * (row_bytes / 16);
+        uint4* to = reinterpret_cast<uint4*>(row(at.slot, at.position));
+        for (u32 piece = threadIdx.x; piece < row_bytes / 16; piece += THREADS) to[piece] = from[piece];
+    }
+};
+
+struct Rope {
+    const float* table;
+    u32 pairs;
+
+    // The cosines and sines of pairs `pair` and `pair + 1`.
+    DEVICE Four angles(u32 position, u32 pair) const { return load_four(table + (u64(position) * pairs + pair) * 2); }
+
+    DEVICE static void turn(float& a, float& b, float cos, float sin) {
+        const float turned = a * cos - b * sin;
+        b = a * sin + b * cos;
+        a = turned;
+    }
+
+    // Rotates values `col ..+ N` of a V4 vector, if they are among its last. -1 turns them back.
+    template <u32 N> DEVICE void apply(Floats<N>& values, u32 col, u32 width, u32 position, float direction = 1.0f) const {
+        if (col + 2 * pairs < width) return;
+        UNROLL for (u32 i = 0; i < N; i += 4) {
+            const Four by = angles(position, (col + i + 2 * pairs - width) / 2);
+            turn(values[i], values[i + 1], by[0], direction * by[1]);
+            turn(values[i + 2], values[i + 3], by[2], direction * by[3]);
+        }
+    }
+};
+
+// The rows of a step that share a buffer of index scores.
+struct ScoreTile {
+    float* scores;
+    u32 first_row, end_row, ratio, keep, stride;
+
+    DEVICE u32 candidates(const Row& row) const { return (row.position + 1) / ratio; }
+    DEVICE float* scores_of(u32 row) const { return scores + u64(row - first_row) * stride; }
+};
+
+// The Hadamard rotation of a warp's 128 values.
+DEVICE void hadamard(Four& v) {
+    v = {v[0] + v[1], v[0] - v[1], v[2] + v[3], v[2] - v[3]};
+    v = {v[0] + v[2], v[1] + v[3], v[0] - v[2], v[1] - v[3]};
+    UNROLL for (u32 span = 1; span < 32; span *= 2) {
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            const float other = __shfl_xor_sync(ALL_LANES, v[i], span);
+            v[i] = lane() & span ? other - v[i] : v[i] + other;
+        }
+    }
+    UNROLL for (u32 i = 0; i < 4; i++) v[i] /= sqrtf(128.0f);
+}
+
+// Stores values `col ..+ 4` of a row. A whole warp calls it, with 128 adjacent values.
+template <class Format> DEVICE void encode(u8* row, u32 col, Four values) {
+    if constexpr (Format::ROTATED) hadamard(values);
+    if constexpr (Format::ENCODING == ENCODED_BF16) {
+        store(row + col * 2, pack(values));
+    } else {
+        constexpr bool FP8 = Format::ENCODING == ENCODED_FP8;
+        constexpr u32 USED_BYTES = Format::SCALE_OFFSET + Format::CODED / Format::BLOCK;
+        const float largest = fmaxf(fmaxf(fabsf(values[0]), fabsf(values[1])), fmaxf(fabsf(values[2]), fabsf(values[3])));
+        const u32 scale = scale_for(warp_reduce<Format::BLOCK / 4>(largest, Max()), FP8 ? E4M3_MAX : E2M1_MAX);
+        if (USED_BYTES + col / 4 < Format::BYTES) row[USED_BYTES + col / 4] = 0;
+        if (col >= Format::CODED) return store(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2, pack(values));
+        values.scale(power_of_two(127 - int(scale)));
+        u32 codes = 0;
+        UNROLL for (u32 i = 0; i < 4; i++) codes |= FP8 ? to_e4m3(values[i]) << 8 * i : to_e2m1(values[i]) << 4 * i;
+        FP8 ? store(row + col, codes) : store(row + col / 2, u16(codes));
+        if (col % Format::BLOCK == 0) row[Format::SCALE_OFFSET + col / Format::BLOCK] = scale;
+    }
+}
+
+// What `decode`'s values must be multiplied by.
+template <class Format> constexpr float GAIN = Format::ENCODING == ENCODED_BF16 ? 1.0f : HEADROOM;
+
+// Values `col ..+ 8` of a row, as bf16. FP4 values come in the order of `expand_fp4`.
+template <class Format> DEVICE uint4 decode(const u8* row, u32 col) {
+    if constexpr (Format::ENCODING == ENCODED_BF16) {
+        return load<uint4>(row + col * 2);
+    } else {
+        if (Format::CODED < Format::WIDTH && col >= Format::CODED)
+            return times(load<uint4>(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2), power_pair(127 - HEADROOM_BITS));
+        const u32 scale = row[Format::SCALE_OFFSET + col / Format::BLOCK];
+        if (Format::ENCODING == ENCODED_FP4) return expand_fp4(load<u32>(row + col / 2), fp4_factor(scale));
+        const uint2 codes = load<uint2>(row + col);
+        return expand_fp8(codes.x, codes.y, fp8_factor(scale));
+    }
+}

@@ -1,0 +1,132 @@
+// What every kernel shares: the step's description, and reductions over a warp, a block and a grid.
+//
+// The host puts a kernel's constants (THREADS, PARAMS_BYTES and its own) before its source. Structs
+// that are passed to a kernel are filled field by field in src/backend/cuda/args.rs.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using bf16 = unsigned short;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+// Opens a kernel that takes one struct, `p`.
+#define KERNEL(name, Params)                                                          \
+    static_assert(sizeof(Params) == PARAMS_BYTES, "the host fills in other fields"); \
+    extern "C" __global__ void __launch_bounds__(THREADS, 1) name(const __grid_constant__ Params p)
+
+constexpr u32 WARPS = THREADS / 32;
+constexpr u32 ALL_LANES = 0xffffffff;
+
+extern __shared__ __align__(128) u8 dynamic_shared[];
+
+__device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+__device__ constexpr u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
+
+DEVICE u32 lane() { return threadIdx.x % 32; }
+DEVICE u32 warp() { return threadIdx.x / 32; }
+DEVICE u32 lanes_before(u32 ballot) { return __popc(ballot & ((1u << lane()) - 1)); }
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+template <class T> DEVICE T load(const void* from) { return *static_cast<const T*>(from); }
+template <class T> DEVICE void store(void* to, T value) { *static_cast<T*>(to) = value; }
+// Reads what another block of this launch wrote, which L1 may not have seen.
+template <class T> DEVICE T load_fresh(const void* from) { return __ldcg(static_cast<const T*>(from)); }
+
+struct Row {
+    u32 token, position, slot, before, after, continued;
+};
+
+enum Over : u32 { OVER_ROWS, OVER_OUTPUTS };
+
+struct Batch {
+    u32* words;
+    u32 outputs_word;
+
+    DEVICE u32 live(u32 over = OVER_ROWS) const { return words[over]; }
+    DEVICE Row& row(u32 index) const { return reinterpret_cast<Row*>(words + 4)[index]; }
+    DEVICE u32 output_row(u32 output) const { return words[outputs_word + output]; }
+    // The row that result `index` of an op comes from.
+    DEVICE u32 source_row(u32 over, u32 index) const { return over == OVER_ROWS ? index : output_row(index); }
+};
+
+struct Norm {
+    const float* weight;
+    float eps;
+
+    DEVICE float factor(float squares, u32 width) const { return 1.0f / sqrtf(squares / width + eps); }
+};
+
+struct Add {
+    template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+    template <class T> DEVICE T operator()(T a, T b) const { return max(a, b); }
+};
+
+// Combines each aligned run of LANES lanes. All of them get the same bits.
+template <u32 LANES = 32, class T, class Op> DEVICE T warp_reduce(T value, Op op) {
+    UNROLL for (u32 span = 1; span < LANES; span *= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, span));
+    return value;
+}
+
+template <class T, class Op> DEVICE T block_reduce(T value, Op op) {
+    __shared__ T of_warp[WARPS];
+    value = warp_reduce(value, op);
+    __syncthreads();
+    if (lane() == 0) of_warp[warp()] = value;
+    __syncthreads();
+    value = of_warp[0];
+    UNROLL for (u32 other = 1; other < WARPS; other++) value = op(value, of_warp[other]);
+    return value;
+}
+
+// The sum of `value` over the threads before this one.
+DEVICE u32 block_prefix(u32 value) {
+    __shared__ u32 of_warp[WARPS];
+    u32 through = value;
+    UNROLL for (u32 span = 1; span < 32; span *= 2) {
+        const u32 earlier = __shfl_up_sync(ALL_LANES, through, span);
+        if (lane() >= span) through += earlier;
+    }
+    __syncthreads();
+    if (lane() == 31) of_warp[warp()] = through;
+    __syncthreads();
+    return through - value + __reduce_add_sync(ALL_LANES, lane() < warp() ? of_warp[lane()] : 0);
+}
+
+// Split work is merged by whoever finishes last, so no block ever waits for another. A counter
+// wraps to 0 on the last of its `parties` arrivals, ready for the next launch.
+DEVICE bool arrive(u32* counter, u32 parties) {
+    __threadfence();
+    const bool last = atomicInc(counter, parties - 1) == parties - 1;
+    __threadfence();
+    return last;
+}
+
+// True in the warp that arrives last, which may then `load_fresh` what the others stored.
+DEVICE bool last_warp(u32* counter, u32 parties) {
+    __syncwarp();
+    const bool last = lane() == 0 && arrive(counter, parties);
+    __syncwarp();
+    return __any_sync(ALL_LANES, last);
+}
+
+// As `last_warp`, for blocks.
+DEVICE bool last_block(u32* counter, u32 parties) {
+    __syncthreads();
+    return __syncthreads_or(threadIdx.x == 0 && arrive(counter, parties));
+}
+
+// An integer that orders as the score does, with both zeros equal.
+DEVICE u32 score_rank(float score) {
+    const u32 bits = __float_as_uint(score);
+    return bits > 0x80000000 ? ~bits : bits | 0x80000000;
+}
+
+// The greatest of these has the highest score and, of equals, the lowest index. None is 0.
+DEVICE u64 contender(float score, u32 index) { return u64(score_rank(score)) << 32 | ~index; }
+DEVICE u32 contender_index(u64 contender) { return ~u32(contender); }

@@ -1,0 +1,76 @@
+// Several matrices times one input, in one launch.
+//
+// The grid is (blocks of weight rows, over all parts and groups; blocks of tokens; column splits).
+// Columns are split across blocks only where the rows alone would leave the device idle.
+#include "product.cuh"
+
+struct Part {
+    Weights weights;
+    u8* out;
+    u32 out_is_f32;
+    // The first block of the next part.
+    u32 end_block;
+};
+
+struct Params {
+    Batch batch;
+    const bf16* x;
+    float4* partials;
+    u32* counters;
+    u32 over, groups;
+    Part parts[MAX_PARTS];
+};
+
+// Adds up the column splits, in order. True in the warp that finished last and has the totals.
+DEVICE bool join_splits(Sums& sums, const Params& p) {
+    const u32 unit = (blockIdx.y * gridDim.x + blockIdx.x) * ROW_WARPS + row_warp();
+    const auto place = [&](u32 split, u32 i) { return p.partials + ((unit * gridDim.z + split) * Sums::COUNT + i) * 32 + lane(); };
+    sums.each([&](u32 i, Four& sum) { store_four(place(blockIdx.z, i), sum); });
+    if (!last_warp(p.counters + unit, gridDim.z)) return false;
+    sums = {};
+    for (u32 split = 0; split < gridDim.z; split++)
+        sums.each([&](u32 i, Four& sum) { sum.add(1.0f, four(load_fresh<float4>(place(split, i)))); });
+    return true;
+}
+
+// Stores rows `row` and `row + 1`, of which the second may be past the end.
+DEVICE void store_pair(const Part& part, u32 token, u32 row, float2 pair) {
+    const u64 index = u64(token) * part.weights.rows + row;
+    float* wide = reinterpret_cast<float*>(part.out) + index;
+    bf16* narrow = reinterpret_cast<bf16*>(part.out) + index;
+    if constexpr (EVEN_ROWS) {
+        part.out_is_f32 ? store(wide, pair) : store(narrow, pack(pair.x, pair.y));
+    } else {
+        part.out_is_f32 ? store(wide, pair.x) : store(narrow, to_bf16(pair.x));
+        if (row + 1 < part.weights.rows) part.out_is_f32 ? store(wide + 1, pair.y) : store(narrow + 1, to_bf16(pair.y));
+    }
+}
+
+KERNEL(project, Params) {
+    const u32 first_token = blockIdx.y * TOKENS, live = p.batch.live(p.over);
+    if (first_token >= live) return;
+    u32 index = 0, first_block = 0;
+    while (blockIdx.x >= p.parts[index].end_block) first_block = p.parts[index++].end_block;
+    const Part& part = p.parts[index];
+    const Weights& weights = part.weights;
+
+    const u32 group_blocks = (part.end_block - first_block) / p.groups;
+    const u32 group = (blockIdx.x - first_block) / group_blocks, block = (blockIdx.x - first_block) % group_blocks;
+    const u32 group_tiles = ceil_div(weights.rows, TILE_ROWS) / p.groups;
+    Product product = whole_product(weights, p.x + group * weights.cols, p.groups * weights.cols, min(live - first_token, TOKENS));
+    const u32 tile = take_tiles(product, weights, 0, group * group_tiles, (group + 1) * group_tiles, block);
+    if constexpr (SPLIT) {
+        product.first_slab = product.end_slab * blockIdx.z / gridDim.z;
+        product.end_slab = product.end_slab * (blockIdx.z + 1) / gridDim.z;
+    }
+
+    Sums sums;
+    if (!multiply(sums, product, [&](u32 token) { return first_token + token; })) return;
+    if (SPLIT && !join_splits(sums, p)) return;
+    sums.each_token(product.tokens, [&](u32 token, const float2 (&pairs)[TILES]) {
+        UNROLL for (u32 t = 0; t < TILES; t++) {
+            const u32 row = (tile + t) * TILE_ROWS + 2 * quad();
+            if (row < weights.rows) store_pair(part, first_token + token, row, pairs[t]);
+        }
+    });
+}

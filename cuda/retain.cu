@@ -1,0 +1,15 @@
+// Copies the step's rows into their rings. The grid is (rows, copies).
+#include "cache.cuh"
+
+struct Params {
+    Batch batch;
+    struct {
+        const void* from;
+        Ring ring;
+    } copies[COPIES];
+};
+
+KERNEL(retain, Params) {
+    const auto& copy = p.copies[blockIdx.y];
+    if (blockIdx.x < p.batch.live()) copy.ring.retain(copy.from, blockIdx.x, p.batch.row(blockIdx.x));
+}

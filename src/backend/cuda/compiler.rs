@@ -1,0 +1,150 @@
+//! Turns a [`Kernel`] into an image that the driver can load, once for all ranks and all runs.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::{env, fs, io};
+
+use super::kernel::Kernel;
+use super::nvrtc::{Nvrtc, Output, install_command};
+use crate::backend::{DeviceError, Result};
+
+macro_rules! embedded {
+    ($folder:literal: $($name:literal)*) => {
+        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/", $folder, $name)))),*]
+    };
+}
+
+pub const SOURCES: &[(&str, &str)] = embedded!("cuda/":
+    "accept.cu" "add_norm.cu" "append.cu" "copy.cu" "embed.cu" "feed.cu" "gathered.cu"
+    "hyper_mix.cu" "index_score.cu" "mask.cu" "moe.cu" "paged_attention.cu" "penalize.cu"
+    "project.cu" "retain.cu" "rope_store.cu" "route.cu" "sample.cu" "sparse_attention.cu"
+    "top_k.cu");
+
+const HEADERS: &[(&str, &str)] = embedded!("cuda/include/":
+    "attention.cuh" "cache.cuh" "common.cuh" "draw.cuh" "number.cuh" "product.cuh" "routing.cuh"
+    "select.cuh" "tensor_core.cuh" "weights.cuh");
+
+/// Kernels fuse a product with a sum only where they say so, so all variants round alike.
+const OPTIONS: &[&str] = &["--std=c++17", "--fmad=false"];
+
+/// The version in the name is that of the files' format: a BLAKE3 hash, then the image.
+const CACHE_FOLDER: &str = "weir/cuda-v1";
+
+pub type Image = Arc<Vec<u8>>;
+
+pub struct Compiler {
+    nvrtc: Nvrtc,
+    driver_version: u32,
+    cache: Option<PathBuf>,
+    images: Mutex<HashMap<blake3::Hash, Arc<OnceLock<Result<Image>>>>>,
+}
+
+impl Compiler {
+    pub fn new(driver_version: u32) -> Result<Self> {
+        let nvrtc = Nvrtc::load(driver_version)?;
+        Ok(Self { nvrtc, driver_version, cache: cache_folder(), images: Mutex::default() })
+    }
+
+    /// What to compile to for a card of this architecture.
+    pub fn output_for(&self, card: u32) -> Result<Output> {
+        let Nvrtc { version, architectures, .. } = &self.nvrtc;
+        choose_output(card, architectures, *version > self.driver_version).ok_or_else(|| {
+            let install = install_command(self.driver_version);
+            DeviceError(format!("this NVRTC cannot compile for sm_{card}; run `{install} -U`"))
+        })
+    }
+
+    pub fn image(&self, kernel: &Kernel, output: Output) -> Result<Image> {
+        let source = kernel.source();
+        let mut hasher = blake3::Hasher::new();
+        hasher
+            .update(format!("{} {OPTIONS:?} {output:?}\n{source}", self.nvrtc.version).as_bytes());
+        hash_included(&mut hasher, &source);
+        let key = hasher.finalize();
+        let mut images = self.images.lock().unwrap_or_else(PoisonError::into_inner);
+        let image = images.entry(key).or_default().clone();
+        drop(images);
+        let compile = || {
+            let compiled = self.nvrtc.compile(&source, HEADERS, OPTIONS, output);
+            compiled.map_err(|log| DeviceError(format!("cannot compile {}: {log}", kernel.name)))
+        };
+        let path = self.cache.as_ref().map(|folder| folder.join(key.to_hex().as_str()));
+        image.get_or_init(|| cached(path.as_deref(), compile).map(Arc::new)).clone()
+    }
+}
+
+/// Hashes the headers that `source` reaches, so that a change to one spares the other kernels.
+fn hash_included(hasher: &mut blake3::Hasher, source: &str) {
+    for (name, text) in HEADERS {
+        if source.contains(&format!("#include \"{name}\"")) {
+            hasher.update(text.as_bytes());
+            hash_included(hasher, text);
+        }
+    }
+}
+
+/// A driver cannot read PTX from a later toolkit, but runs its cubins. PTX suits any later card,
+/// and a cubin only later cards of the same generation.
+fn choose_output(card: u32, known: &[u32], driver_is_older: bool) -> Option<Output> {
+    let nearest = known.iter().copied().filter(|&known| known <= card).max()?;
+    match driver_is_older {
+        false => Some(Output::Ptx(nearest)),
+        true => (nearest / 10 == card / 10).then_some(Output::Cubin(nearest)),
+    }
+}
+
+pub fn cache_folder() -> Option<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(chosen.or_else(|| Some(env::home_dir()?.join(".cache")))?.join(CACHE_FOLDER))
+}
+
+/// The contents of the cache file at `path`, made by `make` if it is missing or damaged.
+pub fn cached(path: Option<&Path>, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let Some(path) = path else { return make() };
+    let stored = fs::read(path).unwrap_or_default();
+    match stored.split_first_chunk() {
+        Some((hash, contents)) if blake3::hash(contents) == *hash => Ok(contents.to_vec()),
+        _ => make().inspect(|contents| {
+            if let Err(error) = store(path, contents) {
+                tracing::debug!("cannot cache a kernel in {}: {error}", path.display());
+            }
+        }),
+    }
+}
+
+fn store(path: &Path, contents: &[u8]) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let partial = path.with_extension(format!("{:x}", getrandom::u64().unwrap_or_default()));
+    fs::write(&partial, [blake3::hash(contents).as_bytes(), contents].concat())
+        .and_then(|()| fs::rename(&partial, path))
+        .inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_driver_gets_a_cubin_and_an_older_compiler_still_serves_a_new_card() {
+        let known = [80, 86, 90];
+        assert_eq!(choose_output(90, &known, false), Some(Output::Ptx(90)));
+        assert_eq!(choose_output(120, &known, false), Some(Output::Ptx(90)));
+        assert_eq!(choose_output(89, &known, true), Some(Output::Cubin(86)));
+        assert_eq!(choose_output(120, &known, true), None);
+    }
+
+    #[test]
+    fn a_damaged_or_unwritable_cache_is_only_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let get = |path: &Path, made: &str| cached(Some(path), || Ok(made.into())).unwrap();
+        let path = folder.path().join("new/key");
+        assert_eq!(get(&path, "first"), b"first");
+        assert_eq!(get(&path, "second"), b"first");
+        let whole = fs::read(&path).unwrap();
+        fs::write(&path, &whole[..whole.len() - 1]).unwrap();
+        assert_eq!(get(&path, "third"), b"third");
+        assert_eq!(get(&path, "fourth"), b"third");
+        assert_eq!(get(&path.join("under a file"), "fifth"), b"fifth");
+    }
+}

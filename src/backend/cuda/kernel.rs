@@ -1,0 +1,84 @@
+//! A launch as plain data: which kernel, with which constants, grid and arguments.
+
+use std::fmt::Write;
+
+use super::args::Args;
+use super::compiler::SOURCES;
+use super::driver::Geometry;
+use crate::ops::RowFormat;
+
+/// One specialisation of a kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The stem of its file in `cuda/`.
+    pub file: &'static str,
+    pub name: &'static str,
+    pub threads: u32,
+    /// Its dynamic shared memory.
+    pub shared_bytes: u32,
+    constants: String,
+}
+
+impl Kernel {
+    /// The kernel that is named like its file.
+    pub fn new(file: &'static str, threads: u32) -> Self {
+        Self { file, name: file, threads, shared_bytes: 0, constants: String::new() }
+    }
+
+    /// Another kernel of the same file.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    pub fn shared(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    pub fn with(mut self, name: &str, value: impl Into<u32>) -> Self {
+        // Writing to a string cannot fail.
+        let _ = writeln!(self.constants, "constexpr unsigned {name} = {};", value.into());
+        self
+    }
+
+    /// Defines a struct that holds the constants of a row's layout.
+    pub fn with_format(mut self, name: &str, format: RowFormat) -> Self {
+        let fields = format.constants().map(|(field, value)| format!("{field} = {value}"));
+        let fields = fields.join(", ");
+        let _ =
+            writeln!(self.constants, "struct {name} {{ static constexpr unsigned {fields}; }};");
+        self
+    }
+
+    pub fn launch(self, grid: [u32; 3], args: Args) -> Launch {
+        let kernel = self.with("PARAMS_BYTES", args.bytes() as u32);
+        Launch { kernel, grid, args }
+    }
+
+    /// The whole translation unit, less its headers.
+    pub fn source(&self) -> String {
+        let Self { file, name, threads, shared_bytes, constants } = self;
+        let (path, text) = SOURCES
+            .iter()
+            .find(|(path, _)| path.strip_suffix(".cu") == Some(file))
+            .expect("every kernel's file is embedded");
+        format!(
+            "#define KERNEL_{name}\n\
+             constexpr unsigned THREADS = {threads}, SHARED_BYTES = {shared_bytes};\n\
+             {constants}#line 1 \"{path}\"\n{text}"
+        )
+    }
+}
+
+#[derive(Clone)]
+pub struct Launch {
+    pub kernel: Kernel,
+    pub grid: [u32; 3],
+    pub args: Args,
+}
+
+impl Launch {
+    pub fn geometry(&self) -> Geometry {
+        let Kernel { threads, shared_bytes, .. } = self.kernel;
+        Geometry { grid: self.grid, threads, shared_bytes }
+    }
+}

@@ -1,0 +1,206 @@
+//! The ops that write and read sequence state.
+
+use super::rows::THREADS;
+use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, args, require};
+use crate::backend::{DeviceError, Result};
+use crate::ops::{
+    Append, Batch, Encoding, IndexScore, PagedAttention, Retain, RopeStore, RowFormat, ScoreTile,
+    SparseAttention, TopK,
+};
+
+/// The queries of one attention block, and the keys that it takes at a time.
+const BLOCK_QUERIES: u32 = 16;
+const CHUNK_KEYS: u32 = 32;
+/// The columns of a head that one warp takes, at most.
+const WARP_COLS: u32 = 128;
+
+/// How attention cuts a list of keys; see `Splitting` in `cuda/include/attention.cuh`.
+#[derive(Clone, Copy)]
+struct Splits {
+    most: u32,
+    min_chunks: u32,
+    /// How many blocks share them.
+    blocks: u32,
+}
+
+impl Splits {
+    const NONE: Self = Self { most: 1, min_chunks: 1, blocks: 1 };
+    /// Deterministic mode's cuts, which one block may also walk by itself.
+    const FIXED: Self = Self { most: 8, min_chunks: 8, blocks: 8 };
+
+    /// As many as fill the card. One block merges them, which bounds how many are worth having.
+    fn filling(processors: u32, units: u32, keys: u32) -> Self {
+        let min_chunks = 2;
+        let useful = keys.div_ceil(min_chunks * CHUNK_KEYS).min(16);
+        let most = (2 * processors / units.max(1)).min(useful).max(1);
+        Self { most, min_chunks, blocks: most }
+    }
+}
+
+impl Lowering {
+    pub fn append(&mut self, op: &Append) -> Result<()> {
+        require(op.compressors.len() <= 2, "it has more than two compressors")?;
+        let key = stored(op.window.format)?;
+        let mut entries = [key; 2];
+        let mut compressors = [(); 2].map(|()| {
+            args![0u64, op.window.ring, 0u64, op.key_norm, None::<crate::ops::Pool>, 0u32, 0u32]
+        });
+        for (index, c) in op.compressors.iter().enumerate() {
+            entries[index] = stored(c.pool.format)?;
+            compressors[index] =
+                args![c.projected, c.tail, c.bias, c.norm, c.pool, c.ratio, c.overlap];
+        }
+        let count = op.compressors.len() as u32;
+        let kernel =
+            Kernel::new("append", key.width.max(entries[0].width).max(entries[1].width) / 4)
+                .with("COMPRESSORS", count)
+                .with_format("Key", key)
+                .with_format("Entry0", entries[0])
+                .with_format("Entry1", entries[1]);
+        let query = args![op.query, op.query_norm, op.query_out];
+        let key = args![op.key, op.key_norm, op.window.fresh, op.window.ring];
+        let [first, second] = compressors;
+        let args = args![op.batch, op.rope, query, key, op.query.width, op.retain, first, second];
+        self.launch(kernel, [op.batch.max_rows, 2 + count, 1], args)
+    }
+
+    pub fn retain(&mut self, op: &Retain) -> Result<()> {
+        let count = op.copies.len() as u32;
+        let args =
+            op.copies.iter().fold(args![op.batch], |args, &(from, ring)| args.and(from).and(ring));
+        self.launch(
+            Kernel::new("retain", THREADS).with("COPIES", count),
+            [op.batch.max_rows, count, 1],
+            args,
+        )
+    }
+
+    pub fn rope_store(&mut self, op: &RopeStore) -> Result<()> {
+        require(op.pool.format.encoding == Encoding::Bf16, "this model's cache must be bf16")?;
+        let RopeStore { batch, heads, rope, qkv, bias, queries, pool } = *op;
+        let args = args![batch, rope, pool, qkv, bias, queries, heads.query, heads.kv];
+        self.launch(Kernel::new("rope_store", 2 * THREADS), [batch.max_rows, 1, 1], args)
+    }
+
+    pub fn index_score(&mut self, op: &IndexScore) -> Result<()> {
+        let (format, heads) = (stored(op.keys.format)?, op.weights.width);
+        let row_bytes = heads.next_multiple_of(8) * (format.width * 2 + 4);
+        // Rows of one sequence share each key that is read. Two blocks should fit an SM.
+        let fitting = (MAX_SHARED_BYTES / 2 + 1024) / row_bytes;
+        let block_rows = fitting.min(op.batch.max_sequence_rows).clamp(1, 4);
+        let sets = tile_rows(&op.tile, op.batch).div_ceil(block_rows);
+        // One long sequence among many short ones must still be spread out.
+        let blocks = 2 * self.target.processors;
+        let (slices, min_spans) = match blocks.div_ceil(sets.max(1)) {
+            slices @ 16.. => (slices, 1u32),
+            _ => (16, 8),
+        };
+        let slices = slices.min(candidates(&op.tile, op.batch).div_ceil(128));
+        let kernel = Kernel::new("index_score", 2 * THREADS)
+            .shared(block_rows * row_bytes)
+            .with("HEADS", heads)
+            .with("BLOCK_ROWS", block_rows)
+            .with_format("Stored", format);
+        let args = args![op.batch, &op.tile, op.rope, op.keys, op.queries, op.weights, min_spans];
+        self.launch(kernel, [sets, slices, 1], args)
+    }
+
+    pub fn top_k(&mut self, op: &TopK) -> Result<()> {
+        const MIN_SLICE_SCORES: u32 = 4096;
+        let (rows, keep) = (tile_rows(&op.tile, op.batch), op.tile.keep);
+        let candidates = candidates(&op.tile, op.batch);
+        // The square root gives the slices and their finalists equal work.
+        let useful = (candidates / MIN_SLICE_SCORES).min((candidates / keep.max(1)).isqrt());
+        let slices = (8 * self.target.processors / rows.max(1)).min(useful).max(1);
+        let finalists = [rows, if slices > 1 { slices } else { 0 }, keep, 4];
+        let (scores, indices) = (self.scratch(finalists), self.scratch(finalists));
+        let args = args![op.batch, &op.tile, op.selected, scores, indices, self.counters(rows)];
+        let threads = if candidates > MIN_SLICE_SCORES { 4 * THREADS } else { THREADS };
+        let kernel = Kernel::new("top_k", threads).with("MIN_SLICE_SCORES", MIN_SLICE_SCORES);
+        self.launch(kernel, [rows, slices, 1], args)
+    }
+
+    pub fn sparse_attention(&mut self, op: &SparseAttention) -> Result<()> {
+        let (format, window) = (stored(op.window.format)?, op.window);
+        require(format.encoding != Encoding::Fp4, "attention cannot read FP4 rows")?;
+        let selection = op.entries.and_then(|entries| entries.selection);
+        let (ratio, keep) =
+            (op.entries.map_or(0, |e| e.ratio), selection.map_or(u32::MAX, |s| s.keep));
+        let keys =
+            window.tokens + op.batch.context_tokens.checked_div(ratio).unwrap_or(0).min(keep);
+        let (units, processors) =
+            (op.batch.max_rows * op.heads().div_ceil(BLOCK_QUERIES), self.target.processors);
+        let (splits, blocks) = match self.target.deterministic {
+            false => (Splits::filling(processors, units, keys), units),
+            true if units <= processors => (Splits::FIXED, units),
+            // Each block reuses its own scratch memory, so there must be few.
+            true => (Splits { blocks: 1, ..Splits::FIXED }, units.min(2 * processors)),
+        };
+        let kernel =
+            attention_kernel("sparse_attention", format.width, format.bytes(), format.encoding);
+        let splitting = self.splitting(&kernel, splits, blocks);
+        let keys = args![window.fresh, window.ring, op.entries.map(|entries| entries.pool)];
+        let selected = selection.map(|selection| selection.selected);
+        let memory =
+            args![op.batch, op.rope, splitting, op.queries, op.sinks, keys, selected, op.out];
+        let args = args![memory, op.heads(), window.tokens, ratio, keep, op.eps];
+        self.launch(kernel.with_format("Stored", format), [blocks, splits.blocks, 1], args)
+    }
+
+    pub fn paged_attention(&mut self, op: &PagedAttention) -> Result<()> {
+        let PagedAttention { batch, heads, queries, pool, out } = *op;
+        require(pool.format.encoding == Encoding::Bf16, "this model's cache must be bf16")?;
+        let group = heads.query / heads.kv;
+        let block_rows =
+            if batch.max_sequence_rows > 8 { (BLOCK_QUERIES / group).max(1) } else { 1 };
+        let units = batch.max_rows.div_ceil(block_rows) * heads.kv * group.div_ceil(BLOCK_QUERIES);
+        let splits = match self.target.deterministic || block_rows > 1 {
+            true => Splits::NONE,
+            false => Splits::filling(self.target.processors, units, batch.context_tokens),
+        };
+        let kernel =
+            attention_kernel("paged_attention", heads.width, 4 * heads.width, Encoding::Bf16);
+        let splitting = self.splitting(&kernel, splits, units);
+        let args = args![batch, splitting, pool, queries, out, heads.kv, group, block_rows];
+        self.launch(kernel, [units, splits.blocks, 1], args)
+    }
+
+    /// The `Splitting` of a kernel with `blocks` blocks along `x`.
+    fn splitting(&mut self, kernel: &Kernel, splits: Splits, blocks: u32) -> Args {
+        // A thread's sums, then its top scores and totals.
+        const THREAD_BYTES: u32 = (BLOCK_QUERIES * WARP_COLS / 32 + 4) * 4;
+        let blocks = if splits.most > 1 { blocks } else { 0 };
+        let partials = self.scratch([blocks, splits.most, kernel.threads, THREAD_BYTES]);
+        args![partials, self.counters(blocks * kernel.threads / 32), splits.most, splits.min_chunks]
+    }
+}
+
+fn attention_kernel(file: &'static str, width: u32, row_bytes: u32, encoding: Encoding) -> Kernel {
+    // A quad reads 32 bytes of an FP8 row or 64 of a bf16 one. An odd multiple of that between
+    // rows puts neighbouring quads in different banks.
+    let quad_bytes = if encoding == Encoding::Fp8 { 32 } else { 64 };
+    let stride = (row_bytes.div_ceil(quad_bytes) | 1) * quad_bytes;
+    let warps = width.div_ceil(WARP_COLS);
+    Kernel::new(file, 32 * warps)
+        .shared(CHUNK_KEYS * (2 * stride + warps * BLOCK_QUERIES * 4))
+        .with("WIDTH", width)
+        .with("CHUNK_KEYS", CHUNK_KEYS)
+        .with("STAGED_STRIDE", stride)
+}
+
+/// `format`, if the kernels can store it.
+fn stored(format: RowFormat) -> Result<RowFormat> {
+    match format.encoding {
+        Encoding::F32 => Err(DeviceError("an f32 cache needs the cpu or the wgpu backend".into())),
+        _ => Ok(format),
+    }
+}
+
+fn tile_rows(tile: &ScoreTile, batch: Batch) -> u32 {
+    tile.rows.end.min(batch.max_rows).saturating_sub(tile.rows.start)
+}
+
+/// The most candidates that a row can have.
+fn candidates(tile: &ScoreTile, batch: Batch) -> u32 {
+    batch.context_tokens / tile.ratio
+}

@@ -1,0 +1,251 @@
+//! One card as a [`Backend`].
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::args::{Pointer, args};
+use super::compiler::Compiler;
+use super::driver::{Card, Context, Event, Function, Graph, Memory, Stream};
+use super::kernel::{Kernel, Launch};
+use super::lower::{Command, Plan, Target};
+use super::memory::Memories;
+use super::nccl::Communicator;
+use super::nvrtc::Output;
+use super::queue::{MAX_STAGED_BYTES, StagedQueue};
+use super::weights::{Packed, Packing};
+use crate::backend::{Backend, Caps, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result};
+use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
+
+/// `copy` cuts its pieces into spans of at most this size, and gives each a block.
+const SPAN_BYTES: u64 = 64 << 10;
+/// The most spans in one launch.
+const MAX_SPANS: usize = 1 << 16;
+/// A span's source, destination and size.
+type Span = [u64; 3];
+
+/// Fields are dropped in order. NCCL waits for the graphs that use a communicator, and the queues
+/// for a collective that only the communicator's end can interrupt.
+pub struct Rank {
+    programs: Vec<Graph>,
+    communicator: Option<Communicator>,
+    /// Indexed by [`Queue`], like `span_lists`.
+    queues: [StagedQueue; 2],
+    span_lists: [Memory; 2],
+    memories: Memories,
+    functions: HashMap<Kernel, Function>,
+    /// Programs are captured on a stream of their own, which never runs anything.
+    recorder: Stream,
+    ordering: Event,
+    context: Arc<Context>,
+    compiler: Arc<Compiler>,
+    output: Output,
+    target: Target,
+    caps: Caps,
+}
+
+impl Rank {
+    pub fn new(
+        card: &Card,
+        compiler: Arc<Compiler>,
+        communicator: Option<Communicator>,
+        target: Target,
+    ) -> Result<Self> {
+        let context = Context::retain(card)?;
+        let queue = |name| StagedQueue::new(&context, format!("cuda{}-{name}", card.device));
+        let span_list = || Memory::new(&context, (MAX_SPANS * size_of::<Span>()) as u64);
+        let mut rank = Self {
+            programs: Vec::new(),
+            communicator,
+            queues: [queue("compute")?, queue("copy")?],
+            span_lists: [span_list()?, span_list()?],
+            memories: Memories::default(),
+            functions: HashMap::new(),
+            recorder: Stream::new(&context)?,
+            ordering: Event::new(&context)?,
+            output: compiler.output_for(card.architecture)?,
+            context,
+            compiler,
+            target,
+            caps: Caps {
+                backend: "cuda",
+                device: format!(
+                    "{} (sm_{}, {} SMs)",
+                    card.name, card.architecture, card.processors
+                ),
+                activation: Dtype::Bf16,
+                memory_bytes: Some(card.memory_bytes),
+                max_buffer_bytes: card.memory_bytes,
+            },
+        };
+        // This also shows, before any weight is read, that the compiler and the driver agree.
+        rank.load([&copy_launch(0, 0)])?;
+        Ok(rank)
+    }
+
+    /// Compiles and loads the kernels that are new.
+    fn load<'a>(&mut self, launches: impl IntoIterator<Item = &'a Launch>) -> Result<()> {
+        let kernels = launches.into_iter().map(|launch| &launch.kernel);
+        let new: HashSet<_> =
+            kernels.filter(|kernel| !self.functions.contains_key(kernel)).collect();
+        let (compiler, context, output) = (&self.compiler, &self.context, self.output);
+        let load = |kernel: &Kernel| {
+            let image = compiler.image(kernel, output)?;
+            let function = Function::load(context, &image, kernel.name, kernel.shared_bytes)
+                .map_err(|error| DeviceError(format!("cannot load {}: {error}", kernel.name)))?;
+            Ok((kernel.clone(), function))
+        };
+        let loaded: Vec<_> = new.into_par_iter().map(load).collect::<Result<_>>()?;
+        self.functions.extend(loaded);
+        Ok(())
+    }
+
+    fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
+        let params = launch.args.resolve(|pointer| self.memories.address(pointer))?;
+        // SAFETY: the kernel was compiled to assert that its argument has this size.
+        unsafe { stream.launch(&self.functions[&launch.kernel], launch.geometry(), &params) }
+            .map_err(|error| DeviceError(format!("cannot launch {}: {error}", launch.kernel.name)))
+    }
+
+    fn record(&self, command: &Command) -> Result<()> {
+        let address = |pointer| self.memories.address(pointer);
+        let alone = || DeviceError("a collective needs other ranks".into());
+        let group = || self.communicator.as_ref().ok_or_else(alone);
+        match *command {
+            Command::Launch(ref launch) => self.launch(&self.recorder, launch),
+            Command::AllReduce { at, values, dtype } => {
+                group()?.all_reduce(&self.recorder, address(at)?, values, dtype)
+            }
+            Command::AllGather { from, to, values, dtype } => {
+                group()?.all_gather(&self.recorder, [address(from)?, address(to)?], values, dtype)
+            }
+        }
+    }
+
+    /// A queue, ready for use on this thread.
+    fn queue(&mut self, queue: Queue) -> Result<&mut StagedQueue> {
+        self.context.bind()?;
+        Ok(&mut self.queues[queue as usize])
+    }
+
+    fn stream(&self, queue: Queue) -> Result<&Stream> {
+        self.context.bind()?;
+        Ok(&self.queues[queue as usize].stream)
+    }
+}
+
+fn copy_launch(list: u64, spans: u32) -> Launch {
+    Kernel::new("copy", 256).launch([spans, 1, 1], args![list])
+}
+
+impl Backend for Rank {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        self.memories.bytes()
+    }
+
+    fn alloc(&mut self, bytes: u64) -> Result<BufferId> {
+        self.memories.buffers.push(Memory::new(&self.context, bytes)?);
+        Ok(BufferId(self.memories.buffers.len() as u32 - 1))
+    }
+
+    fn create_matrix(&mut self, shape: MatrixShape) -> Result<Matrix> {
+        if !Packed(shape).is_valid() {
+            return Err(DeviceError(format!("{shape:?} is not made of whole blocks")));
+        }
+        let bytes = Packed(shape).matrix_bytes() * u64::from(shape.count);
+        self.memories.matrices.push(Memory::new(&self.context, bytes)?);
+        Ok(Matrix { id: self.memories.matrices.len() as u32 - 1, shape })
+    }
+
+    fn write_matrix(&mut self, matrix: Matrix, index: u32, data: MatrixData<'_>) -> Result<()> {
+        let (shape, packed) = (matrix.shape, Packed(matrix.shape));
+        let sizes = (data.values.len() as u64, data.scales.len() as u64);
+        if index >= shape.count || sizes != (shape.value_bytes(), shape.scale_bytes()) {
+            return Err(DeviceError(format!("the data for matrix {index} does not fit {shape:?}")));
+        }
+        let start = self.memories.address(Pointer::Matrix(matrix.id))?;
+        let start = start + u64::from(index) * packed.matrix_bytes();
+        let queue = self.queue(Queue::Compute)?;
+        let batch = (MAX_STAGED_BYTES / packed.tile_bytes()).max(1) as u32;
+        for first in (0..packed.tiles()).step_by(batch as usize) {
+            let tiles = first..packed.tiles().min(first + batch);
+            let to = start + u64::from(first) * packed.tile_bytes();
+            let bytes = tiles.len() as u64 * packed.tile_bytes();
+            queue.write_with(to, bytes, |staged| packed.pack(data, tiles, staged))?;
+        }
+        match packed.packing() {
+            Packing::Fp8 => queue.write(start + packed.tiles_bytes(), data.scales),
+            _ => Ok(()),
+        }
+    }
+
+    fn prepare(&mut self, ops: &[Op]) -> Result<ProgramId> {
+        let plan = Plan::new(ops, self.target)?;
+        self.load(plan.launches())?;
+        self.context.bind()?;
+        let compute = &self.queues[Queue::Compute as usize].stream;
+        self.memories.reserve(&plan, &self.context, compute)?;
+        let record_all = || plan.commands.iter().try_for_each(|command| self.record(command));
+        let graph = self.recorder.capture(record_all)?;
+        compute.preload(&graph)?;
+        self.programs.push(graph);
+        Ok(ProgramId(self.programs.len() as u32 - 1))
+    }
+
+    fn run(&mut self, program: ProgramId) -> Result<()> {
+        let missing = || DeviceError(format!("{program:?} does not exist"));
+        self.stream(Queue::Compute)?
+            .replay(self.programs.get(program.0 as usize).ok_or_else(missing)?)
+    }
+
+    fn write(&mut self, queue: Queue, to: Place, bytes: &[u8]) -> Result<()> {
+        let to = self.memories.range(to, bytes.len() as u64)?;
+        self.queue(queue)?.write(to, bytes)
+    }
+
+    fn copy(&mut self, queue: Queue, pieces: &[Piece]) -> Result<()> {
+        let mut spans: Vec<Span> = Vec::with_capacity(pieces.len());
+        for &Piece { from, to, bytes } in pieces {
+            if !(from.offset | to.offset | bytes).is_multiple_of(16) {
+                return Err(DeviceError(format!("a copy to {to:?} is not in multiples of 16")));
+            }
+            let (from, to) = (self.memories.range(from, bytes)?, self.memories.range(to, bytes)?);
+            let starts = (0..bytes).step_by(SPAN_BYTES as usize);
+            spans.extend(starts.map(|at| [from + at, to + at, SPAN_BYTES.min(bytes - at)]));
+        }
+        let list = self.span_lists[queue as usize].address();
+        for spans in spans.chunks(MAX_SPANS) {
+            self.queue(queue)?.write(list, bytemuck::cast_slice(spans))?;
+            self.launch(self.stream(queue)?, &copy_launch(list, spans.len() as u32))?;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, queue: Queue, from: Place, bytes: u64) -> Pending<Vec<u8>> {
+        let read =
+            self.memories.range(from, bytes).and_then(|at| self.queue(queue)?.read(at, bytes));
+        read.unwrap_or_else(|error| Pending::ready(Err(error)))
+    }
+
+    fn order(&mut self, first: Queue, then: Queue) -> Result<()> {
+        self.stream(first)?.record(&self.ordering)?;
+        self.stream(then)?.follow(&self.ordering)
+    }
+
+    fn fence(&mut self, queue: Queue) -> Pending<()> {
+        let fence = self.queue(queue).and_then(StagedQueue::fence);
+        fence.unwrap_or_else(|error| Pending::ready(Err(error)))
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.queues.iter().try_for_each(|queue| queue.stream.drain())?;
+        self.programs.clear();
+        self.memories = Memories::default();
+        Ok(())
+    }
+}
