@@ -41,7 +41,7 @@ impl BackendFlags {
             Choice::Cuda if float32 => {
                 Err(anyhow!("--dtype float32 runs on wgpu and the CPU only"))
             }
-            Choice::Cuda => Err(anyhow!("CUDA_OPEN")),
+            Choice::Cuda => Ok(backend::cuda::open(self.base_gpu_id, ranks, options)?),
             Choice::Wgpu => Ok(pollster::block_on(backend::wgpu::open(ranks, options, adapters))?),
             Choice::Cpu | Choice::Auto => Ok(backend::cpu::open(ranks)?),
         })?;

@@ -33,7 +33,7 @@ impl On {
         let opened = match self {
             On::Cpu => backend::cpu::open(ranks),
             On::Wgpu => pollster::block_on(backend::wgpu::open(ranks, options, Adapters::Any)),
-            On::Cuda => Err(backend::DeviceError("CUDA_OPEN".into())),
+            On::Cuda => backend::cuda::open(0, ranks, options),
         };
         opened.map_or_else(|error| lacking(format!("{self:?}: {error}")), Some)
     }
