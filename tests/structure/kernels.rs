@@ -24,6 +24,11 @@ fn missing_kernels(repository: &Path) -> Vec<String> {
 }
 
 #[test]
+fn every_op_has_a_shader_and_a_cuda_kernel() {
+    assert_eq!(missing_kernels(super::repository()), [""; 0]);
+}
+
+#[test]
 fn an_op_without_both_kernels_is_noticed() {
     let repository = tempfile::tempdir().unwrap();
     let ops = r#"fn name(&self) { match self { A => "a", B => "b", R => "all_reduce", G => "all_gather" } }"#;
