@@ -15,6 +15,9 @@ mod api;
 #[cfg(not(target_arch = "wasm32"))]
 mod engine;
 
+#[cfg(not(target_arch = "wasm32"))]
+mod link;
+
 mod serve;
 
 mod runner;

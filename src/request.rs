@@ -54,6 +54,8 @@ pub struct Request {
     pub priority: i32,
     /// An opaque name for the sender, for fairness between senders.
     pub client: u64,
+    /// The host and port of a worker that may compute the prompt. Whoever sets it vouches for it.
+    pub prefill: Option<String>,
 }
 
 /// How a token is drawn from a row of logits. The three filters each judge the whole distribution

@@ -21,7 +21,10 @@ use super::{
 use crate::{
     executor::{ExecError, Executor, Ticket},
     request::{Cause, Ending, Event, Generation},
-    serve::{Action, RequestId, Scheduler, Sequence, cache::DiskDone},
+    serve::{
+        Action, RequestId, Scheduler, Sequence,
+        cache::{DiskDone, PageKey},
+    },
 };
 
 /// The longest sleep, which keeps the status fresh and lets the watchdog's verdict be seen.
@@ -34,6 +37,8 @@ const COMMANDS_PER_TURN: usize = 64;
 pub enum Command {
     Generate(Box<Sequence>, oneshot::Sender<Result<Generation, Ending>>),
     Flush(oneshot::Sender<Result<(), String>>),
+    /// Asks how many of these pages, from the first on, are cached.
+    Probe(Vec<PageKey>, oneshot::Sender<usize>),
     Disk(DiskDone),
     /// The channel closes when the engine has stopped.
     Shutdown(oneshot::Sender<()>),
@@ -175,6 +180,9 @@ impl Driver {
             // If the caller has gone, the generation is dropped here, which cancels it.
             Command::Generate(sequence, reply) => drop(reply.send(self.admit(*sequence))),
             Command::Flush(reply) => self.flushes.push(reply),
+            Command::Probe(keys, reply) => {
+                _ = reply.send(self.scheduler.cache().estimate_pages(&keys));
+            }
             Command::Disk(done) => {
                 self.last_progress = Instant::now();
                 self.scheduler.disk_done(done);

@@ -29,7 +29,7 @@ use self::{
 use crate::{
     executor::{Executor, Layout},
     request::{Cause, Ending, Generate, Generation, Health, Request, Status},
-    serve::{self, Scheduler, Sequence},
+    serve::{self, Scheduler, Sequence, cache::PageKey},
     text::grammar::Grammars,
 };
 
@@ -128,6 +128,17 @@ impl Engine {
         let driver = Driver::new(scheduler, executor, store, inbox, shared.clone());
         thread::Builder::new().name("weir-scheduler".into()).spawn(|| driver.run())?;
         Ok(Self { layout, grammars, commands, shared })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// How many of a prompt's pages, from the first on, some tier of the cache holds.
+    pub fn cached_pages(&self, keys: Vec<PageKey>) -> impl Future<Output = usize> + use<> {
+        let (reply, pages) = oneshot::channel();
+        self.send(Command::Probe(keys, reply));
+        pages.map(Result::unwrap_or_default)
     }
 
     /// Refuses new requests from now on, and lets admitted ones finish.

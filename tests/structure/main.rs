@@ -65,8 +65,8 @@ fn has_effects_in_serve(_: &Source, mention: &Mention) -> bool {
             || EFFECT_NAMES.iter().any(|name| mention.names(&[name])))
 }
 
-fn names_tokio_below_engine(source: &Source, mention: &Mention) -> bool {
-    source.is_below(mention.layer(), "engine") && mention.path[0].starts_with("tokio")
+fn names_tokio_below_link(source: &Source, mention: &Mention) -> bool {
+    source.is_below(mention.layer(), "link") && mention.path[0].starts_with("tokio")
 }
 
 fn names_a_concrete_backend(_: &Source, mention: &Mention) -> bool {
@@ -86,7 +86,7 @@ fn repository() -> &'static Path {
 #[track_caller]
 fn assert_holds(rule: Rule) {
     let source = Source::read(&repository().join("src"));
-    for layer in ["cli", "engine", "serve", "backend"] {
+    for layer in ["cli", "link", "serve", "backend"] {
         assert!(
             source.layers.iter().any(|name| name == layer),
             "the rules need `mod {layer};` in src/lib.rs"
@@ -99,7 +99,7 @@ fn assert_holds(rule: Rule) {
 /// Checks the rule's verdict on each `(file, text, is a breach)`, alone in a crate with the usual layers.
 #[track_caller]
 fn assert_verdicts(rule: Rule, cases: &[(&str, &str, bool)]) {
-    let lib = "mod cli; #[cfg(unix)] mod engine; mod serve; mod runner; mod backend; mod ops; pub use cli::main;";
+    let lib = "mod cli; #[cfg(unix)] mod engine; mod link; mod serve; mod runner; mod backend; mod ops; pub use cli::main;";
     for &(file, text, is_breach) in cases {
         let source = Source::parse(&[
             ("lib.rs", lib),
@@ -160,14 +160,14 @@ fn io_a_clock_or_a_lock_in_serve_is_noticed() {
 }
 
 #[test]
-fn nothing_below_engine_names_tokio() {
-    assert_holds(names_tokio_below_engine);
+fn nothing_below_link_names_tokio() {
+    assert_holds(names_tokio_below_link);
 }
 
 #[test]
-fn tokio_below_engine_is_noticed() {
+fn tokio_below_link_is_noticed() {
     assert_verdicts(
-        names_tokio_below_engine,
+        names_tokio_below_link,
         &[
             ("runner/mod.rs", "fn f() { tokio::spawn(g()); }", true),
             ("engine/mod.rs", "fn f() { tokio::spawn(g()); }", false),

@@ -1,22 +1,24 @@
 //! The accept loop. `warp::serve` sets neither `TCP_NODELAY`, nor a header timeout, nor a limit on
 //! connections.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
-use hyper::server::conn::http1;
+use hyper::{
+    server::conn::http1,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
-    server::graceful::GracefulShutdown,
     service::TowerToHyperService,
 };
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
+    sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
 
-use super::Server;
+use super::{Remote, Server};
 use crate::api::error::{ApiError, Kind, Shape};
 
 /// The most bytes in a request's line and headers.
@@ -35,17 +37,29 @@ impl Server {
             .max_buf_size(MAX_HEAD_BYTES);
         let places = Arc::new(Semaphore::new(self.guards.max_connections));
         let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
-        let connections = GracefulShutdown::new();
+        // Each connection holds a receiver.
+        let stopping = watch::Sender::new(());
         tokio::pin!(stop);
         loop {
-            let socket = tokio::select! {
+            let (socket, from) = tokio::select! {
                 socket = accept(&listener) => socket,
                 () = &mut stop => break,
             };
             if let Ok(place) = places.clone().try_acquire_owned() {
-                let connection = http.serve_connection(TokioIo::new(socket), service.clone());
-                let connection = connections.watch(connection);
-                tokio::spawn(async move { (connection.await, place) });
+                let (service, mut stopping) = (service.clone(), stopping.subscribe());
+                let service = service_fn(move |mut request| {
+                    request.extensions_mut().insert(Remote(from));
+                    service.call(request)
+                });
+                let connection = http.serve_connection(TokioIo::new(socket), service);
+                tokio::spawn(async move {
+                    let mut connection = pin!(connection.with_upgrades());
+                    tokio::select! {
+                        _ = connection.as_mut() => return,
+                        _ = stopping.changed() => connection.as_mut().graceful_shutdown(),
+                    }
+                    drop((connection.await, place));
+                });
             } else if let Ok(place) = refusals.clone().try_acquire_owned() {
                 tokio::spawn(async {
                     (timeout(Duration::from_secs(1), refuse(socket)).await, place)
@@ -53,15 +67,19 @@ impl Server {
             }
         }
         drop(listener);
-        connections.shutdown().await;
+        stopping.send_replace(());
+        stopping.closed().await;
     }
 }
 
-async fn accept(listener: &TcpListener) -> TcpStream {
+async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             // Failing to set it means that the peer has gone, which the first read will show.
-            Ok((socket, _)) => return (socket.set_nodelay(true), socket).1,
+            Ok((socket, from)) => {
+                _ = socket.set_nodelay(true);
+                return (socket, from);
+            }
             // Usually a lack of descriptors, which passes.
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");

@@ -3,10 +3,12 @@
 mod accept;
 mod body;
 mod guards;
+mod upgrade;
 
 use std::sync::{Arc, OnceLock};
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use hyper::upgrade::OnUpgrade;
 use tokio::sync::Semaphore;
 use warp::{
     Buf, Filter,
@@ -15,8 +17,11 @@ use warp::{
     reply::Response,
 };
 
-use self::body::Body;
 pub use self::guards::{Guards, Key};
+use self::{
+    body::Body,
+    upgrade::{LinkHandler, Remote},
+};
 use super::{
     Service,
     error::{ApiError, Kind, Shape},
@@ -28,6 +33,7 @@ use super::{
 pub struct Server {
     guards: Guards,
     service: OnceLock<Arc<Service>>,
+    link_handler: OnceLock<Arc<LinkHandler>>,
     /// One permit for each KiB of the request bodies that may be held at once.
     body_budget: Arc<Semaphore>,
 }
@@ -37,16 +43,28 @@ struct Head {
     path: FullPath,
     query: Vec<(String, String)>,
     headers: HeaderMap,
+    upgrade: Option<OnUpgrade>,
+    remote: Remote,
 }
 
 impl Server {
     pub fn new(guards: Guards) -> Arc<Self> {
         let body_budget = Arc::new(body::budget(&guards));
-        Arc::new(Self { guards, service: OnceLock::new(), body_budget })
+        Arc::new(Self {
+            guards,
+            service: OnceLock::new(),
+            link_handler: OnceLock::new(),
+            body_budget,
+        })
     }
 
     pub fn start_serving(&self, service: Service) {
         assert!(self.service.set(Arc::new(service)).is_ok(), "a server has one service");
+    }
+
+    fn service(&self) -> Result<&Arc<Service>, ApiError> {
+        let loading = || ApiError::new(Kind::Unavailable, "The model is still loading.");
+        self.service.get().ok_or_else(loading)
     }
 
     fn filter(
@@ -56,7 +74,16 @@ impl Server {
             .and(warp::path::full())
             .and(warp::query())
             .and(warp::header::headers_cloned())
-            .map(|method, path, query, headers| Head { method, path, query, headers })
+            .and(warp::ext::optional())
+            .and(warp::ext::get())
+            .map(|method, path, query, headers, upgrade, remote| Head {
+                method,
+                path,
+                query,
+                headers,
+                upgrade,
+                remote,
+            })
             .and(warp::body::stream().map(into_body))
             .then(move |head, body| self.clone().answer(head, body))
     }
@@ -82,6 +109,11 @@ impl Server {
         head: &Head,
         body: &mut Body,
     ) -> Result<Response, ApiError> {
+        if let Some(connection) = &head.upgrade
+            && upgrade::is_asked(head.path.as_str(), &head.headers)
+        {
+            return self.upgrade(connection.clone(), head.remote);
+        }
         let missing = "There is no such route. /openapi.json lists them all.";
         let route = route.ok_or_else(|| ApiError::new(Kind::NotFound, missing))?;
         self.guards.check_origin(route.access, &head.headers)?;
@@ -94,8 +126,7 @@ impl Server {
             return Err(ApiError::new(Kind::WrongMethod, message));
         }
         self.guards.check_key(route.access, &head.headers)?;
-        let loading = || ApiError::new(Kind::Unavailable, "The model is still loading.");
-        let service = self.service.get().ok_or_else(loading)?;
+        let service = self.service()?;
 
         let (query, client) = (head.query.clone(), guards::client(&head.headers));
         let handle = move |service: &Service, bytes: &[u8]| {

@@ -2,6 +2,7 @@
 
 mod flags;
 mod host;
+mod peers;
 
 use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
@@ -13,6 +14,7 @@ use tokio::time::{sleep, timeout};
 use self::{
     flags::{HttpFlags, ModelFlags},
     host::StopSignals,
+    peers::PeerFlags,
 };
 use super::{
     device::{self, DeviceFlags},
@@ -56,6 +58,8 @@ pub struct ServeFlags {
     #[command(flatten)]
     scheduling: SchedulingFlags,
     #[command(flatten)]
+    peers: PeerFlags,
+    #[command(flatten)]
     pub log: LogFlags,
 }
 
@@ -78,6 +82,7 @@ async fn serve(
     guards: Guards,
     settings: &Settings,
 ) -> anyhow::Result<()> {
+    let trust = flags.peers.trust()?;
     let ServeFlags { model, http, device, .. } = flags;
     let mut signals = StopSignals::new()?;
     let listener = host::listen(&http.host, http.port).await?;
@@ -103,6 +108,7 @@ async fn serve(
         }
     };
     let settings = model.api_settings(&text, &http, settings);
+    peers::accept_links(&server, trust.node.clone(), engine.clone());
     server.start_serving(Service::new(engine.clone(), text, settings));
     tracing::info!("ready at http://{address}");
 

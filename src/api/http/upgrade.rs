@@ -1,0 +1,47 @@
+//! Hands over the connections of peers that ask for a link. They authenticate on it, not here.
+
+use std::net::SocketAddr;
+
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper_util::rt::TokioIo;
+use warp::{
+    http::{HeaderMap, HeaderValue, StatusCode, header},
+    reply::Response,
+};
+
+use super::Server;
+use crate::{
+    api::error::{ApiError, Kind},
+    link,
+};
+
+pub type LinkHandler = Box<dyn Fn(TokioIo<Upgraded>, SocketAddr) + Send + Sync>;
+
+/// Where a request came from.
+#[derive(Clone, Copy)]
+pub struct Remote(pub SocketAddr);
+
+pub fn is_asked(path: &str, headers: &HeaderMap) -> bool {
+    path == link::PATH && headers.get(header::UPGRADE).is_some_and(|name| name == link::PROTOCOL)
+}
+
+impl Server {
+    /// Makes this server a worker. Call it before [`Server::start_serving`].
+    pub fn accept_links(&self, handler: LinkHandler) {
+        assert!(self.link_handler.set(handler.into()).is_ok(), "a server has one link handler");
+    }
+
+    pub(super) fn upgrade(&self, upgrade: OnUpgrade, from: Remote) -> Result<Response, ApiError> {
+        self.service()?;
+        let no_worker = || ApiError::new(Kind::NotFound, "This server is not a worker.");
+        let handler = self.link_handler.get().ok_or_else(no_worker)?.clone();
+        tokio::spawn(async move { upgrade.await.map(|io| handler(TokioIo::new(io), from.0)) });
+        let mut response = Response::default();
+        *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+        response.headers_mut().extend([
+            (header::CONNECTION, HeaderValue::from_static("upgrade")),
+            (header::UPGRADE, HeaderValue::from_static(link::PROTOCOL)),
+        ]);
+        Ok(response)
+    }
+}

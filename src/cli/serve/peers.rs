@@ -1,0 +1,80 @@
+//! Whom a process trusts, and how a worker answers its peers.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use clap::Args;
+use tokio::sync::Semaphore;
+
+use super::flags::seconds;
+use crate::{
+    api::Server,
+    engine::Engine,
+    link::{AllowList, Allowed, Folder, Node, Purpose, Secret},
+};
+
+/// The most connections that may be proving themselves at once.
+const MAX_HANDSHAKES: usize = 256;
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Peers")]
+pub struct PeerFlags {
+    /// What routers and workers prove to each other, 16 bytes or more [default: one generated for
+    /// this user on this host]
+    #[arg(long, value_name = "SECRET")]
+    peer_secret: Option<String>,
+
+    /// Hosts, HOST:PORT pairs or networks that a request may name as a worker, besides this user's
+    /// workers on this host
+    #[arg(long, value_name = "ADDRESS", num_args = 1.., value_delimiter = ',')]
+    allowed_peers: Vec<Allowed>,
+
+    /// Count a router or a worker as lost after it has been silent for this long
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    peer_timeout: Duration,
+}
+
+pub struct Trust {
+    pub node: Arc<Node>,
+    pub allowed: AllowList,
+}
+
+impl PeerFlags {
+    pub fn trust(&self) -> anyhow::Result<Trust> {
+        let folder = state_folder().context("there is no home folder").and_then(Folder::open);
+        let secret = match (&self.peer_secret, &folder) {
+            (Some(text), _) => Secret::new(text).context("cannot use --peer-secret")?,
+            (None, Ok(folder)) => folder.secret()?,
+            // A worker on its own needs no peer.
+            (None, Err(error)) => {
+                tracing::warn!("no peer can connect without --peer-secret: {error:#}");
+                Secret::new(&Secret::generate())?
+            }
+        };
+        let allowed = AllowList { listed: self.allowed_peers.clone(), folder: folder.ok() };
+        Ok(Trust { node: Node::new(secret, self.peer_timeout), allowed })
+    }
+}
+
+fn state_folder() -> Option<PathBuf> {
+    let xdg = std::env::var_os("XDG_STATE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    Some(xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("weir/peers"))
+}
+
+pub fn accept_links(server: &Server, node: Arc<Node>, engine: Arc<Engine>) {
+    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    server.accept_links(Box::new(move |stream, from| {
+        let Ok(place) = handshakes.clone().try_acquire_owned() else { return };
+        let (node, engine) = (node.clone(), engine.clone());
+        tokio::spawn(async move {
+            let accepted = node.accept(stream, &from.to_string()).await;
+            drop(place);
+            match accepted {
+                Ok((Purpose::Requests, link)) => drop(link),
+
+                Ok((Purpose::HandOff, link)) => drop((link, engine)),
+                Err(error) => tracing::warn!("refused a link from {from}: {error}"),
+            }
+        });
+    }));
+}
