@@ -174,7 +174,7 @@ impl Engine {
             return Err(self.shared.last_word());
         }
         let (layout, grammars) = (self.layout.clone(), self.grammars.clone());
-        let prepare = move || Sequence::new(request, &layout, &grammars);
+        let prepare = move || Sequence::new(request, &layout, &|g| grammars.compile(g));
         let sequence = tokio::task::spawn_blocking(prepare)
             .await
             .map_err(|_| Ending::new(Cause::Invalid, "the request could not be prepared"))??;

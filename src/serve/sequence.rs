@@ -5,13 +5,12 @@ use std::time::Duration;
 use super::{
     cache::{KeyChain, PageKey},
     scheduler::RequestId,
-    steering::Steerer,
+    steering::{Compile, Steerer},
     validate,
 };
 use crate::{
     executor::{Layout, Steering},
     request::{CachedTokens, Cause, Ending, Request, Sampling},
-    text::grammar::Grammars,
 };
 
 /// A request that this worker can run.
@@ -51,10 +50,10 @@ pub struct Record {
 impl Sequence {
     /// Checks the request, compiles its grammar and hashes its prompt. That can take milliseconds,
     /// so it is best done away from the scheduler's thread.
-    pub fn new(request: Request, layout: &Layout, grammars: &Grammars) -> Result<Self, Ending> {
+    pub fn new(request: Request, layout: &Layout, compile: &Compile<'_>) -> Result<Self, Ending> {
         let invalid = |why| Ending::new(Cause::Invalid, why);
         validate::check(&request, layout).map_err(invalid)?;
-        let steerer = Steerer::new(&request, grammars)
+        let steerer = Steerer::new(&request, compile)
             .map_err(|why| invalid(format!("the grammar cannot be used: {why}")))?;
         let Request { prompt: mut tokens, generated, mut stop_tokens, .. } = request;
         let prompt_tokens = tokens.len() as u32;

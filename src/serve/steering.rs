@@ -5,9 +5,12 @@ use std::collections::HashMap;
 
 use crate::{
     executor::{LogitEdit, Steering},
-    request::{Penalties, Request},
-    text::grammar::{Constraint, Grammars},
+    request::{Grammar, Penalties, Request},
+    text::grammar::Constraint,
 };
+
+/// The grammar compiler for the model's vocabulary.
+pub type Compile<'a> = dyn Fn(&Grammar) -> Result<Constraint, String> + 'a;
 
 pub struct Steerer {
     frequency: f32,
@@ -30,7 +33,7 @@ struct Tally {
 
 impl Steerer {
     /// Fails if the grammar does not compile or does not allow the tokens already generated.
-    pub fn new(request: &Request, grammars: &Grammars) -> Result<Self, String> {
+    pub fn new(request: &Request, compile: &Compile<'_>) -> Result<Self, String> {
         let Penalties { frequency, presence, repetition, ref logit_bias } = request.penalties;
         let mut steerer = Self {
             frequency,
@@ -38,7 +41,7 @@ impl Steerer {
             repetition,
             edits: Vec::new(),
             tallies: HashMap::new(),
-            constraint: request.grammar.as_ref().map(|g| grammars.compile(g)).transpose()?,
+            constraint: request.grammar.as_ref().map(compile).transpose()?,
             stops_barred_for: if request.stop_tokens.is_empty() {
                 0
             } else {
@@ -115,10 +118,10 @@ fn allows_nothing(mask: &[u32]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::request::Grammar;
+    use crate::serve::sim::model::compile;
 
     fn next(request: &Request) -> Steering {
-        let mut steerer = Steerer::new(request, &Grammars::over_bytes(100, 99)).unwrap();
+        let mut steerer = Steerer::new(request, &compile).unwrap();
         steerer.next(&request.stop_tokens, 100).unwrap()
     }
 

@@ -1,4 +1,5 @@
 //! Tests that drive the built binary over loopback, one module a subject.
 
+mod cache;
 mod cli;
 mod harness;

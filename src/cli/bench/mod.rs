@@ -2,6 +2,7 @@
 
 mod api;
 mod kernels;
+mod scheduler;
 
 use clap::Subcommand;
 
@@ -11,6 +12,8 @@ pub enum Bench {
     Kernels(kernels::KernelFlags),
     /// The HTTP API alone: streams on one thread, and the tokenising of a long prompt
     Api(api::ApiFlags),
+    /// The scheduler and the prefix cache alone, at the sizes of DeepSeek-V4-Flash
+    Scheduler(scheduler::SchedulerFlags),
 }
 
 impl Bench {
@@ -18,6 +21,7 @@ impl Bench {
         match self {
             Self::Kernels(flags) => kernels::run(&flags),
             Self::Api(flags) => api::run(&flags),
+            Self::Scheduler(flags) => scheduler::run(&flags),
         }
     }
 }

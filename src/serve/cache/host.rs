@@ -203,11 +203,7 @@ impl Cache {
 
     /// Whether the eviction of `item` from the device should wait for its export.
     pub(super) fn save_before_eviction(&mut self, item: ItemId) -> bool {
-        let saving = self.export(item, Urgency::Evicting) != Attempt::Never;
-        if !saving && self.lacks_host_copy(item) {
-            self.host.order.count_arrival();
-        }
-        saving
+        self.export(item, Urgency::Evicting) != Attempt::Never
     }
 
     /// Keeps exports off the path of allocation.
@@ -273,7 +269,7 @@ impl Cache {
                 return Attempt::Later;
             }
             let outranked = self.tree[victim].class > self.tree[item].class;
-            if outranked && !self.host.closing && !self.host.order.is_shedding_stale() {
+            if outranked && !self.host.closing && !self.host.order.is_shedding_overdue() {
                 return Attempt::Never;
             }
             self.drop_host_copy(victim);

@@ -2,7 +2,7 @@
 
 use super::{
     Cache, PageKey, Shortage,
-    order::Class,
+    order::{Class, EvictionOrder},
     tree::{ItemId, Kind, NodeId, OnDisk},
 };
 use crate::{
@@ -284,6 +284,10 @@ impl Cache {
         if fate == Fate::Parked {
             lease.class = Class::Returning;
         }
+        let device = self.pools.iter_mut().map(|pool| &mut pool.order);
+        device
+            .chain([&mut self.host.order, &mut self.disk.order])
+            .for_each(EvictionOrder::count_request);
         self.restored(&mut lease);
         let unpublished = lease.table.iter().skip(lease.nodes.len());
         self.pools[Kind::Page as usize].free.extend(unpublished.map(|page| page.0));

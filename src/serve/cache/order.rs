@@ -2,8 +2,11 @@
 //!
 //! Items of conversations that have come back are kept apart from those seen once, and each class
 //! is in order of last use. Items seen once go first, so a huge or one-off prompt displaces only
-//! its own kind. So that finished conversations do not keep the tier for ever, the oldest returning
-//! item goes first once it is stale and its class has over three quarters of the tier.
+//! its own kind. So that finished conversations do not keep newcomers out, the oldest returning item
+//! goes first once it is overdue and its class has over three quarters of the tier.
+//!
+//! Age is counted in requests, not in time or bytes: it follows the load, and a huge prompt ages
+//! the others no more than a small one.
 
 use std::iter::successors;
 
@@ -30,7 +33,7 @@ struct Link {
     colder: Option<ItemId>,
     warmer: Option<ItemId>,
     standing: Standing,
-    /// [`EvictionOrder::arrivals`] at the item's last use.
+    /// [`EvictionOrder::clock`] at the item's last use.
     used_at: u32,
 }
 
@@ -45,8 +48,10 @@ struct List {
 pub struct EvictionOrder {
     links: Vec<Link>,
     lists: [List; 2],
-    /// The clock that ages items: how many have entered the tier. Wraps.
-    arrivals: u32,
+    /// How many requests have ended. Wraps.
+    clock: u32,
+    /// The total age at which recent items were used again, and how many those were.
+    returns: (u64, u64),
     held: u32,
     /// The most items that it has had, which stands for the tier's size.
     most: u32,
@@ -63,9 +68,6 @@ impl EvictionOrder {
         if self.links.len() <= item.index() {
             self.links.resize(item.index() + 1, Link::default());
         }
-        if self.links[item.index()].standing == Standing::Absent {
-            self.count_arrival();
-        }
         self.remove(item);
         let list = &mut self.lists[class as usize];
         let colder = list.warmest.replace(item);
@@ -75,17 +77,24 @@ impl EvictionOrder {
         }
         list.len += 1;
         let standing = Standing::Listed(class);
-        self.links[item.index()] = Link { colder, warmer: None, standing, used_at: self.arrivals };
+        self.links[item.index()] = Link { colder, warmer: None, standing, used_at: self.clock };
         self.most = self.most.max(self.len() + self.held);
     }
 
-    /// Ages every item. One that was turned away counts too, or a full tier would never change.
-    pub fn count_arrival(&mut self) {
-        self.arrivals = self.arrivals.wrapping_add(1);
+    pub fn count_request(&mut self) {
+        self.clock = self.clock.wrapping_add(1);
+        if self.returns.1 > self.most.into() {
+            self.returns = (self.returns.0 / 2, self.returns.1 / 2);
+        }
     }
 
-    /// Exempts `item` from eviction until it is next touched.
+    fn age(&self, item: ItemId) -> u64 {
+        self.clock.wrapping_sub(self.links[item.index()].used_at).into()
+    }
+
+    /// Exempts a listed item from eviction until it is next touched.
     pub fn hold(&mut self, item: ItemId) {
+        self.returns = (self.returns.0 + self.age(item), self.returns.1 + 1);
         self.unlink(item, Standing::Held);
     }
 
@@ -113,18 +122,17 @@ impl EvictionOrder {
     }
 
     /// Whether the next item to go is a returning one that has been given up on.
-    pub fn is_shedding_stale(&self) -> bool {
+    pub fn is_shedding_overdue(&self) -> bool {
         let returning = &self.lists[Class::Returning as usize];
-        let share = self.most - self.most / 4;
-        returning.coldest.is_some_and(|item| {
-            let age = self.arrivals.wrapping_sub(self.links[item.index()].used_at);
-            returning.len + self.held > share && age > share
-        })
+        // Half as long again as the usual absence, and a margin for when there is little traffic.
+        let overdue = || 3 * self.returns.0 / (2 * self.returns.1.max(1)) + 4;
+        returning.len + self.held > self.most - self.most / 4
+            && returning.coldest.is_some_and(|item| self.age(item) > overdue())
     }
 
     /// The next item to go, then the others in roughly the order in which they would follow.
     pub fn coldest_first(&self) -> impl Iterator<Item = ItemId> {
-        let first = usize::from(self.is_shedding_stale());
+        let first = usize::from(self.is_shedding_overdue());
         let walk = |list: List| successors(list.coldest, |item| self.links[item.index()].warmer);
         walk(self.lists[first]).chain(walk(self.lists[1 - first]))
     }
@@ -148,17 +156,18 @@ mod tests {
     }
 
     #[test]
-    fn a_scan_displaces_only_items_seen_once() {
+    fn one_huge_prompt_displaces_only_items_seen_once() {
         let mut order = EvictionOrder::default();
-        (0..70).for_each(|number| add(&mut order, number, Class::Returning));
-        (70..1000).for_each(|number| add(&mut order, number, Class::SeenOnce));
-        assert!(order.coldest_first().eq((970..1000).chain(0..70).map(item)));
+        (0..90).for_each(|number| add(&mut order, number, Class::Returning));
+        (90..1000).for_each(|number| add(&mut order, number, Class::SeenOnce));
+        assert!(order.coldest_first().eq((990..1000).chain(0..90).map(item)));
     }
 
     #[test]
     fn finished_conversations_give_way_to_newcomers() {
         let mut order = EvictionOrder::default();
         (0..100).for_each(|number| add(&mut order, number, Class::Returning));
+        (0..5).for_each(|_| order.count_request());
         (100..300).for_each(|number| add(&mut order, number, Class::SeenOnce));
         assert!(order.coldest_first().eq((275..300).chain(25..100).map(item)));
     }

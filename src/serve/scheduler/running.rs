@@ -82,13 +82,15 @@ impl Running {
 
 pub struct Slots {
     running: Vec<Option<Running>>,
+    /// In order of starting.
+    taken: Vec<SlotId>,
     free: Vec<SlotId>,
 }
 
 impl Slots {
     pub fn new(count: u32) -> Self {
         let running = (0..count).map(|_| None).collect();
-        Self { running, free: (0..count).rev().map(SlotId).collect() }
+        Self { running, taken: Vec::new(), free: (0..count).rev().map(SlotId).collect() }
     }
 
     pub fn free(&self) -> usize {
@@ -96,15 +98,17 @@ impl Slots {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.free.len() == self.running.len()
+        self.taken.is_empty()
     }
 
     pub fn insert(&mut self, running: Running) {
         let slot = self.free.pop().expect("a free slot");
+        self.taken.push(slot);
         self.running[slot.0 as usize] = Some(running);
     }
 
     pub fn remove(&mut self, slot: SlotId) -> Running {
+        self.taken.retain(|&other| other != slot);
         self.free.push(slot);
         self.running[slot.0 as usize].take().expect("an occupied slot")
     }
@@ -114,10 +118,7 @@ impl Slots {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (SlotId, &Running)> {
-        (0..)
-            .map(SlotId)
-            .zip(&self.running)
-            .filter_map(|(slot, place)| Some((slot, place.as_ref()?)))
+        self.taken.iter().map(|&slot| (slot, &self[slot]))
     }
 
     /// Whether a leader has yet to publish its pages, or its snapshot after them. One that is

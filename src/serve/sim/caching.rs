@@ -157,6 +157,24 @@ fn agents_whose_working_set_is_five_times_the_device_hit_almost_everything() {
 }
 
 #[test]
+fn new_conversations_find_room_in_a_host_full_of_finished_ones() {
+    let mut sim = tiered(64, 520, 0, WritePolicy::Through);
+    let mut agents = vec![Vec::new(); 10];
+    let (mut seen, mut missed) = (0, 0);
+    for round in 0..60 {
+        for (seat, conversation) in agents.iter_mut().enumerate() {
+            if (round + seat) % 6 == 0 {
+                conversation.clear();
+            }
+            seen += conversation.len() as u32;
+            let new_tokens = if conversation.is_empty() { 100 } else { 5 };
+            missed += turn(&mut sim, conversation, new_tokens, 3).saturating_sub(4);
+        }
+    }
+    assert!(missed < seen / 50, "{missed} of {seen} tokens were missed");
+}
+
+#[test]
 fn a_burst_of_host_hits_is_copied_a_little_at_a_time_while_steps_go_on() {
     let mut sim = tiered(200, 600, 0, WritePolicy::Through);
     (0..8).for_each(|topic| _ = sim.ask(request(prompt(topic, 241), 1)));

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use self::{device::Device, model::GRAMMARS};
+use self::device::Device;
 use super::{
     Action, Config, Record, RequestId, Scheduler, Sequence,
     cache::{Bytes, DiskDone, DiskOp, EntryName},
@@ -141,7 +141,7 @@ impl Sim {
     }
 
     fn try_send(&mut self, request: Request) -> Result<RequestId, Ending> {
-        let sequence = Sequence::new(request.clone(), &self.device.layout, &GRAMMARS)?;
+        let sequence = Sequence::new(request.clone(), &self.device.layout, &model::compile)?;
         let id = self.scheduler.admit(self.now, sequence)?;
         self.clients.insert(id, Transcript { request, ..Transcript::default() });
         self.react();

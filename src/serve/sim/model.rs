@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 
 use crate::{
     executor::{Layout, Steering},
-    request::{Cause, Request, Token},
+    request::{Cause, Grammar, Request, Token},
     serve::steering::Steerer,
-    text::grammar::Grammars,
+    text::grammar::{Constraint, Grammars},
 };
 
 pub const VOCAB: u32 = 100;
@@ -15,7 +15,10 @@ pub const END_TOKEN: u32 = 99;
 /// Spreads from any row that holds it to every later one.
 pub const NAN: u64 = u64::MAX;
 
-pub static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::over_bytes(VOCAB, END_TOKEN));
+pub fn compile(grammar: &Grammar) -> Result<Constraint, String> {
+    static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::over_bytes(VOCAB, END_TOKEN));
+    GRAMMARS.compile(grammar)
+}
 
 /// A model with rolling state and pages of 4 tokens, 8 bytes a token.
 pub fn layout(pages: u32, slots: u32, step_rows: u32) -> Layout {
@@ -102,7 +105,7 @@ pub fn solo(request: &Request, layout: &Layout) -> Solo {
         }
         state.advance(token, layout);
     }
-    let mut steerer = Steerer::new(request, &GRAMMARS).unwrap();
+    let mut steerer = Steerer::new(request, &compile).unwrap();
     let room = request.max_new_tokens.min(layout.context_tokens - request.prompt.len() as u32);
     let mut last = request.generated.last().copied();
     let is_stop = |last: Option<u32>| last.is_some_and(|id| request.stop_tokens.contains(&id));

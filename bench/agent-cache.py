@@ -1,0 +1,171 @@
+#!/usr/bin/env python3
+"""Measures the prefix cache of a built `weir` under many-turn agent traffic.
+
+Starts a server whose device pool is a fifth of the agents' working set and whose host tier holds
+all of it. Reports the hit rate against the ideal, the time to first token of host hits against the
+same prompts cold, and (on Linux) resident memory against the host budget after one-off prompts have
+overflowed it. Flags that this script does not know go to `weir serve`. Exits with 1 if a target is
+missed.
+"""
+
+import argparse
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+WORKING_SET_PER_POOL = 5
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Reply:
+    tokens: list[int]
+    cached: dict[str, int]
+    first_token_seconds: float
+
+
+@dataclass
+class Server:
+    url: str
+    pid: int
+    host_bytes: float
+    host_tokens: int
+
+    def ask(self, prompt: list[int], new_tokens: int, salt: str = "") -> Reply:
+        body = {
+            "input_ids": prompt,
+            "sampling_params": {"max_new_tokens": new_tokens, "ignore_eos": True},
+            "cache_salt": salt,
+            "return_cached_tokens_details": True,
+            "stream": True,
+        }
+        started, first_token_seconds, last = time.perf_counter(), 0.0, {}
+        with OPENER.open(f"{self.url}/generate", json.dumps(body).encode()) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    first_token_seconds = first_token_seconds or time.perf_counter() - started
+                    last = json.loads(line.removeprefix(b"data: "))
+        return Reply(last["output_ids"], last["meta_info"]["cached_tokens_details"], first_token_seconds)
+
+    def resident_bytes(self) -> int | None:
+        status = Path(f"/proc/{self.pid}/status")
+        found = re.search(r"RssAnon:\s*(\d+) kB", status.read_text()) if status.exists() else None
+        return int(found[1]) * 1024 if found else None
+
+
+@contextmanager
+def serve(weir: str, flags: list[str]) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder, (path := Path(folder, "log")).open("w") as log:
+        process = subprocess.Popen([weir, "serve", "--port", "0", *flags], stderr=log)
+        try:
+            while not (ready := re.search(r"ready at (\S+)", text := path.read_text())):
+                if process.poll() is not None:
+                    sys.exit(f"the server did not start:\n{path.read_text()}")
+                time.sleep(0.05)
+            host = re.search(r"host cache: (\S+) GB, room for up to (\d+) tokens", text)
+            yield Server(ready[1], process.pid, *((float(host[1]) * 1e9, int(host[2])) if host else (0, 0)))
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def random_tokens(count: int) -> list[int]:
+    return random.choices(range(8, 256), k=count)
+
+
+def run_agents(server: Server, args: argparse.Namespace) -> tuple[list[list[int]], float]:
+    """Returns the conversations, and the share of the tokens seen before that came from the cache."""
+    system = random_tokens(args.context // 8)
+    first = args.context - args.turns * (args.turn_tokens + args.reply_tokens)
+    conversations = [system + random_tokens(first - len(system)) for _ in range(args.agents)]
+    cached = ideal = 0
+
+    def take_turn(conversation: list[int]) -> int:
+        conversation += random_tokens(args.turn_tokens)
+        reply = server.ask(conversation, args.reply_tokens)
+        conversation += reply.tokens
+        return sum(reply.cached.values())
+
+    with ThreadPoolExecutor(args.concurrency) as pool:
+        for turn in range(args.turns):
+            # The ideal cache is unbounded and holds whole pages of every row that was computed.
+            seen = [len(each) - 1 for each in conversations] if turn else [len(system)] * (args.agents - 1)
+            ideal += sum(tokens // args.page_size * args.page_size for tokens in seen)
+            cached += sum(pool.map(take_turn, random.sample(conversations, args.agents)))
+    return conversations, cached / ideal
+
+
+def first_token_times(server: Server, conversations: list[list[int]], new_tokens: int) -> tuple[float, float]:
+    """Median seconds for next turns that are mostly on the host, and for the same prompts cold."""
+    prompts = [conversation + random_tokens(new_tokens) for conversation in conversations]
+    replies = [server.ask(prompt, 1) for prompt in prompts]
+    host = [reply.first_token_seconds for reply in replies if reply.cached["host"] > reply.cached["device"]]
+    cold = [server.ask(prompt, 1, f"cold {n}").first_token_seconds for n, prompt in enumerate(prompts[:3])]
+    return statistics.median(host), statistics.median(cold)
+
+
+def send_one_offs(server: Server, tokens: int, length: int) -> None:
+    for _ in range(tokens // length + 1):
+        server.ask(random_tokens(length), 1)
+
+
+def parse_args() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--weir", default="target/release/weir", help="the binary")
+    parser.add_argument("--model-path", default="tests/data/tiny-v4")
+    parser.add_argument("--page-size", type=int, default=256)
+    parser.add_argument("--agents", type=int, default=12)
+    parser.add_argument("--concurrency", type=int, default=2, help="agents whose turns run at once")
+    parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--context", type=int, default=4096, help="tokens after the last turn")
+    parser.add_argument("--turn-tokens", type=int, default=140, help="new prompt tokens in a turn")
+    parser.add_argument("--reply-tokens", type=int, default=24)
+    parser.add_argument("--hicache-ratio", default="8", help="the host tier, in device pools")
+    return parser.parse_known_args()
+
+
+def main() -> int:
+    args, flags = parse_args()
+    random.seed(0)
+    # The system prompt is stored once.
+    working_set = args.agents * (args.context - args.context // 8) + args.context // 8
+    pool = working_set // WORKING_SET_PER_POOL // args.page_size * args.page_size
+    flags += ["--model-path", args.model_path, "--page-size", str(args.page_size)]
+    flags += ["--max-total-tokens", str(pool), "--max-running-requests", str(args.concurrency)]
+    flags += ["--max-queue-wait", "inf"]
+    with serve(args.weir, flags) as plain:
+        send_one_offs(plain, pool, args.context)
+        baseline = plain.resident_bytes()
+    with serve(args.weir, [*flags, "--enable-hierarchical-cache", "--hicache-ratio", args.hicache_ratio]) as server:
+        print(f"working set {working_set} tokens, device pool {pool}, host tier up to {server.host_tokens}")
+        conversations, hit_rate = run_agents(server, args)
+        host, cold = first_token_times(server, conversations, args.turn_tokens)
+        send_one_offs(server, server.host_tokens - working_set, args.context)
+        resident = server.resident_bytes()
+
+    print(f"hit rate: {hit_rate:.1%} of the ideal (target: 95% or more)")
+    print(f"first token: {host:.3f} s from the host, {cold:.3f} s cold: {host / cold:.1%} (target: 10% or less)")
+    met = hit_rate >= 0.95 and host <= cold / 10
+    if resident and baseline:
+        added = resident - baseline
+        print(
+            f"resident memory: {added / 1e6:.1f} MB more than without the host tier: "
+            f"{added / server.host_bytes:.1%} of its budget (target: 105% or less)"
+        )
+        met = met and added <= server.host_bytes * 1.05
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

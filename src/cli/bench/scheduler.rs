@@ -1,0 +1,208 @@
+//! `weir bench scheduler`: the host's time for a decode step and for an agent's turn. The real
+//! scheduler and cache run over an executor that finishes at once and moves no bytes.
+
+use std::{
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use anyhow::anyhow;
+use clap::{Args, value_parser};
+
+use crate::{
+    executor::{Done, Input, Layout, Output, Step, Ticket, Work},
+    request::{Event, Request, Token},
+    serve::{Action, Config, Scheduler, Sequence, cache::CacheConfig},
+};
+
+const BATCH: u32 = 256;
+const TIMED_STEPS: usize = 1024;
+/// The device pool of one worker on four 96 GB cards.
+const POOL_TOKENS: u32 = 8 << 20;
+/// A conversation has 10 turns, of 142K tokens on average, and each adds 4% to the one before.
+const TURNS: usize = 10;
+const FIRST_TURN_TOKENS: usize = 116_350;
+const TURN_TOKENS: usize = 5_700;
+const MEAN_TOKENS: usize = FIRST_TURN_TOKENS + TURN_TOKENS * (TURNS - 1) / 2;
+const TIMED_TURNS: usize = 2000;
+/// With the pool full of conversations whose replies are this long, a turn begins every few steps.
+const REPLY_TOKENS: f64 = 300.0;
+const STEP: Duration = Duration::from_millis(5);
+
+#[derive(Args)]
+pub struct SchedulerFlags {
+    /// Context lengths for the decode step
+    #[arg(long, value_name = "TOKENS,..", value_delimiter = ',', default_value = "1024,524288", value_parser = value_parser!(u32).range(1..=1 << 20))]
+    contexts: Vec<u32>,
+
+    /// Sizes of the host tier, whose entries are real and whose bytes are not
+    #[arg(long, value_name = "GB,..", value_delimiter = ',', default_value = "300,3000", value_parser = value_parser!(u64).range(2..=30_000))]
+    hicache_sizes: Vec<u64>,
+}
+
+pub fn run(flags: &SchedulerFlags) -> anyhow::Result<()> {
+    let mut out = std::io::stdout();
+    writeln!(out, "A decode step of {BATCH} sequences\n{:>10}  {:>12}", "context", "microseconds")?;
+    for &context in &flags.contexts {
+        writeln!(out, "{context:10}  {:12.1}", micros(time_decode_step(context)?))?;
+    }
+    writeln!(out, "\nAn agent's turn of {MEAN_TOKENS} tokens, with the host tier full")?;
+    writeln!(out, "   host GB       pages  host hits  microseconds  of a {STEP:?} step")?;
+    let turns_per_step = f64::from(POOL_TOKENS) / MEAN_TOKENS as f64 / REPLY_TOKENS;
+    for &size in &flags.hicache_sizes {
+        let Turns { pages, host_share, time } = time_turns(size * 1_000_000_000)?;
+        let (hits, time) = (100.0 * host_share, micros(time));
+        let share = 100.0 * time * turns_per_step / micros(STEP);
+        writeln!(out, "{size:10}  {pages:10}  {hits:8.1}%  {time:12.1}  {share:12.2}%")?;
+    }
+    Ok(())
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e6
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort_unstable();
+    times[times.len() / 2]
+}
+
+fn flash_layout(pool_tokens: u32) -> Layout {
+    let pages = pool_tokens / 256;
+    Layout {
+        page_tokens: 256,
+        pages,
+        slots: BATCH,
+        snapshots: 2 * BATCH + pages / 64,
+        page_bytes: 1_150_000,
+        snapshot_bytes: 3_600_000,
+        slot_bytes: 0,
+        context_tokens: pool_tokens,
+        vocab: u32::MAX,
+        step_rows: 8192,
+        step_outputs: BATCH,
+        decode_rows: 1,
+        fingerprint: [0; 32],
+    }
+}
+
+struct Worker {
+    layout: Layout,
+    scheduler: Scheduler,
+    finished: Vec<(Ticket, Done)>,
+    /// Time in the scheduler.
+    spent: Duration,
+    host_tokens: u64,
+}
+
+impl Worker {
+    fn new(pool_tokens: u32, host_bytes: u64) -> Self {
+        let layout = flash_layout(pool_tokens);
+        let cache = CacheConfig { host_bytes, ..CacheConfig::default() };
+        let scheduler = Scheduler::new(layout.clone(), &Config { cache, ..Config::default() });
+        Self { layout, scheduler, finished: Vec::new(), spent: Duration::ZERO, host_tokens: 0 }
+    }
+
+    /// Hashing the prompt is not timed: a server does it on another thread.
+    fn admit(&mut self, topic: u32, length: usize, max_new_tokens: u32) -> anyhow::Result<()> {
+        let request = Request { prompt: vec![topic; length], max_new_tokens, ..Request::default() };
+        let sequence = Sequence::new(request, &self.layout, &|_| Err("no grammars".into()));
+        let started = Instant::now();
+        let admitted = sequence.and_then(|sequence| self.scheduler.admit(Duration::ZERO, sequence));
+        self.spent += started.elapsed();
+        admitted.map(drop).map_err(|refusal| anyhow!(refusal.detail))
+    }
+
+    /// Reports the oldest work as finished, and takes what follows. False once nothing is left.
+    fn turn(&mut self) -> bool {
+        let finished = (!self.finished.is_empty()).then(|| self.finished.remove(0));
+        let mut submitted = Vec::new();
+        let started = Instant::now();
+        if let Some((ticket, done)) = finished {
+            self.scheduler.work_done(Duration::ZERO, ticket, done);
+        }
+        self.scheduler.advance(Duration::ZERO);
+        while let Some(action) = self.scheduler.poll_action() {
+            match action {
+                Action::Submit(ticket, work) => submitted.push((ticket, work)),
+                Action::Send(_, Event::Started(cached)) => {
+                    self.host_tokens += u64::from(cached.host)
+                }
+                _ => {}
+            }
+        }
+        self.spent += started.elapsed();
+        self.finished.extend(submitted.into_iter().map(|(ticket, work)| (ticket, finish(&work))));
+        !self.finished.is_empty()
+    }
+}
+
+fn finish(work: &Work) -> Done {
+    match work {
+        Work::Step(Step { sequences, .. }) => {
+            let outputs = sequences.iter().map(|sequence| {
+                let samples = !matches!(sequence.input, Input::Known { sample: false, .. });
+                Output { tokens: vec![Token::default(); samples.into()], non_finite: false }
+            });
+            Done::Step(outputs.collect())
+        }
+        Work::Export(parts) => Done::Exported(vec![Vec::new(); parts.len()]),
+        _ => Done::Moved,
+    }
+}
+
+fn time_decode_step(context: u32) -> anyhow::Result<Duration> {
+    // The first sequences decode for as long as the others prefill.
+    let reply = context / 16 + 4 * TIMED_STEPS as u32;
+    let mut worker = Worker::new(BATCH * (context + reply + 256), 0);
+    for topic in 0..BATCH {
+        // Lengths differ, so that the sequences reach the ends of their pages in different steps.
+        worker.admit(topic, (context + topic) as usize, reply)?;
+    }
+    while worker.turn() && worker.scheduler.status().queued_tokens > 0 {}
+    let mut time_steps = |steps: u32| {
+        worker.spent = Duration::ZERO;
+        for _ in 0..steps {
+            while !matches!(worker.finished[0].1, Done::Step(_)) {
+                worker.turn();
+            }
+            worker.turn();
+        }
+        worker.spent / steps
+    };
+    Ok(median((0..TIMED_STEPS / 16).map(|_| time_steps(16)).collect()))
+}
+
+struct Turns {
+    pages: u64,
+    /// The share of the timed prompts' tokens that came from the host.
+    host_share: f64,
+    time: Duration,
+}
+
+/// Conversations that take half the host tier come in rotation, so nearly every turn is loaded from
+/// the host and evicts as much from the device. Finished ones fill the rest of the tier.
+fn time_turns(host_bytes: u64) -> anyhow::Result<Turns> {
+    let mut worker = Worker::new(POOL_TOKENS, host_bytes);
+    let pages = worker.scheduler.cache().host_capacity_pages();
+    let live = (pages as usize * 256 / MEAN_TOKENS / 2).max(1);
+    let take_turn = |worker: &mut Worker, number: usize| {
+        let (round, seat) = (number / live, number % live);
+        let (generation, age) = ((round + seat) / TURNS, (round + seat) % TURNS);
+        let topic = (generation * live + seat) as u32;
+        worker.admit(topic, FIRST_TURN_TOKENS + age * TURN_TOKENS, 1)?;
+        while worker.turn() {}
+        anyhow::Ok(())
+    };
+    let untimed = TURNS * live;
+    (0..untimed).try_for_each(|number| take_turn(&mut worker, number))?;
+    worker.host_tokens = 0;
+    let mut times = Vec::new();
+    for first in (untimed..untimed + TIMED_TURNS).step_by(TURNS) {
+        worker.spent = Duration::ZERO;
+        (first..first + TURNS).try_for_each(|number| take_turn(&mut worker, number))?;
+        times.push(worker.spent / TURNS as u32);
+    }
+    let host_share = worker.host_tokens as f64 / (TIMED_TURNS * MEAN_TOKENS) as f64;
+    Ok(Turns { pages, host_share, time: median(times) })
+}
