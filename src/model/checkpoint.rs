@@ -12,7 +12,8 @@ use super::json;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const SAMPLE_BYTES: usize = 4096;
+/// The tensors share this budget for the fingerprint, so a small checkpoint is hashed whole.
+const SAMPLE_BYTES: usize = 256 << 20;
 
 type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
 
@@ -131,7 +132,7 @@ impl Checkpoint {
     pub fn sample_into(&self, hasher: &mut blake3::Hasher) {
         for (name, entry) in &self.tensors {
             let bytes = self.stored(name, entry).bytes;
-            let sample = bytes.len().min(SAMPLE_BYTES);
+            let sample = bytes.len().min(SAMPLE_BYTES / self.tensors.len());
             hasher.update(name.as_bytes()).update(&bytes[(bytes.len() - sample) / 2..][..sample]);
         }
     }

@@ -139,7 +139,7 @@ fn the_fingerprint_follows_weights_constants_and_formats_but_not_layout() {
     let of = |dir: &Path| fingerprint(dir, &rounded()).unwrap();
     let original = of(&tiny());
     // Stored caches are found by this value.
-    assert_eq!(blake3::Hash::from(original).to_hex()[..16], *"7436c74a349cbf66");
+    assert_eq!(blake3::Hash::from(original).to_hex()[..16], *"80dd924614fab279");
     let as_windows_saves = |bytes: &mut Vec<u8>| {
         *bytes = format!("\u{feff}{}", String::from_utf8_lossy(bytes).replace('\n', "\r\n")).into();
     };
