@@ -50,8 +50,12 @@ impl BackendFlags {
             Choice::Auto => "the fastest that can run here",
             _ => "as --backend asks",
         };
+        let card_is_idle = !passed_over.is_empty() && backend::cuda::present();
         for reason in passed_over {
-            tracing::info!("{reason}");
+            match card_is_idle {
+                true => tracing::warn!("{reason}"),
+                false => tracing::info!("{reason}"),
+            }
         }
         tracing::info!("using the {} backend on {}: {why}", caps.backend, caps.device);
         Ok(devices)

@@ -9,7 +9,6 @@ use super::{json, llama, v4};
 
 pub struct Config {
     pub(super) architecture: Architecture,
-    model_type: String,
     /// The file's contents, without its layout.
     pub(super) canonical: String,
 }
@@ -49,11 +48,7 @@ impl Config {
             ),
         };
         json.sort_all_objects();
-        Ok(Self { architecture, model_type, canonical: json.to_string() })
-    }
-
-    pub fn model_type(&self) -> &str {
-        &self.model_type
+        Ok(Self { architecture, canonical: json.to_string() })
     }
 
     pub fn is_v4(&self) -> bool {

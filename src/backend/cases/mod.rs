@@ -20,6 +20,9 @@ pub use self::table::{all, benchmarks};
 use super::{Backend, MAX_READ_BYTES, ProgramId, Queue, Result, cpu};
 use crate::ops::{BufferId, Op};
 
+/// A benchmark touches this much before it repeats: twice the largest L2 of the cards in view.
+pub const ROTATION_BYTES: u64 = 256 << 20;
+const MAX_COPIES: u64 = 32;
 const REPEAT_BELOW: u64 = 50_000_000;
 
 pub struct Case {
@@ -75,20 +78,16 @@ impl Case {
     }
 
     /// Clears `device` and prepares a program that runs the case several times, each on weights and
-    /// caches of its own, until `min_bytes` are touched or there are `max_copies`. It returns the
-    /// number of copies and the cost of one.
-    pub fn prepare_copies(
-        &self,
-        device: &mut dyn Backend,
-        min_bytes: u64,
-        max_copies: u32,
-    ) -> Result<(ProgramId, u32, Cost)> {
+    /// caches of its own, so that they are not found in L2. It returns the number of copies and the
+    /// cost of one.
+    pub fn prepare_copies(&self, device: &mut dyn Backend) -> Result<(ProgramId, u32, Cost)> {
         device.clear()?;
-        let activation = device.caps().activation;
+        let (activation, empty) = (device.caps().activation, device.allocated_bytes());
         let mut setup = Setup::new(device, activation, &self.name);
         let mut ops = (self.build)(&mut setup)?;
-        let cost = setup.cost;
-        let copies = min_bytes.div_ceil(cost.bytes.max(1)).clamp(1, max_copies.into()) as u32;
+        let (cost, held) = (setup.cost, setup.backend.allocated_bytes() - empty);
+        let wanted = ROTATION_BYTES.div_ceil(cost.bytes.max(1));
+        let copies = wanted.min(4 * ROTATION_BYTES / held).clamp(1, MAX_COPIES) as u32;
         for _ in 1..copies {
             setup.watched.clear();
             ops.extend((self.build)(&mut setup)?);

@@ -30,7 +30,7 @@ pub struct Cost {
 }
 
 pub struct Setup<'a> {
-    backend: &'a mut dyn Backend,
+    pub backend: &'a mut dyn Backend,
     pub activation: Dtype,
     pub rng: Rng,
     pub watched: Vec<Watch>,

@@ -7,13 +7,10 @@ use anyhow::Result;
 use clap::{Args, value_parser};
 use serde_json::json;
 
-use crate::backend::cases::{self, Case, Cost};
+use crate::backend::cases::{self, Case, Cost, ROTATION_BYTES};
 use crate::backend::{self, Backend, Piece, Queue};
 use crate::cli::selftest::CaseFlags;
 
-/// Copies of a case touch this much between them: twice the largest L2 of the cards in view.
-const ROTATION_BYTES: u64 = 256 << 20;
-const MAX_COPIES: u32 = 32;
 const MIN_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Args, Clone, Debug)]
@@ -73,7 +70,7 @@ pub fn run(flags: &KernelFlags) -> Result<()> {
 
 /// The seconds that one run of a case takes, and the least that it must do.
 fn measure(case: &Case, device: &mut dyn Backend) -> backend::Result<(f64, Cost)> {
-    let (program, copies, cost) = case.prepare_copies(device, ROTATION_BYTES, MAX_COPIES)?;
+    let (program, copies, cost) = case.prepare_copies(device)?;
     Ok((time(device, |device| device.run(program))? / f64::from(copies), cost))
 }
 
