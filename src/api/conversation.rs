@@ -214,11 +214,11 @@ pub fn tool_definition(name: &str, description: Option<&str>, parameters: &Value
 
 /// The format in `typed`, an object such as `response_format`, or in SGLang's `fields` for it.
 pub fn read_format<'a>(
-    typed: &Field<'a>,
+    typed: Option<&Field<'a>>,
     fields: &Field<'a>,
 ) -> Result<Option<(Format, Field<'a>)>, ApiError> {
     let mut found = Vec::new();
-    if typed.object()?.is_some() {
+    if let Some(typed) = typed && typed.object()?.is_some() {
         let kinds = [("text", None), ("json_object", Some(false)), ("json_schema", Some(true))];
         match typed.get("type").required()?.word(&kinds)?.flatten() {
             None => {}

@@ -22,6 +22,8 @@ impl<'a> Field<'a> {
     }
 
     pub fn get(&self, name: &str) -> Self {
+        #[cfg(test)]
+        super::tests::note_field(&self.path, name);
         let path = if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) };
         Self { value: &self.value[name], path }
     }

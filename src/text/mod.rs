@@ -4,6 +4,8 @@
 
 #[cfg(not(target_arch = "wasm32"))]
 pub mod chat;
+#[cfg(test)]
+pub mod fixtures;
 pub mod grammar;
 #[cfg(not(target_arch = "wasm32"))]
 mod model_text;

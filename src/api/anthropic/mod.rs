@@ -75,7 +75,7 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> 
     );
     read_tools(body, &mut conversation)?;
     let format = Some(output.get("format")).filter(|format| !format.is_absent());
-    conversation.set_format(read_format(&format.unwrap_or(body.get("output_format")), body)?);
+    conversation.set_format(read_format(Some(&format.unwrap_or(body.get("output_format"))), body)?);
     Ok(conversation)
 }
 

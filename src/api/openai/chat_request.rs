@@ -62,8 +62,10 @@ pub fn chat(call: &Call) -> Result<Action, ApiError> {
 pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> {
     let body = &call.body;
     let messages = body.get("messages").required()?;
+    let reasoning = body.get("reasoning");
+    reasoning.object()?;
     let effort = match body.get("reasoning_effort") {
-        flat if flat.is_absent() => body.get("reasoning").get("effort"),
+        flat if flat.is_absent() => reasoning.get("effort"),
         flat => flat,
     };
     let mut conversation = Conversation::new(call.service, body, messages.clone(), &effort)?;
@@ -81,7 +83,7 @@ pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiErr
     }
     conversation.choice = read_tool_choice(&body.get("tool_choice"))?;
     conversation.parallel_calls = body.get("parallel_tool_calls").flag()?.unwrap_or(true);
-    conversation.set_format(read_format(&body.get("response_format"), body)?);
+    conversation.set_format(read_format(Some(&body.get("response_format")), body)?);
     Ok(conversation)
 }
 

@@ -29,7 +29,7 @@ pub fn completions(call: &Call) -> Result<Action, ApiError> {
     }
     options.default_max_tokens = Some(16);
     options.request.grammar =
-        text_grammar(service, read_format(&body.get("response_format"), body)?)?;
+        text_grammar(service, read_format(Some(&body.get("response_format")), body)?)?;
     // Clients that are written for Chat send a flag here.
     let logprobs = body.get("logprobs");
     if !logprobs.value.is_boolean() {

@@ -41,7 +41,7 @@ pub fn create(call: &Call) -> Result<Action, ApiError> {
     let tools = tools::read(&body.get("tools"), &mut conversation)?;
     conversation.choice = read_tool_choice(&body.get("tool_choice"))?;
     conversation.parallel_calls = body.get("parallel_tool_calls").flag()?.unwrap_or(true);
-    conversation.set_format(read_format(&text.get("format"), body)?);
+    conversation.set_format(read_format(Some(&text.get("format")), body)?);
 
     let mut options = Options::read(call, body)?;
     options.request.id.insert_str(0, "resp_");

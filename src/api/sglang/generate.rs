@@ -92,7 +92,7 @@ fn read_options(call: &Call, params: &Field) -> Result<Options, ApiError> {
     // Here an explicit null differs from absence: it asks for the rest of the context.
     options.default_max_tokens = params.value.get("max_new_tokens").is_none().then_some(128);
     options.request.grammar =
-        text_grammar(call.service, read_format(&Field::root(&Value::Null), params)?)?;
+        text_grammar(call.service, read_format(None, params)?)?;
     Ok(options)
 }
 

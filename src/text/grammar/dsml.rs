@@ -102,14 +102,17 @@ impl<'a> ToolRules<'a> {
     /// The tool's rule: `head`, then its parameters, of which the first `required` must come.
     fn sequence(&self, head: &str, count: usize, required: usize, takes_extras: bool) -> String {
         let id = self.id;
-        let extras = if takes_extras { format!("{id}extra*") } else { String::new() };
         if count == 0 || count > MAX_UNORDERED {
+            let extras = if takes_extras { format!("{id}extra*") } else { String::new() };
             let each = |index| format!("{id}p{index}{} ", if index < required { "" } else { "?" });
             return format!("{id}: {head} {}{extras}\n", (0..count).map(each).collect::<String>());
         }
         let done =
             if required > 0 { format!("%if is_ones([0:{required}])") } else { String::new() };
-        let mut rules = format!("{id}: {head} {id}rest::0x0 {extras}\n{id}rest::_ : \"\" {done}\n");
+        let mut rules = format!("{id}: {head} {id}rest::0x0\n{id}rest::_ : \"\" {done}\n");
+        if takes_extras {
+            rules += &format!("  | {id}extra {id}rest::_\n");
+        }
         for index in 0..count {
             rules +=
                 &format!("  | {id}p{index} {id}rest::set_bit({index}) %if bit_clear({index})\n");

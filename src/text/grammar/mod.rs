@@ -5,6 +5,8 @@
 mod dsml;
 mod ebnf;
 mod reply;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, OnceLock};
 
@@ -107,35 +109,4 @@ impl Constraint {
 /// The later lines of llguidance's errors quote the grammar.
 fn first_line(error: impl ToString) -> String {
     error.to_string().lines().next().unwrap_or_default().to_owned()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn allowed_ids(constraint: &mut Constraint) -> Vec<u32> {
-        let mask = constraint.allowed().unwrap();
-        assert_eq!(mask.len(), 10);
-        (0..320).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
-    }
-
-    #[test]
-    fn masks_follow_the_grammar_to_its_end_token() {
-        let grammar = Grammar { lark: "start: /[ab]c/".into() };
-        let mut constraint = Grammars::over_bytes(320, 300).compile(&grammar).unwrap();
-        assert_eq!(allowed_ids(&mut constraint), [97, 98]);
-        constraint.advance(98).unwrap();
-        assert_eq!(allowed_ids(&mut constraint), [99]);
-        constraint.advance(99).unwrap();
-        assert_eq!(allowed_ids(&mut constraint), [300]);
-        constraint.advance(300).unwrap();
-        assert!(constraint.advance(97).is_err());
-    }
-
-    #[test]
-    fn a_broken_grammar_fails_to_compile() {
-        let grammar = Grammar { lark: "start: missing".into() };
-        let error = Grammars::over_bytes(320, 300).compile(&grammar).err().unwrap();
-        assert!(error.contains("missing"), "{error}");
-    }
 }

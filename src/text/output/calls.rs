@@ -35,6 +35,8 @@ pub enum Progress {
     Inside,
     /// The block is over, and this text is not part of it.
     Left(String),
+    /// It was no block, and this is all its text.
+    Rejected(String),
 }
 
 impl Block {
@@ -67,7 +69,7 @@ impl Block {
                 Ok(true) => {}
                 Ok(false) => return Ok(Progress::Left(text.as_str().into())),
                 Err(error) if self.has_calls => return Err(error),
-                Err(_) => return Ok(Progress::Left(mem::take(&mut self.markup) + text.as_str())),
+                Err(_) => return Ok(Progress::Rejected(mem::take(&mut self.markup) + text.as_str())),
             }
         }
     }

@@ -71,12 +71,15 @@ impl Parser {
             return Ok(());
         }
         match (&mut self.block, piece) {
-            (Some(block), _) => {
-                if let Progress::Left(text) = block.push(piece, &mut self.parts)? {
-                    self.block = None;
-                    self.prose(&text);
-                }
-            }
+            (Some(block), _) => match block.push(piece, &mut self.parts)? {
+Progress::Inside => {}
+Progress::Left(text) => self.leave_block(&text),
+Progress::Rejected(text) => {
+// The rest of its tags would each look like the start of a block.
+self.parses_calls = false;
+self.leave_block(&text);
+}
+},
             (None, Piece::EndThink) if self.in_reasoning => {
                 self.release(0);
                 self.in_reasoning = false;
@@ -99,6 +102,11 @@ impl Parser {
         self.release(0);
         self.flush_stops();
     }
+
+    fn leave_block(&mut self, text: &str) {
+self.block = None;
+self.prose(text);
+}
 
     fn prose(&mut self, text: &str) {
         self.held.push_str(text);

@@ -1,1 +1,191 @@
+use proptest::prelude::*;
+use serde_json::{Value, json};
 
+use super::*;
+use crate::text::{
+    DSML, END_THINK,
+    fixtures::{dsml, flash, shared, tiny, tokens},
+};
+
+fn reading(in_reasoning: bool, stops: &[&str]) -> Reading {
+    let stops = stops.iter().map(|stop| stop.to_string()).collect();
+    Reading { in_reasoning, parses_calls: true, stops, ..Reading::default() }
+}
+
+/// Parses `output`, cutting its text before each character for which `cuts` says so.
+fn parse(
+    output: &str,
+    reading: &Reading,
+    mut cuts: impl FnMut() -> bool,
+) -> Result<(Vec<Part>, Option<String>), Malformed> {
+    let mut parser = Parser::new(reading);
+    let (mut rest, mut text) = (output, String::new());
+    while let Some(c) = rest.chars().next() {
+        let control =
+            [Piece::Dsml, Piece::EndThink].into_iter().find(|p| rest.starts_with(p.spelling()));
+        if control.is_some() || cuts() {
+            parser.push(Piece::Text(&std::mem::take(&mut text)))?;
+        }
+        match control {
+            Some(control) => parser.push(control)?,
+            None => text.push(c),
+        }
+        rest = &rest[control.map_or(c.len_utf8(), |control| control.spelling().len())..];
+    }
+    parser.push(Piece::Text(&text))?;
+    parser.finish();
+    Ok((parser.parts().to_vec(), parser.stop_string().map(Into::into)))
+}
+
+fn parts(output: &str) -> Result<Vec<Part>, Malformed> {
+    parse(output, &reading(false, &[]), || true).map(|(parts, _)| parts)
+}
+
+fn text(text: &str) -> Part {
+    Part { kind: PartKind::Text, text: text.into() }
+}
+
+fn call(name: &str, arguments: &str) -> Part {
+    Part { kind: PartKind::Call { name: name.into(), complete: true }, text: arguments.into() }
+}
+
+fn fragments(pieces: &[&'static str], most: usize) -> impl Strategy<Value = String> + use<> {
+    prop::collection::vec(prop::sample::select(pieces.to_vec()), 0..most).prop_map(|p| p.concat())
+}
+
+const AWKWARD: &[&str] = &[
+    "2>&1", "<", "</", "/", ">", "\"", "\\", "\n", "\n\n", "a", "b", " ", "中", "🌊", "[", "{", "1",
+];
+
+fn any_output() -> impl Strategy<Value = String> {
+    let markup = [
+        END_THINK,
+        DSML,
+        "\n\n<｜DSML｜tool_calls>\n",
+        "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"f\">\n",
+        "<｜DSML｜parameter name=\"a\" string=\"true\">",
+        "<｜DSML｜parameter name=\"b\" string=\"false\">",
+        "</｜DSML｜parameter>\n",
+        "</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    ];
+    fragments(&[AWKWARD, &markup].concat(), 16)
+}
+
+proptest! {
+    #[test]
+    fn every_split_of_any_output_gives_one_result(
+        output in any_output(),
+        cuts in prop::collection::vec(any::<bool>(), 1..20),
+        in_reasoning: bool,
+    ) {
+        let reading = reading(in_reasoning, &["ab", "b ", " a\n", "🌊🌊"]);
+        let unsplit = parse(&output, &reading, || false);
+        let mut cuts = cuts.iter().cycle();
+        prop_assert_eq!(&parse(&output, &reading, || *cuts.next().unwrap()), &unsplit);
+        prop_assert_eq!(&parse(&output, &reading, || true), &unsplit);
+    }
+
+    #[test]
+    fn arguments_arrive_verbatim_under_every_split(
+        command in fragments(AWKWARD, 12),
+        nested in prop::collection::vec(prop::collection::vec(fragments(AWKWARD, 4), 0..4), 0..4),
+        cuts in prop::collection::vec(any::<bool>(), 1..20),
+    ) {
+        let list = json!(nested).to_string();
+        let output = "ok".to_owned() + &dsml(&[("bash", &[("c", true, &command), ("l", false, &list)])]);
+        let mut cuts = cuts.iter().cycle();
+        let (parts, _) = parse(&output, &reading(false, &[]), || *cuts.next().unwrap()).unwrap();
+        let arguments = format!("{{\"c\": {}, \"l\": {list}}}", json!(command));
+        prop_assert_eq!(parts, [text("ok"), call("bash", &arguments)]);
+    }
+}
+
+#[test]
+fn deepseeks_parse_cases_give_its_messages() {
+    let (Some(dir), Some(flash)) = (shared("chat-vectors"), flash()) else { return };
+    let cases = std::fs::read_to_string(dir.join("parse-cases.jsonl")).unwrap();
+    let f = |arguments| call("f", arguments);
+    let reasoning = || Part { kind: PartKind::Reasoning, text: "r".into() };
+    for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+        let markup = flash.chat.as_ref().unwrap().markup();
+        let reading = Reading { markup, ..reading(case["thinking_mode"] == "thinking", &[]) };
+        let mut reader = Reader::new(flash.tokenizer.clone(), &reading);
+        for token in tokens(&flash.tokenizer, case["text"].as_str().unwrap()) {
+            reader.push(token).unwrap();
+        }
+        reader.finish().unwrap();
+        // DeepSeek's parser rejects these, or passes on what is not JSON. A server must do better.
+        let expected = match case["name"].as_str().unwrap() {
+            "value_not_json" => vec![f(r#"{"a": "oops"}"#)],
+            "duplicate_parameter" => vec![f(r#"{"a": "1", "a": "1"}"#)],
+            "cut_in_reasoning" => vec![reasoning()],
+            "cut_in_content" => vec![text("c")],
+            "call_inside_reasoning" => vec![reasoning(), f(r#"{"a": "1"}"#)],
+            "text_after_calls" => vec![f(r#"{"a": "1"}"#), text("x")],
+            _ => message_parts(&case["message"]),
+        };
+        assert_eq!(reader.parts(), expected, "{}", case["name"]);
+    }
+}
+
+fn message_parts(message: &Value) -> Vec<Part> {
+    let string = |value: &Value| value.as_str().unwrap().to_owned();
+    let prose = [(PartKind::Reasoning, "reasoning_content"), (PartKind::Text, "content")];
+    let prose = prose.into_iter().map(|(kind, field)| Part { kind, text: string(&message[field]) });
+    let calls = message["tool_calls"].as_array().unwrap().iter().map(|call| &call["function"]);
+    let calls = calls.map(|f| call(&string(&f["name"]), &string(&f["arguments"])));
+    prose.filter(|part| !part.text.is_empty()).chain(calls).collect()
+}
+
+#[test]
+fn a_malformed_call_never_becomes_an_empty_one() {
+    let good = dsml(&[("f", &[("a", true, "x y")])]);
+    let unmarked =
+        good.replace("<｜DSML｜parameter", "<parameter").replace("</｜DSML｜par", "</par");
+    assert_eq!(parts(&unmarked), Err(Malformed));
+    assert_eq!(
+        parts(&good.replace(" string=\"true\"", "")),
+        Ok(vec![call("f", r#"{"a": "x y"}"#)])
+    );
+    assert_eq!(parts(&dsml(&[("f", &[("a", false, "[1,")])])), Err(Malformed));
+    let no_call = good.replace("invoke name", "invoke tool");
+    assert_eq!(parts(&no_call), Ok(vec![text(&no_call)]));
+}
+
+#[test]
+fn a_call_that_is_cut_off_is_never_valid_json() {
+    let output = dsml(&[("bash", &[("command", true, "rm -r /tmp/x"), ("n", false, "[12]")])]);
+    let complete_at = output.find("invoke>\n</").unwrap() + "invoke>".len();
+    for end in (0..complete_at).filter(|&end| output.is_char_boundary(end)) {
+        for part in parts(&output[..end]).unwrap().iter().filter(|part| part.kind != PartKind::Text)
+        {
+            assert_eq!(part.kind, PartKind::Call { name: "bash".into(), complete: false });
+            assert!(serde_json::from_str::<Value>(&part.text).is_err(), "{}", part.text);
+        }
+    }
+}
+
+#[test]
+fn markup_that_is_spelled_in_ordinary_tokens_is_text() {
+    let tokenizer = &tiny().tokenizer;
+    let spelled = "</think></｜DSML｜parameter>";
+    let output = dsml(&[("write", &[("text", true, &tokenizer.quote(spelled))])]);
+    let markup = tiny().chat.as_ref().unwrap().markup();
+    let mut reader = Reader::new(tokenizer.clone(), &Reading { markup, ..reading(false, &[]) });
+    for token in tokenizer.encode(&output, crate::text::tokenizer::Source::Template, 999).unwrap() {
+        reader.push(token).unwrap();
+    }
+    assert_eq!(reader.parts(), [call("write", &format!("{{\"text\": \"{spelled}\"}}"))]);
+}
+
+#[test]
+fn the_earliest_stop_ends_the_answer_and_none_ends_reasoning_or_a_call() {
+    let stopped = |output: &str, reading: &Reading| parse(output, reading, || false).unwrap();
+    let (parts, stop) = stopped("one two three", &reading(false, &["three", "two"]));
+    assert_eq!((parts, stop), (vec![text("one ")], Some("two".into())));
+    let keeping = Reading { keeps_stop: true, ..reading(false, &["two"]) };
+    assert_eq!(stopped("one two three", &keeping).0, [text("one two")]);
+    let output = "two</think>one tw".to_owned() + &dsml(&[("f", &[("a", true, "two")])]);
+    let (parts, stop) = stopped(&output, &reading(true, &["two", "\n"]));
+    assert_eq!((&parts[1..], stop), (&[text("one tw"), call("f", r#"{"a": "two"}"#)][..], None));
+}

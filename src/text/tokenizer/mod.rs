@@ -5,6 +5,8 @@
 
 mod cache;
 mod decode;
+#[cfg(test)]
+mod tests;
 
 use std::{borrow::Cow, cell::Cell, path::Path};
 

@@ -1,0 +1,154 @@
+//! Keys, origins, and the limits on connections and bodies.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::fixture::*;
+use crate::api::{
+    Guards, Key,
+    routes::{Access, ROUTES},
+};
+
+const HEALTH: &str = "GET /health HTTP/1.1\r\nhost: x\r\n\r\n";
+
+fn guarded(guards: Guards) -> Served {
+    Setup { guards, ..Setup::default() }.serve(|_| say(""))
+}
+
+#[test]
+fn each_route_opens_only_to_its_keys() {
+    let keys = |api: bool, admin: bool| Guards {
+        api_key: api.then(|| Key::new("user")),
+        admin_key: admin.then(|| Key::new("admin")),
+        ..Guards::default()
+    };
+    let offers = [
+        ("x-other", "user"),
+        ("authorization", "Bearer use"),
+        ("authorization", "bearer user"),
+        ("x-api-key", "user"),
+        ("authorization", "Bearer admin"),
+    ];
+    for (guards, user_routes, admin_routes) in [
+        (keys(true, true), [false, false, true, true, true], [false, false, false, false, true]),
+        (keys(true, false), [false, false, true, true, false], [false, false, true, true, false]),
+        (keys(false, true), [true; 5], [false, false, false, false, true]),
+    ] {
+        let served = guarded(guards);
+        for route in ROUTES {
+            let is_probe = ["/health", "/openapi.json"].contains(&route.paths[0]);
+            let is_admin = ["/flush_cache", "/abort_request"].contains(&route.paths[0]);
+            assert_eq!(
+                (route.access == Access::Open, route.access == Access::Admin),
+                (is_probe, is_admin)
+            );
+            let path = route.paths[0].replace("{id}", "x");
+            let passes = offers
+                .map(|offer| served.send(route.methods[0], &path, &[offer], "").status() != 401);
+            let expected = if is_admin { admin_routes } else { user_routes };
+            assert_eq!(passes, if is_probe { [true; 5] } else { expected }, "{path}");
+        }
+    }
+}
+
+#[test]
+fn a_foreign_page_is_refused_unless_its_origin_is_allowed() {
+    let served =
+        guarded(Guards { cors_origins: vec!["http://friend.test".into()], ..Guards::default() });
+    let body = ask(CHAT, json!({})).to_string();
+    for method in ["OPTIONS", "POST"] {
+        let foreign = served.send(method, CHAT, &[("origin", "http://other.test")], &body);
+        assert!(
+            foreign.status() == 403
+                && !foreign.headers().contains_key("access-control-allow-origin")
+        );
+    }
+    assert_eq!(
+        served.send("GET", "/flush_cache", &[("sec-fetch-site", "cross-site")], "").status(),
+        403
+    );
+    assert!(served.requests().is_empty());
+
+    let headers =
+        [("origin", "http://friend.test"), ("access-control-request-headers", "x-api-key")];
+    for method in ["OPTIONS", "POST"] {
+        let friend = served.send(method, CHAT, &headers, &body);
+        assert_eq!(friend.status(), 200);
+        assert_eq!(friend.headers()["access-control-allow-origin"], "http://friend.test");
+        assert_eq!(friend.headers()["access-control-allow-headers"], "x-api-key");
+    }
+    let own = format!("http://{}", served.address);
+    assert_eq!(served.send("POST", CHAT, &[("origin", &own)], &body).status(), 200);
+}
+
+#[test]
+fn a_body_past_the_limit_gets_413_whether_or_not_it_declares_its_length() {
+    let served = guarded(Guards { max_body_bytes: 100, ..Guards::default() });
+    let chunked = |body: &str| {
+        let head =
+            format!("POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n");
+        served.status_line(&format!("{head}{:x}\r\n{body}\r\n0\r\n\r\n", body.len()))
+    };
+    assert_eq!(chunked(&format!("{:100}", r#"{"prompt": "a"}"#)), "HTTP/1.1 200");
+    assert_eq!(chunked(&format!("{:101}", r#"{"prompt": "a"}"#)), "HTTP/1.1 413");
+    let reply = served.send("POST", MESSAGES, &[], &" ".repeat(8 << 20));
+    assert_eq!(reply.body()["error"]["type"], "request_too_large");
+}
+
+#[test]
+fn json_that_is_too_deep_too_many_or_broken_is_refused() {
+    let served = guarded(Guards::default());
+    let nested =
+        |depth| format!(r#"{{"prompt": "a", "x": {}{}}}"#, "[".repeat(depth), "]".repeat(depth));
+    let many = format!(r#"{{"prompt": "a", "x": [{}0]}}"#, "0,".repeat(1 << 21));
+    let bodies = [nested(100), nested(100_000), many, "[]".into(), "{\"a\": \"\\u".into()];
+    let statuses =
+        bodies.map(|body| served.send("POST", COMPLETIONS, &[], &body).status().as_u16());
+    assert_eq!(statuses, [200, 400, 413, 400, 400]);
+    let wrong_method = served.send("GET", CHAT, &[], "");
+    assert_eq!(
+        (wrong_method.status().as_u16(), &wrong_method.headers()["allow"]),
+        (405, &"POST".parse().unwrap())
+    );
+    assert_eq!(served.send("GET", "/nowhere", &[], "").body()["error"]["code"], "not_found");
+}
+
+#[test]
+fn slow_headers_and_slow_bodies_time_out() {
+    let soon = Duration::from_millis(50);
+    let half_a_head = format!("POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n");
+    assert_eq!(
+        guarded(Guards { header_timeout: soon, ..Guards::default() }).status_line(&half_a_head),
+        ""
+    );
+    let served = guarded(Guards { body_timeout: soon, ..Guards::default() });
+    assert_eq!(served.status_line(&(half_a_head + "\r\n{")), "HTTP/1.1 408");
+}
+
+#[test]
+fn connections_past_the_limit_get_503_until_one_closes() {
+    let served = guarded(Guards { max_connections: 2, ..Guards::default() });
+    let held = [served.connect(""), served.connect("")];
+    assert_eq!(served.status_line(HEALTH), "HTTP/1.1 503");
+    drop(held);
+    eventually(|| served.status_line(HEALTH) == "HTTP/1.1 200");
+}
+
+/// The server has one thread for its connections, so tokenising on it would hold the other request
+/// until the long one had been passed on.
+#[test]
+fn tokenising_a_long_prompt_holds_up_no_other_request() {
+    let served = Setup { context_tokens: 1 << 20, ..Setup::default() }.serve(|_| say(""));
+    let prompt: String = (0..60_000).map(|n| format!("a {n} b ")).collect();
+    let body = json!({"prompt": prompt}).to_string();
+    let _long = served.connect(&format!(
+        "POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    ));
+    for _ in 0..5 {
+        served.ok(CHAT, &ask(CHAT, json!({})));
+    }
+    eventually(|| served.requests().len() == 6);
+    assert!(served.last_request().prompt.len() > 500_000);
+}
