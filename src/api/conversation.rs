@@ -218,7 +218,9 @@ pub fn read_format<'a>(
     fields: &Field<'a>,
 ) -> Result<Option<(Format, Field<'a>)>, ApiError> {
     let mut found = Vec::new();
-    if let Some(typed) = typed && typed.object()?.is_some() {
+    if let Some(typed) = typed
+        && typed.object()?.is_some()
+    {
         let kinds = [("text", None), ("json_object", Some(false)), ("json_schema", Some(true))];
         match typed.get("type").required()?.word(&kinds)?.flatten() {
             None => {}

@@ -3,3 +3,4 @@
 mod cache;
 mod cli;
 mod harness;
+mod serve;

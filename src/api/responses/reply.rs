@@ -145,7 +145,7 @@ impl ResponseWriter {
             (0..choice.parts().len()).map(|part| self.item(choice, part, true)).collect();
         response["usage"] = json!({
             "input_tokens": choice.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": choice.cached_tokens()},
+            "input_tokens_details": {"cached_tokens": choice.cached_tokens(), "cache_write_tokens": 0},
             "output_tokens": choice.tokens.len(),
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens()},
             "total_tokens": choice.prompt_tokens + choice.tokens.len(),

@@ -91,8 +91,7 @@ fn read_options(call: &Call, params: &Field) -> Result<Options, ApiError> {
     let mut options = Options::read(call, params)?;
     // Here an explicit null differs from absence: it asks for the rest of the context.
     options.default_max_tokens = params.value.get("max_new_tokens").is_none().then_some(128);
-    options.request.grammar =
-        text_grammar(call.service, read_format(None, params)?)?;
+    options.request.grammar = text_grammar(call.service, read_format(None, params)?)?;
     Ok(options)
 }
 

@@ -13,7 +13,8 @@ fn follow_script(request: &Request) -> Act {
     let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
     let script: Vec<u8> = rest.as_bytes().chunks(2).map_while(byte).collect();
     let replies: Vec<String> = serde_json::from_slice(&script).unwrap();
-    let turn = if request.grammar.is_some() { rest.matches("<tool_result>").count() } else { usize::MAX };
+    let turn =
+        if request.grammar.is_some() { rest.matches("<tool_result>").count() } else { usize::MAX };
     let thought = if prompt.ends_with("<think>") { "Let me see.</think>" } else { "" };
     Act::Say(format!("{thought}{}", replies[turn.min(replies.len() - 1)]))
 }
@@ -25,12 +26,16 @@ fn run_clients(selection: &str) {
     };
     let served = Setup { context_tokens: 1 << 18, ..Setup::default() }.serve(follow_script);
     let output = Command::new(python)
-        .args(["-m", "pytest", "-q", "-k", selection, "scripted.py"])
+        .args(["-m", "pytest", "-q", "--tb=short", "-k", selection, "scripted.py"])
         .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/clients"))
         .env("WEIR_SCRIPTED_URL", format!("http://{}", served.address))
         .output()
         .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+    );
 }
 
 #[test]

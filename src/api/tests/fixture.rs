@@ -67,7 +67,10 @@ impl Default for Setup {
 }
 
 impl Setup {
-    pub fn service(self, script: impl Fn(&Request) -> Act + Send + Sync + 'static) -> (Service, Arc<Scripted>) {
+    pub fn service(
+        self,
+        script: impl Fn(&Request) -> Act + Send + Sync + 'static,
+    ) -> (Service, Arc<Scripted>) {
         let model = Arc::new(Scripted {
             script: Box::new(script),
             context_tokens: self.context_tokens,

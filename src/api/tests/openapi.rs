@@ -32,7 +32,8 @@ fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
 
 /// The properties of `schema`, with those that it includes.
 fn properties(description: &Value, schema: &Value) -> BTreeSet<String> {
-    let schema = schema["$ref"].as_str().map_or(schema, |to| description.pointer(&to[1..]).unwrap());
+    let schema =
+        schema["$ref"].as_str().map_or(schema, |to| description.pointer(&to[1..]).unwrap());
     let included = schema["allOf"].as_array().into_iter().flatten();
     let own = entries(&schema["properties"]).map(|(name, _)| name.clone());
     included.flat_map(|part| properties(description, part)).chain(own).collect()
@@ -45,7 +46,11 @@ fn the_description_has_exactly_the_servers_routes() {
     let mut described = BTreeSet::new();
     for (path, operations) in entries(&description["paths"]) {
         for (method, operation) in entries(operations) {
-            described.insert((path.as_str(), method.to_uppercase(), operation["security"] == json!([])));
+            described.insert((
+                path.as_str(),
+                method.to_uppercase(),
+                operation["security"] == json!([]),
+            ));
         }
     }
     let mut served = BTreeSet::new();
@@ -84,7 +89,10 @@ fn every_field_that_is_described_is_checked_and_every_one_that_is_read_is_descri
             // No field takes a fraction this large.
             body[name] = json!(1000.5);
             let error = handle(&body).map(|error| error.object()["message"].to_string());
-            assert!(error.is_some_and(|error| error.contains(&format!("`{name}`"))), "{path} ignores {name}");
+            assert!(
+                error.is_some_and(|error| error.contains(&format!("`{name}`"))),
+                "{path} ignores {name}"
+            );
         }
     }
 }

@@ -200,7 +200,7 @@ fn a_parameter_without_its_marker_or_attribute_cannot_be_written() {
 #[test]
 fn formats_constrain_the_answer_but_not_the_reasoning() {
     let list = "root ::= \"[\" (item (\",\" item)*)? \"]\" # a list\nitem ::= word | root |\n  \"\\x41\"{2,3}\n\
-                word ::= [a-c^\\]/]+ sign\nsign ::= | \"!\"";
+                word ::= [a-c^\\-/]+ sign\nsign ::= | \"!\"";
     let schema =
         json!({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]});
     let padded = format!("{{{}\"n\": 1}}", "\n".repeat(3));
@@ -209,7 +209,7 @@ fn formats_constrain_the_answer_but_not_the_reasoning() {
         (Format::JsonSchema(schema.clone()), "{\n  \"n\": 1\n}", "{}"),
         (Format::JsonSchema(schema), r#"{"n":1}"#, &padded),
         (Format::Regex(r"^(yes|no)/\d$".into()), "no/1", "no/x"),
-        (Format::Ebnf(list.into()), "[a^]/!,[AAA,[]],b!]", "[d]"),
+        (Format::Ebnf(list.into()), "[a^-/!,[AAA,[]],b]", "[d]"),
     ] {
         let reply = Reply {
             format: Some(&format),

@@ -69,7 +69,9 @@ impl Block {
                 Ok(true) => {}
                 Ok(false) => return Ok(Progress::Left(text.as_str().into())),
                 Err(error) if self.has_calls => return Err(error),
-                Err(_) => return Ok(Progress::Rejected(mem::take(&mut self.markup) + text.as_str())),
+                Err(_) => {
+                    return Ok(Progress::Rejected(mem::take(&mut self.markup) + text.as_str()));
+                }
             }
         }
     }

@@ -72,14 +72,14 @@ impl Parser {
         }
         match (&mut self.block, piece) {
             (Some(block), _) => match block.push(piece, &mut self.parts)? {
-Progress::Inside => {}
-Progress::Left(text) => self.leave_block(&text),
-Progress::Rejected(text) => {
-// The rest of its tags would each look like the start of a block.
-self.parses_calls = false;
-self.leave_block(&text);
-}
-},
+                Progress::Inside => {}
+                Progress::Left(text) => self.leave_block(&text),
+                Progress::Rejected(text) => {
+                    // The rest of its tags would each look like the start of a block.
+                    self.parses_calls = false;
+                    self.leave_block(&text);
+                }
+            },
             (None, Piece::EndThink) if self.in_reasoning => {
                 self.release(0);
                 self.in_reasoning = false;
@@ -104,9 +104,9 @@ self.leave_block(&text);
     }
 
     fn leave_block(&mut self, text: &str) {
-self.block = None;
-self.prose(text);
-}
+        self.block = None;
+        self.prose(text);
+    }
 
     fn prose(&mut self, text: &str) {
         self.held.push_str(text);

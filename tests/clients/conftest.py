@@ -1,0 +1,36 @@
+"""Starts the built binary, which WEIR_BIN names, on a free loopback port."""
+
+import contextlib
+import os
+import re
+import subprocess
+import time
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def serve(tmp_path_factory):
+    """`with serve(*flags) as url` runs a worker on the CPU."""
+    binary = os.environ.get("WEIR_BIN")
+    if not binary:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("WEIR_BIN is not set; tests/run sets it")
+
+    @contextlib.contextmanager
+    def running(*flags):
+        log = tmp_path_factory.mktemp("weir") / "log"
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(("WEIR_", "SGLANG_"))}
+        with log.open("w") as file:
+            command = [binary, "serve", "--port", "0", "--backend", "cpu", *flags]
+            server = subprocess.Popen(command, stderr=file, env=environment)
+        try:
+            deadline = time.monotonic() + 900  # The model may have to be downloaded.
+            while not (ready := re.search(r"ready at (\S+)\n", log.read_text())):
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield ready[1]
+        finally:
+            server.kill()
+            server.wait()
+
+    return running
