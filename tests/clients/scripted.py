@@ -159,3 +159,45 @@ def test_opencode_edits_a_file(notes):
     switches = ["AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"]
     offline = {f"OPENCODE_DISABLE_{name}": "1" for name in switches}
     run_agent(notes, [OPENCODE, "run", prompt], npm_config_offline="true", **offline)
+
+
+def install(package):
+    """Installs an agent that only the full run needs, and returns the folder with its command."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "weir-tests/agents"
+    cache.mkdir(parents=True, exist_ok=True)
+    options = ["--prefer-offline", "--no-audit", "--no-fund", "--loglevel=error"]
+    subprocess.run(["npm", "install", "--prefix", cache, *options, package], check=True)
+    return cache / "node_modules/.bin"
+
+
+def test_claude_code_edits_a_file(notes):
+    prompt = script(
+        call("Read", file_path=str(notes)),
+        "Editing." + call("Edit", old_string="low", new_string='"high" 🌊', file_path=str(notes)),
+        "All done.",
+    )
+    run_agent(
+        notes,
+        [install("@anthropic-ai/claude-code@2.1.358") / "claude", "--permission-mode", "acceptEdits", "-p", prompt],
+        ANTHROPIC_BASE_URL=URL,
+        ANTHROPIC_AUTH_TOKEN="none",
+        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
+    )
+
+
+def test_codex_completes_a_tool_loop(notes):
+    home = notes.parents[1] / ".codex"
+    home.mkdir()
+    (home / "config.toml").write_text(f"""
+        model = "v4"
+        model_provider = "weir"
+        model_context_window = 200000
+        model_reasoning_effort = "high"
+        check_for_update_on_startup = false
+        analytics.enabled = false
+        features = {{ plugins = false, apps = false }}
+        model_providers.weir = {{ name = "Weir", base_url = "{URL}/v1", wire_api = "responses" }}
+    """)
+    prompt = script(call("exec_command", cmd="sed -i 's/low/\"high\" 🌊/' notes.txt"), "All done.")
+    codex = install("@openai/codex@0.177.3") / "codex"
+    run_agent(notes, [codex, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", prompt])

@@ -14,7 +14,7 @@ GOLDEN = json.loads((MODEL / "golden/chat.json").read_text())
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 # The oracle's limit on a logit's error in f32.
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4
 
 # A random model ends a value only by chance, so the lengths are bounded, but for one free string.
 SCHEMA = {

@@ -47,3 +47,9 @@ fn the_openai_and_anthropic_sdks_complete_tool_loops() {
 fn opencode_edits_a_file() {
     run_clients("opencode");
 }
+
+#[test]
+#[ignore = "full run"]
+fn claude_code_and_codex_edit_a_file() {
+    run_clients("claude_code or codex");
+}
