@@ -9,6 +9,7 @@ pub mod cpu;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod cuda;
 mod exchange;
+pub mod tally;
 pub mod wgpu;
 
 use futures_channel::oneshot;

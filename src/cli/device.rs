@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::backends::BackendFlags;
 use crate::executor::Executor;
-use crate::model::{Checkpoint, Config};
+use crate::model::{Checkpoint, Config, Source};
 use crate::ops::{Dtype, Encoding};
 use crate::runner::{Blueprint, Ranks, Settings};
 
@@ -22,6 +22,17 @@ pub struct DeviceFlags {
     #[command(flatten)]
     backend: BackendFlags,
 
+    /// dummy makes up the weights, for benchmarks: a folder then needs only its config and tokenizer
+    #[arg(long, value_name = "FORMAT", default_value = "auto", ignore_case = true)]
+    load_format: LoadFormat,
+
+    #[command(flatten)]
+    memory: MemoryFlags,
+}
+
+/// The flags that decide what a device holds.
+#[derive(Args, Clone, Debug)]
+pub struct MemoryFlags {
     /// float32 rounds nothing, the cache included (CPU and wgpu only)
     #[arg(long, value_name = "TYPE", default_value = "auto", ignore_case = true)]
     dtype: Precision,
@@ -36,7 +47,7 @@ pub struct DeviceFlags {
 
     /// How many devices share each layer
     #[arg(long, visible_alias = "tp", alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=8))]
-    tp_size: u32,
+    pub tp_size: u32,
 
     /// The limit on a request's prompt plus output [default: the model's, or what the pool holds]
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(2..))]
@@ -62,6 +73,13 @@ pub struct DeviceFlags {
     /// Tokens in a page, the unit of prefix reuse [default: 256 for DeepSeek-V4, else 16]
     #[arg(long, value_name = "TOKENS")]
     page_size: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum LoadFormat {
+    #[value(alias = "safetensors")]
+    Auto,
+    Dummy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -101,8 +119,8 @@ fn share(text: &str) -> Result<f64, String> {
     share.ok_or_else(|| "expected a number above 0 and at most 1".into())
 }
 
-impl DeviceFlags {
-    fn settings(&self, config: &Config) -> Result<Settings> {
+impl MemoryFlags {
+    pub fn settings(&self, config: &Config) -> Result<Settings> {
         let usual = |narrow| if self.dtype == Precision::Float32 { Encoding::F32 } else { narrow };
         let kv = match self.kv_cache_dtype {
             KvDtype::Auto => usual(if config.is_v4() { Encoding::Fp8 } else { Encoding::Bf16 }),
@@ -138,8 +156,13 @@ impl DeviceFlags {
 /// Loads the model in `dir` and returns its executor, warmed up.
 pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>> {
     let config = Config::read(dir)?;
-    let (settings, checkpoint) = (flags.settings(&config)?, Checkpoint::open(dir)?);
-    let devices = flags.backend.open(flags.tp_size, flags.dtype == Precision::Float32)?;
+    let settings = flags.memory.settings(&config)?;
+    let source = match flags.load_format {
+        LoadFormat::Auto => Source::Checkpoint(Checkpoint::open(dir)?),
+        LoadFormat::Dummy => Source::Dummy,
+    };
+    let devices =
+        flags.backend.open(flags.memory.tp_size, flags.memory.dtype == Precision::Float32)?;
     let caps = devices[0].caps();
     ensure!(
         caps.activation == Dtype::F32
@@ -147,9 +170,9 @@ pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>
         "a float32 cache needs --backend wgpu or cpu, not {}",
         caps.backend
     );
-    let blueprints = Blueprint::draw(&config, &checkpoint, &settings, devices)?;
+    let blueprints = Blueprint::draw(&config, &source, &settings, devices)?;
 
-    let total = blueprints.iter().map(Blueprint::weight_bytes).sum();
+    let total = blueprints.iter().map(Blueprint::upload_bytes).sum();
     let style = ProgressStyle::with_template("loading weights {wide_bar} {bytes}/{total_bytes}")?;
     let (bar, loaded) = (ProgressBar::new(total).with_style(style), AtomicU64::new(0));
     let progress = |bytes| {
@@ -157,10 +180,10 @@ pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>
         bar.inc(bytes);
         if after == total {
             bar.finish_and_clear();
-            tracing::info!("weights are loaded; preparing kernels");
+            tracing::info!("preparing kernels");
         } else if bar.is_hidden() && after % LOG_EVERY_BYTES < bytes {
             tracing::info!("loaded {} of {} GiB of weights", after >> 30, total >> 30);
         }
     };
-    Ok(Box::new(Ranks::start(blueprints, &checkpoint, &progress)?))
+    Ok(Box::new(Ranks::start(blueprints, &source, &progress)?))
 }

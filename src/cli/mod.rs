@@ -5,6 +5,7 @@ mod bench;
 mod chat;
 mod device;
 mod logging;
+mod plan;
 mod scheduling;
 mod selftest;
 mod serve;
@@ -32,6 +33,8 @@ enum Command {
     Serve(Box<serve::ServeFlags>),
     /// Chat with a running server in the terminal
     Chat(chat::ChatFlags),
+    /// Work out a model's memory, capacity and speed limits from its config alone
+    Plan(plan::PlanFlags),
     /// Check every kernel against the CPU reference, on this machine's device
     Selftest(selftest::CaseFlags),
     /// Measure speed
@@ -64,6 +67,7 @@ fn run() -> anyhow::Result<()> {
     match command {
         Command::Serve(flags) => serve::run(*flags, &settings),
         Command::Chat(flags) => chat::run(&flags),
+        Command::Plan(flags) => plan::run(&flags),
         Command::Selftest(flags) => selftest::run(&flags),
         Command::Bench(bench) => bench.run(),
     }

@@ -51,6 +51,13 @@ impl Stored<'_> {
         Ok(self)
     }
 
+    pub fn expect(self, dtype: Dtype, shape: &[u32]) -> Result<Self> {
+        if self.dtype != dtype {
+            return Err(self.wrong_dtype(&dtype.to_string()));
+        }
+        self.expect_shape(shape)
+    }
+
     /// The error for a tensor whose type is not one of those `expected`.
     pub fn wrong_dtype(self, expected: &str) -> anyhow::Error {
         let Self { name, file, dtype, .. } = self;

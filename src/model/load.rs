@@ -1,126 +1,71 @@
-//! From a checkpoint's tensors to a backend's buffers and matrices.
+//! From a model's weights to a backend's buffers and matrices.
 
-use std::borrow::Cow;
-use std::ops::Range;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use fastrand::Rng;
 use safetensors::Dtype as Stored;
 
 use super::checkpoint::Checkpoint;
+use super::cut::Cut;
 use crate::backend::{Backend, Queue};
+use crate::ops::random::{self, RandomWeights};
 use crate::ops::{
     BufferId, Dtype, FeedForward, Matrix, MatrixData, MatrixShape, Norm, Tensor, WeightFormat,
 };
 
-/// A rectangle of a checkpoint's matrix. Its edges fall between blocks of weights that share a scale.
-#[derive(Clone)]
-pub struct Cut {
-    /// Without the final `.weight`.
-    name: String,
-    whole: [u32; 2],
-    rows: Range<u32>,
-    cols: Range<u32>,
-}
-
-impl Cut {
-    pub fn whole(name: impl Into<String>, rows: u32, cols: u32) -> Self {
-        Self { name: name.into(), whole: [rows, cols], rows: 0..rows, cols: 0..cols }
-    }
-
-    pub fn rows(self, rows: Range<u32>) -> Self {
-        Self { rows, ..self }
-    }
-
-    pub fn cols(self, cols: Range<u32>) -> Self {
-        Self { cols, ..self }
-    }
-
-    /// The whole matrix's shape and bytes, once they are found to be what the config implies.
-    fn find<'a>(&self, checkpoint: &'a Checkpoint) -> Result<(MatrixShape, MatrixData<'a>)> {
-        let [rows, cols] = self.whole;
-        let weight = checkpoint.tensor(&format!("{}.weight", self.name))?;
-        ensure!(
-            !checkpoint.has(&format!("{}.weight_scale", self.name)),
-            "{}: tensor `{}` has a `weight_scale`: NVFP4 and compressed-tensors quantisations are not supported",
-            weight.file,
-            weight.name
-        );
-        let format = match weight.dtype {
-            Stored::F32 => WeightFormat::F32,
-            Stored::F16 => WeightFormat::F16,
-            Stored::BF16 => WeightFormat::Bf16,
-            Stored::F8_E4M3 => WeightFormat::Fp8,
-            Stored::I8 | Stored::U8 => WeightFormat::Mxfp4,
-            _ => return Err(weight.wrong_dtype("F32, F16, BF16, F8_E4M3 or MXFP4 as I8")),
-        };
-        weight
-            .expect_shape(&[rows, if format == WeightFormat::Mxfp4 { cols / 2 } else { cols }])?;
-        let shape = MatrixShape { format, rows, cols, count: 1 };
-        let Some((block_rows, block_cols)) = shape.scale_block() else {
-            return Ok((shape, MatrixData { values: weight.bytes, scales: &[] }));
-        };
-        let edges = [self.rows.start, self.rows.end, self.cols.start, self.cols.end];
-        if !edges.iter().all(|edge| edge.is_multiple_of(128)) {
-            return Err(
-                weight.wrong_dtype("BF16, for a matrix that is not made of 128 x 128 blocks")
-            );
-        }
-        let scale = checkpoint.tensor(&format!("{}.scale", self.name))?;
-        if scale.dtype != Stored::F8_E8M0 {
-            return Err(scale.wrong_dtype("F8_E8M0"));
-        }
-        scale.expect_shape(&[rows / block_rows, cols / block_cols])?;
-        Ok((shape, MatrixData { values: weight.bytes, scales: scale.bytes }))
-    }
-
-    /// The rectangle's values and scales.
-    fn bytes<'a>(&self, checkpoint: &'a Checkpoint) -> Result<[Cow<'a, [u8]>; 2]> {
-        let (shape, data) = self.find(checkpoint)?;
-        let block_rows = shape.scale_block().map_or(1, |(rows, _)| rows);
-        Ok([self.take(data.values, 1), self.take(data.scales, block_rows)])
-    }
-
-    /// The rectangle's part of a table that has a line for each `line_rows` of the matrix's rows.
-    fn take<'a>(&self, table: &'a [u8], line_rows: u32) -> Cow<'a, [u8]> {
-        let line = table.len() / (self.whole[0] / line_rows) as usize;
-        let row_start = |row: u32| (row / line_rows) as usize * line;
-        let lines = &table[row_start(self.rows.start)..row_start(self.rows.end)];
-        let column = |col: u32| (u64::from(col) * line as u64 / u64::from(self.whole[1])) as usize;
-        let kept = column(self.cols.start)..column(self.cols.end);
-        if kept.len() == line {
-            return lines.into();
-        }
-        lines.chunks(line).map(|line| &line[kept.clone()]).collect::<Vec<_>>().concat().into()
-    }
+/// Where a model's weights come from.
+pub enum Source {
+    Checkpoint(Checkpoint),
+    /// Seeded noise in the formats of the model's release, which routes evenly over the experts.
+    Dummy,
 }
 
 /// Matrices that have room on a device and are still to be copied there.
 #[derive(Default)]
-pub struct Uploads(Vec<(Matrix, u32, Vec<Cut>)>);
+pub struct Uploads {
+    /// Each stack, and the cuts that make each of its matrices.
+    stacks: Vec<(Matrix, Vec<Vec<Cut>>)>,
+    small_bytes: u64,
+}
 
 impl Uploads {
+    /// The bytes that are still to be copied.
     pub fn bytes(&self) -> u64 {
-        self.0.iter().map(|(matrix, ..)| MatrixShape { count: 1, ..matrix.shape }.bytes()).sum()
+        self.stacks.iter().map(|(matrix, _)| matrix.shape.bytes()).sum()
+    }
+
+    /// The bytes of all weights, the small ones that are there already included.
+    pub fn weight_bytes(&self) -> u64 {
+        self.bytes() + self.small_bytes
     }
 
     /// Copies each in turn, and tells `progress` its bytes.
     pub fn run(
         self,
-        checkpoint: &Checkpoint,
+        source: &Source,
         backend: &mut dyn Backend,
         progress: &dyn Fn(u64),
     ) -> Result<()> {
-        for (matrix, index, cuts) in self.0 {
-            let [mut values, mut scales] = cuts[0].bytes(checkpoint)?;
-            for cut in &cuts[1..] {
-                let [more_values, more_scales] = cut.bytes(checkpoint)?;
-                values.to_mut().extend_from_slice(&more_values);
-                scales.to_mut().extend_from_slice(&more_scales);
+        for (stack, matrices) in self.stacks {
+            let mut write = |index: u32, data: MatrixData<'_>| {
+                progress((data.values.len() + data.scales.len()) as u64);
+                let failed = || format!("cannot load `{}`", matrices[index as usize][0].name);
+                backend.write_matrix(stack, index, data).with_context(failed)
+            };
+            let Source::Checkpoint(checkpoint) = source else {
+                let mut rng = Rng::with_seed(stack.id.into());
+                let weights = RandomWeights::new(&mut rng, stack.shape, 1.0, Dtype::Bf16);
+                (0..stack.shape.count).try_for_each(|index| write(index, weights.data(index)))?;
+                continue;
+            };
+            for (cuts, index) in matrices.iter().zip(0..) {
+                let [mut values, mut scales] = cuts[0].bytes(checkpoint)?;
+                for cut in &cuts[1..] {
+                    let [more_values, more_scales] = cut.bytes(checkpoint)?;
+                    values.to_mut().extend_from_slice(&more_values);
+                    scales.to_mut().extend_from_slice(&more_scales);
+                }
+                write(index, MatrixData { values: &values, scales: &scales })?;
             }
-            backend
-                .write_matrix(matrix, index, MatrixData { values: &values, scales: &scales })
-                .with_context(|| format!("cannot load `{}`", cuts[0].name))?;
-            progress((values.len() + scales.len()) as u64);
         }
         Ok(())
     }
@@ -128,14 +73,20 @@ impl Uploads {
 
 /// Checks tensors against the config and reserves their memory. Small ones are written at once.
 pub struct Loader<'a> {
-    checkpoint: &'a Checkpoint,
+    /// `None` for dummy weights, which `rng` draws.
+    checkpoint: Option<&'a Checkpoint>,
+    rng: Rng,
     backend: &'a mut dyn Backend,
     uploads: Uploads,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, backend: &'a mut dyn Backend) -> Self {
-        Self { checkpoint, backend, uploads: Uploads::default() }
+    pub fn new(source: &'a Source, backend: &'a mut dyn Backend) -> Self {
+        let checkpoint = match source {
+            Source::Checkpoint(checkpoint) => Some(checkpoint),
+            Source::Dummy => None,
+        };
+        Self { checkpoint, rng: Rng::with_seed(0), backend, uploads: Uploads::default() }
     }
 
     pub fn finish(self) -> Uploads {
@@ -143,7 +94,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.checkpoint.has(name)
+        self.checkpoint.is_some_and(|checkpoint| checkpoint.has(name))
     }
 
     pub fn matrix(&mut self, cut: Cut) -> Result<Matrix> {
@@ -163,9 +114,7 @@ impl<'a> Loader<'a> {
         let no_room =
             || format!("the weights do not fit on the device: no room for `{}`", first.name);
         let matrix = self.backend.create_matrix(shape).with_context(no_room)?;
-        self.uploads
-            .0
-            .extend(matrices.into_iter().zip(0..).map(|(cuts, index)| (matrix, index, cuts)));
+        self.uploads.stacks.push((matrix, matrices));
         Ok(matrix)
     }
 
@@ -182,19 +131,27 @@ impl<'a> Loader<'a> {
     fn one_format<'c>(&self, cuts: impl IntoIterator<Item = &'c Cut>) -> Result<WeightFormat> {
         let mut cuts = cuts.into_iter();
         let first = cuts.next().expect("a matrix has at least one cut");
-        let format = first.find(self.checkpoint)?.0.format;
+        let Some(checkpoint) = self.checkpoint else { return Ok(first.usual) };
+        let format = first.find(checkpoint)?.shape.format;
         for cut in cuts {
-            if cut.find(self.checkpoint)?.0.format != format {
-                let stored = self.checkpoint.tensor(&format!("{}.weight", cut.name))?;
-                return Err(stored.wrong_dtype(&format!("the type of `{}.weight`", first.name)));
+            let found = cut.find(checkpoint)?;
+            if found.shape.format != format {
+                return Err(found
+                    .weight
+                    .wrong_dtype(&format!("the type of `{}.weight`", first.name)));
             }
         }
         Ok(format)
     }
 
     /// A small tensor's values.
-    pub fn values(&self, name: &str, shape: &[u32]) -> Result<Vec<f32>> {
-        let tensor = self.checkpoint.tensor(name)?.expect_shape(shape)?;
+    pub fn values(&mut self, name: &str, shape: &[u32]) -> Result<Vec<f32>> {
+        let Some(checkpoint) = self.checkpoint else {
+            let mean = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
+            let noise = random::normal(&mut self.rng, shape.iter().product::<u32>() as usize, 0.01);
+            return Ok(noise.into_iter().map(|noise| mean + noise).collect());
+        };
+        let tensor = checkpoint.tensor(name)?.expect_shape(shape)?;
         Ok(match tensor.dtype {
             Stored::F32 => Dtype::F32.decode(tensor.bytes),
             Stored::BF16 => Dtype::Bf16.decode(tensor.bytes),
@@ -221,7 +178,11 @@ impl<'a> Loader<'a> {
 
     /// A table of indices below `limit` on the device, as u32.
     pub fn indices(&mut self, name: &str, shape: &[u32], limit: u32) -> Result<BufferId> {
-        let tensor = self.checkpoint.tensor(name)?.expect_shape(shape)?;
+        let Some(checkpoint) = self.checkpoint else {
+            let even: Vec<_> = (0..shape.iter().product::<u32>()).map(|i| i % limit).collect();
+            return self.upload(&even);
+        };
+        let tensor = checkpoint.tensor(name)?.expect_shape(shape)?;
         let wide: Vec<i64> = match tensor.dtype {
             Stored::I64 => bytemuck::pod_collect_to_vec(tensor.bytes),
             Stored::I32 => {
@@ -239,6 +200,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn upload<T: bytemuck::Pod>(&mut self, items: &[T]) -> Result<BufferId> {
+        self.uploads.small_bytes += size_of_val(items) as u64;
         let buffer = self.backend.alloc(size_of_val(items) as u64)?;
         self.backend.write(Queue::Compute, buffer.at(0), bytemuck::cast_slice(items))?;
         Ok(buffer)

@@ -2,10 +2,12 @@
 //!
 //! A model is made in three moves, so that every mistake is found before the slow one:
 //! [`declare`] checks the checkpoint and reserves weights and activations; [`State::alloc`] reserves
-//! the caches, once their size is chosen; [`Uploads::run`] copies the weights in.
+//! the caches, once their size is chosen; [`State::fill`] and [`Uploads::run`] fill
+//! in the tables and the weights.
 
 mod checkpoint;
 mod config;
+mod cut;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod hub;
 pub mod json;
@@ -23,7 +25,7 @@ pub use self::checkpoint::Checkpoint;
 use self::config::Architecture;
 pub use self::config::Config;
 use self::load::Loader;
-pub use self::load::Uploads;
+pub use self::load::{Source, Uploads};
 pub use self::state::{Capacity, Span, State, StateShape};
 use crate::backend::Backend;
 use crate::ops::{Batch, Encoding, Op, Tensor};
@@ -78,11 +80,11 @@ pub struct Declared {
 
 pub fn declare(
     config: &Config,
-    checkpoint: &Checkpoint,
+    source: &Source,
     build: &Build,
     backend: &mut dyn Backend,
 ) -> Result<Declared> {
-    let mut loader = Loader::new(checkpoint, backend);
+    let mut loader = Loader::new(source, backend);
     let mut state = StateShape::new(build.page_tokens);
     let model: Box<dyn Model> = match &config.architecture {
         Architecture::V4(config) => {
@@ -97,7 +99,7 @@ pub fn declare(
 
 /// A name for the sequence state that these weights and formats produce. Stored caches depend on
 /// it, so what goes into it must not change.
-pub fn fingerprint(config: &Config, checkpoint: &Checkpoint, build: &Build) -> [u8; 32] {
+pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] {
     let mut hasher = blake3::Hasher::new_derive_key("weir sequence state 1");
     hasher.update(config.canonical.as_bytes());
     hasher.update(bytemuck::bytes_of(&[
@@ -105,6 +107,8 @@ pub fn fingerprint(config: &Config, checkpoint: &Checkpoint, build: &Build) -> [
         build.index_keys as u32,
         build.page_tokens,
     ]));
-    checkpoint.sample_into(&mut hasher);
+    if let Source::Checkpoint(checkpoint) = source {
+        checkpoint.sample_into(&mut hasher);
+    }
     hasher.finalize().into()
 }

@@ -169,10 +169,13 @@ impl State {
         let rings = rings
             .collect::<Result<_>>()
             .context("no room for each request's state; lower --max-running-requests")?;
-        let ropes = shape
-            .ropes
-            .iter()
-            .map(|frequencies| upload_rope(frequencies, capacity.context_tokens, backend));
+        let ropes = shape.ropes.iter().map(|frequencies| {
+            let pairs = frequencies.len() as u32;
+            Ok(Rope {
+                table: backend.alloc(u64::from(capacity.context_tokens) * u64::from(pairs) * 8)?,
+                pairs,
+            })
+        });
         let ropes = ropes
             .collect::<Result<_>>()
             .context("no room for the rotary tables; lower --context-length")?;
@@ -184,6 +187,20 @@ impl State {
             rings,
             ropes,
         })
+    }
+
+    /// Computes the tables of angles.
+    pub fn fill(&self, backend: &mut dyn Backend) -> Result<()> {
+        const STRIP_POSITIONS: u32 = 8192;
+        let positions = self.capacity.context_tokens;
+        for (frequencies, rope) in self.shape.ropes.iter().zip(&self.ropes) {
+            for first in (0..positions).step_by(STRIP_POSITIONS as usize) {
+                let strip = rope::table(frequencies, first..positions.min(first + STRIP_POSITIONS));
+                let place = rope.table.at(u64::from(first) * u64::from(rope.pairs) * 8);
+                backend.write(Queue::Compute, place, bytemuck::cast_slice(&strip))?;
+            }
+        }
+        Ok(())
     }
 
     fn table_stride(&self) -> u32 {
@@ -239,19 +256,4 @@ impl State {
         }
         spans
     }
-}
-
-fn upload_rope(frequencies: &[f32], positions: u32, backend: &mut dyn Backend) -> Result<Rope> {
-    const STRIP_POSITIONS: u32 = 8192;
-    let row_bytes = frequencies.len() as u64 * 8;
-    let table = backend.alloc(u64::from(positions) * row_bytes)?;
-    for first in (0..positions).step_by(STRIP_POSITIONS as usize) {
-        let strip = rope::table(frequencies, first..positions.min(first + STRIP_POSITIONS));
-        backend.write(
-            Queue::Compute,
-            table.at(u64::from(first) * row_bytes),
-            bytemuck::cast_slice(&strip),
-        )?;
-    }
-    Ok(Rope { table, pairs: frequencies.len() as u32 })
 }

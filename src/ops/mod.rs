@@ -16,6 +16,7 @@ mod attention;
 mod batch;
 mod matrix;
 pub mod number;
+pub mod random;
 mod residual;
 mod row;
 mod sample;

@@ -8,14 +8,14 @@ use super::sizing::{self, Settings, gib};
 use super::steps::Steps;
 use crate::backend::Device;
 use crate::executor::Layout;
-use crate::model::{self, Capacity, Checkpoint, Config, Declared, Shard, State};
+use crate::model::{self, Capacity, Config, Declared, Shard, Source, State};
 
 /// One rank, checked and sized, with the slow part of its start-up still to do.
 pub struct Blueprint {
     pub(super) rank: u32,
     pub(super) device: Device,
     pub(super) declared: Declared,
-    capacity: Capacity,
+    pub(super) capacity: Capacity,
     pub(super) layout: Layout,
 }
 
@@ -24,7 +24,7 @@ impl Blueprint {
     /// setting that cannot fit is refused at once.
     pub fn draw(
         config: &Config,
-        checkpoint: &Checkpoint,
+        source: &Source,
         settings: &Settings,
         devices: Vec<Device>,
     ) -> Result<Vec<Self>> {
@@ -39,14 +39,10 @@ impl Blueprint {
         let mut declared = Vec::new();
         for (mut device, rank) in devices.into_iter().zip(0..) {
             build.shard.rank = rank;
-            declared.push((
-                rank,
-                model::declare(config, checkpoint, &build, &mut *device)?,
-                device,
-            ));
+            declared.push((rank, model::declare(config, source, &build, &mut *device)?, device));
         }
         let Declared { state: shape, uploads, .. } = &declared[0].1;
-        let capacity = settings.capacity(&build, shape, &caps, uploads.bytes())?;
+        let capacity = settings.capacity(&build, shape, &caps, uploads.weight_bytes())?;
         let layout = Layout {
             page_tokens: shape.page_tokens,
             pages: capacity.pages,
@@ -60,7 +56,7 @@ impl Blueprint {
             step_rows: build.step_rows,
             step_outputs: build.step_outputs,
             decode_rows: settings.decode_rows,
-            fingerprint: model::fingerprint(config, checkpoint, &build),
+            fingerprint: model::fingerprint(config, source, &build),
         };
         if layout.context_tokens < build.context_tokens {
             tracing::warn!(
@@ -80,13 +76,13 @@ impl Blueprint {
     }
 
     /// The bytes that [`build`](Self::build) will report as progress.
-    pub fn weight_bytes(&self) -> u64 {
+    pub fn upload_bytes(&self) -> u64 {
         self.declared.uploads.bytes()
     }
 
     /// Reserves the caches, loads the weights and prepares every program. Nothing is allocated on
     /// the device after this.
-    pub fn build(self, checkpoint: &Checkpoint, progress: &dyn Fn(u64)) -> Result<Runner> {
+    pub fn build(self, source: &Source, progress: &dyn Fn(u64)) -> Result<Runner> {
         let Self {
             rank,
             mut device,
@@ -94,13 +90,14 @@ impl Blueprint {
             capacity,
             layout,
         } = self;
-        let (weights, before) = (uploads.bytes(), device.allocated_bytes());
+        let (weights, before) = (uploads.weight_bytes(), device.allocated_bytes());
         // All ranks hold the same results and the same state, so only the first reports them.
         let reports = rank == 0;
         let state = State::alloc(state, capacity, &mut *device)?;
         let moves = Moves::new(&layout, reports, &mut *device).context("no room for snapshots")?;
         let caches = device.allocated_bytes() - before;
-        uploads.run(checkpoint, &mut *device, progress)?;
+        state.fill(&mut *device)?;
+        uploads.run(source, &mut *device, progress)?;
         let steps = Steps::new(&*model, &state, &layout, reports, &mut *device)?;
         if reports {
             tracing::info!(

@@ -6,6 +6,7 @@
 
 mod blueprint;
 mod moves;
+mod plan;
 #[cfg(not(target_arch = "wasm32"))]
 mod ranks;
 mod sizing;
@@ -20,9 +21,10 @@ use futures_util::FutureExt;
 
 pub use self::blueprint::Blueprint;
 use self::moves::Moves;
+pub use self::plan::Plan;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
-pub use self::sizing::Settings;
+pub use self::sizing::{Settings, gib};
 use self::steps::{Sampling, Steps};
 use crate::backend::{self, Device, DeviceError, Queue};
 use crate::executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work};

@@ -19,7 +19,7 @@ use crate::executor::{
     Done, ExecError, Executor, Input, Layout, PageId, Sequence, SlotId, Steering, Step, Ticket,
     Work,
 };
-use crate::model::Checkpoint;
+use crate::model::Source;
 
 /// How long to wait for devices to close. A hung one must not keep the process alive.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -48,12 +48,12 @@ impl Ranks {
     /// driver does on first use is done before any request.
     pub fn start(
         blueprints: Vec<Blueprint>,
-        checkpoint: &Checkpoint,
+        source: &Source,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
         let runners = std::thread::scope(|scope| {
             let build =
-                |blueprint: Blueprint| scope.spawn(move || blueprint.build(checkpoint, progress));
+                |blueprint: Blueprint| scope.spawn(move || blueprint.build(source, progress));
             let builders: Vec<_> = blueprints.into_iter().map(build).collect();
             let join = |builder: std::thread::ScopedJoinHandle<_>| {
                 builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -8,10 +8,10 @@ use fastrand::Rng;
 use super::compare::{Check, Tolerance, Watch};
 use super::shapes::Step;
 use crate::backend::{Backend, Queue, Result};
-use crate::ops::number::{to_e2m1, to_e4m3};
+use crate::ops::random::{self, RandomWeights};
 use crate::ops::{
-    Batch, BatchHeader, BufferId, Dtype, Matrix, MatrixData, MatrixShape, Norm, Over, Pool, Ring,
-    Rope, Row, RowFormat, Tensor, WeightFormat,
+    Batch, BatchHeader, BufferId, Dtype, Matrix, MatrixShape, Norm, Over, Pool, Ring, Rope, Row,
+    RowFormat, Tensor,
 };
 
 /// Bytes of this value are NaN in every float format but FP4, whose scales they spoil.
@@ -19,8 +19,6 @@ pub const NAN_BYTE: u8 = 0xff;
 /// Words of these bytes are far out of range as indices, yet differ from `NO_ENTRY`.
 pub const WILD_BYTE: u8 = 0x7b;
 const GUARD_BYTES: usize = 256;
-/// Large inputs repeat with this prime period, which no stride shares.
-const PERIOD: usize = 65_521;
 
 /// The least that an op must move and compute.
 #[derive(Clone, Copy, Default)]
@@ -75,10 +73,7 @@ impl<'a> Setup<'a> {
 
     /// Roughly normal values with this standard deviation.
     pub fn normal(&mut self, count: usize, deviation: f32) -> Vec<f32> {
-        let mut draw =
-            || (self.rng.f32() + self.rng.f32() + self.rng.f32() - 1.5) * 2.0 * deviation;
-        let period: Vec<_> = (0..count.min(PERIOD)).map(|_| draw()).collect();
-        repeated(&period, count)
+        random::normal(&mut self.rng, count, deviation)
     }
 
     pub fn input<T: Pod>(&mut self, items: &[T]) -> Result<BufferId> {
@@ -232,46 +227,13 @@ impl<'a> Setup<'a> {
 
     /// Weights that map inputs of RMS 1 to results of about RMS `gain`.
     pub fn matrix(&mut self, shape: MatrixShape, gain: f32) -> Result<Matrix> {
-        let deviation = gain / (shape.cols as f32).sqrt();
-        let (codes, code_deviation) = self.weight_codes(shape.format, deviation);
-        let exponent = (127.0 + (deviation / code_deviation).log2()) as u8;
-        let scales: Vec<_> =
-            (0..PERIOD).map(|_| self.rng.u8(exponent - 1..=exponent + 1)).collect();
-        let shift = shape.count as usize * 16;
-        let values = repeated(&codes, shape.value_bytes() as usize + shift);
-        let scales = repeated(&scales, shape.scale_bytes() as usize + shift);
+        // A bf16 backend rounds wider weights at load, so it is given ones that survive that.
+        let weights = RandomWeights::new(&mut self.rng, shape, gain, self.activation);
         let matrix = self.backend.create_matrix(shape)?;
         for index in 0..shape.count {
-            let values = &values[index as usize * 16..][..shape.value_bytes() as usize];
-            let scales = &scales[index as usize..][..shape.scale_bytes() as usize];
-            self.backend.write_matrix(matrix, index, MatrixData { values, scales })?;
+            self.backend.write_matrix(matrix, index, weights.data(index))?;
         }
         Ok(matrix)
-    }
-
-    /// One period of stored weights, and their deviation before any scale.
-    fn weight_codes(&mut self, format: WeightFormat, deviation: f32) -> (Vec<u8>, f32) {
-        // A bf16 backend rounds wider weights at load, so it is given ones that survive that.
-        let normal = self.normal(PERIOD, deviation);
-        let wide = self.activation.decode(&self.activation.encode(&normal));
-        let unit = normal.iter().map(|value| value / deviation);
-        match format {
-            WeightFormat::F32 => (Dtype::F32.encode(&wide), deviation),
-            WeightFormat::Bf16 => (Dtype::Bf16.encode(&wide), deviation),
-            WeightFormat::F16 => (
-                wide.iter().flat_map(|&w| half::f16::from_f32(w).to_le_bytes()).collect(),
-                deviation,
-            ),
-            // Cubing reaches both the subnormal codes and the largest.
-            WeightFormat::Fp8 => (unit.map(|w| to_e4m3(w.powi(3) * 20.0)).collect(), 60.0),
-            WeightFormat::Mxfp4 => {
-                let nibble = |w: f32| to_e2m1(w * 2.5);
-                (
-                    unit.clone().zip(unit.rev()).map(|(a, b)| nibble(a) | nibble(b) << 4).collect(),
-                    2.5,
-                )
-            }
-        }
     }
 
     /// Distinct stored rows to draw from, of differing magnitudes, so that scales differ too.
@@ -370,10 +332,4 @@ impl StoredRows {
         let row = &self.0[rng.usize(..self.0.len())];
         to[..row.len()].copy_from_slice(row);
     }
-}
-
-fn repeated<T: Copy>(period: &[T], len: usize) -> Vec<T> {
-    let mut items = period.repeat(len.div_ceil(period.len().max(1)));
-    items.truncate(len);
-    items
 }

@@ -5,7 +5,8 @@ mod config;
 use anyhow::Result;
 
 pub use self::config::Config;
-use super::load::{Cut, Loader};
+use super::cut::Cut;
+use super::load::Loader;
 use super::state::{PoolId, RopeId};
 use super::{Build, Model, State, StateShape};
 use crate::ops::{

@@ -52,10 +52,6 @@ pub struct Config {
 
 impl Config {
     pub fn from_json(json: &Value) -> Result<Self> {
-        ensure!(
-            json.pointer("/quantization_config/moe_quant_algo").is_none_or(Value::is_null),
-            "`quantization_config.moe_quant_algo` marks an NVFP4 cast, which is not supported; use DeepSeek's own release"
-        );
         let fixed = [
             ("/quantization_config/quant_method", json!("fp8")),
             ("/quantization_config/fmt", json!("e4m3")),

@@ -6,8 +6,10 @@ use anyhow::Result;
 
 use super::config::{Config, INDEXED_RATIO};
 use crate::model::Build;
-use crate::model::load::{Cut, Loader};
+use crate::model::cut::Cut;
+use crate::model::load::Loader;
 use crate::model::state::{PoolId, Reach, RingId, RopeId, StateShape};
+use crate::ops::WeightFormat::{self, Fp8, Mxfp4};
 use crate::ops::{BufferId, FeedForward, Matrix, Norm, RouteBy, RowFormat};
 
 /// The parameters of a [`HyperMix`](crate::ops::HyperMix).
@@ -117,7 +119,7 @@ impl Reader<'_, '_> {
 
     fn attention(&mut self, name: &str, ratio: u32) -> Result<Attention> {
         let (c, shard) = (self.config, &self.build.shard);
-        let cut = |part, rows, cols| Cut::whole(format!("{name}.{part}"), rows, cols);
+        let cut = |part, rows, cols| Cut::whole(format!("{name}.{part}"), rows, cols).usually(Fp8);
         let (all_heads, all_groups) =
             (c.num_attention_heads * c.head_dim, c.o_groups * c.o_lora_rank);
         let sinks = self.loader.values(&format!("{name}.attn_sink"), &[c.num_attention_heads])?;
@@ -178,7 +180,7 @@ impl Reader<'_, '_> {
                 INDEXED_RATIO,
                 RowFormat::new(self.build.index_keys, c.index_head_dim),
             )?,
-            query_up: self.loader.matrix(query_up)?,
+            query_up: self.loader.matrix(query_up.usually(Fp8))?,
             head_weights: self.loader.matrix(head_weights)?,
         })
     }
@@ -197,18 +199,19 @@ impl Reader<'_, '_> {
         Ok(Experts {
             router: self.loader.matrix(Cut::whole(format!("{name}.gate"), count, c.hidden_size))?,
             route_by,
-            routed: self.feed_forward(&routed)?,
-            shared: self.feed_forward(&[format!("{name}.shared_experts")])?,
+            routed: self.feed_forward(&routed, Mxfp4)?,
+            shared: self.feed_forward(&[format!("{name}.shared_experts")], Fp8)?,
         })
     }
 
-    fn feed_forward(&mut self, experts: &[String]) -> Result<FeedForward> {
+    fn feed_forward(&mut self, experts: &[String], usual: WeightFormat) -> Result<FeedForward> {
         let (hidden, width) = (self.config.hidden_size, self.config.moe_intermediate_size);
         let share = self.build.shard.share(width);
         let inner = |name| Cut::whole(name, width, hidden).rows(share.clone());
         let cuts = |expert| {
             let down = Cut::whole(format!("{expert}.w2"), hidden, width).cols(share.clone());
             [inner(format!("{expert}.w1")), inner(format!("{expert}.w3")), down]
+                .map(|cut| cut.usually(usual))
         };
         self.loader.feed_forward(&experts.iter().map(cuts).collect::<Vec<_>>())
     }

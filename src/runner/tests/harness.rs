@@ -8,7 +8,7 @@ use crate::backend::{self, Device, Options};
 use crate::executor::{
     Done, Executor, Input, Output, PageId, Sequence, SlotId, Step, Ticket, Work,
 };
-use crate::model::{Checkpoint, Config};
+use crate::model::{Checkpoint, Config, Source};
 use crate::ops::Encoding;
 use crate::request::{Sampling, Token};
 use crate::runner::{Blueprint, Ranks, Settings};
@@ -66,14 +66,14 @@ pub fn draw(
     dir: &Path,
     settings: &Settings,
     devices: Vec<Device>,
-) -> anyhow::Result<(Vec<Blueprint>, Checkpoint)> {
-    let (config, checkpoint) = (Config::read(dir)?, Checkpoint::open(dir)?);
-    Ok((Blueprint::draw(&config, &checkpoint, settings, devices)?, checkpoint))
+) -> anyhow::Result<(Vec<Blueprint>, Source)> {
+    let (config, source) = (Config::read(dir)?, Source::Checkpoint(Checkpoint::open(dir)?));
+    Ok((Blueprint::draw(&config, &source, settings, devices)?, source))
 }
 
 pub fn start(dir: &Path, settings: &Settings, devices: Vec<Device>) -> Ranks {
-    let (blueprints, checkpoint) = draw(dir, settings, devices).unwrap();
-    Ranks::start(blueprints, &checkpoint, &|_| ()).unwrap()
+    let (blueprints, source) = draw(dir, settings, devices).unwrap();
+    Ranks::start(blueprints, &source, &|_| ()).unwrap()
 }
 
 /// Seeded token ids that every test vocabulary has.

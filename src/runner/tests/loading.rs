@@ -5,8 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::harness::{On, draw, lacking, rounded, tiny};
-use crate::model::Config;
+use super::harness::{On, draw, rounded, tiny};
 use crate::runner::Settings;
 
 const SHARD: &str = "model-00003-of-00007.safetensors";
@@ -103,7 +102,6 @@ fn a_config_that_cannot_run_is_named_with_the_cause() {
         ("model_type", json!("gpt2"), ["config.json", "\"gpt2\" is not supported"]),
         ("vision_n_layers", json!(32), ["config.json", "vision"]),
         ("quantization_config/quant_method", json!("awq"), ["config.json", "\"awq\""]),
-        ("quantization_config/moe_quant_algo", json!("NVFP4"), ["config.json", "NVFP4"]),
         ("scoring_func", json!("sigmoid"), ["config.json", "scoring_func"]),
         ("rope_scaling/type", json!("longrope"), ["config.json", "longrope"]),
         ("hidden_size", json!("wide"), ["config.json", "hidden_size"]),
@@ -158,20 +156,4 @@ fn the_fingerprint_follows_weights_constants_and_formats_but_not_layout() {
         fingerprint(&tiny(), &Settings { kv: crate::ops::Encoding::Bf16, ..rounded() }).unwrap(),
         original
     );
-}
-
-#[test]
-fn both_releases_configs_are_accepted() {
-    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/deepseek-v4-flash");
-    for name in ["config.json", "config-0731.json"] {
-        let Ok(json) = crate::model::json::read(&dir.join(name)) else {
-            return lacking("DeepSeek's configs").unwrap_or(());
-        };
-        let config = Config::from_json(json).unwrap();
-        assert_eq!(
-            (config.layers(), config.vocab(), config.context_tokens()),
-            (43, 129_280, 1 << 20)
-        );
-        config.check_ranks(8).unwrap();
-    }
 }

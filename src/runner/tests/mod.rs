@@ -1,5 +1,6 @@
 //! The runner, the models and the backends together, against the oracle and against themselves.
 
+mod flash;
 mod goldens;
 mod harness;
 mod invariance;

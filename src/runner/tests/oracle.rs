@@ -7,7 +7,7 @@ use super::harness::{Drive, On, draw, exact, on_backends, rounded, start, tiny};
 use crate::backend::Queue;
 use crate::backend::cases::read_all;
 use crate::executor::Input;
-use crate::model::Checkpoint;
+use crate::model::Source;
 use crate::ops::{BufferId, Encoding};
 use crate::request::Sampling;
 use crate::runner::{Blueprint, Runner, Settings};
@@ -112,10 +112,9 @@ impl Trial {
             pool_tokens: Some(4 * u64::from(context)),
             ..settings.clone()
         };
-        let (blueprints, checkpoint) =
-            draw(&self.dir, &settings, on.open(self.ranks, false)?).unwrap();
+        let (blueprints, source) = draw(&self.dir, &settings, on.open(self.ranks, false)?).unwrap();
         let mut ranks: Vec<Findings> = std::thread::scope(|scope| {
-            let follow = |blueprint| scope.spawn(|| self.follow(blueprint, &checkpoint, forced));
+            let follow = |blueprint| scope.spawn(|| self.follow(blueprint, &source, forced));
             blueprints
                 .into_iter()
                 .map(follow)
@@ -133,7 +132,7 @@ impl Trial {
     }
 
     /// Feeds the golden tokens: the prompt in ragged chunks, and the rest one at a time.
-    fn follow(&self, mut blueprint: Blueprint, checkpoint: &Checkpoint, forced: bool) -> Findings {
+    fn follow(&self, mut blueprint: Blueprint, source: &Source, forced: bool) -> Findings {
         let golden = &self.golden;
         let taps: Vec<_> = golden
             .choices
@@ -143,7 +142,7 @@ impl Trial {
         let logits = blueprint.declared.model.logits();
         blueprint.declared.model =
             Box::new(Tapped { model: blueprint.declared.model, taps: taps.clone(), forced });
-        let mut runner = blueprint.build(checkpoint, &|_| ()).unwrap();
+        let mut runner = blueprint.build(source, &|_| ()).unwrap();
         let allocated = runner.device.allocated_bytes();
 
         let (mut findings, mut start, mut chunks) =
@@ -268,6 +267,13 @@ on_backends!(#[ignore = "full run"] slice_matches_past_the_start_of_selection: c
     let Some(trial) = Trial::made("--preset slice", "--length 2204 --new 4") else { return };
     trial.check_forced(on, &exact(), EXACT);
 });
+
+#[test]
+#[ignore = "full run"]
+fn an_nvfp4_cast_matches_the_goldens_of_its_original() {
+    let Some(dir) = made_by_oracle(&["make_checkpoint.py {} --experts nvfp4"]) else { return };
+    Trial { dir, ranks: 2, ..Trial::tiny() }.check_free(On::Cpu, &exact(), EXACT);
+}
 
 /// Greedy tokens must equal those in `reference`, which `tests/oracle/llama.py` wrote.
 fn check_greedy(on: On, dir: &Path, reference: &Path, count: usize) {

@@ -6,7 +6,7 @@ use super::harness::{Drive, On, exact, on_backends, rounded, start, text, tiny, 
 use crate::backend::cases::read_all;
 use crate::backend::{Piece, Queue};
 use crate::executor::{Done, Executor, Part, SlotId, SnapshotId, Work};
-use crate::model::{self, Capacity, Checkpoint, Config, Shard, State};
+use crate::model::{self, Capacity, Checkpoint, Config, Shard, Source, State};
 use crate::ops::{Batch, BatchHeader, Op, Row};
 use crate::request::Sampling;
 use crate::runner::{Ranks, Settings};
@@ -80,7 +80,8 @@ fn state_moves_between_backends_rank_counts_and_ring_sizes() {
 /// The logits of a prompt's last token, with the layers divided between stages at these edges.
 fn logits_in_stages(edges: &[u32]) -> Vec<u8> {
     const ROWS: u32 = 90;
-    let (config, checkpoint) = (Config::read(&tiny()).unwrap(), Checkpoint::open(&tiny()).unwrap());
+    let (config, source) =
+        (Config::read(&tiny()).unwrap(), Source::Checkpoint(Checkpoint::open(&tiny()).unwrap()));
     let device = &mut *On::Cpu.open(1, false).unwrap().remove(0);
     let row = |(token, before)| Row {
         token,
@@ -112,10 +113,11 @@ fn logits_in_stages(edges: &[u32]) -> Vec<u8> {
         let build = exact()
             .build(&config, device.caps(), Shard { rank: 0, ranks: 1, layers: edges[0]..edges[1] })
             .unwrap();
-        let stage = model::declare(&config, &checkpoint, &build, device).unwrap();
-        stage.uploads.run(&checkpoint, device, &|_| ()).unwrap();
+        let stage = model::declare(&config, &source, &build, device).unwrap();
+        stage.uploads.run(&source, device, &|_| ()).unwrap();
         let capacity = Capacity { pages: 1, slots: 1, context_tokens: 256, slack_rows: 1 };
         let state = State::alloc(stage.state, capacity, device).unwrap();
+        state.fill(device).unwrap();
         device.write(Queue::Compute, state.table_entry(0, 0), &[0; 4]).unwrap();
         let ops = stage.model.trunk(batch, &state);
         let last_mix = ops

@@ -1,0 +1,82 @@
+//! A card on paper: it counts the memory that it is asked for, and runs nothing.
+
+use super::{Backend, Caps, Device, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result};
+use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
+
+/// Stands for an NVIDIA card with this much memory.
+pub fn open(device: &str, memory_bytes: u64) -> Device {
+    let caps = Caps {
+        backend: "cuda",
+        device: device.into(),
+        activation: Dtype::Bf16,
+        memory_bytes: Some(memory_bytes),
+        max_buffer_bytes: memory_bytes,
+    };
+    Box::new(Tally { caps, bytes: 0 })
+}
+
+struct Tally {
+    caps: Caps,
+    bytes: u64,
+}
+
+fn on_paper<T>() -> Result<T> {
+    Err(DeviceError("a planned device runs nothing".into()))
+}
+
+impl Backend for Tally {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    fn alloc(&mut self, bytes: u64) -> Result<BufferId> {
+        self.bytes += bytes;
+        Ok(BufferId(0))
+    }
+
+    fn create_matrix(&mut self, shape: MatrixShape) -> Result<Matrix> {
+        self.bytes += shape.bytes();
+        Ok(Matrix { id: 0, shape })
+    }
+
+    fn write_matrix(&mut self, _: Matrix, _: u32, _: MatrixData<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn write(&mut self, _: Queue, _: Place, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.bytes = 0;
+        Ok(())
+    }
+
+    fn prepare(&mut self, _: &[Op]) -> Result<ProgramId> {
+        on_paper()
+    }
+
+    fn run(&mut self, _: ProgramId) -> Result<()> {
+        on_paper()
+    }
+
+    fn copy(&mut self, _: Queue, _: &[Piece]) -> Result<()> {
+        on_paper()
+    }
+
+    fn read(&mut self, _: Queue, _: Place, _: u64) -> Pending<Vec<u8>> {
+        Pending::ready(on_paper())
+    }
+
+    fn order(&mut self, _: Queue, _: Queue) -> Result<()> {
+        on_paper()
+    }
+
+    fn fence(&mut self, _: Queue) -> Pending<()> {
+        Pending::ready(on_paper())
+    }
+}

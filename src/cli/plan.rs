@@ -1,0 +1,146 @@
+//! `weir plan`: memory, capacity and speed limits for a model and a card, from its config alone.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use serde_json::json;
+
+use super::device::MemoryFlags;
+use crate::backend::tally;
+use crate::model::{Config, Source};
+use crate::runner::{Blueprint, Plan, gib};
+
+const REQUESTS: [u32; 4] = [1, 32, 64, 256];
+const CONTEXTS: [u32; 3] = [2048, 131_072, 524_288];
+
+#[derive(Args, Clone, Debug)]
+pub struct PlanFlags {
+    /// A folder with the model's config.json; no weights are needed
+    #[arg(long, alias = "model", value_name = "DIR")]
+    model_path: PathBuf,
+
+    #[arg(long, value_name = "CARD", default_value = "rtx-pro-6000", ignore_case = true)]
+    gpu: Gpu,
+
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    memory: MemoryFlags,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Gpu {
+    /// Workstation or Max-Q edition
+    #[value(name = "rtx-pro-6000")]
+    RtxPro6000,
+    #[value(name = "rtx-pro-6000-server")]
+    RtxPro6000Server,
+    /// SXM
+    H100,
+}
+
+impl Gpu {
+    /// Its name, the GiB that a program can use, and its memory's GB/s.
+    fn figures(self) -> (&'static str, u64, f64) {
+        match self {
+            Gpu::RtxPro6000 => ("RTX PRO 6000", 95, 1792.0),
+            Gpu::RtxPro6000Server => ("RTX PRO 6000 Server", 95, 1597.0),
+            Gpu::H100 => ("H100", 78, 3350.0),
+        }
+    }
+}
+
+pub fn run(flags: &PlanFlags) -> Result<()> {
+    let config = Config::read(&flags.model_path)?;
+    let ((card, memory_gib, gb_s), ranks) = (flags.gpu.figures(), flags.memory.tp_size);
+    let devices = (0..ranks).map(|_| tally::open(card, memory_gib << 30)).collect();
+    let steps: Vec<_> =
+        CONTEXTS.iter().flat_map(|&context| REQUESTS.map(|n| (n, context))).collect();
+    let settings = flags.memory.settings(&config)?;
+    let plan =
+        Blueprint::draw(&config, &Source::Dummy, &settings, devices)?.remove(0).plan(&steps)?;
+    let total = plan.bytes.total();
+    ensure!(
+        total <= memory_gib << 30,
+        "with its activations the model needs {} of each card's {memory_gib} GiB; lower \
+         --mem-fraction-static or --chunked-prefill-size",
+        gib(total)
+    );
+
+    let report = Report { plan, card, ranks, gb_s };
+    let text = if flags.json { format!("{:#}", report.json()) } else { report.tables() };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+struct Report {
+    plan: Plan,
+    card: &'static str,
+    ranks: u32,
+    gb_s: f64,
+}
+
+impl Report {
+    /// Each context length, and how many requests of that length run at once.
+    fn concurrency(&self) -> impl Iterator<Item = (u32, u64)> {
+        let Plan { context_tokens, kv_tokens, slots, .. } = self.plan;
+        let contexts = CONTEXTS
+            .into_iter()
+            .filter(move |&shorter| shorter < context_tokens)
+            .chain([context_tokens]);
+        contexts.map(move |context| (context, (kv_tokens / u64::from(context)).min(slots.into())))
+    }
+
+    /// Requests, context, and tokens a second if reading memory were all that took time.
+    fn speeds(&self) -> impl Iterator<Item = (u32, u32, f64)> {
+        let per_second = |bytes: u64| self.gb_s * 1e9 / bytes as f64;
+        let steps = self.plan.decode.iter();
+        steps.map(move |step| {
+            (step.requests, step.context_tokens, f64::from(step.requests) * per_second(step.bytes))
+        })
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let running =
+            |(context, requests)| json!({"context_tokens": context, "requests": requests});
+        let speed = |(requests, context, speed): (_, _, f64)| json!({"requests": requests, "context_tokens": context, "tokens_per_second": speed.round()});
+        json!({
+            "version": 1,
+            "gpu": self.card,
+            "tp_size": self.ranks,
+            "bytes_per_rank": self.plan.bytes,
+            "kv_tokens": self.plan.kv_tokens,
+            "context_tokens": self.plan.context_tokens,
+            "concurrency": self.concurrency().map(running).collect::<Vec<_>>(),
+            "modelled_decode_limits": self.speeds().map(speed).collect::<Vec<_>>(),
+        })
+    }
+
+    fn tables(&self) -> String {
+        let bytes = &self.plan.bytes;
+        let mut lines = vec![format!("On each of {} x {}:", self.ranks, self.card)];
+        for (purpose, bytes) in bytes.by_purpose().into_iter().chain([("total", bytes.total())]) {
+            lines.push(format!("  {purpose:12}{:>12}", gib(bytes)));
+        }
+        lines.push(format!(
+            "\nThe pool holds {} tokens.\n   context  requests at once",
+            self.plan.kv_tokens
+        ));
+        lines.extend(
+            self.concurrency().map(|(context, requests)| format!("{context:10}{requests:18}")),
+        );
+        lines.push(format!(
+            "\nDecode limits, modelled from {} GB/s of memory traffic alone:",
+            self.gb_s
+        ));
+        lines.push("   context  requests  tokens a second".into());
+        lines
+            .extend(self.speeds().map(|(requests, context, speed)| {
+                format!("{context:10}{requests:10}{speed:17.0}")
+            }));
+        lines.join("\n")
+    }
+}

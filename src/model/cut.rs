@@ -1,0 +1,158 @@
+//! Rectangles of a checkpoint's matrices, and the formats that those may be stored in.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use safetensors::Dtype;
+
+use super::checkpoint::{Checkpoint, Stored};
+use crate::ops::{FP8_BLOCK, MXFP4_BLOCK, MatrixShape, WeightFormat};
+
+/// A rectangle of a matrix. Its edges fall between blocks of weights that share a scale.
+#[derive(Clone)]
+pub struct Cut {
+    /// Without the final `.weight`.
+    pub name: String,
+    /// The format of the model's release, which stands in where there is no checkpoint to ask.
+    pub usual: WeightFormat,
+    whole: [u32; 2],
+    pub rows: Range<u32>,
+    pub cols: Range<u32>,
+}
+
+/// A whole matrix in a checkpoint.
+pub struct Found<'a> {
+    pub shape: MatrixShape,
+    pub weight: Stored<'a>,
+    scales: Scales<'a>,
+}
+
+enum Scales<'a> {
+    /// Empty for a format that has none.
+    E8m0(&'a [u8]),
+    /// NVFP4's: an E4M3 scale for each 16 weights, times one f32 for the whole matrix.
+    Nvfp4(Stored<'a>, f32),
+}
+
+impl Cut {
+    pub fn whole(name: impl Into<String>, rows: u32, cols: u32) -> Self {
+        let usual = WeightFormat::Bf16;
+        Self { name: name.into(), usual, whole: [rows, cols], rows: 0..rows, cols: 0..cols }
+    }
+
+    pub fn usually(self, usual: WeightFormat) -> Self {
+        Self { usual, ..self }
+    }
+
+    pub fn rows(self, rows: Range<u32>) -> Self {
+        Self { rows, ..self }
+    }
+
+    pub fn cols(self, cols: Range<u32>) -> Self {
+        Self { cols, ..self }
+    }
+
+    /// The whole matrix, once its tensors are found to be what the config implies.
+    pub fn find<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Found<'a>> {
+        let [rows, cols] = self.whole;
+        let tensor = |suffix: &str| checkpoint.tensor(&format!("{}.{suffix}", self.name));
+        let weight = tensor("weight")?;
+        let format = match weight.dtype {
+            Dtype::F32 => WeightFormat::F32,
+            Dtype::F16 => WeightFormat::F16,
+            Dtype::BF16 => WeightFormat::Bf16,
+            Dtype::F8_E4M3 => WeightFormat::Fp8,
+            Dtype::I8 | Dtype::U8 => WeightFormat::Mxfp4,
+            _ => return Err(weight.wrong_dtype("F32, F16, BF16, F8_E4M3 or MXFP4 as I8")),
+        };
+        let packed = format == WeightFormat::Mxfp4;
+        weight.expect_shape(&[rows, if packed { cols / 2 } else { cols }])?;
+        let shape = MatrixShape { format, rows, cols, count: 1 };
+        let Some((block_rows, block_cols)) = shape.scale_block() else {
+            return Ok(Found { shape, weight, scales: Scales::E8m0(&[]) });
+        };
+        let edges = [self.rows.start, self.rows.end, self.cols.start, self.cols.end];
+        if !edges.iter().all(|edge| edge.is_multiple_of(FP8_BLOCK)) {
+            return Err(
+                weight.wrong_dtype("BF16, for a matrix that is not made of 128 x 128 blocks")
+            );
+        }
+        let scales = match tensor("weight_scale") {
+            Ok(halves) if packed => {
+                let halves = halves.expect(Dtype::F8_E4M3, &[rows, 2 * cols / MXFP4_BLOCK])?;
+                let whole = tensor("weight_scale_2")?.expect(Dtype::F32, &[])?;
+                Scales::Nvfp4(halves, bytemuck::pod_read_unaligned(whole.bytes))
+            }
+            _ => {
+                let blocks = [rows / block_rows, cols / block_cols];
+                Scales::E8m0(tensor("scale")?.expect(Dtype::F8_E8M0, &blocks)?.bytes)
+            }
+        };
+        Ok(Found { shape, weight, scales })
+    }
+
+    /// The rectangle's values and E8M0 scales.
+    pub fn bytes<'a>(&self, checkpoint: &'a Checkpoint) -> Result<[Cow<'a, [u8]>; 2]> {
+        let Found { shape, weight, scales } = self.find(checkpoint)?;
+        let scales = match scales {
+            Scales::E8m0(bytes) => {
+                self.take(bytes, shape.scale_block().map_or(1, |(rows, _)| rows))
+            }
+            Scales::Nvfp4(Stored { file, name, bytes, .. }, whole) => {
+                let halves = self.take(bytes, 1);
+                let folded = halves.as_chunks().0.iter().map(|&halves| fold(halves, whole));
+                let unfit = || {
+                    format!(
+                        "{file}: tensor `{name}` has NVFP4 scales that MXFP4 cannot hold exactly; use \
+                         DeepSeek's own release, or NVIDIA's cast of it"
+                    )
+                };
+                folded.collect::<Option<Vec<_>>>().with_context(unfit)?.into()
+            }
+        };
+        Ok([self.take(weight.bytes, 1), scales])
+    }
+
+    /// The rectangle's part of a table that has a line for each `line_rows` of the matrix's rows.
+    fn take<'a>(&self, table: &'a [u8], line_rows: u32) -> Cow<'a, [u8]> {
+        let line = table.len() / (self.whole[0] / line_rows) as usize;
+        let row_start = |row: u32| (row / line_rows) as usize * line;
+        let lines = &table[row_start(self.rows.start)..row_start(self.rows.end)];
+        let column = |col: u32| (u64::from(col) * line as u64 / u64::from(self.whole[1])) as usize;
+        let kept = column(self.cols.start)..column(self.cols.end);
+        if kept.len() == line {
+            return lines.into();
+        }
+        lines.chunks(line).map(|line| &line[kept.clone()]).collect::<Vec<_>>().concat().into()
+    }
+}
+
+/// The E8M0 scale of a block whose two NVFP4 halves have the same power of two, if they do.
+fn fold([first, second]: [u8; 2], whole: f32) -> Option<u8> {
+    let exponent = |scale: f32| {
+        (scale > 0.0 && scale.is_normal() && scale.to_bits() << 9 == 0)
+            .then_some((scale.to_bits() >> 23) as i32)
+    };
+    let biased = exponent(crate::ops::number::e4m3(first))? + exponent(whole)? - 127;
+    (first == second && (0..255).contains(&biased)).then_some(biased as u8)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fold;
+
+    #[test]
+    fn nvfp4_scales_fold_only_when_no_value_would_change() {
+        // 0x38 is 1, 0x78 is 2^8 and 0x01 is 2^-9.
+        assert_eq!(fold([0x38; 2], 1.0), Some(127));
+        assert_eq!(fold([0x78; 2], 2f32.powi(-12)), Some(123));
+        assert_eq!(fold([0x01; 2], 4.0), Some(120));
+        for halves in [[0x38, 0x40], [0x39; 2], [0x03; 2], [0xb8; 2], [0; 2], [0x7f; 2]] {
+            assert_eq!(fold(halves, 1.0), None, "{halves:?}");
+        }
+        for whole in [0.75, -1.0, 0.0, f32::INFINITY, 2f32.powi(120)] {
+            assert_eq!(fold([0x78; 2], whole), None, "{whole}");
+        }
+    }
+}
