@@ -61,6 +61,16 @@ pub trait Backend {
     fn clear(&mut self) -> Result<()>;
 }
 
+/// Reads the start of a buffer, however much of it.
+pub async fn read_all(backend: &mut dyn Backend, buffer: BufferId, bytes: u64) -> Result<Vec<u8>> {
+    let mut all = Vec::new();
+    for offset in (0..bytes).step_by(MAX_READ_BYTES as usize) {
+        let part = MAX_READ_BYTES.min(bytes - offset);
+        all.extend(backend.read(Queue::Compute, buffer.at(offset), part).await?);
+    }
+    Ok(all)
+}
+
 /// A backend that can move to its rank's thread.
 #[cfg(not(target_arch = "wasm32"))]
 pub type Device = Box<dyn Backend + Send>;

@@ -15,7 +15,23 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The tensors share this budget for the fingerprint, so a small checkpoint is hashed whole.
 const SAMPLE_BYTES: usize = 256 << 20;
 
-type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+/// A file's contents.
+trait Contents: AsRef<[u8]> + Send + Sync {
+    /// Whether reading one place should also fetch what lies around it.
+    fn read_ahead(&self, wanted: bool);
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+impl Contents for memmap2::Mmap {
+    fn read_ahead(&self, _wanted: bool) {
+        // It is only a hint.
+        #[cfg(unix)]
+        let _ =
+            self.advise(if _wanted { memmap2::Advice::Normal } else { memmap2::Advice::Random });
+    }
+}
+
+type Bytes = Box<dyn Contents>;
 
 pub struct Checkpoint {
     /// The file that lists the tensors, for messages.
@@ -104,7 +120,7 @@ impl Checkpoint {
     }
 
     /// From each file's name and bytes.
-    pub fn new(listing: String, files: Vec<(String, Bytes)>) -> Result<Self> {
+    fn new(listing: String, files: Vec<(String, Bytes)>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for (file, (path, bytes)) in files.iter().enumerate() {
             let (start, header) = read_header((**bytes).as_ref()).with_context(|| path.clone())?;
@@ -137,11 +153,15 @@ impl Checkpoint {
 
     /// Hashes each tensor's name and the bytes at its middle, however the files are sharded.
     pub fn sample_into(&self, hasher: &mut blake3::Hasher) {
+        // With read-ahead, a sample from each of 69,000 tensors would fetch the whole checkpoint.
+        let read_ahead = |wanted| self.files.iter().for_each(|(_, file)| file.read_ahead(wanted));
+        read_ahead(false);
         for (name, entry) in &self.tensors {
             let bytes = self.stored(name, entry).bytes;
             let sample = bytes.len().min(SAMPLE_BYTES / self.tensors.len());
             hasher.update(name.as_bytes()).update(&bytes[(bytes.len() - sample) / 2..][..sample]);
         }
+        read_ahead(true);
     }
 }
 

@@ -17,8 +17,8 @@ mod table;
 pub use self::setup::Cost;
 use self::setup::Setup;
 pub use self::table::{all, benchmarks};
-use super::{Backend, MAX_READ_BYTES, ProgramId, Queue, Result, cpu};
-use crate::ops::{BufferId, Op};
+use super::{Backend, ProgramId, Queue, Result, cpu, read_all};
+use crate::ops::Op;
 
 /// A benchmark touches this much before it repeats: twice the largest L2 of the cards in view.
 pub const ROTATION_BYTES: u64 = 256 << 20;
@@ -94,16 +94,6 @@ impl Case {
         }
         Ok((device.prepare(&ops)?, copies, cost))
     }
-}
-
-/// Reads the start of a buffer, however much of it.
-pub async fn read_all(backend: &mut dyn Backend, buffer: BufferId, bytes: u64) -> Result<Vec<u8>> {
-    let mut all = Vec::new();
-    for offset in (0..bytes).step_by(MAX_READ_BYTES as usize) {
-        let part = MAX_READ_BYTES.min(bytes - offset);
-        all.extend(backend.read(Queue::Compute, buffer.at(offset), part).await?);
-    }
-    Ok(all)
 }
 
 /// Runs every case, or those whose name contains `WEIR_CASE`, and panics with all that fail.

@@ -3,7 +3,7 @@
 use pollster::block_on;
 
 use super::Wgpu;
-use crate::backend::cases::read_all;
+use crate::backend::read_all;
 use crate::backend::{Backend, Queue, Result};
 use crate::ops::{AllGather, AllReduce, Batch, Op, Over, Tensor};
 

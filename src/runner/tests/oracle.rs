@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::goldens::{Golden, Tap, Tapped, made_by_oracle};
 use super::harness::{Drive, On, draw, exact, on_backends, rounded, start, tiny};
 use crate::backend::Queue;
-use crate::backend::cases::read_all;
+use crate::backend::read_all;
 use crate::executor::Input;
 use crate::model::Source;
 use crate::ops::{BufferId, Encoding};

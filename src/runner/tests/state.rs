@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::harness::{Drive, On, exact, on_backends, rounded, start, text, tiny, warm};
-use crate::backend::cases::read_all;
+use crate::backend::read_all;
 use crate::backend::{Piece, Queue};
 use crate::executor::{Done, Executor, Part, SlotId, SnapshotId, Work};
 use crate::model::{self, Capacity, Checkpoint, Config, Shard, Source, State};
