@@ -19,7 +19,7 @@ struct Params {
     const float* mix;
     const float* base;
     bf16* out;
-    // `[result, slice, SUMS]`.
+    // `[result, slice, SQUARES + 1]`.
     float* partials;
     u32* counters;
     float scale[3], eps;
@@ -28,12 +28,12 @@ struct Params {
 
 constexpr u32 OVER = HEAD ? OVER_OUTPUTS : OVER_ROWS;
 constexpr u32 MIXES = HEAD ? STREAMS : STREAMS * (STREAMS + 2), MIX_OCTETS = ceil_div(MIXES, 8);
-// The mixes, then the sum of squares.
-constexpr u32 SUMS = MIXES + 1;
+// A row's mixes, then its sum of squares, padded so that four rows cover all banks.
+constexpr u32 SQUARES = 8 * MIX_OCTETS, ROW_SUMS = (MIX_OCTETS + 1 | 1) * 8;
 constexpr u32 CARRIED = STREAMS * (STREAMS + 1), SLICES = HIDDEN / (WARPS * STEP);
 constexpr u32 MAX_SET_ROWS = 16;
 
-__shared__ float sums[WARPS][MAX_SET_ROWS][SUMS];
+__shared__ __align__(8) float sums[WARPS][MAX_SET_ROWS][ROW_SUMS];
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE u32 my_col() { return (blockIdx.x * WARPS + warp()) * STEP + 8 * member(); }
@@ -64,7 +64,7 @@ DEVICE void mix_slice(const Params& p, u32 first, u32 rows) {
         float squares = 0.0f;
         UNROLL for (u32 j = 0; j < STREAMS; j++) squares += unpack(streams[half][j]).squares();
         squares = warp_reduce<4>(squares, Add());
-        if (member() == 0) sums[warp()][quad() + 8 * half][MIXES] = squares;
+        if (member() == 0 && quad() + 8 * half < rows) sums[warp()][quad() + 8 * half][SQUARES] = squares;
     }
     _Pragma("unroll (STREAMS <= 4 ? MIX_OCTETS : 1)") for (u32 octet = 0; octet < MIX_OCTETS; octet++) {
         const float* weights = p.mix + min(8 * octet + quad(), MIXES - 1) * STREAMS * HIDDEN + my_col();
@@ -76,17 +76,15 @@ DEVICE void mix_slice(const Params& p, u32 first, u32 rows) {
             mma_step(products, rows_of_stream, pack(rest));
             mma_step(products, rows_of_stream, leading);
         }
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            const u32 mix = 8 * octet + 2 * member() + i % 2;
-            if (mix < MIXES) sums[warp()][quad() + i / 2 * 8][mix] = products[i];
-        }
+        UNROLL for (u32 half = 0; half < 2; half++)
+            store(&sums[warp()][quad() + 8 * half][8 * octet + 2 * member()], float2{products[2 * half], products[2 * half + 1]});
     }
 }
 
 // The argument of the sigmoid or softmax for mix `mix` of row `row` of the set.
 DEVICE float logit(const Params& p, u32 row, u32 mix, u32 kind) {
     const float* totals = sums[0][row];
-    return totals[mix] * p.norm.factor(totals[MIXES], STREAMS * HIDDEN) * p.scale[kind] + p.base[mix];
+    return totals[mix] * p.norm.factor(totals[SQUARES], STREAMS * HIDDEN) * p.scale[kind] + p.base[mix];
 }
 
 // Writes `post` and `comb`. Eight lanes share a result, each with one row of `comb`.
@@ -142,22 +140,27 @@ KERNEL(hyper_mix, Params) {
     const u32 first = blockIdx.y * p.set_rows, live = p.batch.live(OVER);
     if (first >= live) return;
     const u32 rows = min(live - first, p.set_rows);
-    const auto partial = [&](u32 i, u32 slice) { return p.partials + (u64(first + i / SUMS) * SLICES + slice) * SUMS + i % SUMS; };
+    const auto partial = [&](u32 row, u32 slice, u32 i) { return p.partials + (u64(first + row) * SLICES + slice) * (SQUARES + 1) + i; };
+    const auto each_sum = [&](auto visit) {
+        for (u32 i = threadIdx.x; i < rows * ROW_SUMS; i += THREADS) {
+            if (i % ROW_SUMS <= SQUARES) visit(i / ROW_SUMS, i % ROW_SUMS);
+        }
+    };
 
     mix_slice(p, first, rows);
     __syncthreads();
-    for (u32 i = threadIdx.x; i < rows * SUMS; i += THREADS) {
+    each_sum([&](u32 row, u32 i) {
         float sum = 0.0f;
-        UNROLL for (u32 other = 0; other < WARPS; other++) sum += sums[other][i / SUMS][i % SUMS];
-        *partial(i, blockIdx.x) = sum;
-    }
+        UNROLL for (u32 other = 0; other < WARPS; other++) sum += sums[other][row][i];
+        *partial(row, blockIdx.x, i) = sum;
+    });
     if (!last_block(p.counters + blockIdx.y, SLICES)) return;
 
-    for (u32 i = threadIdx.x; i < rows * SUMS; i += THREADS) {
+    each_sum([&](u32 row, u32 i) {
         float sum = 0.0f;
-        UNROLL for (u32 slice = 0; slice < SLICES; slice++) sum += load_fresh<float>(partial(i, slice));
-        sums[0][i / SUMS][i % SUMS] = sum;
-    }
+        UNROLL for (u32 slice = 0; slice < SLICES; slice++) sum += load_fresh<float>(partial(row, slice, i));
+        sums[0][row][i] = sum;
+    });
     __syncthreads();
     for (u32 row = 0; row < rows; row++) collapse(p, first, row);
     if constexpr (!HEAD) carry(p, first, rows);

@@ -63,7 +63,7 @@ struct Keys {
 
     DEVICE void score(u32 row, float* scores, u32 count) const {
         float totals[TILES][2] = {};
-        _Pragma("unroll 2") for (u32 head = 0; head < PADDED_HEADS; head += 8) {
+        _Pragma("unroll 1") for (u32 head = 0; head < PADDED_HEADS; head += 8) {
             Four products[TILES] = {};
             UNROLL for (u32 step = 0; step < STEPS; step++) {
                 const uint4 query = load<uint4>(staged_query(row, head + quad()) + swizzled(quad(), 4 * step + member()));

@@ -17,7 +17,7 @@ struct Params {
 
 struct Problem {
     static constexpr u32 HEAD_BYTES = WIDTH * sizeof(bf16), ROW_BYTES = 2 * HEAD_BYTES;
-    static constexpr bool KEYS_ARE_VALUES = false;
+    static constexpr u32 KEPT_STEPS = 0;
 
     const Params& p;
     u32 kv_head, first_member;

@@ -41,9 +41,9 @@ struct Logits {
     const float* z;
     u32 width;
 
-    // Calls `visit(token, logit)` for this thread's tokens.
-    template <class Visit> DEVICE void each(Visit visit) const {
-        _Pragma("unroll 4") for (u32 token = threadIdx.x; token < width; token += THREADS) visit(token, z[token]);
+    // Calls `visit(token, logit)` for this thread's tokens, with LOADS loads in flight.
+    template <u32 LOADS, class Visit> DEVICE void each(Visit visit) const {
+        _Pragma("unroll LOADS") for (u32 token = threadIdx.x; token < width; token += THREADS) visit(token, z[token]);
     }
 };
 
@@ -59,7 +59,7 @@ DEVICE Survey survey(const Logits& logits, float floor, float highest, float tem
     u32 count = 0;
     float weight = 0.0f;
     u64 best = 0;
-    logits.each([&](u32 token, float z) {
+    logits.each<2>([&](u32 token, float z) {
         if (z <= floor) return;
         const float s = (z - highest) / temperature;
         count++;
@@ -98,11 +98,11 @@ KERNEL(sample, Params) {
     const u32 output = blockIdx.x;
     if (output >= p.batch.live(OVER_OUTPUTS)) return;
     const Logits logits = {p.logits + u64(output) * p.width, p.width};
-    const Draw draw = p.draws[output];
+    const Draw& draw = p.draws[output];
 
     u64 best = 0;
     bool non_finite = false;
-    logits.each([&](u32 token, float z) {
+    logits.each<4>([&](u32 token, float z) {
         best = max(best, contender(z, token));
         non_finite |= !isfinite(z);
     });
@@ -113,7 +113,7 @@ KERNEL(sample, Params) {
     u32 token = contender_index(block_reduce(best, Max()));
     const float highest = logits.z[token];
     float total = 0.0f;
-    logits.each([&](u32, float z) { total += __expf(z - highest); });
+    logits.each<4>([&](u32, float z) { total += __expf(z - highest); });
     const float log_total = logf(block_reduce(total, Add()));
     const auto logprob = [&](u32 of) { return logits.z[of] - highest - log_total; };
 

@@ -1,5 +1,6 @@
 // V4's attention. A block takes 16 heads of one row, over the window and then the entries, all
-// stored as Stored. The grid is (rows times sets of heads, at most; splits).
+// stored as Stored. The grid is (rows times sets of heads, splits); if WALK, blocks stride over the
+// first and there is no second.
 #include "attention.cuh"
 
 struct Params {
@@ -21,7 +22,8 @@ struct Params {
 
 struct Problem {
     static constexpr u32 ROW_BYTES = Stored::BYTES;
-    static constexpr bool KEYS_ARE_VALUES = true;
+    // Only expanding is dear enough to spend the registers on, and walking leaves too few.
+    static constexpr u32 KEPT_STEPS = Stored::ENCODING == ENCODED_BF16 || WALK ? 0 : 3;
 
     const Params& p;
     u32 index, first_head;
@@ -50,13 +52,13 @@ struct Problem {
         UNROLL for (u32 i = 0; i < 2 * STEPS; i++) {
             const u32 step = i / 2, half = i % 2;
             Eight values = unpack(head(half) < p.heads ? ::load<uint4>(p.queries + start(half) + col_of(step)) : uint4{});
-            squares[0][half] += values.squares();
+            squares[0][i % 4] += values.squares();
             p.rope.apply(values, col_of(step), WIDTH, row.position);
             queries.values[step][half] = pack(values);
         }
         sum_over_warps(squares);
         UNROLL for (u32 half = 0; half < 2; half++) {
-            const float mean = warp_reduce<4>(squares[0][half], Add()) / WIDTH;
+            const float mean = warp_reduce<4>(squares[0][half] + squares[0][2 + half], Add()) / WIDTH;
             queries.scale[half] = GAIN<Stored> * LOG2_E * rsqrtf((mean + p.eps) * WIDTH);
             queries.visible[half] = keys();
         }
@@ -83,5 +85,6 @@ KERNEL(sparse_attention, Params) {
         const Problem problem = {p, unit / sets, unit % sets * 16, p.batch.row(unit / sets)};
         Attended state;
         if (attend(state, problem, problem.keys(), p.splitting)) problem.finish(state);
+        if (!WALK) break;
     }
 }

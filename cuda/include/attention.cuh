@@ -2,10 +2,11 @@
 //
 // Keys arrive in shared memory as they are stored, a chunk at a time, through two stages. Each warp
 // takes up to 128 of the WIDTH columns: it expands them in registers, adds its share to the scores,
-// and weighs the same columns of the values. So a stored row is read and expanded once for all 16.
+// and weighs the same columns of the values. So a stored row is read once for all 16.
 //
 // A `Problem` provides:
-//   ROW_BYTES, KEYS_ARE_VALUES      what is staged for each key
+//   ROW_BYTES                       how much is staged for each key
+//   KEPT_STEPS                      how many steps of the keys stay in registers, to serve as values
 //   locate(key), offset(piece)      where piece `piece` of that is in global memory
 //   key(row, col), value(row, col)  eight staged values, as bf16
 //   load(queries)                   called by the whole block
@@ -59,7 +60,7 @@ struct Attended {
 };
 
 // How a long list of keys is cut into splits, which are attended to apart and merged in order.
-// The cuts depend on its length alone. The blocks along `y` share the splits.
+// The cuts depend on its length alone. The blocks along `y` take one each, or if WALK, one takes all.
 struct Splitting {
     float4* partials;
     u32* counters;
@@ -81,15 +82,22 @@ template <u32 N> DEVICE void sum_over_warps(Four (&values)[N]) {
     }
 }
 
-DEVICE u8* staged_row(u32 chunk, u32 key) { return dynamic_shared + (chunk % 2 * CHUNK_KEYS + key) * STAGED_STRIDE; }
+// A chunk's rows are staged an odd number of 16-byte pieces apart, and each eight in bit-reversed
+// order. The keys that neighbouring quads read are then 64, 32 or 16 bytes apart in the banks, which
+// is what loads of 16, 8 and fewer bytes each need. The mapping is its own inverse.
+DEVICE u32 staged_place(u32 key) { return key & ~5 | key << 2 & 4 | key >> 2 & 1; }
+DEVICE u8* stage_of(u32 chunk) { return dynamic_shared + chunk % 2 * CHUNK_KEYS * STAGED_STRIDE; }
+// This quad's key out of eight.
+DEVICE const u8* staged_row(u32 chunk, u32 octet) { return stage_of(chunk) + (8 * octet + staged_place(quad())) * STAGED_STRIDE; }
 
-// Starts copying a chunk, given where this lane's key is. Keys past the end become zeros.
+// Starts copying a chunk, given where the key for this lane's place is. Keys past the end become zeros.
 template <class Problem> DEVICE void fetch_chunk(const Problem& problem, u32 chunk, const u8* located, u32 keys) {
     constexpr u32 PIECES = Problem::ROW_BYTES / 16;
-    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < CHUNK_KEYS * PIECES; i += THREADS) {
-        const u32 key = i / PIECES, piece = i % PIECES;
-        const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(located), key));
-        copy_or_zero_async(staged_row(chunk, key) + piece * 16, from + problem.offset(piece), chunk * CHUNK_KEYS + key < keys);
+    const u32 present = __ballot_sync(ALL_LANES, chunk * CHUNK_KEYS + staged_place(lane()) < keys);
+    _Pragma("unroll 2") for (u32 i = threadIdx.x; i < CHUNK_KEYS * PIECES; i += THREADS) {
+        const u32 place = i / PIECES, piece = i % PIECES;
+        const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(located), place));
+        copy_or_zero_async(present >> place & 1, shared_address(stage_of(chunk)) + place * STAGED_STRIDE + piece * 16, from + problem.offset(piece));
     }
     commit_copies();
 }
@@ -118,7 +126,7 @@ template <class Problem> DEVICE void attend_chunk(Attended& state, const Problem
     Four scores[CHUNK_OCTETS] = {};
     UNROLL for (u32 step = 0; step < STEPS; step++) {
         UNROLL for (u32 octet = 0; octet < CHUNK_OCTETS; octet++)
-            rows[step][octet] = has_step(step) ? problem.key(staged_row(chunk, 8 * octet + quad()), col_of(step)) : uint4{};
+            rows[step][octet] = has_step(step) ? problem.key(staged_row(chunk, octet), col_of(step)) : uint4{};
         UNROLL for (u32 octet = 0; octet < CHUNK_OCTETS; octet++) mma_step(scores[octet], queries.values[step], rows[step][octet]);
     }
     sum_over_warps(scores);
@@ -128,8 +136,8 @@ template <class Problem> DEVICE void attend_chunk(Attended& state, const Problem
         const uint2 early = pack(scores[octet]), late = pack(scores[octet + 1]);
         UNROLL for (u32 step = 0; step < STEPS; step++) {
             const auto value = [&](u32 which) {
-                if (Problem::KEYS_ARE_VALUES || !has_step(step)) return rows[step][which];
-                return problem.value(staged_row(chunk, 8 * which + quad()), col_of(step));
+                if (step < Problem::KEPT_STEPS || !has_step(step)) return rows[step][which];
+                return problem.value(staged_row(chunk, which), col_of(step));
             };
             const auto weigh = [&](u32 pair, u32 first, u32 second) {
                 mma(state.weighted[step][pair], early.x, early.y, late.x, late.y, transpose(first), transpose(second));
@@ -141,7 +149,7 @@ template <class Problem> DEVICE void attend_chunk(Attended& state, const Problem
 }
 
 template <class Problem> DEVICE Attended attend_chunks(const Problem& problem, u32 first, u32 end, u32 keys) {
-    const auto locate = [&](u32 chunk) { return problem.locate(min(chunk * CHUNK_KEYS + lane(), keys - 1)); };
+    const auto locate = [&](u32 chunk) { return problem.locate(min(chunk * CHUNK_KEYS + staged_place(lane()), keys - 1)); };
     __syncthreads();
     fetch_chunk(problem, first, locate(first), keys);
     Queries queries;
@@ -171,7 +179,7 @@ DEVICE Attended merge_splits(const Splitting& splitting, u32 splits) {
         const Four tops = read(split, Attended::COUNT);
         UNROLL for (u32 half = 0; half < 2; half++) merged.top[half] = fmaxf(merged.top[half], tops[half]);
     }
-    _Pragma("unroll 2") for (u32 split = 0; split < splits; split++) {
+    _Pragma("unroll 1") for (u32 split = 0; split < splits; split++) {
         const Four tops = read(split, Attended::COUNT);
         const float kept[2] = {exp2_fast(tops[0] - merged.top[0]), exp2_fast(tops[1] - merged.top[1])};
         UNROLL for (u32 half = 0; half < 2; half++) merged.total[half] = fmaf(kept[half], tops[2 + half], merged.total[half]);
@@ -187,13 +195,13 @@ DEVICE Attended merge_splits(const Splitting& splitting, u32 splits) {
 template <class Problem> DEVICE bool attend(Attended& state, const Problem& problem, u32 keys, const Splitting& splitting) {
     const u32 chunks = ceil_div(keys, CHUNK_KEYS), splits = splitting.splits(keys);
     if (blockIdx.y >= splits) return false;
-    for (u32 split = blockIdx.y; split < splits; split += gridDim.y) {
+    for (u32 split = blockIdx.y; split < (WALK ? splits : blockIdx.y + 1); split++) {
         state = attend_chunks(problem, chunks * split / splits, chunks * (split + 1) / splits, keys);
         if (splits == 1) return true;
         state.each([&](u32 i, Four& sum) { store_four(partial(splitting, split, i), sum); });
         store_four(partial(splitting, split, Attended::COUNT), {state.top[0], state.top[1], state.total[0], state.total[1]});
     }
-    if (gridDim.y > 1 && !last_warp(splitting.counters + blockIdx.x * WARPS + warp(), min(splits, gridDim.y))) return false;
+    if (!WALK && !last_warp(splitting.counters + blockIdx.x * WARPS + warp(), splits)) return false;
     state = merge_splits(splitting, splits);
     return true;
 }

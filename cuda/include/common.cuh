@@ -1,6 +1,6 @@
 // What every kernel shares: the step's description, and reductions over a warp, a block and a grid.
 //
-// The host puts a kernel's constants (THREADS, PARAMS_BYTES and its own) before its source. Structs
+// The host puts a kernel's constants before its source (src/backend/cuda/kernel.rs). Structs
 // that are passed to a kernel are filled field by field in src/backend/cuda/args.rs.
 #pragma once
 
@@ -16,7 +16,7 @@ using bf16 = unsigned short;
 // Opens a kernel that takes one struct, `p`.
 #define KERNEL(name, Params)                                                          \
     static_assert(sizeof(Params) == PARAMS_BYTES, "the host fills in other fields"); \
-    extern "C" __global__ void __launch_bounds__(THREADS, 1) name(const __grid_constant__ Params p)
+    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(const __grid_constant__ Params p)
 
 constexpr u32 WARPS = THREADS / 32;
 constexpr u32 ALL_LANES = 0xffffffff;
@@ -27,7 +27,8 @@ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 __device__ constexpr u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
 
 DEVICE u32 lane() { return threadIdx.x % 32; }
-DEVICE u32 warp() { return threadIdx.x / 32; }
+// The remainder changes nothing, but tells the compiler the range.
+DEVICE u32 warp() { return threadIdx.x / 32 % WARPS; }
 DEVICE u32 lanes_before(u32 ballot) { return __popc(ballot & ((1u << lane()) - 1)); }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 

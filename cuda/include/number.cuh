@@ -35,8 +35,9 @@ using Eight = Floats<8>;
 DEVICE Four four(float4 v) { return {v.x, v.y, v.z, v.w}; }
 DEVICE Four load_four(const void* from) { return four(load<float4>(from)); }
 DEVICE void store_four(void* to, const Four& v) { store(to, make_float4(v[0], v[1], v[2], v[3])); }
+// Reads weights. No kernel writes them, so the loads may be moved ahead of stores.
 DEVICE Eight load_eight(const float* from) {
-    const Four a = load_four(from), b = load_four(from + 4);
+    const Four a = four(__ldg(reinterpret_cast<const float4*>(from))), b = four(__ldg(reinterpret_cast<const float4*>(from) + 1));
     return {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
 }
 

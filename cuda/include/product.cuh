@@ -21,7 +21,7 @@ constexpr u32 TOKEN_PIECES = TOKEN_SLAB_BYTES / 16;
 constexpr u32 MAX_STAGES = 8;
 
 DEVICE u32 row_warp() { return warp() % ROW_WARPS; }
-DEVICE u32 col_warp() { return warp() / ROW_WARPS; }
+DEVICE u32 col_warp() { return COL_WARPS == 1 ? 0 : warp() / ROW_WARPS; }
 
 // A warp's results, as `mma_step` arranges them.
 struct Sums {
@@ -67,43 +67,52 @@ template <u32 PACKING> struct Pipeline {
     static constexpr u32 COPIES = ceil_div(TOKENS, TOKENS_PER_COPY);
 
     const Product& product;
-    // Where the tokens that this thread copies start in `x`, in 16-byte pieces.
+    // This warp's segment is `slab..end`, and the copies have reached `fetched`.
+    u32 slab, fetched, end;
+    // Where this thread's next pieces are. Tokens are `starts` 16-byte pieces further on.
+    const u8* next_weights[TILES];
+    const uint4* next_x;
     u32 starts[COPIES];
+    // The offsets of the stages that are read and filled next.
+    u32 reading, filling;
 
     DEVICE static u32 copied_token(u32 copy) { return copy * TOKENS_PER_COPY + (row_warp() * 32 + lane()) / TOKEN_PIECES; }
-    DEVICE static u8* x_of(u32 stage) { return dynamic_shared + stage * STAGE_BYTES + col_warp() * TOKENS * TOKEN_SLAB_BYTES; }
-    DEVICE static u8* slab_of(u32 stage, u32 tile) {
-        return dynamic_shared + stage * STAGE_BYTES + X_BYTES + (warp() * TILES + tile) * SLAB_BYTES;
-    }
+    DEVICE static u32 slab_offset(u32 tile) { return X_BYTES + (warp() * TILES + tile) * SLAB_BYTES; }
+    DEVICE static u32 x_offset(u32 token, u32 piece) { return (col_warp() * TOKENS + token) * TOKEN_SLAB_BYTES + swizzled(token, piece); }
+    DEVICE static void advance(u32& stage) { stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
     // Only a bf16 matrix can end in the middle of a slab.
-    DEVICE bool has_column(u32 slab, u32 col) const { return PACKING != PACKED_BF16 || slab * SLAB_COLS + col < product.cols; }
+    DEVICE bool has_column(u32 of_slab, u32 col) const { return PACKING != PACKED_BF16 || of_slab * SLAB_COLS + col < product.cols; }
 
-    DEVICE void fetch(u32 stage, u32 slab) const {
+    // Commits one group of copies, which is empty past the segment's end.
+    DEVICE void fetch() {
+        const u32 stage = shared_address(dynamic_shared) + filling, piece = lane() % TOKEN_PIECES;
+        const bool more = fetched < end;
         UNROLL for (u32 t = 0; t < TILES; t++) {
-            const u8* from = product.tiles[t].slabs + slab * SLAB_BYTES + lane() * 16;
             UNROLL for (u32 line = 0; line < SLAB_BYTES; line += LINE_BYTES) {
-                const bool exists = line + lane() * 16 < SLAB_BYTES && has_column(slab, line / (2 * LINE_BYTES) * STEP);
-                if (product.active && exists) copy_async(slab_of(stage, t) + line + lane() * 16, from + line);
+                const bool exists = line + lane() * 16 < SLAB_BYTES && has_column(fetched, line / (2 * LINE_BYTES) * STEP);
+                copy_async_if(more && product.active && exists, stage + slab_offset(t) + lane() * 16 + line, next_weights[t] + line);
             }
+            next_weights[t] += SLAB_BYTES;
         }
-        const u32 piece = lane() % TOKEN_PIECES;
         UNROLL for (u32 copy = 0; copy < COPIES; copy++) {
-            const u32 token = copied_token(copy);
-            const uint4* from = reinterpret_cast<const uint4*>(product.x) + (starts[copy] + slab * TOKEN_PIECES + piece);
-            if (token < product.tokens && has_column(slab, piece * 8))
-                copy_async(x_of(stage) + token * TOKEN_SLAB_BYTES + swizzled(token, piece), from);
+            const bool exists = copied_token(copy) < product.tokens && has_column(fetched, piece * 8);
+            copy_async_if(more && exists, stage + x_offset(copied_token(0), piece) + copy * TOKENS_PER_COPY * TOKEN_SLAB_BYTES, next_x + starts[copy]);
         }
+        commit_copies();
+        next_x += TOKEN_PIECES;
+        fetched++;
+        advance(filling);
     }
 
     // A token that is not live has whatever was in shared memory, which reaches only its own sums.
-    DEVICE void consume(Sums& sums, u32 stage, u32 slab, const u32 (&scales)[TILES]) const {
-        constexpr u32 OCTETS_PER_TEST = lesser(OCTETS, 4);
-        const u32 token = quad() % TOKENS;
+    DEVICE void consume(Sums& sums, const u32 (&scales)[TILES]) const {
+        constexpr u32 OCTETS_PER_TEST = ceil_div(OCTETS, 4);
+        const u8* stage = dynamic_shared + reading;
         UNROLL for (u32 step = 0; step < 2; step++) {
             if (step > 0 && !has_column(slab, STEP)) break;
             uint4 rows[TILES][2];
-            UNROLL for (u32 t = 0; t < TILES; t++) expand_step<PACKING>(rows[t], slab_of(stage, t), step, scales[t]);
-            const u8* x = x_of(stage) + token * TOKEN_SLAB_BYTES + swizzled(token, 4 * step + member());
+            UNROLL for (u32 t = 0; t < TILES; t++) expand_step<PACKING>(rows[t], stage + slab_offset(t), step, scales[t]);
+            const u8* x = stage + x_offset(quad() % TOKENS, 4 * step + member());
             UNROLL for (u32 octet = 0; octet < OCTETS; octet++) {
                 if (octet > 0 && octet % OCTETS_PER_TEST == 0 && octet * 8 >= product.tokens) break;
                 const uint4 values = load<uint4>(x + octet * 8 * TOKEN_SLAB_BYTES);
@@ -112,33 +121,37 @@ template <u32 PACKING> struct Pipeline {
         }
     }
 
-    template <class RowOf> DEVICE void run(Sums& sums, RowOf row_of) {
-        UNROLL for (u32 copy = 0; copy < COPIES; copy++)
-            starts[copy] = row_of(min(copied_token(copy), product.tokens - 1)) * (product.x_width / 8);
-        const u32 segment = ceil_div(product.end_slab - product.first_slab, COL_WARPS * FOLDS);
-        const u32 rounds = segment * FOLDS;
-        const u32 first = product.first_slab + col_warp() * rounds;
-        const u32 end = min(first + rounds, product.end_slab);
-        Sums open = {};
-        // The first rounds only fill the pipeline.
-        _Pragma("unroll 1") for (u32 ahead = 0; ahead < rounds + STAGES - 1; ahead++) {
-            const u32 round = ahead - (STAGES - 1), slab = first + round;
-            const bool filled = ahead >= STAGES - 1, working = filled && product.active && slab < end;
+    // Adds the next `rounds` slabs to `sums`. All warps keep step, whether or not they have work.
+    DEVICE void run_segment(Sums& sums, u32 rounds) {
+        _Pragma("unroll 1") for (const u32 stop = slab + rounds; slab < stop; slab++) {
+            const bool working = product.active && slab < end;
             u32 scales[TILES] = {};
             if (PACKING == PACKED_FP8 && working) {
-                UNROLL for (u32 t = 0; t < TILES; t++) scales[t] = __ldg(product.tiles[t].scales + slab * SLAB_COLS / FP8_BLOCK);
+                UNROLL for (u32 t = 0; t < TILES; t++) scales[t] = __ldg(product.tiles[t].scales + slab / (FP8_BLOCK / SLAB_COLS));
             }
-            if (filled) {
-                await_copies<STAGES - 2>();
-                __syncthreads();
-            }
-            if (first + ahead < end) fetch(ahead % STAGES, first + ahead);
-            commit_copies();
-            if (working) consume(FOLDS > 1 ? open : sums, round % STAGES, slab, scales);
-            if (FOLDS > 1 && filled && (round + 1) % segment == 0) {
-                sums.each([&](u32 i, Four& sum) { sum.add(1.0f, open.at[i / OCTETS][i % OCTETS]); });
-                open = {};
-            }
+            await_copies<STAGES - 2>();
+            __syncthreads();
+            fetch();
+            if (working) consume(sums, scales);
+            advance(reading);
+        }
+    }
+
+    template <class RowOf> DEVICE void run(Sums& sums, RowOf row_of) {
+        const u32 rounds = ceil_div(product.end_slab - product.first_slab, COL_WARPS * FOLDS);
+        fetched = slab = product.first_slab + col_warp() * rounds;
+        end = min(slab + rounds * FOLDS, product.end_slab);
+        UNROLL for (u32 t = 0; t < TILES; t++) next_weights[t] = product.tiles[t].slabs + slab * SLAB_BYTES + lane() * 16;
+        next_x = reinterpret_cast<const uint4*>(product.x) + slab * TOKEN_PIECES + lane() % TOKEN_PIECES;
+        UNROLL for (u32 copy = 0; copy < COPIES; copy++)
+            starts[copy] = row_of(min(copied_token(copy), product.tokens - 1)) * (product.x_width / 8);
+        UNROLL for (u32 stage = 1; stage < STAGES; stage++) fetch();
+
+        if constexpr (FOLDS == 1) run_segment(sums, rounds);
+        _Pragma("unroll 1") for (u32 fold = 0; FOLDS > 1 && fold < FOLDS; fold++) {
+            Sums segment = {};
+            run_segment(segment, rounds);
+            sums.each([&](u32 i, Four& sum) { sum.add(1.0f, segment.at[i / OCTETS][i % OCTETS]); });
         }
         if (PACKING != PACKED_BF16) sums.each([](u32, Four& sum) { sum.scale(HEADROOM); });
     }

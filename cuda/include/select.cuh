@@ -19,7 +19,7 @@ DEVICE Threshold find_threshold(const float* scores, u32 count, u32 keep) {
     __shared__ Threshold found;
     Threshold so_far = {0, keep};
     u32 known = 0;
-    for (int unknown = 32; unknown > 0; unknown -= DIGIT_BITS) {
+    _Pragma("unroll 1") for (int unknown = 32; unknown > 0; unknown -= DIGIT_BITS) {
         const u32 shift = max(unknown - int(DIGIT_BITS), 0);
         for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) histogram[bin] = 0;
         __syncthreads();
@@ -57,7 +57,7 @@ template <class Emit> DEVICE void select_best(const float* scores, u32 count, u3
     }
     above = __shfl_sync(ALL_LANES, block_prefix(above), 0);
     equal = __shfl_sync(ALL_LANES, block_prefix(equal), 0);
-    _Pragma("unroll 4") for (u32 base = first; base < end; base += 32) {
+    _Pragma("unroll 2") for (u32 base = first; base < end; base += 32) {
         const u32 index = base + lane(), rank = rank_at(scores, min(index, end - 1));
         const bool is_above = index < end && rank > threshold.rank, is_equal = index < end && rank == threshold.rank;
         const u32 aboves = __ballot_sync(ALL_LANES, is_above), equals = __ballot_sync(ALL_LANES, is_equal);

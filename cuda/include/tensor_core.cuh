@@ -37,13 +37,14 @@ DEVICE u32 swizzled(u32 row, u32 piece) { return (piece ^ row % 2 * 4) * 16; }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Starts a copy of 16 bytes from global to shared memory.
-DEVICE void copy_async(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+// Starts a copy of 16 bytes from global memory to a shared address, if it is `wanted`.
+DEVICE void copy_async_if(bool wanted, u32 to, const void* from) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+        ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
 }
-// As `copy_async` if `wanted`; otherwise it reads nothing and writes zeros.
-DEVICE void copy_or_zero_async(void* to, const void* from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+// As `copy_async_if`, but one that is not wanted writes zeros.
+DEVICE void copy_or_zero_async(bool wanted, u32 to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most PENDING of this thread's committed groups are unfinished.

@@ -94,6 +94,15 @@ impl Case {
         }
         Ok((device.prepare(&ops)?, copies, cost))
     }
+
+    /// Prepares a program that runs the case once, for tests that count what it does.
+    #[cfg(test)]
+    pub fn prepare(&self, device: &mut dyn Backend) -> Result<(ProgramId, Cost)> {
+        let activation = device.caps().activation;
+        let mut setup = Setup::new(device, activation, &self.name);
+        let (ops, cost) = ((self.build)(&mut setup)?, setup.cost);
+        Ok((device.prepare(&ops)?, cost))
+    }
 }
 
 /// Runs every case, or those whose name contains `WEIR_CASE`, and panics with all that fail.

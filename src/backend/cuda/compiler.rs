@@ -26,7 +26,7 @@ const HEADERS: &[(&str, &str)] = embedded!("cuda/include/":
     "select.cuh" "tensor_core.cuh" "weights.cuh");
 
 /// Kernels fuse a product with a sum only where they say so, so all variants round alike.
-const OPTIONS: &[&str] = &["--std=c++17", "--fmad=false"];
+const OPTIONS: &[&str] = &["--std=c++17", "--device-as-default-execution-space", "--fmad=false"];
 
 /// The version in the name is that of the files' format: a BLAKE3 hash, then the image.
 const CACHE_FOLDER: &str = "weir/cuda-v1";

@@ -16,13 +16,22 @@ pub struct Kernel {
     pub threads: u32,
     /// Its dynamic shared memory.
     pub shared_bytes: u32,
+    /// How many blocks must fit an SM together, which bounds their registers.
+    resident_blocks: u32,
     constants: String,
 }
 
 impl Kernel {
     /// The kernel that is named like its file.
     pub fn new(file: &'static str, threads: u32) -> Self {
-        Self { file, name: file, threads, shared_bytes: 0, constants: String::new() }
+        Self {
+            file,
+            name: file,
+            threads,
+            shared_bytes: 0,
+            resident_blocks: 1,
+            constants: String::new(),
+        }
     }
 
     /// Another kernel of the same file.
@@ -32,6 +41,10 @@ impl Kernel {
 
     pub fn shared(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
+    }
+
+    pub fn resident(self, resident_blocks: u32) -> Self {
+        Self { resident_blocks, ..self }
     }
 
     pub fn with(mut self, name: &str, value: impl Into<u32>) -> Self {
@@ -56,7 +69,7 @@ impl Kernel {
 
     /// The whole translation unit, less its headers.
     pub fn source(&self) -> String {
-        let Self { file, name, threads, shared_bytes, constants } = self;
+        let Self { file, name, threads, shared_bytes, resident_blocks, constants } = self;
         let (path, text) = SOURCES
             .iter()
             .find(|(path, _)| path.strip_suffix(".cu") == Some(file))
@@ -64,6 +77,7 @@ impl Kernel {
         format!(
             "#define KERNEL_{name}\n\
              constexpr unsigned THREADS = {threads}, SHARED_BYTES = {shared_bytes};\n\
+             constexpr unsigned RESIDENT_BLOCKS = {resident_blocks};\n\
              {constants}#line 1 \"{path}\"\n{text}"
         )
     }

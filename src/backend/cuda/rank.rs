@@ -135,7 +135,7 @@ impl Rank {
     }
 }
 
-fn copy_launch(list: u64, spans: u32) -> Launch {
+pub fn copy_launch(list: u64, spans: u32) -> Launch {
     Kernel::new("copy", 256).launch([spans, 1, 1], args![list])
 }
 
@@ -157,8 +157,7 @@ impl Backend for Rank {
         if !Packed(shape).is_valid() {
             return Err(DeviceError(format!("{shape:?} is not made of whole blocks")));
         }
-        let bytes = Packed(shape).matrix_bytes() * u64::from(shape.count);
-        self.memories.matrices.push(Memory::new(&self.context, bytes)?);
+        self.memories.matrices.push(Memory::new(&self.context, Packed(shape).bytes())?);
         Ok(Matrix { id: self.memories.matrices.len() as u32 - 1, shape })
     }
 

@@ -84,6 +84,11 @@ impl Packed {
         (self.tiles_bytes() + scales).next_multiple_of(128)
     }
 
+    /// The bytes of all `count` matrices.
+    pub fn bytes(self) -> u64 {
+        self.matrix_bytes() * u64::from(self.0.count)
+    }
+
     /// Packs a range of tiles into `out`, which they fill.
     pub fn pack(self, data: MatrixData<'_>, tiles: Range<u32>, out: &mut [u8]) {
         out.par_chunks_mut(self.tile_bytes() as usize).zip(tiles).for_each(|(out, tile)| {

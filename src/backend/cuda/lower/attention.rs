@@ -4,8 +4,8 @@ use super::rows::THREADS;
 use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, args, require};
 use crate::backend::{DeviceError, Result};
 use crate::ops::{
-    Append, Batch, Encoding, IndexScore, PagedAttention, Retain, RopeStore, RowFormat, ScoreTile,
-    SparseAttention, TopK,
+    Append, Batch, Encoding, IndexScore, PagedAttention, Pool, Retain, RopeStore, RowFormat,
+    ScoreTile, SparseAttention, TopK,
 };
 
 /// The queries of one attention block, and the keys that it takes at a time.
@@ -19,7 +19,7 @@ const WARP_COLS: u32 = 128;
 struct Splits {
     most: u32,
     min_chunks: u32,
-    /// How many blocks share them.
+    /// One for each, or one for all.
     blocks: u32,
 }
 
@@ -42,9 +42,9 @@ impl Lowering {
         require(op.compressors.len() <= 2, "it has more than two compressors")?;
         let key = stored(op.window.format)?;
         let mut entries = [key; 2];
-        let mut compressors = [(); 2].map(|()| {
-            args![0u64, op.window.ring, 0u64, op.key_norm, None::<crate::ops::Pool>, 0u32, 0u32]
-        });
+        // The kernel never reads these stand-ins for the compressors that a layer lacks.
+        let mut compressors = [(); 2]
+            .map(|()| args![0u64, op.window.ring, 0u64, op.key_norm, None::<Pool>, 0u32, 0u32]);
         for (index, c) in op.compressors.iter().enumerate() {
             entries[index] = stored(c.pool.format)?;
             compressors[index] =
@@ -98,6 +98,7 @@ impl Lowering {
         let slices = slices.min(candidates(&op.tile, op.batch).div_ceil(128));
         let kernel = Kernel::new("index_score", 2 * THREADS)
             .shared(block_rows * row_bytes)
+            .resident(if format.width <= 128 { 2 } else { 1 })
             .with("HEADS", heads)
             .with("BLOCK_ROWS", block_rows)
             .with_format("Stored", format);
@@ -136,8 +137,7 @@ impl Lowering {
             // Each block reuses its own scratch memory, so there must be few.
             true => (Splits { blocks: 1, ..Splits::FIXED }, units.min(2 * processors)),
         };
-        let kernel =
-            attention_kernel("sparse_attention", format.width, format.bytes(), format.encoding);
+        let kernel = attention_kernel("sparse_attention", format.width, format.bytes(), splits);
         let splitting = self.splitting(&kernel, splits, blocks);
         let keys = args![window.fresh, window.ring, op.entries.map(|entries| entries.pool)];
         let selected = selection.map(|selection| selection.selected);
@@ -158,8 +158,7 @@ impl Lowering {
             true => Splits::NONE,
             false => Splits::filling(self.target.processors, units, batch.context_tokens),
         };
-        let kernel =
-            attention_kernel("paged_attention", heads.width, 4 * heads.width, Encoding::Bf16);
+        let kernel = attention_kernel("paged_attention", heads.width, 4 * heads.width, splits);
         let splitting = self.splitting(&kernel, splits, units);
         let args = args![batch, splitting, pool, queries, out, heads.kv, group, block_rows];
         self.launch(kernel, [units, splits.blocks, 1], args)
@@ -175,14 +174,13 @@ impl Lowering {
     }
 }
 
-fn attention_kernel(file: &'static str, width: u32, row_bytes: u32, encoding: Encoding) -> Kernel {
-    // A quad reads 32 bytes of an FP8 row or 64 of a bf16 one. An odd multiple of that between
-    // rows puts neighbouring quads in different banks.
-    let quad_bytes = if encoding == Encoding::Fp8 { 32 } else { 64 };
-    let stride = (row_bytes.div_ceil(quad_bytes) | 1) * quad_bytes;
+fn attention_kernel(file: &'static str, width: u32, row_bytes: u32, splits: Splits) -> Kernel {
+    // See `staged_place` in `cuda/include/attention.cuh`.
+    let stride = row_bytes | 16;
     let warps = width.div_ceil(WARP_COLS);
     Kernel::new(file, 32 * warps)
         .shared(CHUNK_KEYS * (2 * stride + warps * BLOCK_QUERIES * 4))
+        .with("WALK", splits.blocks < splits.most)
         .with("WIDTH", width)
         .with("CHUNK_KEYS", CHUNK_KEYS)
         .with("STAGED_STRIDE", stride)

@@ -11,8 +11,8 @@ use super::kernel::{Kernel, Launch};
 use crate::backend::{DeviceError, Result};
 use crate::ops::{AllGather, AllReduce, Batch, Dtype, Op, Tensor};
 
-/// The dynamic shared memory that a kernel may ask for. With the 3 KiB that any kernel declares at
-/// most beside it, that is the 99 KiB of sm_120, the least of any supported card.
+/// The dynamic shared memory that a kernel may ask for. It leaves room for what the kernel declares
+/// within the 99 KiB of sm_120, the least of any supported card.
 const MAX_SHARED_BYTES: u32 = 96 << 10;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 

@@ -49,7 +49,7 @@ impl Lowering {
             Some(_) => Pointer::Buffer(op.streams.buffer),
             None => self.scratch([results, op.streams.row_bytes()]),
         };
-        let partials = self.scratch([results, slices, op.mixes() + 1, 4]);
+        let partials = self.scratch([results, slices, op.mixes().next_multiple_of(8) + 1, 4]);
         let kernel = Kernel::new("hyper_mix", THREADS)
             .with("STREAMS", op.stream_count())
             .with("HIDDEN", op.branch.width)

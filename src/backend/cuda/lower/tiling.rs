@@ -96,12 +96,14 @@ impl Tiling {
 
     pub fn kernel(&self, file: &'static str, product: &Product<'_>) -> Kernel {
         // Two blocks on an SM cover each other's start and end, if their registers allow it.
-        let half = MAX_SHARED_BYTES / 2;
-        let share = self.tokens < MAX_TOKENS && 2 * self.stage_bytes(product) <= half;
+        let light = self.tokens <= FEW_TOKENS || self.row_warps < WARPS;
+        let resident =
+            if light && 4 * self.stage_bytes(product) <= MAX_SHARED_BYTES { 2 } else { 1 };
         let packings =
             product.packings.iter().fold(0u32, |mask, &packing| mask | 1 << packing as u32);
         Kernel::new(file, 32 * self.row_warps * self.col_warps)
-            .shared(if share { half } else { MAX_SHARED_BYTES })
+            .shared(MAX_SHARED_BYTES / resident)
+            .resident(resident)
             .with("TOKENS", self.tokens)
             .with("TILES", self.tiles)
             .with("ROW_WARPS", self.row_warps)

@@ -1,0 +1,152 @@
+//! What NVIDIA's assembler makes of the kernels, for cards that the tests cannot run on.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use rayon::prelude::*;
+
+use super::or_skip;
+use super::planner::{Planner, RTX_PRO_6000};
+use crate::backend::cases::{self, Case};
+use crate::backend::cuda::compiler::{Compiler, SOURCES, cache_folder, cached};
+use crate::backend::cuda::driver::Driver;
+use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::lower::{Plan, Target};
+use crate::backend::cuda::nvrtc::Output;
+use crate::backend::cuda::rank::copy_launch;
+use crate::ops::{AllGather, AllReduce, Batch, BufferId, Dtype, Op, Tensor};
+
+const ARCHITECTURES: [u32; 3] = [80, 90, 120];
+const SM_120_SHARED_BYTES: u32 = 99 << 10;
+
+fn compiler() -> Option<Compiler> {
+    or_skip(Driver::start().and_then(|driver| Compiler::new(driver.version)))
+}
+
+/// The kernels of the cases, in programs for each of `sizes` rows; `None` is the case's own.
+fn kernels_of(cases: &[Case], sizes: &[Option<u32>], target: Target) -> HashSet<Kernel> {
+    let mut kernels = HashSet::new();
+    for case in cases {
+        let mut planner = Planner::of(case);
+        for &rows in sizes {
+            planner.ops.iter_mut().for_each(|op| resize(op, rows));
+            kernels.extend(planner.plan(target).launches().map(|launch| launch.kernel.clone()));
+        }
+    }
+    kernels
+}
+
+/// Makes an op whose variants depend on the size of its program part of one for `rows` rows.
+fn resize(op: &mut Op, rows: Option<u32>) {
+    let Some(rows) = rows else { return };
+    let batch = match op {
+        Op::Project(op) => &mut op.batch,
+        Op::Moe(op) => &mut op.batch,
+        Op::IndexScore(op) => &mut op.batch,
+        _ => return,
+    };
+    let max_sequence_rows = if rows > 256 { rows } else { 1 };
+    *batch = Batch { max_rows: rows, max_outputs: rows.min(256), max_sequence_rows, ..*batch };
+}
+
+/// The kernels that no case of one rank launches.
+fn kernels_between_ranks() -> Vec<Kernel> {
+    let buffer = BufferId(0);
+    let batch = Batch {
+        buffer,
+        outputs_word: 0,
+        max_rows: 1,
+        max_outputs: 1,
+        context_tokens: 1,
+        max_sequence_rows: 1,
+    };
+    let [x, part] = [Dtype::Bf16, Dtype::F32].map(|dtype| Tensor { buffer, dtype, width: 8 });
+    let ops = [
+        Op::AllReduce(AllReduce { batch, x }),
+        Op::AllGather(AllGather { batch, part, out: part }),
+    ];
+    let plan = Plan::new(&ops, Target { ranks: 4, deterministic: true, ..RTX_PRO_6000 }).unwrap();
+    plan.launches().chain([&copy_launch(0, 0)]).map(|launch| launch.kernel.clone()).collect()
+}
+
+/// What `ptxas -v` says, which is cached by its input.
+fn report(ptxas: &Path, ptx: &[u8], architecture: u32) -> String {
+    let key = blake3::hash(&[ptxas.as_os_str().as_encoded_bytes(), ptx].concat());
+    let assemble = || {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("kernel.ptx"), ptx.strip_suffix(b"\0").unwrap()).unwrap();
+        let arguments = ["-v", &format!("-arch=sm_{architecture}"), "kernel.ptx"];
+        let output = Command::new(ptxas).args(arguments).current_dir(&folder).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(output.stderr)
+    };
+    let path = cache_folder().map(|folder| folder.join(format!("ptxas-{key}")));
+    String::from_utf8(cached(path.as_deref(), assemble).unwrap()).unwrap()
+}
+
+/// The figure before `unit` in a report, or 0 if there is none.
+fn figure(report: &str, unit: &str) -> u32 {
+    let before = report.split_once(unit).and_then(|(before, _)| before.split_whitespace().last());
+    before.map_or(0, |figure| figure.parse().unwrap())
+}
+
+fn assert_assemble(kernels: HashSet<Kernel>) {
+    let ptxas = env::var_os("PTXSIM_PTXAS").map(PathBuf::from).filter(|path| path.is_file());
+    let Some(ptxas) = or_skip(ptxas.ok_or("ptxas is missing; use tests/ptxsim/run")) else {
+        return;
+    };
+    let Some(compiler) = compiler() else { return };
+    let fault = |kernel: &Kernel, architecture| {
+        let ptx = compiler.image(kernel, Output::Ptx(architecture)).unwrap();
+        let report = report(&ptxas, &ptx, architecture);
+        assert!(
+            report.contains("bytes stack frame") && figure(&report, "registers") > 0,
+            "{report}"
+        );
+        // The stack frame holds spilled registers, and arrays that could not stay in registers.
+        let local = figure(&report, "bytes stack frame");
+        let shared = figure(&report, "bytes smem") + kernel.shared_bytes;
+        (local > 0 || shared > SM_120_SHARED_BYTES)
+            .then(|| format!("sm_{architecture}: {local} local, {shared} shared bytes: {kernel:?}"))
+    };
+    let faults: Vec<_> = kernels
+        .par_iter()
+        .flat_map_iter(|kernel| ARCHITECTURES.into_iter().filter_map(|sm| fault(kernel, sm)))
+        .collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// Each op at Flash's widths, with all its experts.
+fn flash() -> Vec<Case> {
+    cases::benchmarks(&[1], &[1 << 19])
+}
+
+#[test]
+fn every_kernel_assembles_without_spills_for_each_generation() {
+    let mut small = cases::all(Dtype::Bf16);
+    small.retain(|case| !["flash", "512K", "256 experts"].iter().any(|w| case.name.contains(w)));
+    let mut kernels = kernels_of(&small, &[None], RTX_PRO_6000);
+    kernels.extend(kernels_of(&flash(), &[Some(1), Some(32), Some(8192)], RTX_PRO_6000));
+    kernels.extend(kernels_between_ranks());
+    let files: BTreeSet<_> = kernels.iter().map(|kernel| format!("{}.cu", kernel.file)).collect();
+    assert!(files.iter().eq(SOURCES.iter().map(|(file, _)| file)), "only {files:?} are used");
+    assert_assemble(kernels);
+}
+
+#[test]
+#[ignore = "full run"]
+fn every_size_of_flash_assembles_without_spills_in_both_modes() {
+    let sizes: Vec<_> = (0..=13).map(|power| Some(1 << power)).collect();
+    let kernels =
+        |deterministic| kernels_of(&flash(), &sizes, Target { deterministic, ..RTX_PRO_6000 });
+    assert_assemble(&kernels(false) | &kernels(true));
+}
+
+#[test]
+fn a_kernel_compiles_to_a_cubin_for_an_older_driver() {
+    let Some(compiler) = compiler() else { return };
+    let cubin = compiler.image(&copy_launch(0, 0).kernel, Output::Cubin(120)).unwrap();
+    assert!(cubin.starts_with(b"\x7fELF"));
+}

@@ -1,0 +1,143 @@
+//! What the kernels move and issue at Flash's widths, by ptxsim's counters.
+
+use std::{env, fs};
+
+use serde_json::Value;
+
+use super::planner::{Planner, RTX_PRO_6000};
+use super::{alone_under_ptxsim, device};
+use crate::backend::cases::{self, Case};
+use crate::backend::{Backend, Queue};
+use crate::ops::{Dtype, Encoding, RowFormat};
+
+const SECTOR_BYTES: f64 = 32.0;
+
+/// The counters before and after one run of a case.
+struct Counted {
+    before: Value,
+    after: Value,
+    /// The least that the case must read.
+    needed_bytes: u64,
+    planner: Planner,
+}
+
+impl Counted {
+    fn run(device: &mut dyn Backend, cases: &[Case], name: &str) -> Self {
+        let read = || {
+            let text = fs::read(env::var_os("PTXSIM_STATS").unwrap()).unwrap();
+            serde_json::from_slice(&text).unwrap()
+        };
+        let case = cases.iter().find(|case| case.name == name).expect(name);
+        let (program, cost) = case.prepare(device).unwrap();
+        // ptxsim brings its file up to date whenever the host waits.
+        pollster::block_on(device.fence(Queue::Compute)).unwrap();
+        let before = read();
+        device.run(program).unwrap();
+        device.clear().unwrap();
+        let counted =
+            Self { before, after: read(), needed_bytes: cost.bytes, planner: Planner::of(case) };
+        let conflicts = counted.ratio("shared_bank_conflicts", "shared_accesses");
+        eprintln!(
+            "{name}: {} blocks, {:.1}% mma, {:.1}% bank conflicts",
+            counted.total("blocks"),
+            100.0 * counted.ratio("mma_instructions", "warp_instructions"),
+            100.0 * conflicts,
+        );
+        assert!(conflicts < 0.05 && counted.total("local_bytes") == 0.0, "{name}");
+        counted
+    }
+
+    /// How much a counter grew, over all kernels.
+    fn growth(&self, table: &str, counter: &str) -> f64 {
+        let sum = |stats: &Value| -> f64 {
+            stats[table].as_object().unwrap().values().filter_map(|k| k[counter].as_f64()).sum()
+        };
+        sum(&self.after) - sum(&self.before)
+    }
+
+    fn total(&self, counter: &str) -> f64 {
+        self.growth("kernels", counter)
+    }
+
+    fn ratio(&self, counter: &str, per: &str) -> f64 {
+        self.total(counter) / self.total(per)
+    }
+
+    /// The bytes loaded from buffers of this size.
+    fn loaded_from(&self, buffer_bytes: &str) -> f64 {
+        SECTOR_BYTES * self.growth("load_sectors_by_buffer", buffer_bytes)
+    }
+
+    fn weight_bytes(&self) -> f64 {
+        let sizes: std::collections::BTreeSet<_> = self.planner.matrix_bytes.iter().collect();
+        sizes.into_iter().map(|bytes| self.loaded_from(&bytes.to_string())).sum()
+    }
+}
+
+fn counting() -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    alone_under_ptxsim(|child| child.env("PTXSIM_STATS", folder.path().join("stats.json")))
+}
+
+#[test]
+fn decoding_reads_each_weight_once_with_a_block_for_every_sm() {
+    let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
+    let cases = cases::benchmarks(&[1], &[]);
+    let projections = ["inputs", "queries", "groups", "output", "router"];
+    let names = projections.map(|name| format!("project/flash {name} rows=1"));
+    let experts = (cases::all(Dtype::Bf16), "moe/flash one");
+    for (cases, name) in names.iter().map(|name| (&cases, &**name)).chain([(&experts.0, experts.1)])
+    {
+        let counted = Counted::run(&mut *device, cases, name);
+        let share = counted.weight_bytes() / counted.needed_bytes as f64;
+        eprintln!("  {share:.3} times the bytes needed");
+        assert!((0.98..1.05).contains(&share), "{name} read {share} times its weights");
+        for launch in counted.planner.plan(RTX_PRO_6000).launches() {
+            let blocks: u32 = launch.grid.iter().product();
+            // The router's 2 MB are too few to give every warp of 188 blocks a slab.
+            let wanted = if name.contains("router") { 128 } else { RTX_PRO_6000.processors };
+            assert!(blocks >= wanted, "{name} has {blocks} blocks");
+        }
+    }
+}
+
+#[test]
+fn attention_reads_a_selected_row_once_for_all_heads() {
+    let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
+    let name = "sparse_attention/flash ratio 4 fp8 one";
+    let counted = Counted::run(&mut *device, &cases::all(Dtype::Bf16), name);
+    let buffers = counted.after["load_sectors_by_buffer"]["sparse_attention"].as_object().unwrap();
+    // The pool has nine pages in use and two spare, of 64 entries each.
+    let row_bytes = RowFormat::with_rotary(Encoding::Fp8, 512, 64).bytes();
+    let pool_bytes = (11 * 64 * row_bytes).to_string();
+    assert!(buffers.contains_key(&pool_bytes), "{buffers:?}");
+    // A row is 18.5 sectors, so its ends and the cuts between copies cost a little.
+    let share = counted.loaded_from(&pool_bytes) / f64::from(512 * row_bytes);
+    eprintln!("  {share:.3} times the bytes needed");
+    assert!((1.0..1.1).contains(&share), "the pool was read {share} times");
+}
+
+#[test]
+fn prefill_kernels_keep_clear_of_bank_conflicts() {
+    let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
+    let cases = cases::all(Dtype::Bf16);
+    for name in [
+        "project/flash output some",
+        "moe/odd many",
+        "hyper_mix/flash some",
+        "index_score/flash bf16 some",
+        "sparse_attention/flash ratio 4 fp8 some",
+        "paged_attention/smol bf16 many",
+    ] {
+        Counted::run(&mut *device, &cases, name);
+    }
+}
+
+#[test]
+#[ignore = "full run"]
+fn prefill_products_spend_a_good_share_of_their_instructions_on_mma() {
+    let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
+    let name = "project/flash queries rows=512";
+    let counted = Counted::run(&mut *device, &cases::benchmarks(&[512], &[]), name);
+    assert!(counted.ratio("mma_instructions", "warp_instructions") > 0.25);
+}
