@@ -13,6 +13,9 @@ mod cli;
 mod api;
 
 #[cfg(not(target_arch = "wasm32"))]
+mod router;
+
+#[cfg(not(target_arch = "wasm32"))]
 mod engine;
 
 #[cfg(not(target_arch = "wasm32"))]

@@ -175,6 +175,8 @@ pub enum Cause {
     NonFiniteLogits,
     GrammarFailed,
     DeviceFault,
+    /// A router has lost the request's worker, or has none, and cannot find another.
+    WorkerLost,
 }
 
 impl Cause {
@@ -193,7 +195,13 @@ impl Cause {
             Self::NonFiniteLogits => "non_finite_logits",
             Self::GrammarFailed => "grammar_failed",
             Self::DeviceFault => "device_fault",
+            Self::WorkerLost => "worker_lost",
         }
+    }
+
+    /// Whether another worker could go on with the request.
+    pub fn blames_worker(self) -> bool {
+        matches!(self, Self::ShuttingDown | Self::DeviceFault | Self::WorkerLost)
     }
 }
 

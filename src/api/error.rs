@@ -37,6 +37,8 @@ pub enum Kind {
     Timeout,
     TooLarge,
     Unavailable,
+    /// Overload, for a router that would count a 503 against this worker.
+    Throttled,
     Internal,
 }
 
@@ -71,6 +73,11 @@ impl ApiError {
         Self { param: Some(param.into()), ..Self::new(Kind::Overflow { tokens, limit }, message) }
     }
 
+    /// Makes a refusal for overload a 429.
+    pub fn throttled(self) -> Self {
+        if self.retry_after.is_some() { Self { kind: Kind::Throttled, ..self } } else { self }
+    }
+
     pub fn status(&self) -> StatusCode {
         match self.kind {
             Kind::Invalid | Kind::Overflow { .. } => StatusCode::BAD_REQUEST,
@@ -81,6 +88,7 @@ impl ApiError {
             Kind::Timeout => StatusCode::REQUEST_TIMEOUT,
             Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Kind::Throttled => StatusCode::TOO_MANY_REQUESTS,
             Kind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -98,6 +106,7 @@ impl ApiError {
             }
             // Not `server_is_overloaded`, on which Codex ends its turn instead of retrying.
             Kind::Unavailable => ("server_error", "service_unavailable"),
+            Kind::Throttled => ("rate_limit_error", "rate_limit_exceeded"),
             Kind::Internal => ("server_error", "server_error"),
         };
         json!({"message": self.message, "type": kind, "param": self.param, "code": code})
@@ -124,6 +133,7 @@ impl ApiError {
             Kind::NotFound => "not_found_error",
             Kind::TooLarge => "request_too_large",
             Kind::Unavailable => "overloaded_error",
+            Kind::Throttled => "rate_limit_error",
             Kind::Internal => "api_error",
             Kind::Invalid | Kind::Overflow { .. } | Kind::WrongMethod | Kind::Timeout => {
                 "invalid_request_error"
@@ -142,7 +152,7 @@ impl ApiError {
     pub fn response(&self, shape: Shape) -> Response {
         let mut response = reply::json(&self.body(shape));
         *response.status_mut() = self.status();
-        if self.kind == Kind::Unavailable {
+        if matches!(self.kind, Kind::Unavailable | Kind::Throttled) {
             let wait_ms = self.retry_after.map_or(1000, |wait| wait.as_millis() as u64).max(1);
             response.headers_mut().insert(RETRY_AFTER, wait_ms.div_ceil(1000).into());
             response.headers_mut().insert("retry-after-ms", wait_ms.into());
@@ -155,7 +165,7 @@ impl From<Ending> for ApiError {
     fn from(ending: Ending) -> Self {
         let kind = match ending.cause {
             Cause::Invalid => Kind::Invalid,
-            Cause::Overloaded | Cause::ShuttingDown => Kind::Unavailable,
+            Cause::Overloaded | Cause::ShuttingDown | Cause::WorkerLost => Kind::Unavailable,
             _ => Kind::Internal,
         };
         let message = match ending.detail {

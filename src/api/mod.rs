@@ -21,6 +21,7 @@ mod routes;
 mod sglang;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::{sync::Arc, time::Duration};
 
@@ -29,15 +30,20 @@ use serde_json::{Map, Value};
 pub use self::{
     conversation::Thinking,
     http::{Guards, Key, Server},
+    sglang::pairing::BOOTSTRAP_PORT,
 };
 use crate::{
+    link::AllowList,
     request::Generate,
+    router::Router,
     text::{ModelText, SamplingDefaults},
 };
 
 /// A model, ready to be served.
 pub struct Service {
     generate: Arc<dyn Generate>,
+    /// The same, if it is a router.
+    router: Option<Arc<Router>>,
     text: ModelText,
     settings: Settings,
     active: Arc<active::Active>,
@@ -59,6 +65,11 @@ pub struct Settings {
     pub keep_alive: Duration,
     /// The effective flags by their snake_case names, without secrets, for `/server_info`.
     pub flags: Map<String, Value>,
+    /// The workers that a request may name.
+    pub allowed_peers: AllowList,
+    pub is_prefill: bool,
+    /// Overload is answered with 429 instead of 503.
+    pub throttles: bool,
 }
 
 impl Settings {
@@ -72,13 +83,21 @@ impl Settings {
             incremental_output: false,
             keep_alive: Duration::from_secs(10),
             flags: Map::new(),
+            allowed_peers: AllowList::default(),
+            is_prefill: false,
+            throttles: false,
         }
     }
 }
 
 impl Service {
     pub fn new(generate: Arc<dyn Generate>, text: ModelText, settings: Settings) -> Self {
-        Self { generate, text, settings, active: Arc::default(), created: reply::unix_time() }
+        let (active, created) = (Arc::default(), reply::unix_time());
+        Self { generate, router: None, text, settings, active, created }
+    }
+
+    pub fn over_router(router: Arc<Router>, text: ModelText, settings: Settings) -> Self {
+        Self { router: Some(router.clone()), ..Self::new(router, text, settings) }
     }
 
     fn context_tokens(&self) -> usize {

@@ -4,7 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Service, error::ApiError, field::Field, job::Task, reply, routes::Call};
+use super::{
+    Service, error::ApiError, field::Field, job::Task, reply, routes::Call, sglang::pairing,
+};
 use crate::{
     request::{MAX_TOP_LOGPROBS, Penalties, Request, Sampling},
     text::{
@@ -73,6 +75,7 @@ impl Options {
             cache_salt: body.first_of(&["cache_salt", "extra_key"]).text()?.unwrap_or("").into(),
             priority: priority.unwrap_or(0),
             client: call.client,
+            prefill: pairing::prefill_worker(call)?,
             ..Request::default()
         };
         let reading = Reading {

@@ -7,7 +7,7 @@ use super::{
     error::{ApiError, Shape},
     field::Field,
     job::Job,
-    openai, reply, responses, sglang,
+    openai, reply, responses, sglang, workers,
 };
 
 pub const OPENAPI: &str = include_str!("openapi.json");
@@ -32,6 +32,8 @@ pub enum Access {
 /// A request that has passed the guards.
 pub struct Call<'a> {
     pub service: &'a Service,
+    pub method: &'a str,
+    pub path: &'a str,
     /// An empty object if there is none.
     pub body: Field<'a>,
     pub query: &'a [(String, String)],
@@ -94,9 +96,13 @@ pub const ROUTES: &[Route] = &[
     route(GET, &["/server_info", "/get_server_info"], sglang::server_info),
     route(GET, &["/v1/loads"], sglang::loads),
     route(GET, &["/get_load"], sglang::legacy_load),
-    route(GET, &["/health", "/health_generate", "/ready"], sglang::health).access(Access::Open),
+    route(GET, &["/health", "/health_generate", "/ready", "/readiness"], sglang::health)
+        .access(Access::Open),
     route(POST, &["/abort_request"], sglang::abort).access(Access::Admin),
     route(&["GET", "POST"], &["/flush_cache"], sglang::flush_cache).access(Access::Admin),
+    route(GET, &["/liveness"], |_| Ok(Action::Reply(Response::default()))).access(Access::Open),
+    route(&["GET", "POST"], &["/workers"], workers::list_or_add).access(Access::Admin),
+    route(&["DELETE"], &["/workers/{id}"], workers::remove).access(Access::Admin),
     route(GET, &["/openapi.json"], openapi).access(Access::Open),
 ];
 

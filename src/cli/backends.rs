@@ -50,7 +50,7 @@ impl BackendFlags {
             Choice::Auto => "the fastest that can run here",
             _ => "as --backend asks",
         };
-        let card_is_idle = !passed_over.is_empty() && backend::cuda::present();
+        let card_is_idle = !passed_over.is_empty() && backend::cuda::cards() > 0;
         for reason in passed_over {
             match card_is_idle {
                 true => tracing::warn!("{reason}"),
@@ -60,6 +60,11 @@ impl BackendFlags {
         tracing::info!("using the {} backend on {}: {why}", caps.backend, caps.device);
         Ok(devices)
     }
+}
+
+/// How many cards there are to divide between workers on the backend of this name.
+pub fn cards(backend: &str) -> u32 {
+    if backend == "cuda" { backend::cuda::cards() } else { 0 }
 }
 
 /// What the fastest allowed backend opened, and why each faster one did not.

@@ -27,7 +27,7 @@ pub struct DeviceFlags {
     load_format: LoadFormat,
 
     #[command(flatten)]
-    memory: MemoryFlags,
+    pub memory: MemoryFlags,
 }
 
 /// The flags that decide what a device holds.
@@ -117,6 +117,13 @@ enum IndexKeyDtype {
 fn share(text: &str) -> Result<f64, String> {
     let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
     share.ok_or_else(|| "expected a number above 0 and at most 1".into())
+}
+
+impl DeviceFlags {
+    /// The name of the backend that [`start`] would use.
+    pub fn choose_backend(&self) -> Result<&'static str> {
+        Ok(self.backend.open(1, self.memory.dtype == Precision::Float32)?[0].caps().backend)
+    }
 }
 
 impl MemoryFlags {

@@ -6,11 +6,13 @@ mod chat;
 mod device;
 mod logging;
 mod plan;
+mod router;
 mod scheduling;
 mod selftest;
 mod serve;
 mod settings;
 mod sglang;
+mod up;
 
 use std::process::ExitCode;
 
@@ -28,9 +30,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve a model with a router, a prefill worker and a decode worker, supervised
+    #[command(after_help = up::EXAMPLES)]
+    Up(Box<serve::ServeFlags>),
     /// Serve a model over HTTP, with SGLang's flags
     #[command(after_help = serve::EXAMPLES)]
     Serve(Box<serve::ServeFlags>),
+    /// Serve the API over running workers, with the SGLang router's flags
+    #[command(after_help = router::EXAMPLES)]
+    Router(Box<router::RouterFlags>),
     /// Chat with a running server in the terminal
     Chat(chat::ChatFlags),
     /// Work out a model's memory, capacity and speed limits from its config alone
@@ -57,15 +65,21 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<()> {
-    let command = Cli::command().mut_subcommand("serve", sglang::accept_flags);
+    let command = Cli::command()
+        .mut_subcommand("up", sglang::accept_flags)
+        .mut_subcommand("serve", sglang::accept_flags)
+        .mut_subcommand("router", sglang::accept_router_flags);
     let (matches, settings) = Settings::parse(command, std::env::args_os().collect())?;
     let command = Cli::from_arg_matches(&matches)?.command;
     match &command {
-        Command::Serve(flags) => flags.log.start(),
+        Command::Up(flags) | Command::Serve(flags) => flags.log.start(),
+        Command::Router(flags) => flags.log.start(),
         _ => logging::LogFlags::default().start(),
     }
     match command {
         Command::Serve(flags) => serve::run(*flags, &settings),
+        Command::Up(flags) => up::run(&flags, &settings),
+        Command::Router(flags) => router::run(&flags, &settings),
         Command::Chat(flags) => chat::run(&flags),
         Command::Plan(flags) => plan::run(&flags),
         Command::Selftest(flags) => selftest::run(&flags),

@@ -68,6 +68,15 @@ impl Settings {
         Ok((matches, settings))
     }
 
+    pub fn get(&self, name: &str) -> Option<&Setting> {
+        self.0.iter().find(|setting| setting.name == name)
+    }
+
+    /// Writes [`Settings::to_toml`] to standard output.
+    pub fn print(&self) -> anyhow::Result<()> {
+        Ok(std::io::Write::write_all(&mut std::io::stdout(), self.to_toml().as_bytes())?)
+    }
+
     /// Weir's own flags by their snake_case names, without secrets.
     pub fn public(&self) -> Map<String, Value> {
         let shown = self.0.iter().filter(|setting| !setting.foreign && !setting.is_secret());

@@ -23,6 +23,8 @@ enum Verdict {
     Refused,
 }
 
+const OF_THE_ROUTER: &str = "it is a flag of the router, not of a worker";
+
 const GROUPS: &[Group] = &[
     Group {
         flags: "trust-remote-code",
@@ -88,8 +90,8 @@ const GROUPS: &[Group] = &[
         reason: "each request has its own `seed`",
     },
     Group {
-        flags: "disaggregation-transfer-backend= disaggregation-bootstrap-port= \
-                disaggregation-ib-device= disaggregation-decode-allocation-policy= \
+        flags: "disaggregation-transfer-backend= disaggregation-ib-device= \
+                disaggregation-decode-allocation-policy= \
                 disaggregation-decode-enable-radix-cache \
                 disaggregation-decode-enable-offload-kvcache disaggregation-enable-kv-checksum",
         verdict: Verdict::Unneeded,
@@ -111,7 +113,7 @@ const GROUPS: &[Group] = &[
                 health-check-timeout-secs= health-check-endpoint= health-failure-threshold= \
                 health-success-threshold= worker-startup-timeout-secs=",
         verdict: Verdict::Refused,
-        reason: "it is a flag of the router, not of a worker",
+        reason: OF_THE_ROUTER,
     },
     Group {
         flags: "speculative-algorithm|speculative-algo=none speculative-num-steps=0 \
@@ -181,6 +183,17 @@ struct Flag {
     group: &'static Group,
 }
 
+impl Flag {
+    fn hidden(&self) -> Arg {
+        let name = self.spellings[0];
+        let arg = Arg::new(name).long(name).aliases(&self.spellings[1..]).hide(true);
+        match self.neutral_values {
+            Some(_) => arg.action(ArgAction::Append).num_args(1..),
+            None => arg.action(ArgAction::SetTrue),
+        }
+    }
+}
+
 fn flags() -> impl Iterator<Item = Flag> {
     GROUPS.iter().flat_map(|group| {
         group.flags.split_whitespace().map(move |flag| {
@@ -192,14 +205,28 @@ fn flags() -> impl Iterator<Item = Flag> {
 
 /// Adds the flags to `command`, hidden from its help.
 pub fn accept_flags(command: Command) -> Command {
-    command.args(flags().map(|flag| {
-        let name = flag.spellings[0];
-        let arg = Arg::new(name).long(name).aliases(&flag.spellings[1..]).hide(true);
-        match flag.neutral_values {
-            Some(_) => arg.action(ArgAction::Append).num_args(1..),
-            None => arg.action(ArgAction::SetTrue),
-        }
-    }))
+    command.args(flags().map(|flag| flag.hidden()))
+}
+
+/// Adds those of the SGLang router's flags that `command` lacks, hidden from its help.
+pub fn accept_router_flags(command: Command) -> Command {
+    let of_router = flags().filter(|flag| flag.group.reason == OF_THE_ROUTER).map(|f| f.hidden());
+    let of_model =
+        ["model-path", "tokenizer-path"].map(|name| Arg::new(name).long(name).hide(true));
+    let is_lacking =
+        |arg: &Arg| command.get_arguments().all(|own| own.get_long() != arg.get_long());
+    let lacking: Vec<_> = of_router.chain(of_model).filter(is_lacking).collect();
+    command.args(lacking)
+}
+
+/// Logs those that were given.
+pub fn review_router(settings: &Settings) {
+    for Setting { name, .. } in settings.0.iter().filter(|s| s.foreign && s.origin.is_some()) {
+        tracing::info!(
+            "--{name} is not needed: workers bound their own queues, and report their model, \
+             health, load and cache to the router"
+        );
+    }
 }
 
 /// The value and the name of the variable of SGLang's that sets `flag`, if it is set.

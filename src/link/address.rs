@@ -104,7 +104,7 @@ impl FromStr for Allowed {
 
 /// The addresses that a request may make this process dial: those that the operator has listed, and
 /// those of the same user's workers on this host.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct AllowList {
     pub listed: Vec<Allowed>,
     pub folder: Option<Folder>,

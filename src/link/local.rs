@@ -19,7 +19,7 @@ const WORKERS_FOLDER: &str = "workers-v1";
 /// An unlocked file of this age was left by a worker that was killed.
 const STALE_AFTER: Duration = Duration::from_secs(60);
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Folder(PathBuf);
 
 /// A worker's address counts as the user's own while this, and so its process, lives.
@@ -61,9 +61,7 @@ impl Folder {
                 _ = fs::remove_file(entry.path());
             }
         }
-        // A worker that is draining has given up this address, but may still hold its lock.
         let path = self.worker_file(address);
-        _ = fs::remove_file(&path);
         Ok(Announcement { _lock: open_locked(&path)?, path })
     }
 

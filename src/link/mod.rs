@@ -31,7 +31,7 @@ pub use self::{
     address::{Address, AllowList, Allowed},
     ends::{Receiver, Sender},
     handshake::Secret,
-    local::{Announcement, Folder},
+    local::Folder,
     upgrade::{PATH, PROTOCOL},
 };
 

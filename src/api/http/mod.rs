@@ -26,7 +26,9 @@ use super::{
     Service,
     error::{ApiError, Kind, Shape},
     field::Field,
+    reply,
     routes::{self, Action, Call, Route},
+    sglang::pairing,
 };
 
 /// Answers 503 until it is given a [`Service`], so it can listen while the model loads.
@@ -129,11 +131,18 @@ impl Server {
         let service = self.service()?;
 
         let (query, client) = (head.query.clone(), guards::client(&head.headers));
+        let (verb, path) = (method.clone(), head.path.as_str().to_owned());
         let handle = move |service: &Service, bytes: &[u8]| {
             let json = body::parse(bytes)?;
-            (route.handler)(&Call { service, body: Field::root(&json), query: &query, client })
+            let (method, body) = (verb.as_str(), Field::root(&json));
+            let call = Call { service, method, path: &path, body, query: &query, client };
+            let action = match pairing::is_prefill_copy(&call) {
+                true => Action::Reply(reply::json(&serde_json::json!({}))),
+                false => (route.handler)(&call)?,
+            };
+            Ok::<_, ApiError>((action, service.settings.throttles || pairing::is_paired(&call)))
         };
-        let action = if method == Method::GET {
+        let (action, throttles) = if method == Method::GET {
             handle(service, &[])?
         } else {
             let held = body::read(body, &head.headers, &self.guards, &self.body_budget).await?;
@@ -145,6 +154,7 @@ impl Server {
         };
         match action {
             Action::Reply(response) => Ok(response),
+            Action::Run(job) if throttles => job.run(service).await.map_err(ApiError::throttled),
             Action::Run(job) => job.run(service).await,
             Action::Flush(flush) => Ok(flush.run(service).await),
         }

@@ -21,7 +21,7 @@ pub fn health(call: &Call) -> Result<Action, ApiError> {
         Health::Ready => return Ok(Action::Reply(Response::default())),
         Health::Draining => "The server is stopping.",
         Health::Stuck => "Work is in flight, and no step has finished for too long.",
-        Health::Failed => "The device has failed.",
+        Health::Failed => "The device has failed, or no worker is left.",
     };
     Err(ApiError::new(Kind::Unavailable, message))
 }

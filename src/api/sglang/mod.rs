@@ -2,6 +2,7 @@
 
 mod generate;
 mod info;
+pub mod pairing;
 
 use std::time::Duration;
 

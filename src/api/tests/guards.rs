@@ -37,8 +37,9 @@ fn each_route_opens_only_to_its_keys() {
     ] {
         let served = guarded(guards);
         for route in ROUTES {
-            let is_probe = ["/health", "/openapi.json"].contains(&route.paths[0]);
-            let is_admin = ["/flush_cache", "/abort_request"].contains(&route.paths[0]);
+            let is_probe = ["/health", "/liveness", "/openapi.json"].contains(&route.paths[0]);
+            let is_admin = ["/flush_cache", "/abort_request"].contains(&route.paths[0])
+                || route.paths[0].starts_with("/workers");
             assert_eq!(
                 (route.access == Access::Open, route.access == Access::Admin),
                 (is_probe, is_admin)

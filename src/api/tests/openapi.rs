@@ -70,11 +70,14 @@ fn every_field_that_is_described_is_checked_and_every_one_that_is_read_is_descri
         let schema = &operations["post"]["requestBody"]["content"]["application/json"]["schema"];
         let fields = properties(&description, schema);
         let handle = |body: &Value| {
-            let call = Call { service: &service, body: Field::root(body), query: &[], client: 0 };
+            let (service, body) = (&service, Field::root(body));
+            let call = Call { service, method: "POST", path, body, query: &[], client: 0 };
             (routes::find(path).unwrap().handler)(&call).err()
         };
         let valid = match path.trim_start_matches("/v1") {
             _ if fields.is_empty() => continue,
+            // Only a router has it, and the tests of the binary try it there.
+            "/workers" => continue,
             "/detokenize" => json!({"tokens": [1]}),
             "/abort_request" => json!({"rid": "a"}),
             _ => ask(path, json!({})),

@@ -31,9 +31,9 @@ use super::{Device, DeviceError, Options, Result};
 /// The first architecture with `cp.async` and bf16 tensor cores.
 const OLDEST_ARCHITECTURE: u32 = 80;
 
-/// Whether there is an NVIDIA driver with at least one card.
-pub fn present() -> bool {
-    Driver::start().is_ok_and(|driver| driver.cards > 0)
+/// How many cards the NVIDIA driver shows; 0 without one.
+pub fn cards() -> u32 {
+    Driver::start().map_or(0, |driver| driver.cards)
 }
 
 /// One backend for each rank, on the cards from `first_device` on. Its error says what is missing

@@ -2,6 +2,7 @@
 
 mod api;
 mod kernels;
+mod paced;
 mod scheduler;
 
 use clap::Subcommand;
@@ -14,6 +15,9 @@ pub enum Bench {
     Api(api::ApiFlags),
     /// The scheduler and the prefix cache alone, at the sizes of DeepSeek-V4-Flash
     Scheduler(scheduler::SchedulerFlags),
+    /// A worker whose model is a clock, to measure overload and routing at a GPU's pace
+    #[command(args_override_self = true)]
+    Worker(Box<paced::PacedFlags>),
 }
 
 impl Bench {
@@ -22,6 +26,7 @@ impl Bench {
             Self::Kernels(flags) => kernels::run(&flags),
             Self::Api(flags) => api::run(&flags),
             Self::Scheduler(flags) => scheduler::run(&flags),
+            Self::Worker(flags) => paced::run(*flags),
         }
     }
 }

@@ -7,8 +7,10 @@ use std::{
 
 use anyhow::ensure;
 use clap::{Args, ValueEnum, builder::PossibleValuesParser};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::description::Sources;
 use crate::{
     api::{self, Guards, Key, Thinking},
     cli::settings::Settings,
@@ -16,12 +18,12 @@ use crate::{
     text::{ModelText, SamplingDefaults},
 };
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
     /// A checkpoint's folder, or its name on the Hugging Face hub
     #[arg(long, alias = "model", value_name = "PATH")]
-    model_path: String,
+    pub model_path: String,
 
     /// The branch, tag or commit to take from the hub
     #[arg(long, value_name = "REVISION")]
@@ -68,7 +70,7 @@ pub struct ModelFlags {
     weight_version: Option<String>,
 }
 
-#[derive(ValueEnum, Clone, Copy)]
+#[derive(ValueEnum, Clone, Copy, Serialize, Deserialize)]
 enum DefaultsFrom {
     /// generation_config.json
     Model,
@@ -120,6 +122,10 @@ pub struct HttpFlags {
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     sse_keep_alive_interval: Duration,
 
+    /// The status of a refusal for overload; 429 spares the circuit breaker of SGLang's router
+    #[arg(long, value_name = "STATUS", default_value = "503", value_parser = ["503", "429"])]
+    overload_status: String,
+
     /// On SIGTERM or Ctrl-C, give running requests this long to finish
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub shutdown_grace_period_secs: u32,
@@ -140,8 +146,12 @@ fn efforts() -> PossibleValuesParser {
 }
 
 impl ModelFlags {
-    /// Finds or downloads the checkpoint, and loads its text side. Blocks.
-    pub fn load(&self) -> anyhow::Result<(PathBuf, ModelText)> {
+    pub fn served_name(&self) -> &str {
+        self.served_model_name.as_ref().unwrap_or(&self.model_path)
+    }
+
+    /// Finds or downloads the checkpoint. Blocks.
+    pub fn find(&self) -> anyhow::Result<Sources> {
         let dir = hub::resolve(&self.model_path, self.revision.as_deref())?;
         let tokenizer_dir = match self.tokenizer_path.as_deref() {
             None => dir.clone(),
@@ -149,8 +159,7 @@ impl ModelFlags {
             Some(path) if Path::new(path).is_file() => Path::new(path).with_file_name(""),
             Some(path) => hub::resolve(path, None)?,
         };
-        let text = ModelText::load(&dir, &tokenizer_dir, self.chat_template.as_deref())?;
-        Ok((dir, text))
+        Ok(Sources { model_dir: dir, tokenizer_dir, template: self.chat_template.clone() })
     }
 
     pub fn api_settings(
@@ -166,7 +175,6 @@ impl ModelFlags {
         let effort = effort.or(self.default_reasoning_effort.as_deref()).unwrap_or_default();
         let effort = Thinking::EFFORTS.iter().find(|(word, _)| word.eq_ignore_ascii_case(effort));
         api::Settings {
-            served_name: self.served_model_name.as_ref().unwrap_or(&self.model_path).clone(),
             sampling: match self.sampling_defaults {
                 DefaultsFrom::Model => text.sampling,
                 DefaultsFrom::Openai => SamplingDefaults::default(),
@@ -180,11 +188,20 @@ impl ModelFlags {
             incremental_output: self.incremental_streaming_output,
             keep_alive: http.sse_keep_alive_interval,
             flags: all.public(),
+            throttles: http.overload_status == "429",
+            ..api::Settings::new(self.served_name())
         }
     }
 }
 
 impl HttpFlags {
+    /// Says that the server is stopping, and returns how long requests have.
+    pub fn begin_grace(&self) -> Duration {
+        let grace = self.shutdown_grace_period_secs;
+        tracing::info!("stopping: requests have {grace} s to finish, or until a second signal");
+        Duration::from_secs(grace.into())
+    }
+
     pub fn guards(&self) -> anyhow::Result<Guards> {
         let key = |flag: &str, secret: &Option<String>| {
             // A secret that is read from a file usually ends with a newline, which no header can.

@@ -1,6 +1,10 @@
-//! What a server needs from the operating system: a socket, descriptors and signals.
+//! What a server needs from the operating system: sockets, threads, signals and its supervisor.
 
-use std::io;
+use std::{
+    io::{self, Write},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use anyhow::Context;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
@@ -69,5 +73,52 @@ impl StopSignals {
 
     pub async fn next(&mut self) {
         _ = tokio::signal::ctrl_c().await;
+    }
+}
+
+/// Requests to replace the workers: SIGHUP, where there is such a thing.
+pub struct Hangups(#[cfg(unix)] tokio::signal::unix::Signal);
+
+impl Hangups {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(
+            #[cfg(unix)]
+            tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?,
+        ))
+    }
+
+    pub async fn next(&mut self) {
+        #[cfg(unix)]
+        self.0.recv().await;
+        #[cfg(not(unix))]
+        std::future::pending::<()>().await;
+    }
+}
+
+/// Tells the supervisor where this worker serves.
+pub fn report_address(address: SocketAddr) -> io::Result<()> {
+    writeln!(io::stdout(), "http://{address}")
+}
+
+/// Ends the process when the supervisor's end of standard input closes, however it has died.
+pub fn follow_supervisor() {
+    std::thread::spawn(|| {
+        _ = io::copy(&mut io::stdin(), &mut io::sink());
+        std::process::exit(1);
+    });
+}
+
+pub fn block_on(server: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(server);
+    // A download or a load may still be running, and nothing needs its result.
+    runtime.shutdown_background();
+    result
+}
+
+/// Polls a condition of start-up or shutdown, where a few milliseconds do not matter.
+pub async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

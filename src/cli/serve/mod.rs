@@ -1,20 +1,27 @@
 //! `weir serve`: one worker behind the HTTP API, from start-up to shutdown.
 
+mod description;
 mod flags;
+mod front;
 mod host;
 mod peers;
 
-use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::anyhow;
 use clap::Args;
-use futures_channel::oneshot;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use self::{
-    flags::{HttpFlags, ModelFlags},
-    host::StopSignals,
-    peers::PeerFlags,
+use self::flags::ModelFlags;
+pub use self::{
+    description::Description,
+    flags::HttpFlags,
+    front::Front,
+    host::{Hangups, StopSignals, block_on, until},
+    peers::{PeerFlags, Trust},
 };
 use super::{
     device::{self, DeviceFlags},
@@ -24,8 +31,11 @@ use super::{
     sglang,
 };
 use crate::{
-    api::{Guards, Server, Service},
-    engine::{self, Engine},
+    api::{self, BOOTSTRAP_PORT, Service},
+    engine::Engine,
+    executor::Executor,
+    request::Generate,
+    router::{Model, Worker},
 };
 
 pub const EXAMPLES: &str = "\
@@ -36,8 +46,16 @@ Examples:
   weir serve --model-path HuggingFaceTB/SmolLM2-135M-Instruct
   weir serve --model-path /models/DeepSeek-V4-Flash --tp 4 --context-length 524288";
 
-/// After the engine has stopped, how long its last words get to reach the clients.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// The flags that can make two workers' state differ.
+const MODEL_FLAGS: [&str; 7] = [
+    "model-path",
+    "revision",
+    "load-format",
+    "dtype",
+    "kv-cache-dtype",
+    "index-key-dtype",
+    "page-size",
+];
 
 #[derive(Args)]
 pub struct ServeFlags {
@@ -47,93 +65,156 @@ pub struct ServeFlags {
 
     /// Print the effective settings and exit, without loading anything
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
+
+    /// A second port on which a prefill worker listens, for SGLang's router to name [default: 8998,
+    /// if it is free]
+    #[arg(long, value_name = "PORT")]
+    disaggregation_bootstrap_port: Option<u16>,
+
+    /// Print the URL on standard output when ready, and exit when standard input closes
+    #[arg(long, hide_short_help = true)]
+    supervised: bool,
 
     #[command(flatten)]
-    model: ModelFlags,
+    pub model: ModelFlags,
     #[command(flatten)]
-    http: HttpFlags,
+    pub http: HttpFlags,
     #[command(flatten)]
-    device: DeviceFlags,
+    pub device: DeviceFlags,
     #[command(flatten)]
     scheduling: SchedulingFlags,
     #[command(flatten)]
-    peers: PeerFlags,
+    pub peers: PeerFlags,
     #[command(flatten)]
     pub log: LogFlags,
 }
 
-pub fn run(flags: ServeFlags, settings: &Settings) -> anyhow::Result<()> {
-    sglang::review(settings)?;
-    let (config, guards) = (flags.scheduling.config()?, flags.http.guards()?);
-    if flags.dry_run {
-        return Ok(std::io::stdout().write_all(settings.to_toml().as_bytes())?);
+impl ServeFlags {
+    /// Finds the mistakes that can be found without loading anything.
+    pub fn check(&self, settings: &Settings) -> anyhow::Result<()> {
+        sglang::review(settings)?;
+        self.scheduling.config()?;
+        self.http.guards().map(drop)
     }
-    let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serve(flags, config, guards, settings));
-    // A download or a load may still be running, and nothing needs its result.
-    runtime.shutdown_background();
-    result
+
+    async fn listen(&self, is_prefill: bool) -> anyhow::Result<Front> {
+        let (mut front, host) = (Front::open(&self.http).await?, &self.http.host);
+        if is_prefill && !self.supervised {
+            match self.disaggregation_bootstrap_port {
+                Some(port) if port == self.http.port => {}
+                Some(port) => (front.listen(host, port).await)
+                    .map_err(|error| error.context("--disaggregation-bootstrap-port"))?,
+                None => _ = front.listen(host, BOOTSTRAP_PORT).await,
+            }
+        }
+        Ok(front)
+    }
+}
+
+pub fn run(flags: ServeFlags, settings: &Settings) -> anyhow::Result<()> {
+    let device = flags.device.clone();
+    run_with(flags, settings, move |dir| device::start(&device, dir))
+}
+
+/// Serves with the executor that `open` makes from the checkpoint's folder.
+pub fn run_with(
+    flags: ServeFlags,
+    settings: &Settings,
+    open: impl FnOnce(&Path) -> anyhow::Result<Box<dyn Executor + Send>> + Send + 'static,
+) -> anyhow::Result<()> {
+    flags.check(settings)?;
+    if flags.dry_run {
+        return settings.print();
+    }
+    if flags.supervised {
+        host::follow_supervisor();
+    }
+    block_on(serve(flags, settings, open))
 }
 
 async fn serve(
     flags: ServeFlags,
-    config: engine::Config,
-    guards: Guards,
     settings: &Settings,
+    open: impl FnOnce(&Path) -> anyhow::Result<Box<dyn Executor + Send>> + Send + 'static,
 ) -> anyhow::Result<()> {
-    let trust = flags.peers.trust()?;
-    let ServeFlags { model, http, device, .. } = flags;
-    let mut signals = StopSignals::new()?;
-    let listener = host::listen(&http.host, http.port).await?;
-    let address = listener.local_addr()?;
-    if !address.ip().is_loopback() && guards.api_key.is_none() {
-        tracing::warn!("anyone who can reach {address} can use this server: see --api-key");
-    }
-    let server = Server::new(guards);
-    let (stop_listening, stopped) = oneshot::channel::<()>();
-    let mut listening = tokio::spawn(server.clone().listen(listener, async { _ = stopped.await }));
+    let (trust, mut signals) = (flags.peers.trust()?, StopSignals::new()?);
+    let is_prefill = settings.get("disaggregation-mode").is_some_and(|m| m.value == "prefill");
+    let mut front = flags.listen(is_prefill).await?;
 
-    let to_load = model.clone();
+    let (model, config) = (flags.model.clone(), flags.scheduling.config()?);
     let loading = tokio::task::spawn_blocking(move || {
-        let (dir, text) = to_load.load()?;
-        let engine = Engine::start(device::start(&device, &dir)?, config, text.grammars.clone())?;
-        anyhow::Ok((Arc::new(engine), text))
+        let sources = model.find()?;
+        let (text, description) = (sources.load_text()?, Description::encode(&model, &sources)?);
+        let engine = Engine::start(open(&sources.model_dir)?, config, text.grammars.clone())?;
+        anyhow::Ok((Arc::new(engine), text, Arc::new(description)))
     });
-    let (engine, text) = tokio::select! {
+    let (engine, text, description) = tokio::select! {
         loaded = loading => loaded??,
         () = signals.next() => {
             tracing::info!("stopped before the model was loaded");
             return Ok(());
         }
     };
-    let settings = model.api_settings(&text, &http, settings);
-    peers::accept_links(&server, trust.node.clone(), engine.clone());
-    server.start_serving(Service::new(engine.clone(), text, settings));
-    tracing::info!("ready at http://{address}");
+    let worker = Worker { engine: engine.clone(), model: identify(&engine, settings), description };
+    peers::accept_links(&front.server, trust.node.clone(), Arc::new(worker));
+    let announce = |&address| trust.allowed.folder.as_ref()?.announce(&From::from(address)).ok();
+    let announcements: Vec<_> = front.addresses.iter().filter_map(announce).collect();
+    let settings = api::Settings {
+        allowed_peers: trust.allowed,
+        is_prefill,
+        ..flags.model.api_settings(&text, &flags.http, settings)
+    };
+    front.server.start_serving(Service::new(engine.clone(), text, settings));
+    if flags.supervised {
+        host::report_address(front.addresses[0])?;
+    } else {
+        front.log_ready();
+    }
 
     let mut failure = tokio::select! {
         () = signals.next() => None,
         why = engine.failed() => Some(why),
     };
     engine.drain();
-    drop(stop_listening);
+    drop(announcements);
     if failure.is_none() {
-        let grace = http.shutdown_grace_period_secs;
-        tracing::info!("stopping: requests have {grace} s to finish, or until a second signal");
-        tokio::select! {
-            _ = &mut listening => {}
-            () = sleep(Duration::from_secs(grace.into())) => {}
-            () = signals.next() => {}
-            why = engine.failed() => failure = Some(why),
-        }
-        tokio::select! {
-            () = engine.shutdown() => tracing::info!("stopped"),
-            () = signals.next() => tracing::warn!("stopped without waiting for the engine"),
-        }
+        failure = wind_down(&engine, &mut front, &flags.http, &mut signals).await;
     }
-    if !listening.is_finished() {
-        _ = timeout(FAREWELL, listening).await;
-    }
+    front.close().await;
     failure.map_or(Ok(()), |why| Err(anyhow!("the engine has failed: {why}")))
+}
+
+fn identify(engine: &Engine, settings: &Settings) -> Model {
+    let flag = |name: &str| Some((name.into(), settings.get(name)?.value.to_string()));
+    Model {
+        fingerprint: engine.layout().fingerprint,
+        page_tokens: engine.layout().page_tokens,
+        flags: MODEL_FLAGS.into_iter().filter_map(flag).collect(),
+    }
+}
+
+/// Lets requests finish and stops the engine. Returns why the engine failed, if it did meanwhile.
+async fn wind_down(
+    engine: &Engine,
+    front: &mut Front,
+    http: &HttpFlags,
+    signals: &mut StopSignals,
+) -> Option<String> {
+    let finished = async {
+        front.drain().await;
+        // Those that came from peers have no HTTP connection.
+        until(|| engine.status().running_requests + engine.status().queued_requests == 0).await;
+    };
+    let failure = tokio::select! {
+        () = finished => None,
+        () = sleep(http.begin_grace()) => None,
+        () = signals.next() => None,
+        why = engine.failed() => Some(why),
+    };
+    tokio::select! {
+        () = engine.shutdown() => tracing::info!("stopped"),
+        () = signals.next() => tracing::warn!("stopped without waiting for the engine"),
+    }
+    failure
 }

@@ -9,8 +9,8 @@ use tokio::sync::Semaphore;
 use super::flags::seconds;
 use crate::{
     api::Server,
-    engine::Engine,
     link::{AllowList, Allowed, Folder, Node, Purpose, Secret},
+    router::Worker,
 };
 
 /// The most connections that may be proving themselves at once.
@@ -37,22 +37,25 @@ pub struct PeerFlags {
 pub struct Trust {
     pub node: Arc<Node>,
     pub allowed: AllowList,
+    /// The secret, if no other process could find it by itself.
+    pub improvised_secret: Option<String>,
 }
 
 impl PeerFlags {
     pub fn trust(&self) -> anyhow::Result<Trust> {
         let folder = state_folder().context("there is no home folder").and_then(Folder::open);
+        let mut improvised_secret = None;
         let secret = match (&self.peer_secret, &folder) {
             (Some(text), _) => Secret::new(text).context("cannot use --peer-secret")?,
             (None, Ok(folder)) => folder.secret()?,
             // A worker on its own needs no peer.
             (None, Err(error)) => {
                 tracing::warn!("no peer can connect without --peer-secret: {error:#}");
-                Secret::new(&Secret::generate())?
+                Secret::new(improvised_secret.insert(Secret::generate()))?
             }
         };
         let allowed = AllowList { listed: self.allowed_peers.clone(), folder: folder.ok() };
-        Ok(Trust { node: Node::new(secret, self.peer_timeout), allowed })
+        Ok(Trust { node: Node::new(secret, self.peer_timeout), allowed, improvised_secret })
     }
 }
 
@@ -61,18 +64,21 @@ fn state_folder() -> Option<PathBuf> {
     Some(xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("weir/peers"))
 }
 
-pub fn accept_links(server: &Server, node: Arc<Node>, engine: Arc<Engine>) {
+pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<Worker>) {
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     server.accept_links(Box::new(move |stream, from| {
         let Ok(place) = handshakes.clone().try_acquire_owned() else { return };
-        let (node, engine) = (node.clone(), engine.clone());
+        let (node, worker) = (node.clone(), worker.clone());
         tokio::spawn(async move {
             let accepted = node.accept(stream, &from.to_string()).await;
             drop(place);
             match accepted {
-                Ok((Purpose::Requests, link)) => drop(link),
+                Ok((Purpose::Requests, link)) => {
+                    let why = worker.serve(link).await;
+                    tracing::info!("the router at {from} has gone: {why}");
+                }
 
-                Ok((Purpose::HandOff, link)) => drop((link, engine)),
+                Ok((Purpose::HandOff, link)) => drop(link),
                 Err(error) => tracing::warn!("refused a link from {from}: {error}"),
             }
         });

@@ -1,0 +1,220 @@
+//! `weir bench worker`: a real worker whose model is a clock, so that overload, hand-off and routing
+//! can be measured at a GPU's pace on any machine.
+//!
+//! Its tokens mean nothing, but each depends on every page of its sequence, so state that is lost or
+//! misplaced changes them. It ignores masks and penalties.
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::mpsc,
+    task::{Context, Poll},
+    thread,
+    time::{Duration, Instant},
+};
+
+use clap::{Args, value_parser};
+use futures_channel::mpsc::{UnboundedReceiver, unbounded};
+use futures_util::StreamExt;
+
+use crate::{
+    cli::{
+        serve::{self, ServeFlags},
+        settings::Settings,
+    },
+    executor::{
+        Done, ExecError, Executor, Input, Layout, Output, PageId, Part, Sequence, SlotId, Steering,
+        Ticket, Work,
+    },
+    model,
+    request::Token,
+};
+
+const PAGE_TOKENS: usize = 256;
+/// DeepSeek-V4-Flash's sizes, with FP8 entries and bf16 index keys.
+const PAGE_BYTES: u64 = 1_150_000;
+const SNAPSHOT_BYTES: u64 = 3_600_000;
+
+#[derive(Args)]
+pub struct PacedFlags {
+    #[command(flatten)]
+    pace: Pace,
+    #[command(flatten)]
+    serve: ServeFlags,
+}
+
+#[derive(Args, Clone, Copy)]
+struct Pace {
+    /// The time of any step
+    #[arg(long, value_name = "MS", default_value_t = 10)]
+    step_ms: u32,
+
+    /// The speed at which prompts add to that
+    #[arg(long, value_name = "TOKENS", default_value_t = 30_000, value_parser = value_parser!(u32).range(1..))]
+    prefill_tokens_per_second: u32,
+
+    /// How many times smaller than DeepSeek-V4-Flash's its pages and snapshots are
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=500))]
+    shrink_state: u64,
+}
+
+pub fn run(flags: PacedFlags) -> anyhow::Result<()> {
+    let (pace, sizes) = (flags.pace, flags.serve.device.memory.clone());
+    serve::run_with(flags.serve, &Settings::default(), move |dir: &Path| {
+        let config = model::Config::read(dir)?;
+        let settings = sizes.settings(&config)?;
+        let pages = settings.pool_tokens.unwrap_or(8 << 20).div_ceil(PAGE_TOKENS as u64) as u32;
+        let slots = settings.slots.unwrap_or(256);
+        let step_rows = settings.step_rows.unwrap_or(8192).max(slots);
+        let layout = Layout {
+            page_tokens: PAGE_TOKENS as u32,
+            pages,
+            slots,
+            snapshots: 2 * slots + pages.div_ceil(64),
+            page_bytes: PAGE_BYTES / pace.shrink_state,
+            snapshot_bytes: SNAPSHOT_BYTES / pace.shrink_state,
+            slot_bytes: SNAPSHOT_BYTES / pace.shrink_state,
+            context_tokens: (settings.context_tokens.unwrap_or(512 << 10))
+                .min(pages.saturating_mul(PAGE_TOKENS as u32)),
+            vocab: config.vocab(),
+            step_rows,
+            step_outputs: step_rows,
+            decode_rows: 1,
+            fingerprint: blake3::derive_key(
+                "weir paced model v1",
+                &pace.shrink_state.to_le_bytes(),
+            ),
+        };
+        Ok(Box::new(Paced::start(layout, pace)))
+    })
+}
+
+/// Finished work, and how long it is to take.
+type Timed = (Ticket, Done, Duration);
+
+/// Does all work when it is submitted, and reports it in that order when its time has passed.
+struct Paced {
+    layout: Layout,
+    pace: Pace,
+    /// A row is a digest of its page's tokens up to itself.
+    pages: HashMap<PageId, [u64; PAGE_TOKENS]>,
+    slots: HashMap<SlotId, Slot>,
+    /// A step that waits to be steered.
+    held: Option<Timed>,
+    clock: mpsc::Sender<(Instant, Timed)>,
+    finished: UnboundedReceiver<(Ticket, Done)>,
+}
+
+#[derive(Default)]
+struct Slot {
+    table: Vec<PageId>,
+    position: usize,
+    last_sample: u32,
+}
+
+impl Paced {
+    fn start(layout: Layout, pace: Pace) -> Self {
+        let ((clock, timed), (finish, finished)) =
+            (mpsc::channel::<(Instant, Timed)>(), unbounded());
+        thread::spawn(move || {
+            let mut due = Instant::now();
+            for (submitted, (ticket, done, takes)) in timed {
+                due = due.max(submitted) + takes;
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                _ = finish.unbounded_send((ticket, done));
+            }
+        });
+        let (pages, slots) = Default::default();
+        Self { layout, pace, pages, slots, held: None, clock, finished }
+    }
+
+    /// Also returns how many rows of prompt that was.
+    fn advance(&mut self, sequence: Sequence) -> (Output, usize) {
+        let slot = self.slots.entry(sequence.slot).or_default();
+        slot.table.truncate(sequence.first_page as usize);
+        slot.table.extend(sequence.pages);
+        let (rows, mut ids, sample) = match sequence.input {
+            Input::Known { position, tokens, score, sample } => {
+                slot.position = position as usize;
+                (tokens, score, sample)
+            }
+            Input::Continue { .. } => (vec![slot.last_sample], Vec::new(), true),
+        };
+        for &token in &rows {
+            let (page, row) = (slot.position / PAGE_TOKENS, slot.position % PAGE_TOKENS);
+            let page = self.pages.entry(slot.table[page]).or_insert([0; PAGE_TOKENS]);
+            page[row] = mix(row.checked_sub(1).map_or(0, |before| page[before]), token.into());
+            slot.position += 1;
+        }
+        if sample {
+            let last_rows = (0..slot.position.div_ceil(PAGE_TOKENS)).map(|page| {
+                let rows = (slot.position - page * PAGE_TOKENS).min(PAGE_TOKENS);
+                self.pages.get(&slot.table[page]).map_or(0, |page| page[rows - 1])
+            });
+            slot.last_sample = (last_rows.fold(0, mix) % u64::from(self.layout.vocab)) as u32;
+            ids.push(slot.last_sample);
+        }
+        let tokens = ids.into_iter().map(|id| Token { id, ..Token::default() }).collect();
+        (Output { tokens, non_finite: false }, rows.len() - 1)
+    }
+
+    fn export(&self, part: Part) -> Vec<u8> {
+        let Part::Page(id) = part else { return vec![0; self.layout.snapshot_bytes as usize] };
+        let mut bytes = vec![0; self.layout.page_bytes as usize];
+        if let Some(rows) = self.pages.get(&id) {
+            bytes[..size_of_val(rows)].copy_from_slice(bytemuck::cast_slice(rows));
+        }
+        bytes
+    }
+
+    fn import(&mut self, part: Part, bytes: &[u8]) {
+        if let Part::Page(id) = part {
+            self.pages.insert(id, bytemuck::pod_read_unaligned(&bytes[..8 * PAGE_TOKENS]));
+        }
+    }
+}
+
+fn mix(state: u64, value: u64) -> u64 {
+    fastrand::Rng::with_seed(state.rotate_left(17) ^ value).u64(..)
+}
+
+impl Executor for Paced {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn submit(&mut self, ticket: Ticket, work: Work) {
+        let (mut takes, mut steered) = (Duration::ZERO, false);
+        let done = match work {
+            Work::Step(step) => {
+                let (outputs, rows): (_, Vec<_>) =
+                    step.sequences.into_iter().map(|sequence| self.advance(sequence)).unzip();
+                let prefill = Duration::from_secs(rows.iter().sum::<usize>() as u64);
+                takes = Duration::from_millis(self.pace.step_ms.into())
+                    + prefill / self.pace.prefill_tokens_per_second;
+                steered = step.steered;
+                Done::Step(outputs)
+            }
+            Work::Export(parts) => Done::Exported(parts.iter().map(|&p| self.export(p)).collect()),
+            Work::Import(parts) => {
+                parts.iter().for_each(|(part, bytes)| self.import(*part, bytes));
+                Done::Moved
+            }
+            Work::Snapshot { .. } | Work::Restore { .. } => Done::Moved,
+        };
+        if steered {
+            self.held = Some((ticket, done, takes));
+        } else {
+            _ = self.clock.send((Instant::now(), (ticket, done, takes)));
+        }
+    }
+
+    fn steer(&mut self, _: Vec<Steering>) {
+        _ = self.held.take().map(|step| self.clock.send((Instant::now(), step)));
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>> {
+        let stopped = || ExecError("the clock's thread has stopped".into());
+        self.finished.poll_next_unpin(cx).map(|finished| finished.ok_or_else(stopped))
+    }
+}

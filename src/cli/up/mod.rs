@@ -1,0 +1,149 @@
+//! `weir up`: a router in this process, and a prefill and a decode worker as its children.
+
+mod child;
+mod keeper;
+mod shares;
+
+use std::{ffi::OsString, pin::pin, time::Duration};
+
+use anyhow::ensure;
+use futures_util::future::try_join_all;
+use tokio::sync::watch;
+
+use self::{child::Recipe, keeper::Keeper, shares::Devices};
+use super::{
+    backends,
+    router::Gateway,
+    serve::{self, Hangups, ServeFlags, StopSignals},
+    settings::Settings,
+};
+use crate::{
+    model,
+    router::{Config, Role},
+};
+
+pub const EXAMPLES: &str = "\
+It takes the flags of `weir serve`. --tp-size is each worker's; --hicache-size is for both together.
+SIGHUP replaces the workers one at a time.
+
+Examples:
+  weir up --model-path HuggingFaceTB/SmolLM2-135M-Instruct
+  weir up --model-path /models/DeepSeek-V4-Flash --tp 4 --enable-hierarchical-cache --hicache-size 300";
+
+const ROLES: [(&str, Role); 2] = [("prefill", Role::Prefill), ("decode", Role::Decode)];
+/// What a stopping worker gets beyond its grace period, to bring its disk cache up to date.
+const SAVING: Duration = Duration::from_secs(120);
+
+pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
+    ensure!(
+        settings.get("disaggregation-mode").is_none_or(|mode| mode.origin.is_none()),
+        "`weir up` starts both roles, so it takes no --disaggregation-mode"
+    );
+    flags.check(settings)?;
+    if flags.dry_run {
+        return settings.print();
+    }
+    serve::block_on(async {
+        let (mut signals, hangups) = (StopSignals::new()?, Hangups::new()?);
+        let (http, trust) = (&flags.http, flags.peers.trust()?);
+        let secret = trust.improvised_secret.clone();
+        let gateway = Gateway::open(http, trust, Config::default()).await?;
+        let arguments = tokio::select! {
+            arguments = worker_arguments(flags, settings) => arguments?,
+            () = signals.next() => return Ok(()),
+        };
+        // Read once: after an upgrade this path holds the new program, which SIGHUP then starts.
+        let program = std::env::current_exe()?;
+        let patience = Duration::from_secs(http.shutdown_grace_period_secs.into()) + SAVING;
+        let keeper = |((name, role), args)| {
+            let recipe = Recipe { name, program: program.clone(), args, secret: secret.clone() };
+            Keeper::new(recipe, role, gateway.router.clone(), patience)
+        };
+        let keepers: Vec<_> = ROLES.into_iter().zip(arguments).map(keeper).collect();
+        supervise(gateway, &keepers, settings, signals, hangups).await
+    })
+}
+
+async fn supervise(
+    mut gateway: Gateway,
+    keepers: &[Keeper],
+    settings: &Settings,
+    mut signals: StopSignals,
+    mut hangups: Hangups,
+) -> anyhow::Result<()> {
+    let (stop, stopped) = watch::channel(());
+    let mut keeping = pin!(try_join_all(keepers.iter().map(|keeper| keeper.run(stopped.clone()))));
+    let serving = async {
+        all_serving(keepers).await;
+        gateway.start(settings).await?;
+        loop {
+            hangups.next().await;
+            replace_in_turn(keepers).await;
+        }
+    };
+    tokio::select! {
+        kept = &mut keeping => return kept.map(drop),
+        failed = serving => return failed,
+        () = signals.next() => {}
+    }
+    tokio::select! {
+        kept = &mut keeping => return kept.map(drop),
+        () = gateway.drain(&mut signals) => {}
+    }
+    gateway.front.close().await;
+    gateway.router.remove_all();
+    drop(stop);
+    tokio::select! {
+        _ = keeping => tracing::info!("stopped"),
+        () = signals.next() => tracing::warn!("stopped without waiting for the workers"),
+    }
+    Ok(())
+}
+
+async fn all_serving(keepers: &[Keeper]) {
+    for keeper in keepers {
+        keeper.serving().await;
+    }
+}
+
+/// A worker goes only while the other serves. If its successor cannot start, the other stays.
+async fn replace_in_turn(keepers: &[Keeper]) {
+    tracing::info!("replacing the workers, one at a time");
+    for keeper in keepers {
+        all_serving(keepers).await;
+        keeper.replace();
+    }
+    all_serving(keepers).await;
+    tracing::info!("the workers have been replaced");
+}
+
+/// Each worker's command line: ours, followed by what overrides it. The model is downloaded and the
+/// backend chosen here, once, so that no restart can come back with another.
+async fn worker_arguments(
+    flags: &ServeFlags,
+    settings: &Settings,
+) -> anyhow::Result<[Vec<OsString>; 2]> {
+    let (model, device) = (flags.model.clone(), flags.device.clone());
+    let (dir, backend, devices) = tokio::task::spawn_blocking(move || {
+        let (backend, dir) = (device.choose_backend()?, model.find()?.model_dir);
+        let cards = backends::cards(backend);
+        let devices = Devices { cards, shards: model::Config::read(&dir)?.is_v4() };
+        anyhow::Ok((dir, backend, devices))
+    })
+    .await??;
+    let mut shares = shares::divide(settings, devices).into_iter();
+    Ok(ROLES.map(|(role, _)| {
+        let mut args: Vec<OsString> = vec!["serve".into()];
+        args.extend(std::env::args_os().skip(2));
+        args.extend(["--model-path".into(), dir.clone().into()]);
+        let fixed = ["--supervised", "--host=127.0.0.1", "--port=0"].map(String::from);
+        let chosen = [
+            format!("--served-model-name={}", flags.model.served_name()),
+            format!("--backend={backend}"),
+            format!("--disaggregation-mode={role}"),
+        ];
+        let share = shares.next().unwrap_or_default();
+        args.extend(fixed.into_iter().chain(chosen).chain(share).map(OsString::from));
+        args
+    }))
+}

@@ -1,0 +1,174 @@
+//! Workers joining and leaving, and the task that keeps the router in touch with each.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::{anyhow, bail, ensure};
+use serde::Serialize;
+use tokio::{task::AbortHandle, time::sleep};
+
+use super::{
+    Router, State,
+    connection::Connection,
+    fleet::{Load, Role, WorkerId},
+    wire::Report,
+};
+use crate::{
+    link::{Address, Link, Purpose},
+    request::{Health, Status},
+};
+
+const REDIAL_AFTER: Duration = Duration::from_millis(250);
+
+pub struct Member {
+    pub address: Address,
+    /// The link, or why there is none.
+    pub contact: Result<Arc<Connection>, String>,
+    task: AbortHandle,
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.task.abort();
+        self.contact.iter().for_each(|connection| connection.close());
+    }
+}
+
+/// A worker as `/workers` shows it.
+#[derive(Serialize)]
+pub struct Listing {
+    pub id: String,
+    pub url: String,
+    pub worker_type: Role,
+    /// Whether it is given requests.
+    pub is_healthy: bool,
+    pub is_draining: bool,
+    /// The requests that it owns for this router.
+    pub load: u64,
+    /// Why there is no link to it.
+    pub error: Option<String>,
+    pub status: Option<Status>,
+}
+
+impl State {
+    fn find(&self, address: &Address) -> Option<WorkerId> {
+        self.members.iter().find(|(_, member)| member.address == *address).map(|(&id, _)| id)
+    }
+}
+
+impl Router {
+    /// The worker is dialled until it answers. One that is known already takes the role and stays.
+    pub fn add(self: &Arc<Self>, address: Address, role: Role) {
+        let mut state = self.state();
+        if let Some(id) = state.find(&address) {
+            return state.fleet.update(id, |entry| (entry.role, entry.leaving) = (role, false));
+        }
+        state.joined += 1;
+        let id = WorkerId(state.joined);
+        let task = tokio::spawn(self.clone().keep_in_touch(id, address.to_string())).abort_handle();
+        state.fleet.add(id, role);
+        state.members.insert(id, Member { address, contact: Err("not dialled yet".into()), task });
+    }
+
+    /// Sends the worker nothing new, and forgets it when its requests have ended. Says whether it
+    /// was known.
+    pub fn remove(self: &Arc<Self>, address: &Address) -> bool {
+        let Some(id) = self.state().find(address) else { return false };
+        self.state().fleet.update(id, |entry| entry.leaving = true);
+        let router = self.clone();
+        tokio::spawn(async move {
+            while router.awaits_departure(id) {
+                sleep(Duration::from_millis(50)).await;
+            }
+        });
+        true
+    }
+
+    /// Drops every link at once.
+    pub fn remove_all(&self) {
+        let mut state = self.state();
+        std::mem::take(&mut state.members).into_keys().for_each(|id| state.fleet.remove(id));
+    }
+
+    fn awaits_departure(&self, id: WorkerId) -> bool {
+        let mut state = self.state();
+        let Some(entry) = state.fleet.get(id).filter(|entry| entry.leaving) else { return false };
+        let is_busy = entry.sent != Load::default();
+        if !is_busy {
+            state.fleet.remove(id);
+            state.members.remove(&id);
+        }
+        is_busy
+    }
+
+    pub fn workers(&self) -> Vec<Listing> {
+        let state = self.state();
+        let listing = |(&id, member): (_, &Member)| {
+            let entry = state.fleet.get(id)?;
+            Some(Listing {
+                id: member.address.to_string(),
+                url: format!("http://{}", member.address),
+                worker_type: entry.role,
+                is_healthy: entry.is_fit(),
+                is_draining: entry.leaving,
+                load: entry.sent.requests,
+                error: member.contact.as_ref().err().cloned(),
+                status: entry.status.clone(),
+            })
+        };
+        state.members.iter().filter_map(listing).collect()
+    }
+
+    async fn keep_in_touch(self: Arc<Self>, id: WorkerId, address: String) {
+        loop {
+            let Err(why) = self.listen(id, &address).await;
+            self.lose(id, why.to_string());
+            sleep(REDIAL_AFTER).await;
+        }
+    }
+
+    async fn listen(&self, id: WorkerId, address: &str) -> anyhow::Result<Infallible> {
+        let Link { peer, sender, mut receiver } =
+            self.node.connect(address, Purpose::Requests).await?;
+        let (Report::Hello(model, status), _) = receiver.recv().await? else {
+            bail!("it did not introduce itself");
+        };
+        self.model.get_or_init(|| model.clone()).check(&model).map_err(|how| anyhow!(how))?;
+        let connection = Connection::new(sender);
+        {
+            let mut state = self.state();
+            state.note_status(id, status)?;
+            state.members.entry(id).and_modify(|member| member.contact = Ok(connection.clone()));
+        }
+        tracing::info!(incarnation = peer.incarnation, "using the worker at {}", peer.address);
+        loop {
+            match receiver.recv().await? {
+                (Report::Answer(number, answer), data) => connection.deliver(number, answer, data),
+                (Report::Status(status), _) => self.state().note_status(id, status)?,
+                (Report::Hello(..), _) => bail!("it introduced itself twice"),
+            }
+        }
+    }
+
+    /// The worker is unfit before its requests hear of it.
+    fn lose(&self, id: WorkerId, why: String) {
+        let mut state = self.state();
+        let is_expected = state.fleet.get(id).is_some_and(|entry| entry.leaving);
+        state.fleet.update(id, |entry| entry.status = None);
+        let Some(member) = state.members.get_mut(&id) else { return };
+        if !is_expected && member.contact.as_ref().err() != Some(&why) {
+            tracing::warn!("cannot use the worker at {}: {why}", member.address);
+        }
+        if let Ok(connection) = std::mem::replace(&mut member.contact, Err(why)) {
+            connection.close();
+        }
+    }
+}
+
+impl State {
+    /// Fails for a worker whose requests should not wait for it.
+    fn note_status(&mut self, id: WorkerId, status: Status) -> anyhow::Result<()> {
+        ensure!(status.health != Health::Stuck, "its device has finished nothing for too long");
+        self.fleet.update(id, |entry| entry.status = Some(status));
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+//! [`Generate`] over remote workers: choice, failover, and workers that come and go.
+//!
+//! Each request goes to one worker, which owns it to its end and may have another compute its
+//! prompt. `fleet` and `progress` decide, without I/O; `relay` carries one request; `member` and
+//! `connection` keep a link to each worker, whose other end is `worker`.
+
+mod connection;
+mod fleet;
+mod member;
+mod progress;
+mod relay;
+mod wire;
+mod worker;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
+    time::{Duration, Instant},
+};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
+use tokio::{sync::watch, time::sleep};
+
+use self::{
+    connection::Connection,
+    fleet::{Fleet, WorkerId},
+    member::Member,
+    relay::Relay,
+    wire::{Answer, Order},
+};
+pub use self::{fleet::Role, wire::Model, worker::Worker};
+use crate::{
+    link::Node,
+    request::{Cause, Ending, Generate, Generation, Health, Request, Status},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// How many more workers a request may try, after refusals or after losing one.
+    pub max_retries: u32,
+    /// How long an admitted request waits when no worker is left.
+    pub failover_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { max_retries: 5, failover_timeout: Duration::from_secs(30) }
+    }
+}
+
+pub struct Router {
+    this: Weak<Self>,
+    node: Arc<Node>,
+    config: Config,
+    started: Instant,
+    /// That of the first worker to answer. A worker with another is not used.
+    model: OnceLock<Model>,
+    state: Mutex<State>,
+    closed: watch::Sender<bool>,
+}
+
+struct State {
+    fleet: Fleet,
+    members: BTreeMap<WorkerId, Member>,
+    /// How many workers have ever been added.
+    joined: u64,
+    draining: bool,
+}
+
+impl State {
+    fn connection(&self, id: WorkerId) -> Option<Arc<Connection>> {
+        self.members.get(&id)?.contact.as_ref().ok().cloned()
+    }
+}
+
+impl Router {
+    pub fn new(node: Arc<Node>, config: Config) -> Arc<Self> {
+        // Routers that share workers should not draw the same ones.
+        let fleet = Fleet::new(getrandom::u64().unwrap_or_default());
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            node,
+            config,
+            started: Instant::now(),
+            model: OnceLock::new(),
+            state: Mutex::new(State {
+                fleet,
+                members: BTreeMap::new(),
+                joined: 0,
+                draining: false,
+            }),
+            closed: watch::Sender::new(false),
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn connections(&self) -> Vec<Arc<Connection>> {
+        self.state().members.values().filter_map(|member| member.contact.clone().ok()).collect()
+    }
+
+    /// Waits for a worker, and returns its [`Worker::description`].
+    pub async fn description(&self) -> Vec<u8> {
+        loop {
+            for connection in self.connections() {
+                let answer = connection.order(Order::Describe, Arc::default()).await.next().await;
+                if let Some((Answer::Described, description)) = answer {
+                    return description;
+                }
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Refuses new requests from now on, and lets admitted ones finish.
+    pub fn drain(&self) {
+        self.state().draining = true;
+    }
+
+    /// Ends every request that is left.
+    pub fn close(&self) {
+        self.drain();
+        self.closed.send_replace(true);
+    }
+
+    async fn closed(&self) {
+        _ = self.closed.subscribe().wait_for(|&closed| closed).await;
+    }
+}
+
+impl Generate for Router {
+    fn generate(&self, request: Request) -> BoxFuture<'_, Result<Generation, Ending>> {
+        match self.this.upgrade().filter(|_| !self.state().draining) {
+            Some(router) => Relay::start(router, request).boxed(),
+            None => {
+                async { Err(Ending::new(Cause::ShuttingDown, "the server is stopping")) }.boxed()
+            }
+        }
+    }
+
+    fn status(&self) -> Status {
+        let mut state = self.state();
+        let summary = state.fleet.summary(self.started.elapsed());
+        if state.draining { Status { health: Health::Draining, ..summary } } else { summary }
+    }
+
+    fn flush_cache(&self) -> BoxFuture<'_, Result<(), String>> {
+        let flushes = self.connections().into_iter().map(|connection| async move {
+            match connection.order(Order::Flush, Arc::default()).await.next().await {
+                Some((Answer::Flushed(result), _)) => result,
+                _ => Err("a worker was lost".into()),
+            }
+        });
+        join_all(flushes).map(|results| results.into_iter().collect()).boxed()
+    }
+}

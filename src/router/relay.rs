@@ -1,0 +1,245 @@
+//! One request's life at the router: finding it a worker, passing on its events, and moving it when
+//! the worker is lost. An earlier attempt has always been stopped before the next begins.
+
+use std::{borrow::Cow, sync::Arc, time::Duration};
+
+use futures_channel::oneshot;
+use futures_util::{FutureExt, StreamExt, future::join_all, stream};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Router,
+    connection::Exchange,
+    fleet::{Duty, Load, Role, WorkerId},
+    progress::Progress,
+    wire::{Answer, Order},
+};
+use crate::{
+    request::{Cause, Ending, Event, Generation, Request},
+    serve::cache::{KeyChain, PageKey},
+};
+
+/// A worker that does not say in this time what it has cached is taken to have nothing.
+const PROBE_PATIENCE: Duration = Duration::from_millis(250);
+/// The pause before a request that must move asks again.
+const RESUME_PAUSE: Duration = Duration::from_millis(500);
+
+/// A worker, and the prompt tokens that it lacks.
+type Offer = (WorkerId, u64);
+
+pub struct Relay {
+    router: Arc<Router>,
+    progress: Progress,
+    /// Empty until there is a choice of workers.
+    keys: Vec<PageKey>,
+    attempt: Option<Attempt>,
+    lost_workers: u32,
+}
+
+struct Attempt {
+    exchange: Exchange,
+    _owning: Claim,
+    /// Held until the first token.
+    prefilling: Option<Claim>,
+}
+
+/// Counts towards a worker's load until it is dropped.
+struct Claim(Arc<Router>, WorkerId, Load);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.state().fleet.release(self.1, self.2);
+    }
+}
+
+impl Relay {
+    pub async fn start(router: Arc<Router>, request: Request) -> Result<Generation, Ending> {
+        router.state().fleet.earn_retry_credit();
+        let progress = Progress::new(request);
+        let mut relay = Self { router, progress, keys: Vec::new(), attempt: None, lost_workers: 0 };
+        relay.place().await?;
+        let (stop, stopped) = oneshot::channel();
+        let events = stream::unfold(Some((relay, stopped.fuse())), async |state| {
+            let (mut relay, mut stopped) = state?;
+            let router = relay.router.clone();
+            let event = tokio::select! {
+                biased;
+                Ok(cause) = &mut stopped => relay.stop(cause, ""),
+                event = relay.next() => event,
+                () = router.closed() => relay.stop(Cause::ShuttingDown, "the server is stopping"),
+            };
+            let goes_on = !matches!(event, Event::End(_));
+            Some((event, goes_on.then_some((relay, stopped))))
+        });
+        Ok(Generation { events: events.boxed(), stop })
+    }
+
+    fn stop(&mut self, cause: Cause, detail: &str) -> Event {
+        if let Some(attempt) = self.attempt.take() {
+            attempt.exchange.stop(cause);
+        }
+        Event::End(Ending::new(cause, detail))
+    }
+
+    async fn next(&mut self) -> Event {
+        loop {
+            let attempt = self.attempt.as_mut().expect("a request that has not ended has a worker");
+            let fault = match attempt.exchange.next().await {
+                Some((Answer::Event(Event::End(end)), _)) if end.cause.blames_worker() => end,
+                Some((Answer::Event(event), _)) => {
+                    attempt.prefilling.take_if(|_| matches!(event, Event::Token(_)));
+                    if self.progress.note(&event) {
+                        return event;
+                    }
+                    continue;
+                }
+                _ => lost(),
+            };
+            self.attempt = None;
+            if let Err(ending) = self.resume(fault).await {
+                return Event::End(ending);
+            }
+        }
+    }
+
+    /// An admitted request waits out any overload, but only so long for there to be a worker at all.
+    async fn resume(&mut self, fault: Ending) -> Result<(), Ending> {
+        self.progress.owed_ending().map_or(Ok(()), Err)?;
+        self.count_loss(&fault)?;
+        let request = &mut self.progress.request;
+        let (cause, generated_tokens) = (fault.cause.name(), request.generated.len());
+        tracing::warn!(id = request.id, cause, generated_tokens, "moving a request");
+        // It has waited in one queue already.
+        request.priority = request.priority.saturating_add(1);
+        let mut last_seen = Instant::now();
+        loop {
+            let Err(ending) = self.place().await else { return Ok(()) };
+            let may_wait = last_seen.elapsed() < self.router.config.failover_timeout;
+            match ending.cause {
+                Cause::Overloaded => last_seen = Instant::now(),
+                Cause::WorkerLost if may_wait && self.has_retries() => {}
+                _ => return Err(ending),
+            }
+            sleep(RESUME_PAUSE).await;
+        }
+    }
+
+    fn has_retries(&self) -> bool {
+        self.lost_workers <= self.router.config.max_retries
+    }
+
+    /// A request that keeps losing its worker may be the cause, and must not take them all.
+    fn count_loss(&mut self, fault: &Ending) -> Result<(), Ending> {
+        self.lost_workers += u32::from(fault.cause != Cause::ShuttingDown);
+        if self.has_retries() { Ok(()) } else { Err(fault.clone()) }
+    }
+
+    /// Has a worker admit the request. A worker that is at fault is unfit by the time that its
+    /// fault is seen here, so the next round does not find it again.
+    async fn place(&mut self) -> Result<(), Ending> {
+        loop {
+            self.name_pages();
+            let (owners, helpers) =
+                tokio::join!(self.offers(Duty::Own), self.offers(Duty::Prefill));
+            if owners.is_empty() && self.router.state().fleet.count(Duty::Own) == 0 {
+                return Err(Ending::new(Cause::WorkerLost, "no worker is available"));
+            }
+            match self.try_each(&owners, &helpers).await {
+                Err(fault) if fault.cause.blames_worker() => self.count_loss(&fault)?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Goes down both lists while the answer is overload, and reports the soonest time to retry.
+    async fn try_each(&mut self, owners: &[Offer], helpers: &[Offer]) -> Result<(), Ending> {
+        let mut refusals = Vec::new();
+        for (turn, &owner) in
+            owners.iter().cycle().take(owners.len().max(helpers.len())).enumerate()
+        {
+            let retries = self.router.config.max_retries as usize;
+            if turn > retries || turn > 0 && !self.router.state().fleet.spend_retry_credit() {
+                break;
+            }
+            match self.ask(owner, helpers.iter().cycle().nth(turn).copied()).await {
+                Err(refusal) if refusal.cause == Cause::Overloaded => refusals.push(refusal),
+                outcome => return outcome,
+            }
+        }
+        Err(refusals.into_iter().min_by_key(|refusal| refusal.retry_after).unwrap_or_else(lost))
+    }
+
+    async fn ask(&mut self, (owner, lacks): Offer, helper: Option<Offer>) -> Result<(), Ending> {
+        let (connection, helper) = {
+            let state = self.router.state();
+            let splits = state.fleet.get(owner).is_some_and(|entry| entry.role == Role::Decode);
+            let helper = helper.filter(|_| splits);
+            let member = helper.and_then(|(id, _)| state.members.get(&id));
+            self.progress.request.prefill = member.map(|member| member.address.to_string());
+            (state.connection(owner).ok_or_else(lost)?, helper)
+        };
+        let (prefiller, prefill_tokens) =
+            helper.map_or((owner, lacks), |(id, n)| (id, n.min(lacks)));
+        let owning = self.claim(owner, Load { requests: 1, prefill_tokens: 0 });
+        let prefilling = self.claim(prefiller, Load { requests: 0, prefill_tokens });
+        let order = Order::Generate(Cow::Borrowed(&self.progress.request));
+        let mut exchange = connection.order(order, Arc::default()).await;
+        match exchange.next().await {
+            Some((Answer::Admitted, _)) => {}
+            Some((Answer::Refused(ending), _)) => return Err(ending),
+            _ => return Err(lost()),
+        }
+        let mut state = self.router.state();
+        state.fleet.remember(Duty::Own, &self.keys, owner);
+        helper.inspect(|&(id, _)| state.fleet.remember(Duty::Prefill, &self.keys, id));
+        drop(state);
+        self.attempt = Some(Attempt { exchange, _owning: owning, prefilling: Some(prefilling) });
+        Ok(())
+    }
+
+    fn claim(&self, id: WorkerId, load: Load) -> Claim {
+        self.router.state().fleet.claim(id, load);
+        Claim(self.router.clone(), id, load)
+    }
+
+    fn name_pages(&mut self) {
+        let has_choice = |duty| self.router.state().fleet.count(duty) > 1;
+        if let Some(model) = self.router.model.get()
+            && self.keys.is_empty()
+            && (has_choice(Duty::Own) || has_choice(Duty::Prefill))
+        {
+            let Request { prompt, cache_salt, .. } = &self.progress.request;
+            let mut chain = KeyChain::new(&model.fingerprint, cache_salt, model.page_tokens);
+            chain.extend(prompt);
+            self.keys = chain.keys().into();
+        }
+    }
+
+    /// The likeliest workers for a duty, best first, by what they really hold.
+    async fn offers(&self, duty: Duty) -> Vec<Offer> {
+        let shortlist = self.router.state().fleet.shortlist(duty, &self.keys);
+        let keys = Arc::new(self.keys.iter().map(|key| key.0).collect::<Vec<_>>().into_flattened());
+        let page_tokens = self.router.model.get().map_or(0, |model| model.page_tokens as usize);
+        let offer = async |id| {
+            let probe = timeout(PROBE_PATIENCE, self.probe(id, keys.clone()));
+            let pages = if keys.is_empty() { None } else { probe.await.ok().flatten() };
+            let cached_tokens = pages.unwrap_or(0).min(self.keys.len()) * page_tokens;
+            (id, (self.progress.request.prompt.len() - cached_tokens) as u64)
+        };
+        let mut offers = join_all(shortlist.into_iter().map(|id| offer(id))).await;
+        self.router.state().fleet.rank(&mut offers);
+        offers
+    }
+
+    async fn probe(&self, id: WorkerId, keys: Arc<Vec<u8>>) -> Option<usize> {
+        let connection = self.router.state().connection(id)?;
+        match connection.order(Order::Probe, keys).await.next().await? {
+            (Answer::Cached { pages }, _) => Some(pages),
+            _ => None,
+        }
+    }
+}
+
+fn lost() -> Ending {
+    Ending::new(Cause::WorkerLost, "the connection to the request's worker was lost")
+}
