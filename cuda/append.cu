@@ -32,10 +32,12 @@ DEVICE u32 my_col() { return threadIdx.x * 4; }
 DEVICE void normalise_query(const Params& p, u32 index) {
     const u64 start = u64(index) * p.query_width;
     float squares = 0.0f;
-    for (u32 col = my_col(); col < p.query_width; col += 4 * THREADS) squares += load_four(p.query + start + col).squares();
+    for (u32 col = my_col(); col < p.query_width; col += 4 * THREADS)
+        squares += load_four(p.query + start + col).squares();
     const float factor = p.query_norm.factor(block_reduce(squares, Add()), p.query_width);
     for (u32 col = my_col(); col < p.query_width; col += 4 * THREADS)
-        store(p.query_out + start + col, pack(normalised(load_four(p.query + start + col), factor, load_four(p.query_norm.weight + col))));
+        store(p.query_out + start + col,
+              pack(normalised(load_four(p.query + start + col), factor, load_four(p.query_norm.weight + col))));
 }
 
 // `row = store(rope(norm(values), position))`. Threads past the row's width bring zeros.
@@ -59,7 +61,8 @@ DEVICE void store_key(const Params& p, u32 index, const Row& row) {
 template <u32 WIDTH> DEVICE Four pool_members(const Compressor& c, u32 index, const Row& row) {
     const u32 halves = 1 + c.overlap, members = min(c.ratio * halves, row.position + 1);
     Four top = {-infinity(), -infinity(), -infinity(), -infinity()}, total = {}, pooled = {};
-    _Pragma("unroll 4") for (u32 member = 0; member < members; member++) {
+    UNROLL_BY(4)
+    for (u32 member = 0; member < members; member++) {
         const u32 back = members - 1 - member, position = row.position - back;
         const u32 half = c.overlap && back < c.ratio;
         const float* token = back <= row.before ? c.projected + u64(index - back) * halves * 2 * WIDTH
@@ -67,14 +70,17 @@ template <u32 WIDTH> DEVICE Four pool_members(const Compressor& c, u32 index, co
         const Four value = load_four(token + 2 * half * WIDTH + my_col());
         Four gate = load_four(token + (2 * half + 1) * WIDTH + my_col());
         gate.add(1.0f, load_four(c.bias + (position % c.ratio * halves + half) * WIDTH + my_col()));
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            const float higher = fmaxf(top[i], gate[i]), kept = __expf(top[i] - higher), weight = __expf(gate[i] - higher);
+        UNROLL
+        for (u32 i = 0; i < 4; i++) {
+            const float higher = fmaxf(top[i], gate[i]), kept = __expf(top[i] - higher),
+                        weight = __expf(gate[i] - higher);
             total[i] = fmaf(total[i], kept, weight);
             pooled[i] = fmaf(pooled[i], kept, weight * value[i]);
             top[i] = higher;
         }
     }
-    UNROLL for (u32 i = 0; i < 4; i++) pooled[i] /= total[i];
+    UNROLL
+    for (u32 i = 0; i < 4; i++) pooled[i] /= total[i];
     return pooled;
 }
 

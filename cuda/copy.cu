@@ -15,5 +15,6 @@ KERNEL(copy, Params) {
     const Span span = p.spans[blockIdx.x];
     const uint4* __restrict__ from = span.from;
     uint4* __restrict__ to = span.to;
-    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < u32(span.bytes / 16); i += THREADS) to[i] = __ldg(from + i);
+    UNROLL_BY(4)
+    for (u32 i = threadIdx.x; i < u32(span.bytes / 16); i += THREADS) to[i] = __ldg(from + i);
 }

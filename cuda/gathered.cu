@@ -31,7 +31,8 @@ KERNEL(sum_ranks, Params) {
 KERNEL(join_ranks, Params) {
     const u32 col = blockIdx.y * THREADS + threadIdx.x;
     if (blockIdx.x >= p.batch.live(OVER_OUTPUTS) || col >= p.width) return;
-    const u32 stride = ceil_div(p.width, p.ranks), rank = col / stride, part_width = min(stride, p.width - rank * stride);
+    const u32 stride = ceil_div(p.width, p.ranks), rank = col / stride,
+              part_width = min(stride, p.width - rank * stride);
     const float* part = static_cast<const float*>(p.parts) + rank * p.part_values;
     static_cast<float*>(p.out)[u64(blockIdx.x) * p.width + col] = part[u64(blockIdx.x) * part_width + col % stride];
 }

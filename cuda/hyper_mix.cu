@@ -43,13 +43,17 @@ DEVICE void update_streams(uint4 (&updated)[STREAMS], const Params& p, u32 resul
     const u64 row = p.batch.source_row(OVER, result);
     const uint4 branch = load<uint4>(p.branch + row * HIDDEN + my_col());
     uint4 old[STREAMS];
-    UNROLL for (u32 j = 0; j < STREAMS; j++) old[j] = p.previous ? load<uint4>(p.streams + (row * STREAMS + j) * HIDDEN + my_col()) : uint4{};
-    UNROLL for (u32 k = 0; k < STREAMS; k++) {
+    UNROLL
+    for (u32 j = 0; j < STREAMS; j++)
+        old[j] = p.previous ? load<uint4>(p.streams + (row * STREAMS + j) * HIDDEN + my_col()) : uint4{};
+    UNROLL
+    for (u32 k = 0; k < STREAMS; k++) {
         Eight sum = unpack(branch);
         if (p.previous) {
             const float* carried = p.previous + row * CARRIED;
             sum.scale(__ldg(carried + k));
-            UNROLL for (u32 j = 0; j < STREAMS; j++) sum.add(__ldg(carried + STREAMS * (j + 1) + k), unpack(old[j]));
+            UNROLL
+            for (u32 j = 0; j < STREAMS; j++) sum.add(__ldg(carried + STREAMS * (j + 1) + k), unpack(old[j]));
         }
         updated[k] = pack(sum);
         store(p.updated + (u64(result) * STREAMS + k) * HIDDEN + my_col(), updated[k]);
@@ -59,25 +63,31 @@ DEVICE void update_streams(uint4 (&updated)[STREAMS], const Params& p, u32 resul
 // Leaves this warp's share of each row's sums in `sums`.
 DEVICE void mix_slice(const Params& p, u32 first, u32 rows) {
     uint4 streams[2][STREAMS] = {};
-    UNROLL for (u32 half = 0; half < 2; half++) {
+    UNROLL
+    for (u32 half = 0; half < 2; half++) {
         if (quad() + 8 * half < rows) update_streams(streams[half], p, first + quad() + 8 * half);
         float squares = 0.0f;
-        UNROLL for (u32 j = 0; j < STREAMS; j++) squares += unpack(streams[half][j]).squares();
+        UNROLL
+        for (u32 j = 0; j < STREAMS; j++) squares += unpack(streams[half][j]).squares();
         squares = warp_reduce<4>(squares, Add());
         if (member() == 0 && quad() + 8 * half < rows) sums[warp()][quad() + 8 * half][SQUARES] = squares;
     }
-    _Pragma("unroll (STREAMS <= 4 ? MIX_OCTETS : 1)") for (u32 octet = 0; octet < MIX_OCTETS; octet++) {
+    UNROLL_BY(STREAMS <= 4 ? MIX_OCTETS : 1)
+    for (u32 octet = 0; octet < MIX_OCTETS; octet++) {
         const float* weights = p.mix + min(8 * octet + quad(), MIXES - 1) * STREAMS * HIDDEN + my_col();
         Four products = {};
-        UNROLL for (u32 j = 0; j < STREAMS; j++) {
+        UNROLL
+        for (u32 j = 0; j < STREAMS; j++) {
             Eight rest = load_eight(weights + j * HIDDEN);
             const uint4 leading = pack(rest), rows_of_stream[2] = {streams[0][j], streams[1][j]};
             rest.add(-1.0f, unpack(leading));
             mma_step(products, rows_of_stream, pack(rest));
             mma_step(products, rows_of_stream, leading);
         }
-        UNROLL for (u32 half = 0; half < 2; half++)
-            store(&sums[warp()][quad() + 8 * half][8 * octet + 2 * member()], float2{products[2 * half], products[2 * half + 1]});
+        UNROLL
+        for (u32 half = 0; half < 2; half++)
+            store(&sums[warp()][quad() + 8 * half][8 * octet + 2 * member()],
+                  float2{products[2 * half], products[2 * half + 1]});
     }
 }
 
@@ -97,22 +107,29 @@ DEVICE void carry(const Params& p, u32 first, u32 rows) {
     Floats<STREAMS> comb;
     const auto row_sum = [&] {
         float sum = 0.0f;
-        UNROLL for (u32 k = 0; k < STREAMS; k++) sum += comb[k];
+        UNROLL
+        for (u32 k = 0; k < STREAMS; k++) sum += comb[k];
         return sum;
     };
     float top = -infinity();
-    UNROLL for (u32 k = 0; k < STREAMS; k++) top = fmaxf(top, comb[k] = logit(p, row, STREAMS * (2 + j) + k, 2));
-    UNROLL for (u32 k = 0; k < STREAMS; k++) comb[k] = expf(comb[k] - top);
+    UNROLL
+    for (u32 k = 0; k < STREAMS; k++) top = fmaxf(top, comb[k] = logit(p, row, STREAMS * (2 + j) + k, 2));
+    UNROLL
+    for (u32 k = 0; k < STREAMS; k++) comb[k] = expf(comb[k] - top);
     comb.scale(1.0f / row_sum());
-    UNROLL for (u32 k = 0; k < STREAMS; k++) comb[k] += p.eps;
+    UNROLL
+    for (u32 k = 0; k < STREAMS; k++) comb[k] += p.eps;
     for (u32 round = 0; round < max(p.sinkhorn_rounds, 1u); round++) {
         if (round > 0) comb.scale(__fdividef(1.0f, row_sum() + p.eps));
-        UNROLL for (u32 k = 0; k < STREAMS; k++) comb[k] = __fdividef(comb[k], warp_reduce<LANES>(real ? comb[k] : 0.0f, Add()) + p.eps);
+        UNROLL
+        for (u32 k = 0; k < STREAMS; k++)
+            comb[k] = __fdividef(comb[k], warp_reduce<LANES>(real ? comb[k] : 0.0f, Add()) + p.eps);
     }
     if (!real || threadIdx.x / 8 >= rows) return;
     float* next = p.next + u64(first + row) * CARRIED;
     next[j] = 2.0f * sigmoid(logit(p, row, STREAMS + j, 1));
-    UNROLL for (u32 k = 0; k < STREAMS; k++) next[STREAMS * (j + 1) + k] = comb[k];
+    UNROLL
+    for (u32 k = 0; k < STREAMS; k++) next[STREAMS * (j + 1) + k] = comb[k];
 }
 
 // The block writes `norm(Σ pre[j] · X[j])` for one result.
@@ -122,17 +139,25 @@ DEVICE void collapse(const Params& p, u32 first, u32 row) {
     const u64 result = first + row;
     const float pre = sigmoid(logit(p, row, min(lane(), STREAMS - 1), 0)) + p.eps;
     Eight collapsed[PIECES] = {};
-    UNROLL for (u32 j = 0; j < STREAMS; j++) {
+    UNROLL
+    for (u32 j = 0; j < STREAMS; j++) {
         const float weight = __shfl_sync(ALL_LANES, pre, j);
-        UNROLL for (u32 i = 0; i < PIECES; i++) {
-            if (col_of(i) < HIDDEN) collapsed[i].add(weight, unpack(load_fresh<uint4>(p.updated + (result * STREAMS + j) * HIDDEN + col_of(i))));
+        UNROLL
+        for (u32 i = 0; i < PIECES; i++) {
+            if (col_of(i) < HIDDEN)
+                collapsed[i].add(weight,
+                                 unpack(load_fresh<uint4>(p.updated + (result * STREAMS + j) * HIDDEN + col_of(i))));
         }
     }
     float squares = 0.0f;
-    UNROLL for (u32 i = 0; i < PIECES; i++) squares += collapsed[i].squares();
+    UNROLL
+    for (u32 i = 0; i < PIECES; i++) squares += collapsed[i].squares();
     const float factor = p.norm.factor(block_reduce(squares, Add()), HIDDEN);
-    UNROLL for (u32 i = 0; i < PIECES; i++) {
-        if (col_of(i) < HIDDEN) store(p.out + result * HIDDEN + col_of(i), pack(normalised(collapsed[i], factor, load_eight(p.norm.weight + col_of(i)))));
+    UNROLL
+    for (u32 i = 0; i < PIECES; i++) {
+        if (col_of(i) < HIDDEN)
+            store(p.out + result * HIDDEN + col_of(i),
+                  pack(normalised(collapsed[i], factor, load_eight(p.norm.weight + col_of(i)))));
     }
 }
 
@@ -140,7 +165,9 @@ KERNEL(hyper_mix, Params) {
     const u32 first = blockIdx.y * p.set_rows, live = p.batch.live(OVER);
     if (first >= live) return;
     const u32 rows = min(live - first, p.set_rows);
-    const auto partial = [&](u32 row, u32 slice, u32 i) { return p.partials + (u64(first + row) * SLICES + slice) * (SQUARES + 1) + i; };
+    const auto partial = [&](u32 row, u32 slice, u32 i) {
+        return p.partials + (u64(first + row) * SLICES + slice) * (SQUARES + 1) + i;
+    };
     const auto each_sum = [&](auto visit) {
         for (u32 i = threadIdx.x; i < rows * ROW_SUMS; i += THREADS) {
             if (i % ROW_SUMS <= SQUARES) visit(i / ROW_SUMS, i % ROW_SUMS);
@@ -151,14 +178,16 @@ KERNEL(hyper_mix, Params) {
     __syncthreads();
     each_sum([&](u32 row, u32 i) {
         float sum = 0.0f;
-        UNROLL for (u32 other = 0; other < WARPS; other++) sum += sums[other][row][i];
+        UNROLL
+        for (u32 other = 0; other < WARPS; other++) sum += sums[other][row][i];
         *partial(row, blockIdx.x, i) = sum;
     });
     if (!last_block(p.counters + blockIdx.y, SLICES)) return;
 
     each_sum([&](u32 row, u32 i) {
         float sum = 0.0f;
-        UNROLL for (u32 slice = 0; slice < SLICES; slice++) sum += load_fresh<float>(partial(row, slice, i));
+        UNROLL
+        for (u32 slice = 0; slice < SLICES; slice++) sum += load_fresh<float>(partial(row, slice, i));
         sums[0][row][i] = sum;
     });
     __syncthreads();

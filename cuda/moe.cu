@@ -45,7 +45,8 @@ KERNEL(moe_group, Routing) {
     u32 visit = block_prefix(visits), job = block_prefix(jobs);
     for (u32 expert = first_expert; expert < end_expert; expert++) {
         const u32 count = cursors[expert];
-        for (u32 done = 0; done < count; done += TOKENS) p.jobs[job++] = {expert, visit + done, min(count - done, TOKENS)};
+        for (u32 done = 0; done < count; done += TOKENS)
+            p.jobs[job++] = {expert, visit + done, min(count - done, TOKENS)};
         cursors[expert] = visit;
         visit += count;
     }
@@ -133,7 +134,7 @@ KERNEL(moe_up, Params) {
 
     Sums sums;
     if (!multiply(sums, product, [&](u32 token) { return visits[token] / p.routing.visits_per_row(); })) return;
-    sums.each_token(work.count, [&](u32 token, const float2 (&pairs)[TILES]) {
+    sums.each_token(work.count, [&](u32 token, const float2(&pairs)[TILES]) {
         const u32 pair = pack(activate(pairs[0].x, pairs[1].x, p.limit), activate(pairs[0].y, pairs[1].y, p.limit));
         store(p.inner + u64(visits[token]) * gate.rows + tile * TILE_ROWS + 2 * quad(), pair);
     });
@@ -160,14 +161,16 @@ DEVICE void combine(const Params& p, u32 row, u32 width) {
     static_assert(BLOCK_ROWS <= 32 * 8, "eight columns for each lane");
     const Routing& routing = p.routing;
     const bool routed = lane() < routing.per_token;
-    const float mine = routed ? affinity(p.logits[row * routing.experts + routing.expert_of(row * routing.per_token + lane())]) : 0.0f;
+    const float mine =
+        routed ? affinity(p.logits[row * routing.experts + routing.expert_of(row * routing.per_token + lane())]) : 0.0f;
     const float total = warp_reduce(mine, Add());
     const float weight = routed ? p.scale * mine / (total + 1e-20f) : 1.0f;
     const u32 col = blockIdx.x * BLOCK_ROWS + lane() * 8;
     const bool inside = lane() * 8 < BLOCK_ROWS && col < width;
     const bf16* results = p.results + u64(row) * routing.visits_per_row() * width + col;
     Eight sum = {};
-    _Pragma("unroll 8") for (u32 i = 0; i < routing.visits_per_row(); i++) {
+    UNROLL_BY(8)
+    for (u32 i = 0; i < routing.visits_per_row(); i++) {
         const uint4 result = inside ? load_fresh<uint4>(results + i * width) : uint4{};
         sum.add(__shfl_sync(ALL_LANES, weight, i), unpack(result));
     }
@@ -185,9 +188,10 @@ KERNEL(moe_down, Params) {
     Sums sums;
     if (multiply(sums, product, [&](u32 token) { return visits[token]; })) {
         // The width is a multiple of 32, so an active warp has all of its tiles.
-        sums.each_token(work.count, [&](u32 token, const float2 (&pairs)[TILES]) {
+        sums.each_token(work.count, [&](u32 token, const float2(&pairs)[TILES]) {
             bf16* result = p.results + u64(visits[token]) * down.rows + tile * TILE_ROWS + 2 * quad();
-            UNROLL for (u32 t = 0; t < TILES; t++) store(result + t * TILE_ROWS, pack(pairs[t].x, pairs[t].y));
+            UNROLL
+            for (u32 t = 0; t < TILES; t++) store(result + t * TILE_ROWS, pack(pairs[t].x, pairs[t].y));
         });
     }
     if (p.routing.per_token == 0) return;

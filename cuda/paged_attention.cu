@@ -32,22 +32,29 @@ struct Problem {
     }
 
     DEVICE const u8* locate(u32 key) const { return p.pool.row(slot, key) + kv_head * HEAD_BYTES; }
-    DEVICE u32 offset(u32 piece) const { return piece * 16 + (piece * 16 < HEAD_BYTES ? 0 : (p.kv_heads - 1) * HEAD_BYTES); }
+    DEVICE u32 offset(u32 piece) const {
+        return piece * 16 + (piece * 16 < HEAD_BYTES ? 0 : (p.kv_heads - 1) * HEAD_BYTES);
+    }
     DEVICE uint4 key(const u8* staged, u32 col) const { return ::load<uint4>(staged + col * sizeof(bf16)); }
     DEVICE uint4 value(const u8* staged, u32 col) const { return key(staged + HEAD_BYTES, col); }
 
     DEVICE void load(Queries& queries) const {
-        UNROLL for (u32 half = 0; half < 2; half++) {
-            UNROLL for (u32 step = 0; step < STEPS; step++)
-                queries.values[step][half] = exists(half) && has_step(step) ? ::load<uint4>(p.queries + start(half) + col_of(step)) : uint4{};
+        UNROLL
+        for (u32 half = 0; half < 2; half++) {
+            UNROLL
+            for (u32 step = 0; step < STEPS; step++)
+                queries.values[step][half] =
+                    exists(half) && has_step(step) ? ::load<uint4>(p.queries + start(half) + col_of(step)) : uint4{};
             queries.scale[half] = LOG2_E / sqrtf(WIDTH);
             queries.visible[half] = exists(half) ? first_position + row_of(half) + 1 : 0;
         }
     }
 
     DEVICE void finish(const Attended& state) const {
-        UNROLL for (u32 half = 0; half < 2; half++) {
-            UNROLL for (u32 step = 0; step < STEPS; step++) {
+        UNROLL
+        for (u32 half = 0; half < 2; half++) {
+            UNROLL
+            for (u32 step = 0; step < STEPS; step++) {
                 if (exists(half) && has_step(step))
                     store(p.out + start(half) + col_of(step), pack(state.values(step, half, 1.0f / state.total[half])));
             }

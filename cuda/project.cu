@@ -6,7 +6,7 @@
 
 struct Part {
     Weights weights;
-    u8* out;
+    void* out;
     u32 out_is_f32;
     // The first block of the next part.
     u32 end_block;
@@ -24,7 +24,9 @@ struct Params {
 // Adds up the column splits, in order. True in the warp that finished last and has the totals.
 DEVICE bool join_splits(Sums& sums, const Params& p) {
     const u32 unit = (blockIdx.y * gridDim.x + blockIdx.x) * ROW_WARPS + row_warp();
-    const auto place = [&](u32 split, u32 i) { return p.partials + ((unit * gridDim.z + split) * Sums::COUNT + i) * 32 + lane(); };
+    const auto place = [&](u32 split, u32 i) {
+        return p.partials + ((unit * gridDim.z + split) * Sums::COUNT + i) * 32 + lane();
+    };
     sums.each([&](u32 i, Four& sum) { store_four(place(blockIdx.z, i), sum); });
     if (!last_warp(p.counters + unit, gridDim.z)) return false;
     sums = {};
@@ -33,17 +35,24 @@ DEVICE bool join_splits(Sums& sums, const Params& p) {
     return true;
 }
 
-// Stores rows `row` and `row + 1`, of which the second may be past the end.
-DEVICE void store_pair(const Part& part, u32 token, u32 row, float2 pair) {
-    const u64 index = u64(token) * part.weights.rows + row;
-    float* wide = reinterpret_cast<float*>(part.out) + index;
-    bf16* narrow = reinterpret_cast<bf16*>(part.out) + index;
-    if constexpr (EVEN_ROWS) {
-        part.out_is_f32 ? store(wide, pair) : store(narrow, pack(pair.x, pair.y));
-    } else {
-        part.out_is_f32 ? store(wide, pair.x) : store(narrow, to_bf16(pair.x));
-        if (row + 1 < part.weights.rows) part.out_is_f32 ? store(wide + 1, pair.y) : store(narrow + 1, to_bf16(pair.y));
-    }
+DEVICE void put(float* to, float2 pair) { store(to, pair); }
+DEVICE void put(bf16* to, float2 pair) { store(to, pack(pair.x, pair.y)); }
+DEVICE void put(float* to, float value) { *to = value; }
+DEVICE void put(bf16* to, float value) { *to = to_bf16(value); }
+
+// Stores a warp's sums in results of `width` values, from `out` on. With an odd width, pairs are not aligned.
+template <class T> DEVICE void store_sums(T* out, u32 width, const Sums& sums, u32 tile, u32 tokens) {
+    const u32 first = tile * TILE_ROWS + 2 * quad();
+    sums.each_token(tokens, [&](u32 token, const float2 (&pairs)[TILES]) {
+        T* to = out + (token * width + first);
+        UNROLL
+        for (u32 t = 0; t < TILES; t++) {
+            const u32 offset = t * TILE_ROWS;
+            if (first + offset >= width) break;
+            EVEN_ROWS ? put(to + offset, pairs[t]) : put(to + offset, pairs[t].x);
+            if (!EVEN_ROWS && first + offset + 1 < width) put(to + offset + 1, pairs[t].y);
+        }
+    });
 }
 
 KERNEL(project, Params) {
@@ -57,7 +66,8 @@ KERNEL(project, Params) {
     const u32 group_blocks = (part.end_block - first_block) / p.groups;
     const u32 group = (blockIdx.x - first_block) / group_blocks, block = (blockIdx.x - first_block) % group_blocks;
     const u32 group_tiles = ceil_div(weights.rows, TILE_ROWS) / p.groups;
-    Product product = whole_product(weights, p.x + group * weights.cols, p.groups * weights.cols, min(live - first_token, TOKENS));
+    Product product =
+        whole_product(weights, p.x + group * weights.cols, p.groups * weights.cols, min(live - first_token, TOKENS));
     const u32 tile = take_tiles(product, weights, 0, group * group_tiles, (group + 1) * group_tiles, block);
     if constexpr (SPLIT) {
         product.first_slab = product.end_slab * blockIdx.z / gridDim.z;
@@ -67,10 +77,10 @@ KERNEL(project, Params) {
     Sums sums;
     if (!multiply(sums, product, [&](u32 token) { return first_token + token; })) return;
     if (SPLIT && !join_splits(sums, p)) return;
-    sums.each_token(product.tokens, [&](u32 token, const float2 (&pairs)[TILES]) {
-        UNROLL for (u32 t = 0; t < TILES; t++) {
-            const u32 row = (tile + t) * TILE_ROWS + 2 * quad();
-            if (row < weights.rows) store_pair(part, first_token + token, row, pairs[t]);
-        }
-    });
+    const u64 start = u64(first_token) * weights.rows;
+    if (part.out_is_f32) {
+        store_sums(static_cast<float*>(part.out) + start, weights.rows, sums, tile, product.tokens);
+    } else {
+        store_sums(static_cast<bf16*>(part.out) + start, weights.rows, sums, tile, product.tokens);
+    }
 }

@@ -32,7 +32,8 @@ KERNEL(rope_store, Params) {
             Rope::turn(a.x, b.x, by[0], by[1]);
             Rope::turn(a.y, b.y, by[2], by[3]);
         }
-        bf16* to = head < p.query_heads ? p.queries + u64(blockIdx.x) * query_width + col : stored + (col - query_width);
+        bf16* to =
+            head < p.query_heads ? p.queries + u64(blockIdx.x) * query_width + col : stored + (col - query_width);
         store(to, pack(a.x, a.y));
         store(to + half, pack(b.x, b.y));
     }

@@ -21,15 +21,19 @@ KERNEL(route, Params) {
         return;
     }
     u64 left[PER_LANE] = {};
-    UNROLL for (u32 i = 0; i < PER_LANE; i++) {
+    UNROLL
+    for (u32 i = 0; i < PER_LANE; i++) {
         const u32 expert = i * 32 + lane();
-        if (expert < EXPERTS) left[i] = contender(affinity(p.logits[row * EXPERTS + expert]) + __uint_as_float(p.by[expert]), expert);
+        if (expert < EXPERTS)
+            left[i] = contender(affinity(p.logits[row * EXPERTS + expert]) + __uint_as_float(p.by[expert]), expert);
     }
     for (u32 place = 0; place < p.per_token; place++) {
         u64 best = 0;
-        UNROLL for (u32 i = 0; i < PER_LANE; i++) best = max(best, left[i]);
+        UNROLL
+        for (u32 i = 0; i < PER_LANE; i++) best = max(best, left[i]);
         best = warp_reduce(best, Max());
-        UNROLL for (u32 i = 0; i < PER_LANE; i++) left[i] = left[i] == best ? 0 : left[i];
+        UNROLL
+        for (u32 i = 0; i < PER_LANE; i++) left[i] = left[i] == best ? 0 : left[i];
         if (lane() == 0) chosen[place] = min(contender_index(best), EXPERTS - 1);
     }
 }

@@ -43,7 +43,8 @@ struct Logits {
 
     // Calls `visit(token, logit)` for this thread's tokens, with LOADS loads in flight.
     template <u32 LOADS, class Visit> DEVICE void each(Visit visit) const {
-        _Pragma("unroll LOADS") for (u32 token = threadIdx.x; token < width; token += THREADS) visit(token, z[token]);
+        UNROLL_BY(LOADS)
+        for (u32 token = threadIdx.x; token < width; token += THREADS) visit(token, z[token]);
     }
 };
 
@@ -83,9 +84,11 @@ DEVICE u32 draw_token(const Logits& logits, const Draw& draw, float highest, uin
     return token;
 }
 
-template <class Logprob> DEVICE void report_alternatives(Alternative* out, const Logits& logits, u32 count, Logprob logprob) {
+template <class Logprob>
+DEVICE void report_alternatives(Alternative* out, const Logits& logits, u32 count, Logprob logprob) {
     __shared__ u64 best[ALTERNATIVES];
-    select_best(logits.z, logits.width, count, [&](u32 place, u32 token) { best[place] = contender(logits.z[token], token); });
+    select_best(logits.z, logits.width, count,
+                [&](u32 place, u32 token) { best[place] = contender(logits.z[token], token); });
     __syncthreads();
     if (threadIdx.x >= count) return;
     u32 place = 0;

@@ -49,15 +49,18 @@ struct Problem {
     // A query's norm goes into its scale, so only its rotated values are rounded again.
     DEVICE void load(Queries& queries) const {
         Four squares[1] = {};
-        UNROLL for (u32 i = 0; i < 2 * STEPS; i++) {
+        UNROLL
+        for (u32 i = 0; i < 2 * STEPS; i++) {
             const u32 step = i / 2, half = i % 2;
-            Eight values = unpack(head(half) < p.heads ? ::load<uint4>(p.queries + start(half) + col_of(step)) : uint4{});
+            Eight values =
+                unpack(head(half) < p.heads ? ::load<uint4>(p.queries + start(half) + col_of(step)) : uint4{});
             squares[0][i % 4] += values.squares();
             p.rope.apply(values, col_of(step), WIDTH, row.position);
             queries.values[step][half] = pack(values);
         }
         sum_over_warps(squares);
-        UNROLL for (u32 half = 0; half < 2; half++) {
+        UNROLL
+        for (u32 half = 0; half < 2; half++) {
             const float mean = warp_reduce<4>(squares[0][half] + squares[0][2 + half], Add()) / WIDTH;
             queries.scale[half] = GAIN<Stored> * LOG2_E * rsqrtf((mean + p.eps) * WIDTH);
             queries.visible[half] = keys();
@@ -65,11 +68,13 @@ struct Problem {
     }
 
     DEVICE void finish(const Attended& state) const {
-        UNROLL for (u32 half = 0; half < 2; half++) {
+        UNROLL
+        for (u32 half = 0; half < 2; half++) {
             if (head(half) >= p.heads) continue;
             const float sink = exp2_fast(p.sinks[head(half)] * LOG2_E - state.top[half]);
             const float factor = GAIN<Stored> / (state.total[half] + sink);
-            UNROLL for (u32 step = 0; step < STEPS; step++) {
+            UNROLL
+            for (u32 step = 0; step < STEPS; step++) {
                 Eight values = state.values(step, half, factor);
                 p.rope.apply(values, col_of(step), WIDTH, row.position, -1.0f);
                 store(p.out + start(half) + col_of(step), pack(values));

@@ -25,7 +25,8 @@ KERNEL(top_k, Params) {
     if (blockIdx.y >= slices) return;
     u32* selected = p.selected + u64(row) * keep;
     if (count <= keep) {
-        for (u32 place = threadIdx.x; place < keep; place += THREADS) selected[place] = place < count ? place : NO_ENTRY;
+        for (u32 place = threadIdx.x; place < keep; place += THREADS)
+            selected[place] = place < count ? place : NO_ENTRY;
         return;
     }
     const float* scores = p.tile.scores_of(row);
@@ -39,5 +40,6 @@ KERNEL(top_k, Params) {
         finalists[blockIdx.y * keep + place] = first + index;
     });
     if (!last_block(p.counters + blockIdx.x, slices)) return;
-    select_best(finalist_scores, slices * keep, keep, [&](u32 place, u32 index) { selected[place] = load_fresh<u32>(finalists + index); });
+    select_best(finalist_scores, slices * keep, keep,
+                [&](u32 place, u32 index) { selected[place] = load_fresh<u32>(finalists + index); });
 }

@@ -46,9 +46,11 @@ struct Rope {
     }
 
     // Rotates values `col ..+ N` of a V4 vector, if they are among its last. -1 turns them back.
-    template <u32 N> DEVICE void apply(Floats<N>& values, u32 col, u32 width, u32 position, float direction = 1.0f) const {
+    template <u32 N>
+    DEVICE void apply(Floats<N>& values, u32 col, u32 width, u32 position, float direction = 1.0f) const {
         if (col + 2 * pairs < width) return;
-        UNROLL for (u32 i = 0; i < N; i += 4) {
+        UNROLL
+        for (u32 i = 0; i < N; i += 4) {
             const Four by = angles(position, (col + i + 2 * pairs - width) / 2);
             turn(values[i], values[i + 1], by[0], direction * by[1]);
             turn(values[i + 2], values[i + 3], by[2], direction * by[3]);
@@ -69,13 +71,16 @@ struct ScoreTile {
 DEVICE void hadamard(Four& v) {
     v = {v[0] + v[1], v[0] - v[1], v[2] + v[3], v[2] - v[3]};
     v = {v[0] + v[2], v[1] + v[3], v[0] - v[2], v[1] - v[3]};
-    UNROLL for (u32 span = 1; span < 32; span *= 2) {
-        UNROLL for (u32 i = 0; i < 4; i++) {
+    UNROLL
+    for (u32 span = 1; span < 32; span *= 2) {
+        UNROLL
+        for (u32 i = 0; i < 4; i++) {
             const float other = __shfl_xor_sync(ALL_LANES, v[i], span);
             v[i] = lane() & span ? other - v[i] : v[i] + other;
         }
     }
-    UNROLL for (u32 i = 0; i < 4; i++) v[i] /= sqrtf(128.0f);
+    UNROLL
+    for (u32 i = 0; i < 4; i++) v[i] /= sqrtf(128.0f);
 }
 
 // Stores values `col ..+ 4` of a row. A whole warp calls it, with 128 adjacent values.
@@ -86,13 +91,15 @@ template <class Format> DEVICE void encode(u8* row, u32 col, Four values) {
     } else {
         constexpr bool FP8 = Format::ENCODING == ENCODED_FP8;
         constexpr u32 USED_BYTES = Format::SCALE_OFFSET + Format::CODED / Format::BLOCK;
-        const float largest = fmaxf(fmaxf(fabsf(values[0]), fabsf(values[1])), fmaxf(fabsf(values[2]), fabsf(values[3])));
+        const float largest =
+            fmaxf(fmaxf(fabsf(values[0]), fabsf(values[1])), fmaxf(fabsf(values[2]), fabsf(values[3])));
         const u32 scale = scale_for(warp_reduce<Format::BLOCK / 4>(largest, Max()), FP8 ? E4M3_MAX : E2M1_MAX);
         if (USED_BYTES + col / 4 < Format::BYTES) row[USED_BYTES + col / 4] = 0;
         if (col >= Format::CODED) return store(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2, pack(values));
         values.scale(power_of_two(127 - int(scale)));
         u32 codes = 0;
-        UNROLL for (u32 i = 0; i < 4; i++) codes |= FP8 ? to_e4m3(values[i]) << 8 * i : to_e2m1(values[i]) << 4 * i;
+        UNROLL
+        for (u32 i = 0; i < 4; i++) codes |= FP8 ? to_e4m3(values[i]) << 8 * i : to_e2m1(values[i]) << 4 * i;
         FP8 ? store(row + col, codes) : store(row + col / 2, u16(codes));
         if (col % Format::BLOCK == 0) row[Format::SCALE_OFFSET + col / Format::BLOCK] = scale;
     }
@@ -107,7 +114,8 @@ template <class Format> DEVICE uint4 decode(const u8* row, u32 col) {
         return load<uint4>(row + col * 2);
     } else {
         if (Format::CODED < Format::WIDTH && col >= Format::CODED)
-            return times(load<uint4>(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2), power_pair(127 - HEADROOM_BITS));
+            return times(load<uint4>(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2),
+                         power_pair(127 - HEADROOM_BITS));
         const u32 scale = row[Format::SCALE_OFFSET + col / Format::BLOCK];
         if (Format::ENCODING == ENCODED_FP4) return expand_fp4(load<u32>(row + col / 2), fp4_factor(scale));
         const uint2 codes = load<uint2>(row + col);

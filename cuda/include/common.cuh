@@ -11,10 +11,12 @@ using u64 = unsigned long long;
 using bf16 = unsigned short;
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
 
 // Opens a kernel that takes one struct, `p`.
-#define KERNEL(name, Params)                                                          \
+#define KERNEL(name, Params)                                                         \
     static_assert(sizeof(Params) == PARAMS_BYTES, "the host fills in other fields"); \
     extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(const __grid_constant__ Params p)
 
@@ -70,7 +72,8 @@ struct Max {
 
 // Combines each aligned run of LANES lanes. All of them get the same bits.
 template <u32 LANES = 32, class T, class Op> DEVICE T warp_reduce(T value, Op op) {
-    UNROLL for (u32 span = 1; span < LANES; span *= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, span));
+    UNROLL
+    for (u32 span = 1; span < LANES; span *= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, span));
     return value;
 }
 
@@ -81,7 +84,8 @@ template <class T, class Op> DEVICE T block_reduce(T value, Op op) {
     if (lane() == 0) of_warp[warp()] = value;
     __syncthreads();
     value = of_warp[0];
-    UNROLL for (u32 other = 1; other < WARPS; other++) value = op(value, of_warp[other]);
+    UNROLL
+    for (u32 other = 1; other < WARPS; other++) value = op(value, of_warp[other]);
     return value;
 }
 
@@ -89,7 +93,8 @@ template <class T, class Op> DEVICE T block_reduce(T value, Op op) {
 DEVICE u32 block_prefix(u32 value) {
     __shared__ u32 of_warp[WARPS];
     u32 through = value;
-    UNROLL for (u32 span = 1; span < 32; span *= 2) {
+    UNROLL
+    for (u32 span = 1; span < 32; span *= 2) {
         const u32 earlier = __shfl_up_sync(ALL_LANES, through, span);
         if (lane() >= span) through += earlier;
     }

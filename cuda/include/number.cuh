@@ -18,14 +18,17 @@ template <u32 N> struct Floats {
     DEVICE float& operator[](u32 i) { return at[i]; }
     DEVICE float operator[](u32 i) const { return at[i]; }
     DEVICE void add(float weight, const Floats& other) {
-        UNROLL for (u32 i = 0; i < N; i++) at[i] = fmaf(weight, other[i], at[i]);
+        UNROLL
+        for (u32 i = 0; i < N; i++) at[i] = fmaf(weight, other[i], at[i]);
     }
     DEVICE void scale(float factor) {
-        UNROLL for (u32 i = 0; i < N; i++) at[i] *= factor;
+        UNROLL
+        for (u32 i = 0; i < N; i++) at[i] *= factor;
     }
     DEVICE float squares() const {
         float sum = 0.0f;
-        UNROLL for (u32 i = 0; i < N; i++) sum = fmaf(at[i], at[i], sum);
+        UNROLL
+        for (u32 i = 0; i < N; i++) sum = fmaf(at[i], at[i], sum);
         return sum;
     }
 };
@@ -37,7 +40,8 @@ DEVICE Four load_four(const void* from) { return four(load<float4>(from)); }
 DEVICE void store_four(void* to, const Four& v) { store(to, make_float4(v[0], v[1], v[2], v[3])); }
 // Reads weights. No kernel writes them, so the loads may be moved ahead of stores.
 DEVICE Eight load_eight(const float* from) {
-    const Four a = four(__ldg(reinterpret_cast<const float4*>(from))), b = four(__ldg(reinterpret_cast<const float4*>(from) + 1));
+    const Four a = four(__ldg(reinterpret_cast<const float4*>(from))),
+               b = four(__ldg(reinterpret_cast<const float4*>(from) + 1));
     return {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
 }
 
@@ -51,7 +55,8 @@ DEVICE uint4 pack(const Eight& v) { return {pack(v[0], v[1]), pack(v[2], v[3]), 
 
 // `values` normalised by `factor`, given their norm weights.
 template <u32 N> DEVICE Floats<N> normalised(Floats<N> values, float factor, const Floats<N>& weights) {
-    UNROLL for (u32 i = 0; i < N; i++) values[i] = values[i] * factor * weights[i];
+    UNROLL
+    for (u32 i = 0; i < N; i++) values[i] = values[i] * factor * weights[i];
     return values;
 }
 
@@ -110,10 +115,13 @@ DEVICE u32 scale_for(float largest, float limit) {
 
 DEVICE u32 narrow(float magnitude, int mantissa_bits, int min_exponent) {
     const int exponent = max((__float_as_int(magnitude) >> 23) - 127, min_exponent);
-    return ((exponent - min_exponent) << mantissa_bits) + __float2int_rn(magnitude * power_of_two(mantissa_bits - exponent));
+    return ((exponent - min_exponent) << mantissa_bits) +
+           __float2int_rn(magnitude * power_of_two(mantissa_bits - exponent));
 }
 
 DEVICE u32 to_e4m3(float value) {
     return value != value ? 0x7f : __float_as_uint(value) >> 31 << 7 | narrow(fminf(fabsf(value), E4M3_MAX), 3, -6);
 }
-DEVICE u32 to_e2m1(float value) { return __float_as_uint(value) >> 31 << 3 | narrow(fminf(fabsf(value), E2M1_MAX), 1, 0); }
+DEVICE u32 to_e2m1(float value) {
+    return __float_as_uint(value) >> 31 << 3 | narrow(fminf(fabsf(value), E2M1_MAX), 1, 0);
+}

@@ -30,16 +30,19 @@ struct Sums {
     // Calls `visit(index, four)` for each of the COUNT fours.
     static constexpr u32 COUNT = TILES * OCTETS;
     template <class Visit> DEVICE void each(Visit visit) {
-        UNROLL for (u32 i = 0; i < COUNT; i++) visit(i, at[i / OCTETS][i % OCTETS]);
+        UNROLL
+        for (u32 i = 0; i < COUNT; i++) visit(i, at[i / OCTETS][i % OCTETS]);
     }
 
     // Calls `visit(token, pairs)` for this lane's live tokens. `pairs[tile]` holds rows
     // `2 * quad` and `2 * quad + 1` of that tile.
     template <class Visit> DEVICE void each_token(u32 tokens, Visit visit) const {
-        UNROLL for (u32 i = 0; i < 2 * OCTETS; i++) {
+        UNROLL
+        for (u32 i = 0; i < 2 * OCTETS; i++) {
             const u32 token = i / 2 * 8 + 2 * member() + i % 2;
             float2 pairs[TILES];
-            UNROLL for (u32 t = 0; t < TILES; t++) pairs[t] = {at[t][i / 2][i % 2], at[t][i / 2][2 + i % 2]};
+            UNROLL
+            for (u32 t = 0; t < TILES; t++) pairs[t] = {at[t][i / 2][i % 2], at[t][i / 2][2 + i % 2]};
             if (token < tokens) visit(token, pairs);
         }
     }
@@ -76,27 +79,40 @@ template <u32 PACKING> struct Pipeline {
     // The offsets of the stages that are read and filled next.
     u32 reading, filling;
 
-    DEVICE static u32 copied_token(u32 copy) { return copy * TOKENS_PER_COPY + (row_warp() * 32 + lane()) / TOKEN_PIECES; }
+    DEVICE static u32 copied_token(u32 copy) {
+        return copy * TOKENS_PER_COPY + (row_warp() * 32 + lane()) / TOKEN_PIECES;
+    }
     DEVICE static u32 slab_offset(u32 tile) { return X_BYTES + (warp() * TILES + tile) * SLAB_BYTES; }
-    DEVICE static u32 x_offset(u32 token, u32 piece) { return (col_warp() * TOKENS + token) * TOKEN_SLAB_BYTES + swizzled(token, piece); }
+    DEVICE static u32 x_offset(u32 token, u32 piece) {
+        return (col_warp() * TOKENS + token) * TOKEN_SLAB_BYTES + swizzled(token, piece);
+    }
     DEVICE static void advance(u32& stage) { stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
     // Only a bf16 matrix can end in the middle of a slab.
-    DEVICE bool has_column(u32 of_slab, u32 col) const { return PACKING != PACKED_BF16 || of_slab * SLAB_COLS + col < product.cols; }
+    DEVICE bool has_column(u32 of_slab, u32 col) const {
+        return PACKING != PACKED_BF16 || of_slab * SLAB_COLS + col < product.cols;
+    }
 
     // Commits one group of copies, which is empty past the segment's end.
     DEVICE void fetch() {
         const u32 stage = shared_address(dynamic_shared) + filling, piece = lane() % TOKEN_PIECES;
         const bool more = fetched < end;
-        UNROLL for (u32 t = 0; t < TILES; t++) {
-            UNROLL for (u32 line = 0; line < SLAB_BYTES; line += LINE_BYTES) {
-                const bool exists = line + lane() * 16 < SLAB_BYTES && has_column(fetched, line / (2 * LINE_BYTES) * STEP);
-                copy_async_if(more && product.active && exists, stage + slab_offset(t) + lane() * 16 + line, next_weights[t] + line);
+        UNROLL
+        for (u32 t = 0; t < TILES; t++) {
+            UNROLL
+            for (u32 line = 0; line < SLAB_BYTES; line += LINE_BYTES) {
+                const bool exists =
+                    line + lane() * 16 < SLAB_BYTES && has_column(fetched, line / (2 * LINE_BYTES) * STEP);
+                copy_async_if(more && product.active && exists, stage + slab_offset(t) + lane() * 16 + line,
+                              next_weights[t] + line);
             }
             next_weights[t] += SLAB_BYTES;
         }
-        UNROLL for (u32 copy = 0; copy < COPIES; copy++) {
+        UNROLL
+        for (u32 copy = 0; copy < COPIES; copy++) {
             const bool exists = copied_token(copy) < product.tokens && has_column(fetched, piece * 8);
-            copy_async_if(more && exists, stage + x_offset(copied_token(0), piece) + copy * TOKENS_PER_COPY * TOKEN_SLAB_BYTES, next_x + starts[copy]);
+            copy_async_if(more && exists,
+                          stage + x_offset(copied_token(0), piece) + copy * TOKENS_PER_COPY * TOKEN_SLAB_BYTES,
+                          next_x + starts[copy]);
         }
         commit_copies();
         next_x += TOKEN_PIECES;
@@ -108,26 +124,33 @@ template <u32 PACKING> struct Pipeline {
     DEVICE void consume(Sums& sums, const u32 (&scales)[TILES]) const {
         constexpr u32 OCTETS_PER_TEST = ceil_div(OCTETS, 4);
         const u8* stage = dynamic_shared + reading;
-        UNROLL for (u32 step = 0; step < 2; step++) {
+        UNROLL
+        for (u32 step = 0; step < 2; step++) {
             if (step > 0 && !has_column(slab, STEP)) break;
             uint4 rows[TILES][2];
-            UNROLL for (u32 t = 0; t < TILES; t++) expand_step<PACKING>(rows[t], stage + slab_offset(t), step, scales[t]);
+            UNROLL
+            for (u32 t = 0; t < TILES; t++) expand_step<PACKING>(rows[t], stage + slab_offset(t), step, scales[t]);
             const u8* x = stage + x_offset(quad() % TOKENS, 4 * step + member());
-            UNROLL for (u32 octet = 0; octet < OCTETS; octet++) {
+            UNROLL
+            for (u32 octet = 0; octet < OCTETS; octet++) {
                 if (octet > 0 && octet % OCTETS_PER_TEST == 0 && octet * 8 >= product.tokens) break;
                 const uint4 values = load<uint4>(x + octet * 8 * TOKEN_SLAB_BYTES);
-                UNROLL for (u32 t = 0; t < TILES; t++) mma_step(sums.at[t][octet], rows[t], values);
+                UNROLL
+                for (u32 t = 0; t < TILES; t++) mma_step(sums.at[t][octet], rows[t], values);
             }
         }
     }
 
     // Adds the next `rounds` slabs to `sums`. All warps keep step, whether or not they have work.
     DEVICE void run_segment(Sums& sums, u32 rounds) {
-        _Pragma("unroll 1") for (const u32 stop = slab + rounds; slab < stop; slab++) {
+        UNROLL_BY(1)
+        for (const u32 stop = slab + rounds; slab < stop; slab++) {
             const bool working = product.active && slab < end;
             u32 scales[TILES] = {};
             if (PACKING == PACKED_FP8 && working) {
-                UNROLL for (u32 t = 0; t < TILES; t++) scales[t] = __ldg(product.tiles[t].scales + slab / (FP8_BLOCK / SLAB_COLS));
+                UNROLL
+                for (u32 t = 0; t < TILES; t++)
+                    scales[t] = __ldg(product.tiles[t].scales + slab / (FP8_BLOCK / SLAB_COLS));
             }
             await_copies<STAGES - 2>();
             __syncthreads();
@@ -141,14 +164,18 @@ template <u32 PACKING> struct Pipeline {
         const u32 rounds = ceil_div(product.end_slab - product.first_slab, COL_WARPS * FOLDS);
         fetched = slab = product.first_slab + col_warp() * rounds;
         end = min(slab + rounds * FOLDS, product.end_slab);
-        UNROLL for (u32 t = 0; t < TILES; t++) next_weights[t] = product.tiles[t].slabs + slab * SLAB_BYTES + lane() * 16;
+        UNROLL
+        for (u32 t = 0; t < TILES; t++) next_weights[t] = product.tiles[t].slabs + slab * SLAB_BYTES + lane() * 16;
         next_x = reinterpret_cast<const uint4*>(product.x) + slab * TOKEN_PIECES + lane() % TOKEN_PIECES;
-        UNROLL for (u32 copy = 0; copy < COPIES; copy++)
+        UNROLL
+        for (u32 copy = 0; copy < COPIES; copy++)
             starts[copy] = row_of(min(copied_token(copy), product.tokens - 1)) * (product.x_width / 8);
-        UNROLL for (u32 stage = 1; stage < STAGES; stage++) fetch();
+        UNROLL
+        for (u32 stage = 1; stage < STAGES; stage++) fetch();
 
         if constexpr (FOLDS == 1) run_segment(sums, rounds);
-        _Pragma("unroll 1") for (u32 fold = 0; FOLDS > 1 && fold < FOLDS; fold++) {
+        UNROLL_BY(1)
+        for (u32 fold = 0; FOLDS > 1 && fold < FOLDS; fold++) {
             Sums segment = {};
             run_segment(segment, rounds);
             sums.each([&](u32 i, Four& sum) { sum.add(1.0f, segment.at[i / OCTETS][i % OCTETS]); });
@@ -167,7 +194,8 @@ DEVICE void join_segments(Sums& sums) {
     if (col_warp() > 0) sums.each([&](u32 i, Four& sum) { store_four(place(col_warp(), i), sum); });
     __syncthreads();
     if (col_warp() > 0) return;
-    UNROLL for (u32 segment = 1; segment < COL_WARPS; segment++)
+    UNROLL
+    for (u32 segment = 1; segment < COL_WARPS; segment++)
         sums.each([&](u32 i, Four& sum) { sum.add(1.0f, load_four(place(segment, i))); });
 }
 
@@ -193,7 +221,8 @@ template <class RowOf> DEVICE bool multiply(Sums& sums, const Product& product, 
 DEVICE u32 take_tiles(Product& product, const Weights& weights, u32 matrix, u32 first_tile, u32 end_tile, u32 block) {
     const u32 mine = first_tile + (block * ROW_WARPS + row_warp()) * TILES;
     product.active = mine < end_tile;
-    UNROLL for (u32 t = 0; t < TILES; t++) product.tiles[t] = weights.tile(matrix, min(mine + t, end_tile - 1));
+    UNROLL
+    for (u32 t = 0; t < TILES; t++) product.tiles[t] = weights.tile(matrix, min(mine + t, end_tile - 1));
     return mine;
 }
 

@@ -19,11 +19,13 @@ DEVICE Threshold find_threshold(const float* scores, u32 count, u32 keep) {
     __shared__ Threshold found;
     Threshold so_far = {0, keep};
     u32 known = 0;
-    _Pragma("unroll 1") for (int unknown = 32; unknown > 0; unknown -= DIGIT_BITS) {
+    UNROLL_BY(1)
+    for (int unknown = 32; unknown > 0; unknown -= DIGIT_BITS) {
         const u32 shift = max(unknown - int(DIGIT_BITS), 0);
         for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) histogram[bin] = 0;
         __syncthreads();
-        _Pragma("unroll 4") for (u32 index = threadIdx.x; index < count; index += THREADS) {
+        UNROLL_BY(4)
+        for (u32 index = threadIdx.x; index < count; index += THREADS) {
             const u32 rank = rank_at(scores, index);
             if ((rank & known) == so_far.rank) atomicAdd(histogram + ((rank & ~known) >> shift), 1);
         }
@@ -31,10 +33,13 @@ DEVICE Threshold find_threshold(const float* scores, u32 count, u32 keep) {
         // Threads take the bins from the top down.
         const u32 top_bin = BINS - 1 - threadIdx.x * BINS_PER_THREAD;
         u32 counts[BINS_PER_THREAD], mine = 0;
-        UNROLL for (u32 i = 0; i < BINS_PER_THREAD; i++) mine += counts[i] = histogram[top_bin - i];
+        UNROLL
+        for (u32 i = 0; i < BINS_PER_THREAD; i++) mine += counts[i] = histogram[top_bin - i];
         u32 above = block_prefix(mine);
-        UNROLL for (u32 i = 0; i < BINS_PER_THREAD; i++) {
-            if (above < so_far.ties && so_far.ties <= above + counts[i]) found = {so_far.rank | (top_bin - i) << shift, so_far.ties - above};
+        UNROLL
+        for (u32 i = 0; i < BINS_PER_THREAD; i++) {
+            if (above < so_far.ties && so_far.ties <= above + counts[i])
+                found = {so_far.rank | (top_bin - i) << shift, so_far.ties - above};
             above += counts[i];
         }
         __syncthreads();
@@ -50,19 +55,22 @@ template <class Emit> DEVICE void select_best(const float* scores, u32 count, u3
     const Threshold threshold = find_threshold(scores, count, keep);
     const u32 share = ceil_div(count, THREADS) * 32, first = warp() * share, end = min(first + share, count);
     u32 above = 0, equal = 0;
-    _Pragma("unroll 4") for (u32 index = first + lane(); index < end; index += 32) {
+    UNROLL_BY(4)
+    for (u32 index = first + lane(); index < end; index += 32) {
         const u32 rank = rank_at(scores, index);
         above += rank > threshold.rank;
         equal += rank == threshold.rank;
     }
     above = __shfl_sync(ALL_LANES, block_prefix(above), 0);
     equal = __shfl_sync(ALL_LANES, block_prefix(equal), 0);
-    _Pragma("unroll 2") for (u32 base = first; base < end; base += 32) {
+    UNROLL_BY(2)
+    for (u32 base = first; base < end; base += 32) {
         const u32 index = base + lane(), rank = rank_at(scores, min(index, end - 1));
         const bool is_above = index < end && rank > threshold.rank, is_equal = index < end && rank == threshold.rank;
         const u32 aboves = __ballot_sync(ALL_LANES, is_above), equals = __ballot_sync(ALL_LANES, is_equal);
         const u32 earlier_ties = equal + lanes_before(equals);
-        if (is_above || (is_equal && earlier_ties < threshold.ties)) emit(above + lanes_before(aboves) + min(earlier_ties, threshold.ties), index);
+        if (is_above || (is_equal && earlier_ties < threshold.ties))
+            emit(above + lanes_before(aboves) + min(earlier_ties, threshold.ties), index);
         above += __popc(aboves);
         equal += __popc(equals);
     }

@@ -12,7 +12,8 @@ DEVICE u32 quad() { return lane() / 4; }
 DEVICE u32 member() { return lane() % 4; }
 
 DEVICE void mma(Four& sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
@@ -39,8 +40,9 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Starts a copy of 16 bytes from global memory to a shared address, if it is `wanted`.
 DEVICE void copy_async_if(bool wanted, u32 to, const void* from) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
-        ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+                 "l"(from), "r"(u32(wanted))
+                 : "memory");
 }
 // As `copy_async_if`, but one that is not wanted writes zeros.
 DEVICE void copy_or_zero_async(bool wanted, u32 to, const void* from) {

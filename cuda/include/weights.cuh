@@ -38,7 +38,8 @@ struct Weights {
 template <u32 PACKING> DEVICE void expand_step(uint4 (&rows)[2], const u8* slab, u32 step, u32 fp8_scale) {
     const u8* mine = slab + lane() * 16;
     if constexpr (PACKING == PACKED_BF16) {
-        UNROLL for (u32 half = 0; half < 2; half++) rows[half] = load<uint4>(mine + (2 * step + half) * LINE_BYTES);
+        UNROLL
+        for (u32 half = 0; half < 2; half++) rows[half] = load<uint4>(mine + (2 * step + half) * LINE_BYTES);
     } else if constexpr (PACKING == PACKED_FP8) {
         const uint4 codes = load<uint4>(mine + step * LINE_BYTES);
         rows[0] = expand_fp8(codes.x, codes.y, fp8_factor(fp8_scale));

@@ -32,6 +32,11 @@ struct Mark {
     taken: u64,
 }
 
+struct Waiter {
+    marks: Sender<(Mark, Reply)>,
+    thread: JoinHandle<()>,
+}
+
 pub struct StagedQueue {
     pub stream: Stream,
     ring: Arc<Pinned>,
@@ -42,7 +47,7 @@ pub struct StagedQueue {
     idle_events: Vec<Event>,
     passed: Receiver<Mark>,
     /// `None` only while it is dropped.
-    waiter: Option<(Sender<(Mark, Reply)>, JoinHandle<()>)>,
+    waiter: Option<Waiter>,
 }
 
 impl StagedQueue {
@@ -62,7 +67,7 @@ impl StagedQueue {
             freed: 0,
             idle_events: (0..MAX_MARKS).map(|_| Event::new(context)).collect::<Result<_>>()?,
             passed,
-            waiter: Some((marks, thread)),
+            waiter: Some(Waiter { marks, thread }),
         })
     }
 
@@ -128,7 +133,7 @@ impl StagedQueue {
         self.stream.record(self.idle_events.last().ok_or_else(waiter_gone)?)?;
         let event = self.idle_events.pop().ok_or_else(waiter_gone)?;
         self.marked = self.taken;
-        let (marks, _) = self.waiter.as_ref().ok_or_else(waiter_gone)?;
+        let Waiter { marks, .. } = self.waiter.as_ref().ok_or_else(waiter_gone)?;
         marks.send((Mark { event, taken: self.taken }, reply)).map_err(|_| waiter_gone())
     }
 
@@ -145,7 +150,7 @@ impl Drop for StagedQueue {
     fn drop(&mut self) {
         // Unmarked writes may still be reading the ring. After a fault nothing is.
         let _ = self.stream.drain();
-        if let Some((marks, thread)) = self.waiter.take() {
+        if let Some(Waiter { marks, thread }) = self.waiter.take() {
             drop(marks);
             let _ = thread.join();
         }
