@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
 """Measures the prefix cache of a built `weir` under many-turn agent traffic.
 
-Starts a server whose device pool is a fifth of the agents' working set and whose host tier holds
-all of it. Reports the hit rate against the ideal, the time to first token of host hits against the
-same prompts cold, and (on Linux) resident memory against the host budget after one-off prompts have
-overflowed it. Flags that this script does not know go to `weir serve`. Exits with 1 if a target is
-missed.
+`traffic` starts a server whose device pool is a fifth of the agents' working set and whose host tier
+holds all of it. It reports the hit rate against the ideal, and the time to first token of host hits
+against the same prompts cold. `memory` (Linux) overflows the host tier, and reports how much more
+resident memory the server has than one without that tier. Flags that this script does not know go to
+`weir serve`. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WORKING_SET_PER_POOL = 5
+HOST_TIER = ["--enable-hierarchical-cache", "--hicache-ratio", "8"]
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -58,10 +59,8 @@ class Server:
                     last = json.loads(line.removeprefix(b"data: "))
         return Reply(last["output_ids"], last["meta_info"]["cached_tokens_details"], first_token_seconds)
 
-    def resident_bytes(self) -> int | None:
-        status = Path(f"/proc/{self.pid}/status")
-        found = re.search(r"RssAnon:\s*(\d+) kB", status.read_text()) if status.exists() else None
-        return int(found[1]) * 1024 if found else None
+    def resident_bytes(self) -> int:
+        return int(Path(f"/proc/{self.pid}/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
 
 
 @contextmanager
@@ -111,17 +110,54 @@ def first_token_times(server: Server, conversations: list[list[int]], new_tokens
     prompts = [conversation + random_tokens(new_tokens) for conversation in conversations]
     replies = [server.ask(prompt, 1) for prompt in prompts]
     host = [reply.first_token_seconds for reply in replies if reply.cached["host"] > reply.cached["device"]]
-    cold = [server.ask(prompt, 1, f"cold {n}").first_token_seconds for n, prompt in enumerate(prompts[:3])]
+    cold = [server.ask(prompt, 1, f"cold {n}").first_token_seconds for n, prompt in enumerate(prompts[:2])]
     return statistics.median(host), statistics.median(cold)
 
 
-def send_one_offs(server: Server, tokens: int, length: int) -> None:
-    for _ in range(tokens // length + 1):
-        server.ask(random_tokens(length), 1)
+def server_flags(args: argparse.Namespace, pool_tokens: int) -> list[str]:
+    flags = ["--model-path", args.model_path, "--page-size", str(args.page_size), "--max-queue-wait", "inf"]
+    return [*flags, "--max-total-tokens", str(pool_tokens), "--max-running-requests", str(args.concurrency)]
 
 
-def parse_args() -> tuple[argparse.Namespace, list[str]]:
+def measure_traffic(args: argparse.Namespace, extra: list[str]) -> bool:
+    # The system prompt is stored once.
+    working_set = args.agents * (args.context - args.context // 8) + args.context // 8
+    pool = working_set // WORKING_SET_PER_POOL // args.page_size * args.page_size
+    with serve(args.weir, [*server_flags(args, pool), *HOST_TIER, *extra]) as server:
+        print(f"working set {working_set} tokens, device pool {pool}, host tier up to {server.host_tokens}")
+        conversations, hit_rate = run_agents(server, args)
+        host, cold = first_token_times(server, conversations, args.turn_tokens)
+    print(f"hit rate: {hit_rate:.1%} of the ideal (target: 95% or more)")
+    print(f"first token: {host:.3f} s from the host, {cold:.3f} s cold: {host / cold:.1%} (target: 10% or less)")
+    return hit_rate >= 0.95 and host <= cold / 10
+
+
+def peak_memory(server: Server, tokens: int, length: int) -> int:
+    """Sends new prompts of `tokens` tokens in all, each with a repeat of an earlier one."""
+    prompts = [random_tokens(length) for _ in range(tokens // length + 1)]
+    peak = 0
+    for index, prompt in enumerate(prompts):
+        server.ask(prompt, 2)
+        server.ask(prompts[max(0, index - 5)], 2)
+        peak = max(peak, server.resident_bytes())
+    return peak
+
+
+def measure_memory(args: argparse.Namespace, extra: list[str]) -> bool:
+    length = max(args.page_size, 256) + 1
+    flags = [*server_flags(args, 4 * length), *extra]
+    with serve(args.weir, flags) as plain:
+        baseline = peak_memory(plain, 8 * length, length)
+    with serve(args.weir, [*flags, *HOST_TIER, "--hicache-size", args.hicache_size]) as server:
+        added = peak_memory(server, server.host_tokens * 3 // 2, length) - baseline
+    print(f"resident memory: {baseline / 1e6:.1f} MB without the host tier, {added / 1e6:.1f} MB more with it")
+    print(f"that is {added / server.host_bytes:.1%} of its budget (target: 105% or less)")
+    return added <= server.host_bytes * 1.05
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("measure", choices=["traffic", "memory"])
     parser.add_argument("--weir", default="target/release/weir", help="the binary")
     parser.add_argument("--model-path", default="tests/data/tiny-v4")
     parser.add_argument("--page-size", type=int, default=256)
@@ -131,40 +167,11 @@ def parse_args() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--context", type=int, default=4096, help="tokens after the last turn")
     parser.add_argument("--turn-tokens", type=int, default=140, help="new prompt tokens in a turn")
     parser.add_argument("--reply-tokens", type=int, default=24)
-    parser.add_argument("--hicache-ratio", default="8", help="the host tier, in device pools")
-    return parser.parse_known_args()
-
-
-def main() -> int:
-    args, flags = parse_args()
+    parser.add_argument("--hicache-size", default="0.2", metavar="GB", help="the budget for `memory`")
+    args, extra = parser.parse_known_args()
     random.seed(0)
-    # The system prompt is stored once.
-    working_set = args.agents * (args.context - args.context // 8) + args.context // 8
-    pool = working_set // WORKING_SET_PER_POOL // args.page_size * args.page_size
-    flags += ["--model-path", args.model_path, "--page-size", str(args.page_size)]
-    flags += ["--max-total-tokens", str(pool), "--max-running-requests", str(args.concurrency)]
-    flags += ["--max-queue-wait", "inf"]
-    with serve(args.weir, flags) as plain:
-        send_one_offs(plain, pool, args.context)
-        baseline = plain.resident_bytes()
-    with serve(args.weir, [*flags, "--enable-hierarchical-cache", "--hicache-ratio", args.hicache_ratio]) as server:
-        print(f"working set {working_set} tokens, device pool {pool}, host tier up to {server.host_tokens}")
-        conversations, hit_rate = run_agents(server, args)
-        host, cold = first_token_times(server, conversations, args.turn_tokens)
-        send_one_offs(server, server.host_tokens - working_set, args.context)
-        resident = server.resident_bytes()
-
-    print(f"hit rate: {hit_rate:.1%} of the ideal (target: 95% or more)")
-    print(f"first token: {host:.3f} s from the host, {cold:.3f} s cold: {host / cold:.1%} (target: 10% or less)")
-    met = hit_rate >= 0.95 and host <= cold / 10
-    if resident and baseline:
-        added = resident - baseline
-        print(
-            f"resident memory: {added / 1e6:.1f} MB more than without the host tier: "
-            f"{added / server.host_bytes:.1%} of its budget (target: 105% or less)"
-        )
-        met = met and added <= server.host_bytes * 1.05
-    return 0 if met else 1
+    measure = measure_traffic if args.measure == "traffic" else measure_memory
+    return 0 if measure(args, extra) else 1
 
 
 if __name__ == "__main__":
