@@ -76,6 +76,17 @@ pub struct Layout {
     pub fingerprint: [u8; 32],
 }
 
+impl Layout {
+    /// The size of an exported part.
+    pub fn bytes_of(&self, part: Part) -> u64 {
+        match part {
+            Part::Page(_) => self.page_bytes,
+            Part::Snapshot(_) => self.snapshot_bytes,
+            Part::Slot { .. } => self.slot_bytes,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Work {
     Step(Step),

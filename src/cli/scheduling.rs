@@ -1,4 +1,4 @@
-//! The flags for admission, the prefix cache and the watchdog.
+//! The flags for admission, the hand-off, the prefix cache and the watchdog.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use crate::{
     engine::{Config, HostSize},
     serve::{
-        self, Limits,
+        self, HandOffConfig, Limits,
         cache::{CacheConfig, WritePolicy},
     },
 };
@@ -19,16 +19,25 @@ const GIGABYTE: f64 = 1e9;
 #[command(next_help_heading = "Scheduling and cache")]
 pub struct SchedulingFlags {
     /// The most requests that may wait for a slot or for memory; the excess gets 503
-    #[arg(long, value_name = "N", default_value_t = 1024)]
+    #[arg(long, value_name = "N", default_value_t = Limits::USUAL.queued_requests)]
     max_queued_requests: usize,
 
     /// Refuse requests while more uncached prompt tokens than this wait to be computed
-    #[arg(long, value_name = "TOKENS", default_value_t = 16_777_216)]
+    #[arg(long, value_name = "TOKENS", default_value_t = Limits::USUAL.queued_tokens)]
     max_queued_tokens: u64,
 
     /// Refuse a request whose predicted wait is longer than this; inf never does
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     max_queue_wait: Duration,
+
+    /// The role that this worker reports to routers. Any worker can play both
+    #[arg(long, value_name = "ROLE", default_value = "null")]
+    disaggregation_mode: Role,
+
+    /// Prefill a prompt here, even if a prefill worker is named, when no more than this many of its
+    /// tokens are uncached
+    #[arg(long, value_name = "TOKENS", default_value_t = 4096)]
+    local_prefill_tokens: u32,
 
     /// Never reuse a prefix
     #[arg(long)]
@@ -69,6 +78,13 @@ pub struct SchedulingFlags {
     /// Exit when one step or copy has taken longer than this
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     watchdog_timeout: Duration,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug)]
+enum Role {
+    Null,
+    Prefill,
+    Decode,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug)]
@@ -123,8 +139,13 @@ impl SchedulingFlags {
             disk_bytes: storage_dir.as_ref().map_or(0, |_| self.storage_bytes()),
             ..CacheConfig::default()
         };
+        let hand_off = HandOffConfig {
+            local_prefill_tokens: self.local_prefill_tokens,
+            peer_patience: self.soft_watchdog_timeout,
+            job_patience: self.watchdog_timeout,
+        };
         Ok(Config {
-            scheduler: serve::Config { limits, cache, ..serve::Config::default() },
+            scheduler: serve::Config { limits, cache, hand_off, ..serve::Config::default() },
             host_size: self.enable_hierarchical_cache.then_some(host_size),
             storage_dir,
             stuck_after: self.soft_watchdog_timeout,

@@ -98,11 +98,6 @@ const GROUPS: &[Group] = &[
         reason: "it tunes SGLang's own transfer of state",
     },
     Group {
-        flags: "disaggregation-mode=null",
-        verdict: Verdict::Refused,
-        reason: "prefill and decode run in one worker",
-    },
-    Group {
         flags: "pd-disaggregation prefill= decode= worker-urls= policy= prefill-policy= \
                 decode-policy= prometheus-port= prometheus-host= cache-threshold= \
                 balance-abs-threshold= balance-rel-threshold= max-concurrent-requests=-1 \

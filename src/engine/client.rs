@@ -80,6 +80,8 @@ fn size_of_event(event: &Event) -> usize {
 
 pub fn log_ending(record: &Record, ending: &Ending, now: Duration) {
     let after_arrival = |at: Duration| at.saturating_sub(record.arrived_at).as_millis() as u64;
+    let received_pages =
+        Some(record.received_pages).filter(|&pages| pages > 0 || record.prefilled_by.is_some());
     tracing::info!(
         id = record.name,
         cause = ending.cause.name(),
@@ -88,10 +90,13 @@ pub fn log_ending(record: &Record, ending: &Ending, now: Duration) {
         cached_tokens = record.cached.total(),
         generated_tokens = record.generated_tokens,
         parked = Some(record.times_parked).filter(|&times| times > 0),
+        prefilled_by = record.prefilled_by.as_deref().map(tracing::field::display),
+        received_pages,
         queued_ms = after_arrival(record.started_at.unwrap_or(now)),
         first_token_ms = record.first_token_at.map(after_arrival),
         total_ms = after_arrival(now),
-        "request ended"
+        "{} ended",
+        if record.is_job { "job" } else { "request" }
     );
 }
 

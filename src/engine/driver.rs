@@ -11,19 +11,23 @@ use std::{
 
 use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::runtime::Handle;
 
 use super::{
     Shared,
     client::{Client, log_ending},
+    peers::Peers,
     store::Store,
     watchdog::Pending,
 };
 use crate::{
     executor::{ExecError, Executor, Ticket},
+    link::Link,
     request::{Cause, Ending, Event, Generation},
     serve::{
         Action, RequestId, Scheduler, Sequence,
         cache::{DiskDone, PageKey},
+        protocol::{Message, PeerId},
     },
 };
 
@@ -34,8 +38,18 @@ const SHUTDOWN_SILENCE: Duration = Duration::from_secs(10);
 /// The most commands taken between looks at the executor, so that a burst holds up no step.
 const COMMANDS_PER_TURN: usize = 64;
 
+type Reply = oneshot::Sender<Result<Generation, Ending>>;
+
 pub enum Command {
-    Generate(Box<Sequence>, oneshot::Sender<Result<Generation, Ending>>),
+    Generate {
+        sequence: Box<Sequence>,
+        /// The prefill worker's address, and a runtime for the link to it.
+        prefill: Option<(String, Handle)>,
+        reply: Reply,
+    },
+    Accept(Link, Handle),
+    PeerSpoke(PeerId, Message, Vec<u8>),
+    PeerLost(PeerId, String),
     Flush(oneshot::Sender<Result<(), String>>),
     /// Asks how many of these pages, from the first on, are cached.
     Probe(Vec<PageKey>, oneshot::Sender<usize>),
@@ -57,12 +71,16 @@ pub struct Driver {
     scheduler: Scheduler,
     executor: Box<dyn Executor + Send>,
     store: Option<Store>,
+    peers: Peers,
     inbox: mpsc::UnboundedReceiver<Command>,
     shared: Arc<Shared>,
     phase: Phase,
     started: Instant,
     /// When the executor or the disk last finished something.
     last_progress: Instant,
+    /// Requests that a prefill worker may yet refuse.
+    applicants: HashMap<RequestId, Reply>,
+    /// Admitted requests. Another worker's job has no client here.
     clients: HashMap<RequestId, Client>,
     departures: FuturesUnordered<BoxFuture<'static, (RequestId, Cause)>>,
     pending: BTreeMap<Ticket, Pending>,
@@ -84,6 +102,7 @@ impl Driver {
         scheduler: Scheduler,
         executor: Box<dyn Executor + Send>,
         store: Option<Store>,
+        peers: Peers,
         inbox: mpsc::UnboundedReceiver<Command>,
         shared: Arc<Shared>,
     ) -> Self {
@@ -91,11 +110,13 @@ impl Driver {
             scheduler,
             executor,
             store,
+            peers,
             inbox,
             shared,
             phase: Phase::Serving,
             started: Instant::now(),
             last_progress: Instant::now(),
+            applicants: HashMap::new(),
             clients: HashMap::new(),
             departures: FuturesUnordered::new(),
             pending: BTreeMap::new(),
@@ -118,6 +139,7 @@ impl Driver {
             Err(_) => self.shared.fail("the scheduler's thread panicked".into()),
         }
         // Dropping the executor may hang with its device, and no one must wait for that.
+        self.applicants.clear();
         self.clients.clear();
         self.flushes.clear();
         self.inbox.close();
@@ -153,7 +175,7 @@ impl Driver {
             }
             // Only a quiet turn is sure to have left a waker with everything that can bring news.
             if !had_news && !acted {
-                let deadline = self.scheduler.cache().next_deadline().unwrap_or(Duration::MAX);
+                let deadline = self.scheduler.next_deadline().unwrap_or(Duration::MAX);
                 thread::park_timeout(deadline.saturating_sub(self.now()).min(HEARTBEAT));
             }
         }
@@ -177,8 +199,22 @@ impl Driver {
 
     fn obey(&mut self, command: Command) {
         match command {
-            // If the caller has gone, the generation is dropped here, which cancels it.
-            Command::Generate(sequence, reply) => drop(reply.send(self.admit(*sequence))),
+            Command::Generate { sequence, prefill, reply } => {
+                match self.admit(*sequence, prefill) {
+                    Ok(id) => drop(self.applicants.insert(id, reply)),
+                    Err(refusal) => drop(reply.send(Err(refusal))),
+                }
+            }
+            Command::Accept(link, runtime) => {
+                self.peers.accept(link, &runtime, &mut self.scheduler)
+            }
+            Command::PeerSpoke(peer, message, payload) => {
+                if self.shared.board().draining || self.phase != Phase::Serving {
+                    self.scheduler.drain();
+                }
+                self.scheduler.peer_spoke(self.now(), peer, message, payload);
+            }
+            Command::PeerLost(peer, why) => self.scheduler.drop_peer(peer, &why),
             Command::Flush(reply) => self.flushes.push(reply),
             Command::Probe(keys, reply) => {
                 _ = reply.send(self.scheduler.cache().estimate_pages(&keys));
@@ -198,15 +234,16 @@ impl Driver {
         }
     }
 
-    fn admit(&mut self, sequence: Sequence) -> Result<Generation, Ending> {
+    fn admit(
+        &mut self,
+        sequence: Sequence,
+        prefill: Option<(String, Handle)>,
+    ) -> Result<RequestId, Ending> {
         if self.phase != Phase::Serving {
             return Err(self.shared.last_word());
         }
-        let id = self.scheduler.admit(self.now(), sequence)?;
-        let (client, generation, departure) = Client::connect(self.shared.clone());
-        self.clients.insert(id, client);
-        self.departures.push(departure.map(move |cause| (id, cause)).boxed());
-        Ok(generation)
+        let peer = prefill.map(|(to, runtime)| self.peers.dial(to, &runtime, &mut self.scheduler));
+        self.scheduler.admit(self.now(), sequence, peer)
     }
 
     fn take_finished_work(&mut self, cx: &mut Context<'_>) -> Result<bool, ExecError> {
@@ -255,7 +292,11 @@ impl Driver {
                 }
                 Action::Steer(steering) => self.executor.steer(steering),
                 Action::Disk(op) => self.store.as_ref().expect("a disk tier has a store").start(op),
-                Action::Send(..) | Action::End(..) => for_clients.push(action),
+                Action::Tell(peer, message, payload) => self.peers.tell(peer, message, payload),
+                Action::HangUp(peer) => self.peers.hang_up(peer),
+                Action::Admitted(_) | Action::Send(..) | Action::End(..) => {
+                    for_clients.push(action)
+                }
             }
         }
         for_clients.into_iter().for_each(|action| self.tell_client(action));
@@ -264,20 +305,31 @@ impl Driver {
 
     fn tell_client(&mut self, action: Action) {
         match action {
+            Action::Admitted(id) => {
+                let Some(reply) = self.applicants.remove(&id) else { return };
+                let (client, generation, departure) = Client::connect(self.shared.clone());
+                self.clients.insert(id, client);
+                self.departures.push(departure.map(move |cause| (id, cause)).boxed());
+                // If the caller has gone, the generation is dropped here, which cancels it.
+                drop(reply.send(Ok(generation)));
+            }
             Action::Send(id, event) => {
-                if !self.clients[&id].send(event) {
+                let keeps_up = self.clients.get(&id).is_none_or(|client| client.send(event));
+                if !keeps_up {
                     let detail = "the client stopped reading its response";
                     self.scheduler.cancel(id, Ending::new(Cause::ClientStalled, detail));
                 }
             }
             Action::End(id, ending, record) => {
+                if let Some(reply) = self.applicants.remove(&id) {
+                    return drop(reply.send(Err(ending)));
+                }
                 log_ending(&record, &ending, self.now());
-                self.clients
-                    .remove(&id)
-                    .expect("one ending for a request")
-                    .send(Event::End(ending));
+                if let Some(client) = self.clients.remove(&id) {
+                    client.send(Event::End(ending));
+                }
             }
-            Action::Submit(..) | Action::Steer(_) | Action::Disk(_) => {}
+            _ => {}
         }
     }
 

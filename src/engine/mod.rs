@@ -4,6 +4,7 @@
 mod client;
 mod driver;
 mod memory;
+mod peers;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -19,15 +20,17 @@ use std::{
 use anyhow::{Context, ensure};
 use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::sync::watch;
+use tokio::{runtime::Handle, sync::watch};
 
 use self::{
     driver::{Command, Driver},
+    peers::Peers,
     store::Store,
     watchdog::Pending,
 };
 use crate::{
     executor::{Executor, Layout},
+    link::{Link, Node},
     request::{Cause, Ending, Generate, Generation, Health, Request, Status},
     serve::{self, Scheduler, Sequence, cache::PageKey},
     text::grammar::Grammars,
@@ -109,6 +112,7 @@ impl Engine {
         executor: Box<dyn Executor + Send>,
         config: Config,
         grammars: Arc<Grammars>,
+        node: Arc<Node>,
     ) -> anyhow::Result<Self> {
         let layout = Arc::new(executor.layout().clone());
         let mut scheduler = new_scheduler(&layout, &config)?;
@@ -125,7 +129,8 @@ impl Engine {
         let shared = Arc::new(Shared::default());
         shared.board().status = scheduler.status();
         watchdog::spawn(Arc::downgrade(&shared), &config)?;
-        let driver = Driver::new(scheduler, executor, store, inbox, shared.clone());
+        let peers = Peers::new(node, commands.clone());
+        let driver = Driver::new(scheduler, executor, store, peers, inbox, shared.clone());
         thread::Builder::new().name("weir-scheduler".into()).spawn(|| driver.run())?;
         Ok(Self { layout, grammars, commands, shared })
     }
@@ -141,7 +146,12 @@ impl Engine {
         pages.map(Result::unwrap_or_default)
     }
 
-    /// Refuses new requests from now on, and lets admitted ones finish.
+    /// Takes prefill jobs from the worker at the other end of `link`, for as long as that lasts.
+    pub fn accept_hand_off(&self, link: Link) {
+        self.send(Command::Accept(link, Handle::current()));
+    }
+
+    /// Refuses new requests and jobs from now on, and lets admitted ones finish.
     pub fn drain(&self) {
         self.shared.board().draining = true;
     }
@@ -169,17 +179,18 @@ impl Engine {
         let _ = self.commands.unbounded_send(command);
     }
 
-    async fn admit(&self, request: Request) -> Result<Generation, Ending> {
+    async fn admit(&self, mut request: Request) -> Result<Generation, Ending> {
         if matches!(self.status().health, Health::Draining | Health::Failed) {
             return Err(self.shared.last_word());
         }
+        let prefill = request.prefill.take().map(|address| (address, Handle::current()));
         let (layout, grammars) = (self.layout.clone(), self.grammars.clone());
         let prepare = move || Sequence::new(request, &layout, &|g| grammars.compile(g));
         let sequence = tokio::task::spawn_blocking(prepare)
             .await
             .map_err(|_| Ending::new(Cause::Invalid, "the request could not be prepared"))??;
         let (reply, admitted) = oneshot::channel();
-        self.send(Command::Generate(Box::new(sequence), reply));
+        self.send(Command::Generate { sequence: Box::new(sequence), prefill, reply });
         admitted.await.unwrap_or_else(|_| Err(self.shared.last_word()))
     }
 }

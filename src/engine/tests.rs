@@ -13,6 +13,7 @@ use futures_util::StreamExt;
 use super::{Config, Engine, HostSize};
 use crate::{
     executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work},
+    link::{Node, Secret},
     request::{CachedTokens, Cause, Event, Generate, Generation, Health, Request},
     serve::{
         self,
@@ -87,9 +88,11 @@ impl Rig {
         let condition = Arc::<Mutex<Condition>>::default();
         let executor =
             FakeExecutor { device: Device::new(layout.clone()), condition: condition.clone() };
+        let node =
+            Node::new(Secret::new("sixteen bytes or more").unwrap(), Duration::from_secs(60));
         let grammars = Arc::new(Grammars::over_bytes(model::VOCAB, model::END_TOKEN));
         Self {
-            engine: Engine::start(Box::new(executor), config, grammars).unwrap(),
+            engine: Engine::start(Box::new(executor), config, grammars, node).unwrap(),
             layout,
             condition,
         }

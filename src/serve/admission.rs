@@ -6,6 +6,9 @@ use crate::request::{Cause, Ending};
 
 /// A retry sooner than this cannot be expressed in a `Retry-After` header.
 const MIN_RETRY: Duration = Duration::from_secs(1);
+/// Until a prefill step has been timed, no wait can be predicted, and this backlog stands in for the
+/// wait budget. It spares a worker that restarts into a burst.
+const UNTIMED_TOKENS: u64 = 1 << 18;
 /// The output length assumed until some requests have finished.
 const FIRST_GUESS_TOKENS: f64 = 256.0;
 
@@ -20,6 +23,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub const USUAL: Self = Self {
+        queued_requests: 1024,
+        queued_tokens: 16 << 20,
+        queue_wait: Duration::from_secs(30),
+    };
     pub const NONE: Self =
         Self { queued_requests: usize::MAX, queued_tokens: u64::MAX, queue_wait: Duration::MAX };
 }
@@ -170,6 +178,11 @@ impl Admission {
             format!("the queue is full (--max-queued-requests {})", self.limits.queued_requests)
         } else if excess_tokens > 0.0 {
             format!("the queue is full (--max-queued-tokens {})", self.limits.queued_tokens)
+        } else if self.seconds_per_row.get().is_none()
+            && outlook.queued_tokens > UNTIMED_TOKENS
+            && self.limits.queue_wait < Duration::MAX
+        {
+            "the worker has a long backlog and has yet to measure its speed".into()
         } else {
             return Ok(());
         };

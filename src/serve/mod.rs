@@ -6,6 +6,7 @@
 
 mod admission;
 pub mod cache;
+pub mod protocol;
 mod queue;
 mod scheduler;
 mod sequence;
@@ -16,6 +17,6 @@ mod validate;
 
 pub use self::{
     admission::Limits,
-    scheduler::{Action, Config, RequestId, Scheduler},
+    scheduler::{Action, Config, HandOffConfig, RequestId, Scheduler},
     sequence::{Record, Sequence},
 };

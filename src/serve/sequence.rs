@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     cache::{KeyChain, PageKey},
-    scheduler::RequestId,
+    scheduler::{HandOff, RequestId},
     steering::{Compile, Steerer},
     validate,
 };
@@ -18,6 +18,7 @@ pub struct Sequence {
     pub(super) id: RequestId,
     pub(super) priority: i32,
     pub(super) client: u64,
+    pub(super) cache_salt: String,
     pub(super) sampling: Sampling,
     /// The prompt, then what has been generated.
     tokens: Vec<u32>,
@@ -30,6 +31,7 @@ pub struct Sequence {
     steerer: Steerer,
     /// The first prompt token whose logprob is still owed, or the prompt's length if none is.
     pub(super) next_scored: u32,
+    pub(super) hand_off: Option<Box<HandOff>>,
     pub(super) record: Record,
 }
 
@@ -41,6 +43,11 @@ pub struct Record {
     pub generated_tokens: u32,
     pub cached: CachedTokens,
     pub times_parked: u32,
+    /// It is a prefill for another worker's request.
+    pub is_job: bool,
+    /// The address of the worker that computed its prompt.
+    pub prefilled_by: Option<String>,
+    pub received_pages: u32,
     pub arrived_at: Duration,
     /// When its prefix was on the device and computing could begin.
     pub started_at: Option<Duration>,
@@ -68,6 +75,7 @@ impl Sequence {
             id: RequestId::default(),
             priority: request.priority,
             client: request.client,
+            cache_salt: request.cache_salt,
             sampling: validate::normalise(request.sampling, layout.vocab),
             tokens,
             chain,
@@ -76,6 +84,7 @@ impl Sequence {
             stop_tokens,
             steerer,
             next_scored: score_from.map_or(prompt_tokens, |from| from.clamp(1, prompt_tokens)),
+            hand_off: None,
             record: Record {
                 name: request.id,
                 prompt_tokens,

@@ -3,7 +3,7 @@
 mod api;
 mod kernels;
 mod paced;
-mod scheduler;
+mod serving;
 
 use clap::Subcommand;
 
@@ -14,7 +14,9 @@ pub enum Bench {
     /// The HTTP API alone: streams on one thread, and the tokenising of a long prompt
     Api(api::ApiFlags),
     /// The scheduler and the prefix cache alone, at the sizes of DeepSeek-V4-Flash
-    Scheduler(scheduler::SchedulerFlags),
+    Scheduler(serving::scheduler::SchedulerFlags),
+    /// A burst against the full-size prefill/decode split, in virtual time
+    Burst(serving::burst::BurstFlags),
     /// A worker whose model is a clock, to measure overload and routing at a GPU's pace
     #[command(args_override_self = true)]
     Worker(Box<paced::PacedFlags>),
@@ -25,7 +27,8 @@ impl Bench {
         match self {
             Self::Kernels(flags) => kernels::run(&flags),
             Self::Api(flags) => api::run(&flags),
-            Self::Scheduler(flags) => scheduler::run(&flags),
+            Self::Scheduler(flags) => serving::scheduler::run(&flags),
+            Self::Burst(flags) => serving::burst::run(&flags),
             Self::Worker(flags) => paced::run(*flags),
         }
     }

@@ -143,10 +143,11 @@ async fn serve(
     let mut front = flags.listen(is_prefill).await?;
 
     let (model, config) = (flags.model.clone(), flags.scheduling.config()?);
+    let node = trust.node.clone();
     let loading = tokio::task::spawn_blocking(move || {
         let sources = model.find()?;
         let (text, description) = (sources.load_text()?, Description::encode(&model, &sources)?);
-        let engine = Engine::start(open(&sources.model_dir)?, config, text.grammars.clone())?;
+        let engine = Engine::start(open(&sources.model_dir)?, config, text.grammars.clone(), node)?;
         anyhow::Ok((Arc::new(engine), text, Arc::new(description)))
     });
     let (engine, text, description) = tokio::select! {

@@ -78,7 +78,7 @@ pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<Worker>) {
                     tracing::info!("the router at {from} has gone: {why}");
                 }
 
-                Ok((Purpose::HandOff, link)) => drop(link),
+                Ok((Purpose::HandOff, link)) => worker.engine.accept_hand_off(link),
                 Err(error) => tracing::warn!("refused a link from {from}: {error}"),
             }
         });

@@ -15,6 +15,8 @@ use crate::executor::{Done, Layout, PageId, Part, SnapshotId, Work};
 
 /// The most bytes in flight in one direction, which bounds how long a copy waits behind others.
 const MAX_FLOW_BYTES: u64 = 64 << 20;
+/// Items of two sizes come and go, which leaves holes in the heap. A twelfth is kept for those.
+const SLACK_DIVISOR: u64 = 12;
 /// What an item costs beside its bytes: its node, its links and its share of the key table.
 pub const BOOKKEEPING_BYTES: u64 = 400;
 
@@ -57,7 +59,8 @@ impl Host {
         let pages_ahead = two_steps.max((flow_bytes / layout.page_bytes.max(1)) as u32);
         Self {
             order: EvictionOrder::default(),
-            capacity_bytes: config.host_bytes.saturating_sub(set_aside),
+            capacity_bytes: (config.host_bytes - config.host_bytes / SLACK_DIVISOR)
+                .saturating_sub(set_aside),
             used_bytes: 0,
             policy: config.write_policy,
             flow_bytes,

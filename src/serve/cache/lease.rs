@@ -40,6 +40,8 @@ pub struct Lease {
     fetched: usize,
     /// The snapshot to resume from, pinned until it has been restored.
     anchor: Option<ItemId>,
+    /// Snapshots that are pinned for sending to another worker.
+    held: Vec<ItemId>,
     /// The latest [`Purpose::Rolling`] snapshot and the page that it ends. Private until release.
     rolling: Option<(usize, SnapshotId)>,
     /// The class of what this sequence computes.
@@ -72,7 +74,12 @@ impl Lease {
 #[cfg(test)]
 impl Lease {
     pub(super) fn pinned(&self) -> impl Iterator<Item = ItemId> {
-        self.nodes.iter().flatten().map(|node| node.page()).chain(self.anchor)
+        self.nodes
+            .iter()
+            .flatten()
+            .map(|node| node.page())
+            .chain(self.anchor)
+            .chain(self.held.iter().copied())
     }
 
     /// The device memory that no node owns.
@@ -166,6 +173,7 @@ impl Cache {
             nodes: hit.nodes.into_iter().map(Some).collect(),
             fetched: 0,
             anchor,
+            held: Vec::new(),
             rolling: None,
             class: if returning { Class::Returning } else { Class::SeenOnce },
         }
@@ -256,6 +264,23 @@ impl Cache {
         self.touch(item);
     }
 
+    /// Pins the snapshot after the page `key` for as long as the lease lasts, if it is on the device
+    /// and is a landmark or `is_needed`.
+    pub fn hold_snapshot(
+        &mut self,
+        lease: &mut Lease,
+        key: &PageKey,
+        is_needed: bool,
+    ) -> Option<SnapshotId> {
+        let item = self.tree.get(key)?.snapshot();
+        let id = self.tree[item].resident().filter(|_| is_needed || self.tree[item].landmark)?;
+        if lease.held.last() != Some(&item) {
+            self.pin(item);
+            lease.held.push(item);
+        }
+        Some(SnapshotId(id))
+    }
+
     /// Offers the lease's next page, whose rows have all been computed, to other sequences.
     pub fn publish_page(&mut self, lease: &mut Lease, key: PageKey) {
         lease.nodes.push(None);
@@ -289,6 +314,7 @@ impl Cache {
             .chain([&mut self.host.order, &mut self.disk.order])
             .for_each(EvictionOrder::count_request);
         self.restored(&mut lease);
+        lease.held.iter().for_each(|&snapshot| self.unpin(snapshot));
         let unpublished = lease.table.iter().skip(lease.nodes.len());
         self.pools[Kind::Page as usize].free.extend(unpublished.map(|page| page.0));
         self.resolve_duplicates(&mut lease, keys);

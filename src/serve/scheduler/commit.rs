@@ -45,7 +45,7 @@ impl Scheduler {
             } else if !self.slots[part.slot].is_ended() {
                 self.deliver(part, output.tokens);
             }
-            self.publish_pages(part);
+            self.publish_pages(part.slot, part.end);
             self.work_ended(part.slot);
         }
     }
@@ -66,18 +66,22 @@ impl Scheduler {
                 return self.end(part.slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
             }
         }
-        if let Some(cause) = sequence.stop_cause().filter(|_| part.end >= running.prefill_end) {
+        if let Some(cause) = running.cause_to_end_at(part.end) {
             self.end(part.slot, Ending::new(cause, ""), Fate::Finished);
+        } else if part.samples && running.sequence.hand_off.is_some() {
+            let delivered = running.sequence.hand_off.take();
+            self.close_job(delivered, Some(&Ending::new(Cause::Length, "")));
         }
     }
 
-    fn publish_pages(&mut self, part: &StepPart) {
-        let running = &mut self.slots[part.slot];
+    /// Accepts a sequence's rows up to `end`, and shares the pages that they fill.
+    pub(super) fn publish_pages(&mut self, slot: SlotId, end: u32) {
+        let running = &mut self.slots[slot];
         if running.stage == Stage::Ended(Fate::Poisoned) {
             return;
         }
         // Rows from the last token on were computed past the end.
-        running.computed = part.end.min(running.sequence.len() - 1);
+        running.computed = end.min(running.sequence.len() - 1);
         if self.cache.is_enabled() {
             let full_pages = (running.computed / self.layout.page_tokens) as usize;
             for &key in &running.sequence.keys()[running.lease.published_pages()..full_pages] {
@@ -86,7 +90,13 @@ impl Scheduler {
         }
     }
 
-    fn commit_snapshot(&mut self, slot: SlotId, tokens: u32, id: SnapshotId, planned: Purpose) {
+    pub(super) fn commit_snapshot(
+        &mut self,
+        slot: SlotId,
+        tokens: u32,
+        id: SnapshotId,
+        planned: Purpose,
+    ) {
         let running = &mut self.slots[slot];
         // Another request may have asked for this cut since it was planned.
         let cut = running.cuts.remove(&tokens);
@@ -99,7 +109,7 @@ impl Scheduler {
         }
     }
 
-    fn work_ended(&mut self, slot: SlotId) {
+    pub(super) fn work_ended(&mut self, slot: SlotId) {
         self.slots[slot].in_flight -= 1;
         self.release_if_done(slot);
     }
@@ -113,10 +123,14 @@ impl Scheduler {
         }
         if !was_ended {
             let record = Box::new(running.sequence.record.clone());
-            if matches!(ending.cause, Cause::StopToken | Cause::StopString | Cause::Length) {
+            let ran_its_course =
+                matches!(ending.cause, Cause::StopToken | Cause::StopString | Cause::Length);
+            if ran_its_course && !record.is_job {
                 self.admission.observe_output(record.generated_tokens);
             }
-            self.actions.push_back(Action::End(running.sequence.id, ending, record));
+            let (id, hand_off) = (running.sequence.id, running.sequence.hand_off.take());
+            self.close_job(hand_off, Some(&ending));
+            self.actions.push_back(Action::End(id, ending, record));
         }
     }
 
@@ -137,15 +151,17 @@ impl Scheduler {
     pub(super) fn release_if_done(&mut self, slot: SlotId) {
         let fate = match self.slots[slot].stage {
             _ if self.slots[slot].in_flight > 0 => return,
-            Stage::Loading | Stage::Computing => return,
+            Stage::Loading | Stage::Receiving | Stage::Computing => return,
             Stage::Parking => Fate::Parked,
             Stage::Ended(fate) => fate,
         };
         let running = self.slots.remove(slot);
-        let sequence = running.sequence;
+        let mut sequence = running.sequence;
         self.cache.release(running.lease, sequence.keys(), fate);
         if fate == Fate::Parked {
-            let uncached_tokens = self.estimate_uncached(&sequence);
+            self.park_job(&mut sequence);
+            let is_remote = sequence.is_prefilled_elsewhere();
+            let uncached_tokens = if is_remote { 0 } else { self.estimate_uncached(&sequence) };
             self.queue.insert(Place::resuming(&sequence), sequence, uncached_tokens);
         }
         self.should_review_queue = true;

@@ -8,6 +8,7 @@ use crate::{
     serve::{
         admission::{Demand, Outlook},
         cache::{Fate, common_pages},
+        protocol::PeerId,
         queue::Place,
         sequence::Sequence,
     },
@@ -17,18 +18,36 @@ use crate::{
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 impl Scheduler {
-    /// Queues a request, or refuses it before it has taken any memory.
-    pub fn admit(&mut self, now: Duration, mut sequence: Sequence) -> Result<RequestId, Ending> {
+    /// Queues a request, or refuses it before it has taken any memory. `prefill` is a worker that
+    /// may compute its prompt, and may still refuse it: [`Action::Admitted`] is the last word.
+    pub fn admit(
+        &mut self,
+        now: Duration,
+        mut sequence: Sequence,
+        prefill: Option<PeerId>,
+    ) -> Result<RequestId, Ending> {
+        self.now = now;
         self.next_request += 1;
         let id = RequestId(self.next_request);
         sequence.id = id;
         sequence.record.arrived_at = now;
         let place = self.queue.place_for(&sequence);
         let uncached_tokens = self.estimate_uncached(&sequence);
-        self.admission.judge(&self.outlook(place), &self.demand(&sequence, uncached_tokens))?;
-        self.queue.insert(place, sequence, uncached_tokens);
+        let prefill = prefill.filter(|_| self.should_hand_off(&sequence, uncached_tokens));
+        let local_tokens = if prefill.is_some() { 0 } else { uncached_tokens };
+        self.admission.judge(&self.outlook(place), &self.demand(&sequence, local_tokens))?;
+        match prefill {
+            Some(peer) => self.open_job(peer, &mut sequence),
+            None => self.actions.push_back(Action::Admitted(id)),
+        }
+        self.queue.insert(place, sequence, local_tokens);
         self.should_review_queue = true;
         Ok(id)
+    }
+
+    /// Refuses other workers' new jobs from now on.
+    pub fn drain(&mut self) {
+        self.is_draining = true;
     }
 
     /// Ends a request at whatever stage it has reached. One that has ended is left alone.
@@ -54,6 +73,7 @@ impl Scheduler {
 
     pub(super) fn end_waiting(&mut self, place: Place, ending: Ending) {
         let sequence = self.queue.remove(place);
+        self.close_job(sequence.hand_off, Some(&ending));
         self.actions.push_back(Action::End(sequence.id, ending, Box::new(sequence.record)));
         self.should_review_queue = true;
     }

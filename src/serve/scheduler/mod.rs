@@ -2,29 +2,35 @@
 //! ones, and each step narrows the gap for as many sequences as its rows allow.
 //!
 //! Tell it what happened ([`Scheduler::admit`], [`Scheduler::cancel`], [`Scheduler::work_done`],
-//! [`Scheduler::disk_done`]), call [`Scheduler::advance`], and carry out every action that
+//! [`Scheduler::disk_done`], [`Scheduler::peer_spoke`]), call [`Scheduler::advance`], and carry out every action that
 //! [`Scheduler::poll_action`] gives, in order.
 //!
 //! ```text
-//! queue ──start──▶ Loading ──▶ Computing ──▶ Ended ──▶ released
-//!   ▲                 │            │
-//!   └──── released ◀──┴─ Parking ◀─┘
+//! queue ──▶ Loading ──▶ (Receiving) ──▶ Computing ──▶ Ended ──▶ released
+//!   ▲          │             │              │
+//!   └─ released ◀── Parking ◀┴──────────────┘
 //! ```
 //!
 //! A sequence is released only when no submitted work names it, however early it ended.
 
 mod commit;
 mod door;
+mod hand_off;
 mod plan;
 mod running;
 mod start;
 
 use std::{collections::VecDeque, time::Duration};
 
-use self::running::{Running, Slots};
+pub use self::hand_off::{HandOff, HandOffConfig};
+use self::{
+    hand_off::{Peers, Transfer},
+    running::{Running, Slots},
+};
 use super::{
     admission::{Admission, FadingRatio, Limits},
-    cache::{Cache, CacheConfig, DiskDone, DiskOp, Purpose},
+    cache::{Bytes, Cache, CacheConfig, DiskDone, DiskOp, Purpose},
+    protocol::{Message, PeerId},
     queue::Queue,
     sequence::Record,
 };
@@ -37,6 +43,7 @@ use crate::{
 pub struct Config {
     pub limits: Limits,
     pub cache: CacheConfig,
+    pub hand_off: HandOffConfig,
     /// A long prompt is given a snapshot this often, which bounds what an edit, a cancellation or
     /// the eviction of its end costs.
     pub landmark_tokens: u32,
@@ -44,7 +51,12 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { limits: Limits::NONE, cache: CacheConfig::default(), landmark_tokens: 16_384 }
+        Self {
+            limits: Limits::NONE,
+            cache: CacheConfig::default(),
+            hand_off: HandOffConfig::default(),
+            landmark_tokens: 16_384,
+        }
     }
 }
 
@@ -57,6 +69,11 @@ pub enum Action {
     Submit(Ticket, Work),
     Steer(Vec<Steering>),
     Disk(DiskOp),
+    Tell(PeerId, Message, Bytes),
+    /// Close the link, after what has been told.
+    HangUp(PeerId),
+    /// An ending before this is a refusal.
+    Admitted(RequestId),
     /// Never [`Event::End`].
     Send(RequestId, Event),
     /// The last word on a request; every admitted one gets exactly one.
@@ -88,6 +105,7 @@ struct StepPart {
 pub struct Scheduler {
     layout: Layout,
     landmark_tokens: u32,
+    hand_off: HandOffConfig,
     now: Duration,
     cache: Cache,
     admission: Admission,
@@ -96,6 +114,10 @@ pub struct Scheduler {
     actions: VecDeque<Action>,
     in_flight: VecDeque<(Ticket, InFlight)>,
     steps_in_flight: usize,
+    peers: Peers,
+    /// Copies for jobs, oldest first.
+    transfers: VecDeque<(Ticket, Transfer)>,
+    is_draining: bool,
     /// While the last step waits to be steered, the ordered work that must follow the steering.
     held_back: Option<Vec<Action>>,
     /// Whether anything has happened that could let a waiting request start.
@@ -113,6 +135,7 @@ impl Scheduler {
     pub fn new(layout: Layout, config: &Config) -> Self {
         Self {
             landmark_tokens: config.landmark_tokens.next_multiple_of(layout.page_tokens),
+            hand_off: config.hand_off,
             now: Duration::ZERO,
             cache: Cache::new(&layout, &config.cache),
             admission: Admission::new(config.limits, layout.step_rows),
@@ -121,6 +144,9 @@ impl Scheduler {
             actions: VecDeque::new(),
             in_flight: VecDeque::new(),
             steps_in_flight: 0,
+            peers: Peers::default(),
+            transfers: VecDeque::new(),
+            is_draining: false,
             held_back: None,
             should_review_queue: false,
             out_of_pages: false,
@@ -143,9 +169,13 @@ impl Scheduler {
 
     pub fn work_done(&mut self, now: Duration, ticket: Ticket, done: Done) {
         self.now = now;
-        match self.in_flight.pop_front_if(|(oldest, _)| *oldest == ticket) {
-            Some((_, work)) => self.commit(work, done),
-            None => self.cache.copied(done),
+        if let Some((_, work)) = self.in_flight.pop_front_if(|(oldest, _)| *oldest == ticket) {
+            self.commit(work, done);
+        } else if let Some((_, copy)) = self.transfers.pop_front_if(|(oldest, _)| *oldest == ticket)
+        {
+            self.commit_transfer(copy, done);
+        } else {
+            self.cache.copied(done);
         }
     }
 
@@ -153,16 +183,19 @@ impl Scheduler {
         self.cache.disk_done(done);
     }
 
-    /// Makes every decision that can be made now. Call it after any news, and at the cache's
-    /// [`Cache::next_deadline`].
+    /// Makes every decision that can be made now. Call it after any news, and at
+    /// [`Self::next_deadline`].
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
         self.cache.tick(now);
+        self.beat();
         loop {
             self.out_of_pages = false;
             self.steer_if_due();
             self.start_waiting();
             self.load_prefixes();
+            // Before the step is planned, because an export waits for all work submitted earlier.
+            self.move_pieces();
             while self.plan_step() {
                 self.steer_if_due();
             }
@@ -174,6 +207,10 @@ impl Scheduler {
             }
         }
         self.start_copies();
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.cache.next_deadline().into_iter().chain(self.peers.next_beat()).min()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -220,7 +257,14 @@ impl Scheduler {
             _ => None,
         });
         let leases = self.slots.iter().map(|(_, running)| &running.lease);
-        self.cache.audit(&self.layout, leases, snapshots);
+        let arriving = self.transfers.iter().filter_map(|(_, copy)| copy.new_snapshot());
+        self.cache.audit(&self.layout, leases, snapshots.chain(arriving));
+        assert!(!self.is_idle() || !self.peers.have_jobs(), "a job has outlived its sequence");
+    }
+
+    #[cfg(test)]
+    pub fn links_are_quiet(&self) -> bool {
+        self.peers.are_quiet()
     }
 
     /// Device pages that a running sequence is expected still to take.

@@ -15,6 +15,7 @@ use std::{
 use super::RequestId;
 use crate::{
     executor::SlotId,
+    request::Cause,
     serve::{
         cache::{Fate, Lease, Purpose},
         queue::Leader,
@@ -26,6 +27,8 @@ use crate::{
 pub enum Stage {
     /// Its cached prefix is on the way to the device.
     Loading,
+    /// More of its state is on the way from another worker.
+    Receiving,
     Computing,
     /// It goes back to the queue when its work in flight has finished.
     Parking,
@@ -53,7 +56,7 @@ pub struct Running {
 
 impl Running {
     pub fn is_active(&self) -> bool {
-        matches!(self.stage, Stage::Loading | Stage::Computing)
+        matches!(self.stage, Stage::Loading | Stage::Receiving | Stage::Computing)
     }
 
     pub fn is_ended(&self) -> bool {
@@ -62,7 +65,18 @@ impl Running {
 
     /// Prompt rows that it will still compute, those in flight included.
     pub fn prefill_left(&self) -> u32 {
-        if self.is_active() { self.prefill_end.saturating_sub(self.computed) } else { 0 }
+        if self.is_active() && !self.sequence.is_prefilled_elsewhere() {
+            self.prefill_end.saturating_sub(self.computed)
+        } else {
+            0
+        }
+    }
+
+    /// Why it ends once `rows` rows are computed, if it does. A job ends when its owner says so.
+    pub fn cause_to_end_at(&self, rows: u32) -> Option<Cause> {
+        self.sequence
+            .stop_cause()
+            .filter(|_| rows >= self.prefill_end && !self.sequence.record.is_job)
     }
 
     /// The least goes first, and the greatest is parked first.

@@ -50,7 +50,8 @@ impl Scheduler {
     fn try_start(&mut self, place: Place) -> Attempt {
         let waiting = self.queue.get_mut(place);
         waiting.leader.take_if(|leader| !self.slots.is_leading(leader));
-        if waiting.leader.is_some() {
+        let awaits_peer = waiting.sequence.hand_off.as_ref().is_some_and(|job| job.awaits_peer());
+        if waiting.leader.is_some() || awaits_peer {
             return Attempt::Settled;
         }
         let sequence = &waiting.sequence;
@@ -106,7 +107,7 @@ impl Scheduler {
             sequence.record.cached = attribute(hit.tokens, sequence.record.cached);
         }
         let mut cuts = BTreeMap::new();
-        if self.cache.needs_snapshots() {
+        if self.cache.needs_snapshots() && !sequence.is_prefilled_elsewhere() {
             // Strictly before the last token, which a chat's next turn may replace.
             let last_boundary = (sequence.len() - 1) / page_tokens * page_tokens;
             cuts.insert(last_boundary, Purpose::PromptEnd);
@@ -158,8 +159,11 @@ impl Scheduler {
             let started = Event::Started(record.cached);
             self.actions.push_back(Action::Send(running.sequence.id, started));
         }
-        if let Some(cause) = running.sequence.stop_cause().filter(|_| tokens == running.prefill_end)
-        {
+        if self.begin_receiving(slot) {
+            return;
+        }
+        let running = &mut self.slots[slot];
+        if let Some(cause) = running.cause_to_end_at(tokens) {
             self.end(slot, Ending::new(cause, ""), Fate::Finished);
         } else if let Some(from) = snapshot {
             running.in_flight += 1;

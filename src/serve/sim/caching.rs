@@ -16,7 +16,7 @@ const POLICIES: [WritePolicy; 3] =
 fn tiered(pages: u32, host_pages: u64, disk_pages: u64, write_policy: WritePolicy) -> Sim {
     // With bookkeeping, a page takes 432 bytes of the host; its file takes two blocks.
     let disk_bytes = disk_pages * 8192;
-    let host_bytes = host_pages * 432 + disk_pages * 400;
+    let host_bytes = (host_pages * 432 + disk_pages * 400) * 12 / 11;
     let cache = CacheConfig { host_bytes, disk_bytes, write_policy, disabled: false };
     Sim::new(
         model::layout(pages, 4, 32),

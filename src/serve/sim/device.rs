@@ -25,6 +25,8 @@ struct Slot {
     position: u32,
     rolling: u64,
     last_sample: Option<u32>,
+    /// Its form while it is being exported or imported.
+    exported: Vec<u64>,
 }
 
 impl Slot {
@@ -163,7 +165,7 @@ impl Device {
         match part {
             Part::Page(page) => &mut self.pages[page.0 as usize],
             Part::Snapshot(snapshot) => &mut self.snapshots[snapshot.0 as usize],
-            Part::Slot { .. } => unimplemented!("one worker moves snapshots, not slots"),
+            Part::Slot { slot, .. } => &mut self.slots[slot.0 as usize].exported,
         }
     }
 
@@ -184,12 +186,23 @@ impl Device {
                 (self.slot(slot).rolling, self.slot(slot).position) = (saved[0], tokens);
             }
             Work::Export(parts) => {
-                let bytes = |part| bytemuck::pod_collect_to_vec(self.words(part));
+                let bytes = |part| {
+                    if let Part::Slot { slot, tokens } = part {
+                        assert_eq!(self.slot(slot).position, tokens, "a slot moved on");
+                        self.slot(slot).exported = vec![self.slot(slot).rolling, tokens.into()];
+                    }
+                    bytemuck::pod_collect_to_vec(self.words(part))
+                };
                 return (ticket, Done::Exported(parts.into_iter().map(bytes).collect()));
             }
             Work::Import(parts) => {
                 for (part, bytes) in parts {
-                    bytemuck::cast_slice_mut(self.words(part)).copy_from_slice(&bytes);
+                    assert_eq!(bytes.len() as u64, self.layout.bytes_of(part));
+                    *self.words(part) = bytemuck::pod_collect_to_vec(&bytes);
+                    if let Part::Slot { slot, .. } = part {
+                        let slot = self.slot(slot);
+                        (slot.rolling, slot.position) = (slot.exported[0], slot.exported[1] as u32);
+                    }
                 }
             }
         }

@@ -6,6 +6,7 @@
 mod admission;
 mod caching;
 pub mod device;
+mod hand_off;
 pub mod model;
 mod random;
 mod scheduling;
@@ -19,6 +20,7 @@ use self::device::Device;
 use super::{
     Action, Config, Record, RequestId, Scheduler, Sequence,
     cache::{Bytes, DiskDone, DiskOp, EntryName},
+    protocol::{Message, PeerId},
 };
 use crate::{
     executor::{Layout, Work},
@@ -43,6 +45,7 @@ pub fn request(prompt: Vec<u32>, max_new_tokens: u32) -> Request {
 #[derive(Default)]
 struct Transcript {
     request: Request,
+    admitted: bool,
     started: Option<CachedTokens>,
     scored: Vec<Token>,
     tokens: Vec<Token>,
@@ -53,7 +56,7 @@ struct Transcript {
 
 impl Transcript {
     fn receive(&mut self, event: Event) {
-        assert!(self.cause.is_none(), "{event:?} after the ending");
+        assert!(self.admitted && self.cause.is_none(), "{event:?} outside the request's life");
         assert_eq!(self.started.is_none(), matches!(event, Event::Started(_)), "{event:?}");
         match event {
             Event::Started(cached) => self.started = Some(cached),
@@ -126,6 +129,8 @@ struct Sim {
     disk: Disk,
     now: Duration,
     clients: BTreeMap<RequestId, Transcript>,
+    /// Messages to other workers. `None` closes the link.
+    outbox: VecDeque<(PeerId, Option<(Message, Bytes)>)>,
 }
 
 impl Sim {
@@ -137,12 +142,21 @@ impl Sim {
             disk: Disk::default(),
             now: Duration::ZERO,
             clients: BTreeMap::new(),
+            outbox: VecDeque::new(),
         }
     }
 
     fn try_send(&mut self, request: Request) -> Result<RequestId, Ending> {
+        self.try_send_via(request, None)
+    }
+
+    fn try_send_via(
+        &mut self,
+        request: Request,
+        prefill: Option<PeerId>,
+    ) -> Result<RequestId, Ending> {
         let sequence = Sequence::new(request.clone(), &self.device.layout, &model::compile)?;
-        let id = self.scheduler.admit(self.now, sequence)?;
+        let id = self.scheduler.admit(self.now, sequence, prefill)?;
         self.clients.insert(id, Transcript { request, ..Transcript::default() });
         self.react();
         Ok(id)
@@ -173,6 +187,14 @@ impl Sim {
                 Action::Steer(steering) => self.device.steer(steering),
                 Action::Disk(DiskOp::Read { id, name }) => self.disk.reads.push_back((id, name)),
                 Action::Disk(change) => self.disk.changes.push_back(change),
+                Action::Tell(peer, message, bytes) => {
+                    self.outbox.push_back((peer, Some((message, bytes))))
+                }
+                Action::HangUp(peer) => self.outbox.push_back((peer, None)),
+                // A job has no client.
+                Action::Admitted(id) | Action::Send(id, _) if !self.clients.contains_key(&id) => {}
+                Action::End(_, _, record) if record.is_job => {}
+                Action::Admitted(id) => self.clients.get_mut(&id).unwrap().admitted = true,
                 Action::Send(id, event) => self.clients.get_mut(&id).unwrap().receive(event),
                 Action::End(id, ending, record) => {
                     let client = self.clients.get_mut(&id).unwrap();
@@ -209,13 +231,18 @@ impl Sim {
         true
     }
 
-    /// Lets one thing happen, the quickest first. False if nothing ever will.
-    fn step(&mut self) -> bool {
+    /// Finishes one piece of work, the quickest first.
+    fn work(&mut self) -> bool {
         let disk = self.disk.finish_read(0).or_else(|| self.disk.finish_write());
-        if self.report_disk(disk) || self.finish_copy() || self.finish_ordered() {
+        self.report_disk(disk) || self.finish_copy() || self.finish_ordered()
+    }
+
+    /// Lets one thing happen. False if nothing ever will.
+    fn step(&mut self) -> bool {
+        if self.work() {
             return true;
         }
-        let Some(deadline) = self.scheduler.cache().next_deadline() else { return false };
+        let Some(deadline) = self.scheduler.next_deadline() else { return false };
         self.now = deadline;
         self.react();
         true

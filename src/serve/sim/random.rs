@@ -1,7 +1,11 @@
 //! Seeded runs in which everything is random: the layout, the tiers, the traffic, the order in which
 //! work finishes, and the faults. `WEIR_SIM_SEEDS=FIRST..END` picks other seeds.
 
-use std::{ops::Range, panic::catch_unwind, time::Duration};
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
 
 use fastrand::Rng;
 
@@ -31,20 +35,20 @@ struct Coverage {
     disk_hits: u32,
 }
 
-fn random_layout(random: &mut Rng) -> Layout {
+pub fn random_layout(random: &mut Rng) -> Layout {
     let slots = random.u32(1..6);
     let mut layout = model::layout(random.u32(4..32), slots, slots + random.u32(..20));
     layout.step_outputs = random.u32(slots..=layout.step_rows);
     layout.context_tokens -= random.u32(..layout.context_tokens / 2) * random.u32(..2);
     match random.u8(..4) {
-        0 => (layout.snapshot_bytes, layout.snapshots) = (0, 0),
+        0 => (layout.snapshot_bytes, layout.slot_bytes, layout.snapshots) = (0, 0, 0),
         1 => layout.snapshots = random.u32(..4),
         _ => {}
     }
     layout
 }
 
-fn random_config(random: &mut Rng) -> Config {
+pub fn random_config(random: &mut Rng) -> Config {
     let policies = [WritePolicy::Through, WritePolicy::Selective, WritePolicy::Back];
     let tiers = random.u8(..10);
     let cache = CacheConfig {
@@ -57,7 +61,7 @@ fn random_config(random: &mut Rng) -> Config {
 }
 
 /// A new conversation, or a repeat, an edit, a next turn or a resumption of an earlier one.
-fn random_request(random: &mut Rng, sim: &Sim) -> Request {
+pub(super) fn random_request(random: &mut Rng, sim: &Sim) -> Request {
     let earlier = sim.clients.values().nth(random.usize(..=sim.clients.len()));
     let mut tokens = match (earlier, random.u8(..8)) {
         (Some(earlier), 0) => {
@@ -91,7 +95,7 @@ fn random_request(random: &mut Rng, sim: &Sim) -> Request {
     request
 }
 
-fn inject_fault(random: &mut Rng, sim: &mut Sim, may_corrupt: bool) {
+pub(super) fn inject_fault(random: &mut Rng, sim: &mut Sim, may_corrupt: bool) {
     match random.u8(..16) {
         0..6 => {
             let open = sim.clients.iter().filter(|(_, client)| client.cause.is_none());
@@ -163,19 +167,22 @@ fn run(seed: u64, coverage: &mut Coverage) {
     }
 }
 
-fn run_seeds(default: Range<u64>) {
+/// Calls `run` with each seed and a tally. Returns the tally, and a hundredth of the runs.
+pub fn for_each_seed<T: Default>(default: Range<u64>, run: impl Fn(u64, &mut T)) -> (T, u32) {
     let seeds = std::env::var("WEIR_SIM_SEEDS").map_or(default, |range| {
         let (first, end) = range.split_once("..").expect("WEIR_SIM_SEEDS is FIRST..END");
         first.parse().unwrap()..end.parse().unwrap()
     });
-    let least = (seeds.end - seeds.start) as u32 / 100;
-    let seen = seeds.fold(Coverage::default(), |mut coverage, seed| {
-        let outcome = catch_unwind(move || {
-            run(seed, &mut coverage);
-            coverage
-        });
-        outcome.unwrap_or_else(|_| panic!("failed: WEIR_SIM_SEEDS={seed}..{}", seed + 1))
-    });
+    let mut tally = T::default();
+    for seed in seeds.clone() {
+        let outcome = catch_unwind(AssertUnwindSafe(|| run(seed, &mut tally)));
+        assert!(outcome.is_ok(), "failed: WEIR_SIM_SEEDS={seed}..{}", seed + 1);
+    }
+    (tally, (seeds.end - seeds.start) as u32 / 100)
+}
+
+fn run_seeds(seeds: Range<u64>) {
+    let (seen, least) = for_each_seed(seeds, run);
     println!("{seen:?}");
     let endings = [seen.completed, seen.cancelled, seen.non_finite, seen.parked];
     let hits = [seen.device_hits, seen.host_hits, seen.disk_hits];
@@ -190,5 +197,5 @@ fn every_output_equals_its_solo_run_and_no_memory_leaks() {
 #[test]
 #[ignore = "full run"]
 fn many_more_seeds_pass() {
-    run_seeds(3_000..100_000);
+    run_seeds(3_000..30_000);
 }

@@ -9,16 +9,14 @@ use std::{
 use anyhow::anyhow;
 use clap::{Args, value_parser};
 
+use super::{BATCH, POOL_TOKENS, finish, flash_layout, sequence};
 use crate::{
-    executor::{Done, Input, Layout, Output, Step, Ticket, Work},
-    request::{Event, Request, Token},
-    serve::{Action, Config, Scheduler, Sequence, cache::CacheConfig},
+    executor::{Done, Layout, Ticket},
+    request::Event,
+    serve::{Action, Config, Scheduler, cache::CacheConfig},
 };
 
-const BATCH: u32 = 256;
 const TIMED_STEPS: usize = 1024;
-/// The device pool of one worker on four 96 GB cards.
-const POOL_TOKENS: u32 = 8 << 20;
 /// A conversation has 10 turns, of 142K tokens on average, and each adds 4% to the one before.
 const TURNS: usize = 10;
 const FIRST_TURN_TOKENS: usize = 116_350;
@@ -67,25 +65,6 @@ fn median(mut times: Vec<Duration>) -> Duration {
     times[times.len() / 2]
 }
 
-fn flash_layout(pool_tokens: u32) -> Layout {
-    let pages = pool_tokens / 256;
-    Layout {
-        page_tokens: 256,
-        pages,
-        slots: BATCH,
-        snapshots: 2 * BATCH + pages / 64,
-        page_bytes: 1_150_000,
-        snapshot_bytes: 3_600_000,
-        slot_bytes: 0,
-        context_tokens: pool_tokens,
-        vocab: u32::MAX,
-        step_rows: 8192,
-        step_outputs: BATCH,
-        decode_rows: 1,
-        fingerprint: [0; 32],
-    }
-}
-
 struct Worker {
     layout: Layout,
     scheduler: Scheduler,
@@ -105,10 +84,9 @@ impl Worker {
 
     /// Hashing the prompt is not timed: a server does it on another thread.
     fn admit(&mut self, topic: u32, length: usize, max_new_tokens: u32) -> anyhow::Result<()> {
-        let request = Request { prompt: vec![topic; length], max_new_tokens, ..Request::default() };
-        let sequence = Sequence::new(request, &self.layout, &|_| Err("no grammars".into()));
+        let sequence = sequence(&self.layout, topic, length, max_new_tokens);
         let started = Instant::now();
-        let admitted = sequence.and_then(|sequence| self.scheduler.admit(Duration::ZERO, sequence));
+        let admitted = self.scheduler.admit(Duration::ZERO, sequence, None);
         self.spent += started.elapsed();
         admitted.map(drop).map_err(|refusal| anyhow!(refusal.detail))
     }
@@ -132,22 +110,9 @@ impl Worker {
             }
         }
         self.spent += started.elapsed();
-        self.finished.extend(submitted.into_iter().map(|(ticket, work)| (ticket, finish(&work))));
+        self.finished
+            .extend(submitted.into_iter().map(|(ticket, work)| (ticket, finish(&work, |_| 0))));
         !self.finished.is_empty()
-    }
-}
-
-fn finish(work: &Work) -> Done {
-    match work {
-        Work::Step(Step { sequences, .. }) => {
-            let outputs = sequences.iter().map(|sequence| {
-                let samples = !matches!(sequence.input, Input::Known { sample: false, .. });
-                Output { tokens: vec![Token::default(); samples.into()], non_finite: false }
-            });
-            Done::Step(outputs.collect())
-        }
-        Work::Export(parts) => Done::Exported(vec![Vec::new(); parts.len()]),
-        _ => Done::Moved,
     }
 }
 
