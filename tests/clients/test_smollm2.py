@@ -24,6 +24,7 @@ def test_a_streamed_answer_names_paris_and_ends_by_itself(client):
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (37, len(pieces) + 1)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_completion_ends_at_its_stop_string(client):
     reply = client.completions.create(model=MODEL, prompt="1, 2, 3, 4,", temperature=0, stop=", 7")
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" 5, 6", "stop")

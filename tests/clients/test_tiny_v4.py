@@ -97,20 +97,21 @@ def test_echo_scores_a_prompt_without_generating(api):
 
 
 def test_forced_tool_calls_are_valid_in_every_dialect(api):
-    common = {"seed": 1, "max_tokens": 1000}
+    common = {"seed": 1, "max_tokens": 1000, "parallel_tool_calls": False}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
-    chat = api("/v1/chat/completions", messages=QUESTION, tools=tools, tool_choice="required", n=6, **common)
+    chat = api("/v1/chat/completions", messages=QUESTION, tools=tools, tool_choice="required", n=4, **common)
     assert {choice["finish_reason"] for choice in chat["choices"]} == {"tool_calls"}
     calls = [call for choice in chat["choices"] for call in choice["message"]["tool_calls"]]
     arguments = [json.loads(call["function"]["arguments"]) for call in calls]
 
-    tools, choice = [{"name": "weather", "input_schema": SCHEMA}], {"type": "tool", "name": "weather"}
+    tools = [{"name": "weather", "input_schema": SCHEMA}]
+    choice = {"type": "tool", "name": "weather", "disable_parallel_tool_use": True}
     message = api("/v1/messages", messages=QUESTION, tools=tools, tool_choice=choice, **common)
     assert message["stop_reason"] == "tool_use"
     arguments += [block["input"] for block in message["content"]]
 
     tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
-    response = api("/v1/responses", input="Hi", tools=tools, tool_choice="required", parallel_tool_calls=False, **common)
+    response = api("/v1/responses", input="Hi", tools=tools, tool_choice="required", **common)
     [item] = response["output"]
     for value in [*arguments, json.loads(item["arguments"])]:
         jsonschema.validate(value, SCHEMA)

@@ -1,8 +1,12 @@
 //! Settings, SGLang's flags, and what a failed start says.
 
-use std::{net::TcpListener, process::Command};
+use std::{
+    io::Write,
+    net::{TcpListener, TcpStream},
+    process::Command,
+};
 
-use crate::harness::{tiny_v4, weir};
+use crate::harness::{eventually, tiny_v4, weir};
 
 /// Whether it succeeded, and its standard output and error.
 fn run(command: &mut Command) -> (bool, String, String) {
@@ -126,4 +130,27 @@ fn flags_that_would_change_results_or_capacity_are_refused_by_name() {
     }
     let mut command = dry_run("--model m");
     assert_fails_in_one_line(command.env("SGLANG_REQ_RUNNING_TIMEOUT", "9"), "RUNNING_TIMEOUT");
+}
+
+/// The server is held in its start by a `tokenizer.json` that is a pipe with no writer.
+#[cfg(unix)]
+#[test]
+fn health_is_503_while_the_model_loads_and_a_signal_ends_the_start() {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::copy(tiny_v4().join("config.json"), dir.path().join("config.json")).unwrap();
+    assert!(
+        Command::new("mkfifo").arg(dir.path().join("tokenizer.json")).status().unwrap().success()
+    );
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let mut serve = weir();
+    serve.args(["serve", "--port", &address.port().to_string(), "--model-path"]).arg(dir.path());
+    let mut server = serve.spawn().unwrap();
+    let mut socket = eventually("it listens", || TcpStream::connect(address).ok());
+    let sent = socket.write_all(b"GET /health HTTP/1.1\r\nhost: x\r\nconnection: close\r\n\r\n");
+    let reply = sent.and_then(|()| std::io::read_to_string(socket));
+    // SAFETY: `kill` touches no memory, and the child has not been waited for.
+    unsafe { libc::kill(server.id() as i32, libc::SIGINT) };
+    assert!(server.wait().unwrap().success());
+    let reply = reply.unwrap();
+    assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("still loading"), "{reply}");
 }

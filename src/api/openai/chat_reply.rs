@@ -38,13 +38,11 @@ impl Writer for ChatWriter {
         Ok(self.envelope.whole(choices.iter().enumerate().map(spell).collect(), choices))
     }
 
-    fn begin(&mut self, choices: &[Choice], out: &mut Events) {
-        for index in 0..choices.len() {
+    fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {
+        // Benchmarks take the first chunk for the first token, so the role waits for that.
+        if news.tokens.start == 0 && (!news.tokens.is_empty() || choice.finish.is_some()) {
             self.envelope.chunk(chunk(index, json!({"role": "assistant", "content": ""})), out);
         }
-    }
-
-    fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {
         let mut logprobs = self.logprobs(choice, news.tokens);
         let mut deltas = self.held_reasoning(choice, &news.deltas).into_iter().collect::<Vec<_>>();
         deltas.extend(news.deltas.iter().filter_map(|delta| self.delta(choice, delta)));

@@ -43,6 +43,9 @@ fn items(list: &Value) -> impl Iterator<Item = (usize, &Value)> {
     list.as_array().into_iter().flatten().enumerate()
 }
 
+/// Checks a stream's events against the whole reply.
+type Agreement = fn(&[Value], &Value);
+
 fn assert_chat_agrees(events: &[Value], whole: &Value) {
     let (choice, message) = (&whole["choices"][0], &whole["choices"][0]["message"]);
     for field in ["content", "reasoning_content"] {
@@ -127,7 +130,7 @@ fn the_joined_stream_equals_the_whole_reply() {
             "stream_options": {"include_usage": true},
         });
         let both = |path, request: Value| (served.events(path, &request).collect::<Vec<_>>(), served.ok(path, &request));
-        let agreements: [(_, fn(&[Value], &Value)); 3] =
+        let agreements: [(_, Agreement); 3] =
             [(CHAT, assert_chat_agrees), (MESSAGES, assert_messages_agree), (RESPONSES, assert_responses_agree)];
         for (path, assert_agrees) in agreements {
             let (events, whole) = both(path, with_tool(path, extra.clone()));

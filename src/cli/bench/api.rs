@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, Error, anyhow, ensure};
 use clap::Args;
 use futures_channel::oneshot;
 use futures_util::{
@@ -27,7 +27,11 @@ use tokio::{
 use crate::{
     api::{Guards, Server, Service, Settings},
     request::{Cause, Ending, Event, Generate, Generation, Request, Status, Token},
-    text::{ModelText, tokenizer::Source},
+    text::{
+        ModelText,
+        grammar::{Reply, Tool, ToolChoice},
+        tokenizer::Source,
+    },
 };
 
 const SENTENCE: &str = "The river rose in the night, and by morning the weir held 40 cm more. ";
@@ -55,6 +59,7 @@ pub fn run(flags: &ApiFlags) -> anyhow::Result<()> {
     let text = ModelText::load(&flags.model_path, &flags.model_path, None)?;
     let sentence = text.tokenizer.encode(SENTENCE, Source::Bare, usize::MAX)?;
     tokenise(&text, flags.prompt_tokens / sentence.len())?;
+    constrain(&text)?;
 
     let server = Server::new(Guards::default());
     server.start_serving(Service::new(Arc::new(Recital(sentence)), text, Settings::new("bench")));
@@ -84,6 +89,41 @@ fn tokenise(text: &ModelText, sentences: usize) -> anyhow::Result<()> {
         let tokens = text.tokenizer.encode(&prompt, Source::Bare, usize::MAX)?.len();
         println!("tokenising {tokens} tokens, {pass}: {:.1?} of CPU", thread_time() - started);
         prompt += SENTENCE;
+    }
+    Ok(())
+}
+
+/// An agent's every turn has a grammar: this one writes prose, and then a file through one of 20 tools.
+fn constrain(text: &ModelText) -> anyhow::Result<()> {
+    let markup = text.chat.as_ref().and_then(|chat| chat.markup());
+    if markup.is_none() {
+        return Ok(());
+    }
+    let lines = json!({"type": "array", "items": {"type": "integer"}});
+    let properties =
+        json!({"text": {"type": "string"}, "lines": lines, "mode": {"enum": ["a", "w"]}});
+    let definition = json!({"parameters": {"properties": properties, "required": ["text"]}});
+    let tool = |n| Tool { name: format!("tool{n}"), definition: definition.clone(), strict: false };
+    let (tools, choice) = (&(0..20).map(tool).collect::<Vec<_>>(), &ToolChoice::Auto);
+    let reply =
+        Reply { format: None, tools, choice, parallel_calls: true, in_reasoning: true, markup };
+    let grammar =
+        reply.grammar(&text.grammars).ok().flatten().context("the tools do not compile")?;
+    let started = Instant::now();
+    let mut constraint = text.grammars.compile(&grammar).map_err(Error::msg)?;
+    println!("compiling {} tools: {:.1?}", tools.len(), started.elapsed());
+
+    let call = "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"tool7\">\n\
+                <｜DSML｜parameter name=\"text\" string=\"true\">";
+    for (place, lead) in [("prose", ""), ("an argument", call)] {
+        let output = lead.to_owned() + &SENTENCE.repeat(500);
+        let (tokens, started) =
+            (text.tokenizer.encode(&output, Source::Bare, usize::MAX)?, thread_time());
+        for &token in &tokens {
+            constraint.allowed().and_then(|_| constraint.advance(token)).map_err(Error::msg)?;
+        }
+        let each = (thread_time() - started) / tokens.len() as u32;
+        println!("masking {} tokens of {place}: {each:.1?} of CPU each", tokens.len());
     }
     Ok(())
 }

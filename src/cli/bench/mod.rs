@@ -11,7 +11,7 @@ use clap::Subcommand;
 pub enum Bench {
     /// Each kernel at one rank's share of DeepSeek-V4-Flash over four
     Kernels(kernels::KernelFlags),
-    /// The HTTP API alone: streams on one thread, and the tokenising of a long prompt
+    /// The HTTP API alone: streams on one thread, tokenising a long prompt, and grammars
     Api(api::ApiFlags),
     /// The scheduler and the prefix cache alone, at the sizes of DeepSeek-V4-Flash
     Scheduler(serving::scheduler::SchedulerFlags),

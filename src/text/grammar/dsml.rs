@@ -16,13 +16,22 @@
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::reply::{Tool, json_rule};
+use super::{
+    limits,
+    reply::{Tool, json_rule},
+};
 
 /// llguidance tracks the parameters written so far in 64 bits. With more, the order is fixed.
 const MAX_UNORDERED: usize = 64;
 
-/// How many `$ref`s and unions are followed in search of a string type.
-const MAX_DEPTH: usize = 4;
+/// How many `$ref`s in a row are followed.
+const MAX_HOPS: usize = 4;
+
+/// How many branches of one parameter's unions are searched for string types.
+const MAX_BRANCHES: usize = 64;
+
+/// A parameter with a reference gets a copy of what it refers to, so rules can outgrow their schemas.
+const MAX_RULES_BYTES: usize = 8 << 20;
 
 /// Any text. The `</` of the closing tag is part of it.
 const FREE_TEXT: &str = "/(?s:.*)/";
@@ -31,7 +40,12 @@ const FREE_TEXT: &str = "/(?s:.*)/";
 pub type Accepts<'a> = &'a dyn Fn(&str) -> bool;
 
 /// Rules that define `calls`: a block from its first `｜DSML｜` on.
-pub fn rules(tools: &[&Tool], dsml: u32, parallel: bool, accepts: Accepts) -> String {
+pub fn rules(
+    tools: &[&Tool],
+    dsml: u32,
+    parallel: bool,
+    accepts: Accepts,
+) -> Result<String, String> {
     let mark = format!("<[{dsml}]>");
     let invokes: Vec<_> = (0..tools.len()).map(|index| format!("tool{index}")).collect();
     let mut rules = format!(
@@ -42,9 +56,11 @@ pub fn rules(tools: &[&Tool], dsml: u32, parallel: bool, accepts: Accepts) -> St
     );
     for (tool, id) in tools.iter().zip(&invokes) {
         let root = &tool.definition["parameters"];
-        rules += &ToolRules { tool, root, id, mark: &mark, accepts }.rules();
+        limits::check_schema(root)
+            .and_then(|()| ToolRules { tool, root, id, mark: &mark, accepts }.write(&mut rules))
+            .map_err(|why| format!("the schema of `{}`: {why}", tool.name))?;
     }
-    rules
+    Ok(rules)
 }
 
 struct ToolRules<'a> {
@@ -58,9 +74,13 @@ struct ToolRules<'a> {
 }
 
 impl<'a> ToolRules<'a> {
-    fn rules(&self) -> String {
+    fn write(&self, rules: &mut String) -> Result<(), String> {
         let id = self.id;
         let (schema, pointer) = self.resolve(self.root, "#".into());
+        let is_union = ["anyOf", "oneOf", "allOf"].iter().any(|key| !schema[key].is_null());
+        if is_union && self.tool.strict {
+            return Err("the arguments must be one object, not a union".into());
+        }
         let required =
             schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let declared = schema["properties"].as_object().into_iter().flatten();
@@ -72,15 +92,17 @@ impl<'a> ToolRules<'a> {
         names.extend(declared.filter(|name| seen.insert(*name)));
 
         let head = literal(&format!("invoke name=\"{}\">\n", self.tool.name));
-        let mut rules = String::new();
         for (index, name) in names.iter().enumerate() {
             let at = format!("{pointer}/properties/{}", name.replace('~', "~0").replace('/', "~1"));
             let schema = &schema["properties"][name];
-            rules += &self.parameter(&format!("{id}p{index}"), &literal(name), schema, at);
+            *rules += &self.parameter(&format!("{id}p{index}"), &literal(name), schema, at);
+            if rules.len() > MAX_RULES_BYTES {
+                return Err("it is too large once its references are expanded".into());
+            }
         }
         let extra = &schema["additionalProperties"];
         let takes_extras = match extra {
-            Value::Null => schema["properties"].is_null() && schema.is_object(),
+            Value::Null => is_union || (schema["properties"].is_null() && schema.is_object()),
             other => *other != false,
         };
         if takes_extras {
@@ -88,15 +110,10 @@ impl<'a> ToolRules<'a> {
                 names.iter().map(|name| format!(" & ~{}", literal(name))).collect();
             let name = format!("(/[^\"<>\\n]{{1,64}}/{others})");
             let at = format!("{pointer}/additionalProperties");
-            rules += &self.parameter(&format!("{id}extra"), &name, extra, at);
+            *rules += &self.parameter(&format!("{id}extra"), &name, extra, at);
         }
-        if self.tool.strict && ["anyOf", "oneOf", "allOf"].iter().any(|key| !schema[key].is_null())
-        {
-            // An undefined rule, whose name is the compiler's complaint.
-            rules += &format!("{id}: union-of-argument-objects\n");
-            return rules;
-        }
-        rules + &self.sequence(&head, names.len(), required, takes_extras)
+        *rules += &self.sequence(&head, names.len(), required, takes_extras);
+        Ok(())
     }
 
     /// The tool's rule: `head`, then its parameters, of which the first `required` must come.
@@ -135,8 +152,8 @@ impl<'a> ToolRules<'a> {
     /// Rules that define `id` as the rest of the opening tag, the value, and `</`.
     fn value(&self, id: &str, schema: &'a Value, pointer: &str) -> String {
         let (mut forms, mut rules) = (Vec::new(), String::new());
-        let mut strings = Vec::new();
-        let only_strings = self.string_forms(schema, &mut strings, MAX_DEPTH);
+        let (mut strings, mut budget) = (Vec::new(), MAX_BRANCHES);
+        let only_strings = self.string_forms(schema, &mut strings, &mut budget);
         if !strings.is_empty() {
             let terminal = id.to_uppercase();
             forms.push(format!("\"true\\\">\" {terminal}"));
@@ -151,7 +168,7 @@ impl<'a> ToolRules<'a> {
 
     /// Adds a terminal for each kind of raw string that `schema` allows, and says whether those are
     /// all that it allows. A string that is hard to describe raw can still be written as JSON.
-    fn string_forms(&self, schema: &'a Value, forms: &mut Vec<String>, depth: usize) -> bool {
+    fn string_forms(&self, schema: &'a Value, forms: &mut Vec<String>, budget: &mut usize) -> bool {
         let (schema, _) = self.resolve(schema, String::new());
         let listed = schema.get("const").map(std::slice::from_ref);
         if let Some(values) = listed.or(schema["enum"].as_array().map(Vec::as_slice)) {
@@ -162,9 +179,11 @@ impl<'a> ToolRules<'a> {
         let single = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
         if let Some(branches) = schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(single)
         {
-            let mut only_strings = depth > 0 && !branches.is_empty();
-            for branch in branches.iter().filter(|_| depth > 0) {
-                only_strings &= self.string_forms(branch, forms, depth - 1);
+            let Some(left) = budget.checked_sub(branches.len()) else { return false };
+            *budget = left;
+            let mut only_strings = !branches.is_empty();
+            for branch in branches {
+                only_strings &= self.string_forms(branch, forms, budget);
             }
             return only_strings;
         }
@@ -181,7 +200,7 @@ impl<'a> ToolRules<'a> {
 
     /// Follows local references, and returns the target with its JSON pointer.
     fn resolve(&self, mut schema: &'a Value, mut pointer: String) -> (&'a Value, String) {
-        for _ in 0..MAX_DEPTH {
+        for _ in 0..MAX_HOPS {
             let Some(reference) = schema["$ref"].as_str() else { break };
             let target = reference.strip_prefix('#').and_then(|path| self.root.pointer(path));
             let Some(target) = target else { break };

@@ -1,10 +1,6 @@
 //! Translates GBNF, the dialect of SGLang's `ebnf` field, into llguidance's Lark.
 
-use std::{
-    collections::{HashMap, HashSet},
-    iter::Peekable,
-    str::Chars,
-};
+use std::{collections::HashMap, iter::Peekable, str::Chars};
 
 use super::dsml::literal;
 
@@ -27,7 +23,7 @@ pub fn to_lark(source: &str, start: &str) -> Result<String, String> {
     let regular = regular_rules(&rules);
     let indices: HashMap<_, _> = rules.iter().enumerate().map(|(i, rule)| (rule.0, i)).collect();
     let rename = |name: &str| match indices.get(name) {
-        Some(index) if regular.contains(name) => Ok(format!("EBNF{index}")),
+        Some(index) if regular.contains_key(name) => Ok(format!("EBNF{index}")),
         Some(index) => Ok(format!("ebnf{index}")),
         None => Err(format!("the rule `{name}` is not defined")),
     };
@@ -66,12 +62,20 @@ fn split_rules(items: &[Item]) -> Result<Rules<'_>, String> {
     Ok(rules)
 }
 
-/// The rules that use only other such rules, to a depth that the compiler's stack can bear.
-fn regular_rules<'a>(rules: &Rules<'a>) -> HashSet<&'a str> {
+/// The rules that use only other such rules, with their sizes once those are expanded. Large ones
+/// are left out, because the cost of a terminal grows with the square of its size.
+fn regular_rules<'a>(rules: &Rules<'a>) -> HashMap<&'a str, usize> {
     const MAX_DEPTH: usize = 16;
-    (0..MAX_DEPTH).fold(HashSet::new(), |known, _| {
-        let is_known = |item: &Item| !matches!(item, Item::Name(name) if !known.contains(&**name));
-        rules.iter().filter(|(_, body)| body.iter().all(is_known)).map(|rule| rule.0).collect()
+    const MAX_ITEMS: usize = 4096;
+    (0..MAX_DEPTH).fold(HashMap::new(), |known, _| {
+        let size = |item: &Item| match item {
+            Item::Name(name) => known.get(name.as_str()).map(|size| size + 1),
+            _ => Some(1),
+        };
+        let sized = |(name, body): &(&'a str, &[Item])| {
+            Some((*name, body.iter().map(size).sum::<Option<usize>>()?))
+        };
+        rules.iter().filter_map(sized).filter(|(_, size)| *size <= MAX_ITEMS).collect()
     })
 }
 

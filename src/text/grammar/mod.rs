@@ -4,6 +4,7 @@
 
 mod dsml;
 mod ebnf;
+mod limits;
 mod reply;
 #[cfg(test)]
 mod tests;
@@ -54,12 +55,15 @@ impl Grammars {
     /// Takes milliseconds for an agent's tools, so it is best kept off a thread that streams.
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint, String> {
         let factory = self.factory.get_or_init(|| self.build_factory()).as_ref()?;
-        let parser = factory.create_parser(TopLevelGrammar::from_lark(grammar.lark.clone()));
-        let matcher = Matcher::new(Ok(parser.map_err(first_line)?));
-        match matcher.get_error() {
-            Some(error) => Err(first_line(error)),
-            None => Ok(Constraint { matcher, mask_words: self.vocab.div_ceil(32) as usize }),
-        }
+        limits::on_deep_stack(|| {
+            let parser = factory.create_parser(TopLevelGrammar::from_lark(grammar.lark.clone()));
+            let mut matcher = Matcher::new(Ok(parser.map_err(first_line)?));
+            // A grammar that nothing can satisfy shows it only here.
+            matcher
+                .compute_mask_or_eos()
+                .map_err(|error| format!("no output can begin: {}", first_line(error)))?;
+            Ok(Constraint { matcher, mask_words: self.vocab.div_ceil(32) as usize })
+        })
     }
 
     fn build_factory(&self) -> Result<ParserFactory, String> {

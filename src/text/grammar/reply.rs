@@ -3,7 +3,7 @@
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::{Grammars, dsml, ebnf};
+use super::{Grammars, dsml, ebnf, limits};
 use crate::{request::Grammar, text::Markup};
 
 /// What the answer must look like.
@@ -73,10 +73,10 @@ impl Reply<'_> {
             return checked(frame).map(Some).map_err(Fault::Format);
         };
         let rules = |tools: &[&Tool], accepts: dsml::Accepts| {
-            dsml::rules(tools, markup.dsml, self.parallel_calls, accepts)
+            dsml::rules(tools, markup.dsml, self.parallel_calls, accepts).map_err(Fault::Tools)
         };
         let tools: Vec<_> = self.callable().collect();
-        if let Ok(grammar) = checked(frame.clone() + &rules(&tools, &|_| true)) {
+        if let Ok(grammar) = checked(frame.clone() + &rules(&tools, &|_| true)?) {
             return Ok(Some(grammar));
         }
 
@@ -85,11 +85,11 @@ impl Reply<'_> {
             checked(format!("start: answer\n{answer}")).map_err(Fault::Format)?;
         }
         for tool in tools.iter().filter(|tool| tool.strict) {
-            checked(format!("start: calls\n{}", rules(&[tool], &|_| true)))
+            checked(format!("start: calls\n{}", rules(&[tool], &|_| true)?))
                 .map_err(|error| Fault::Tools(format!("the schema of `{}`: {error}", tool.name)))?;
         }
         let compiles = |value: &str| checked(format!("start: value\n{value}")).is_ok();
-        checked(frame + &rules(&tools, &compiles)).map(Some).map_err(Fault::Tools)
+        checked(frame + &rules(&tools, &compiles)?).map(Some).map_err(Fault::Tools)
     }
 
     fn callable(&self) -> impl Iterator<Item = &Tool> {
@@ -137,8 +137,14 @@ fn answer_rules(format: &Format) -> Result<String, String> {
         Format::JsonObject => {
             format!("answer: {}\n", json_rule(&json!({"type": "object"}), options))
         }
-        Format::JsonSchema(schema) => format!("answer: {}\n", json_rule(schema, options)),
-        Format::Regex(regex) => format!("answer: /(?:{})/\n", regex_to_lark(regex, "dw")),
+        Format::JsonSchema(schema) => {
+            limits::check_schema(schema)?;
+            format!("answer: {}\n", json_rule(schema, options))
+        }
+        Format::Regex(regex) => {
+            limits::check_pattern(regex)?;
+            format!("answer: /(?:{})/\n", regex_to_lark(regex, "dw"))
+        }
         Format::Ebnf(source) => ebnf::to_lark(source, "answer")?,
     })
 }

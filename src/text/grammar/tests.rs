@@ -30,6 +30,8 @@ fn a_broken_grammar_fails_to_compile() {
     let grammar = Grammar { lark: "start: missing".into() };
     let error = Grammars::over_bytes(320, 300).compile(&grammar).err().unwrap();
     assert!(error.contains("missing"), "{error}");
+    let endless = Grammar { lark: "start: more\nmore: more".into() };
+    assert!(Grammars::over_bytes(320, 300).compile(&endless).is_err());
 }
 
 fn tool(name: &str, parameters: Value) -> Tool {
@@ -100,7 +102,8 @@ fn parameters_come_in_any_order_once_each_and_the_required_ones_must() {
 
 #[test]
 fn values_must_fit_their_schemas() {
-    let cases: &[(Value, &[(bool, &str)], &[(bool, &str)])] = &[
+    type Values<'a> = &'a [(bool, &'a str)];
+    let cases: &[(Value, Values, Values)] = &[
         (json!({"type": "string"}), &[(true, ""), (true, "</\"\n")], &[(false, "1")]),
         (json!({"type": "integer", "minimum": 3}), &[(false, "30")], &[(false, "2"), (true, "30")]),
         (
@@ -225,18 +228,56 @@ fn formats_constrain_the_answer_but_not_the_reasoning() {
 fn a_broken_format_is_reported_as_the_formats_fault() {
     let tools = [tool("f", Value::Null)];
     let deep = format!("root ::= {}\"a\"{}", "(".repeat(50_000), ")".repeat(50_000));
-    let chain: String = (0..9000).map(|n| format!("r{n} ::= r{}\n", n + 1)).collect();
     for format in [
         Format::Regex("(".into()),
         Format::Regex("(".repeat(50_000) + &")".repeat(50_000)),
         Format::Ebnf("root ::= other".into()),
         Format::Ebnf("root ::= \"a".into()),
         Format::Ebnf(deep),
-        Format::Ebnf(format!("root ::= r0\n{chain}")),
+        Format::Regex("a?".repeat(100_000)),
+        Format::JsonSchema(json!({"items": {"pattern": "a?".repeat(100_000)}})),
+        Format::JsonSchema(
+            json!({"required": (0..24_000).map(|n: u32| n.to_string()).collect::<Value>()}),
+        ),
         Format::JsonSchema(json!({"type": "text"})),
         Format::JsonSchema(json!({"$ref": "other.json"})),
     ] {
         let reply = Reply { format: Some(&format), ..reply(tiny(), &tools, &ToolChoice::Auto) };
         assert!(matches!(reply.grammar(&tiny().grammars), Err(Fault::Format(_))));
     }
+}
+
+/// Such chains overflow an ordinary thread's stack, which aborts the process.
+#[test]
+fn the_longest_chains_that_the_api_lets_in_compile_or_are_refused() {
+    let rules: String = (0..16_000).map(|n| format!("r{n}::=r{}\n", n + 1)).collect();
+    let link = |n: u32| (n.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", n + 1)}}));
+    let mut links: Value = (0..6000).map(link).collect();
+    links["6000"] = json!({"type": "null"});
+    let properties: Value = (0..1024).map(|n: u32| (n.to_string(), json!({}))).collect();
+    for (format, output) in [
+        (Format::Ebnf(format!("root ::= r0\n{rules}r16000 ::= \"a\"")), "a"),
+        (Format::JsonSchema(json!({"$ref": "#/$defs/0", "$defs": links})), "[[]]"),
+        (Format::JsonSchema(json!({"properties": properties})), "1"),
+    ] {
+        let reply = Reply { format: Some(&format), ..reply(tiny(), &[], &ToolChoice::Auto) };
+        match reply.grammar(&tiny().grammars) {
+            Ok(_) => assert!(allows(tiny(), &reply, output), "{output}"),
+            Err(fault) => assert!(format!("{fault:?}").contains("too large"), "{fault:?}"),
+        }
+    }
+}
+
+#[test]
+fn references_cannot_multiply_a_tools_grammar_without_bound() {
+    let union = json!({"anyOf": vec![json!({"$ref": "#/$defs/union"}); 30]});
+    let tools = |count: u32| {
+        let parameter = |n: u32| (n.to_string(), json!({"items": {"$ref": "#/$defs/union"}}));
+        let mut properties: Value = (0..count).map(parameter).collect();
+        properties["self"] = union.clone();
+        [tool("f", json!({"properties": properties, "$defs": {"union": union}}))]
+    };
+    let grammar = |count| reply(tiny(), &tools(count), &ToolChoice::Auto).grammar(&tiny().grammars);
+    assert!(grammar(1).is_ok());
+    assert!(matches!(grammar(1000), Err(Fault::Tools(why)) if why.contains("too large")));
 }

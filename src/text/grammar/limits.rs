@@ -1,0 +1,62 @@
+//! Bounds on what llguidance is given. It limits its own work only between steps, and it recurses once
+//! for each link in a chain of rules, references or properties.
+
+use serde_json::{Map, Value};
+
+/// The cost of a pattern grows with the square of its optional parts. This many take 0.1 s.
+const MAX_OPERATORS: usize = 2048;
+
+/// Likewise for the properties of an object, the listed items of an array and the branches of a union.
+const MAX_MEMBERS: usize = 1024;
+
+/// Enough for the longest chain that fits in the API's limit on one schema. Only what is used is
+/// ever backed by memory.
+#[cfg(not(target_arch = "wasm32"))]
+const STACK_BYTES: usize = 256 << 20;
+
+pub fn check_pattern(pattern: &str) -> Result<(), String> {
+    if pattern.matches(['?', '*', '{', '(']).count() > MAX_OPERATORS {
+        return Err(format!("a pattern has over {MAX_OPERATORS} groups and repetitions"));
+    }
+    Ok(())
+}
+
+pub fn check_schema(schema: &Value) -> Result<(), String> {
+    match schema {
+        Value::Array(items) => items.iter().try_for_each(check_schema),
+        Value::Object(fields) => {
+            for key in ["properties", "required", "prefixItems", "anyOf", "oneOf", "allOf"] {
+                let list = &schema[key];
+                let count = list.as_array().map(Vec::len).or(list.as_object().map(Map::len));
+                if count > Some(MAX_MEMBERS) {
+                    return Err(format!("`{key}` has over {MAX_MEMBERS} members"));
+                }
+            }
+            let keys =
+                schema["patternProperties"].as_object().into_iter().flat_map(|map| map.keys());
+            keys.map(String::as_str)
+                .chain(schema["pattern"].as_str())
+                .try_for_each(check_pattern)?;
+            fields.values().try_for_each(check_schema)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Runs `work` where deep recursion cannot overflow the stack, which would abort the process.
+#[cfg(not(target_arch = "wasm32"))]
+pub fn on_deep_stack<T: Send>(
+    work: impl FnOnce() -> Result<T, String> + Send,
+) -> Result<T, String> {
+    std::thread::scope(|scope| {
+        let thread =
+            std::thread::Builder::new().name("weir-grammar".into()).stack_size(STACK_BYTES);
+        let thread = thread.spawn_scoped(scope, work).map_err(|error| error.to_string())?;
+        thread.join().map_err(|_| "the grammar's compiler failed")?
+    })
+}
+
+#[cfg(target_arch = "wasm32")]
+pub fn on_deep_stack<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    work()
+}
