@@ -9,6 +9,9 @@ const MAX_OPERATORS: usize = 2048;
 /// Likewise for the properties of an object, the listed items of an array and the branches of a union.
 const MAX_MEMBERS: usize = 1024;
 
+/// The alternatives that the parser may hold at once: an optional member takes about four.
+pub const MAX_PARSER_ITEMS: usize = 8 * MAX_MEMBERS;
+
 /// Enough for the longest chain that fits in the API's limit on one schema. Only what is used is
 /// ever backed by memory.
 #[cfg(not(target_arch = "wasm32"))]

@@ -76,6 +76,7 @@ impl Grammars {
         let mut factory = ParserFactory::new_simple(&env).map_err(first_line)?;
         // Verbose errors quote the output so far, which must stay out of logs.
         factory.quiet().limits_mut().verbose_errors = false;
+        factory.limits_mut().max_items_in_row = limits::MAX_PARSER_ITEMS;
         Ok(factory)
     }
 }

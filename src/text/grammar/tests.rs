@@ -258,7 +258,7 @@ fn the_longest_chains_that_the_api_lets_in_compile_or_are_refused() {
     for (format, output) in [
         (Format::Ebnf(format!("root ::= r0\n{rules}r16000 ::= \"a\"")), "a"),
         (Format::JsonSchema(json!({"$ref": "#/$defs/0", "$defs": links})), "[[]]"),
-        (Format::JsonSchema(json!({"properties": properties})), "1"),
+        (Format::JsonSchema(json!({"properties": properties})), r#"{"9":1}"#),
     ] {
         let reply = Reply { format: Some(&format), ..reply(tiny(), &[], &ToolChoice::Auto) };
         match reply.grammar(&tiny().grammars) {

@@ -26,6 +26,10 @@ const ESCAPE: char = '\u{FDD0}';
 /// A long text is cut at the first gap between words after this many bytes.
 const CHUNK_BYTES: usize = 4096;
 
+/// Encoding takes 100 bytes of memory for each byte of a chunk, so a text with no place for a cut is
+/// cut here all the same. Its tokens still spell it, but those at the cut may not be the usual ones.
+const MAX_CHUNK_BYTES: usize = 1 << 20;
+
 pub struct Tokenizer {
     inner: Inner,
     /// By token id.
@@ -212,6 +216,7 @@ impl Tokenizer {
         std::iter::from_fn(move || {
             while ends.next_if_eq(&start).is_some() {}
             let segment = &text[start..*ends.peek()?];
+            let segment = &segment[..segment.floor_char_boundary(MAX_CHUNK_BYTES)];
             let gap = self.cuts.between_words.then(|| word_gap(segment)).flatten();
             let chunk = &segment[..gap.unwrap_or(segment.len())];
             start += chunk.len();

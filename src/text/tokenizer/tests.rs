@@ -94,6 +94,13 @@ fn a_long_text_is_cut_without_changing_its_tokens() {
 }
 
 #[test]
+fn a_text_without_gaps_is_still_cut_between_characters() {
+    let text = "中".repeat(MAX_CHUNK_BYTES / 2);
+    let lengths: Vec<_> = tiny().tokenizer.chunks(&text).map(str::len).collect();
+    assert_eq!(lengths, [MAX_CHUNK_BYTES - 1, MAX_CHUNK_BYTES / 2 + 1]);
+}
+
+#[test]
 fn a_repeated_prefix_is_not_tokenised_again() {
     let tokenizer = &tiny().tokenizer;
     let prefix: String = (0..3000).map(|n| format!("line {n} of text\n")).collect();
