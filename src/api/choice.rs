@@ -156,11 +156,6 @@ impl Choice {
     pub fn cached_tokens(&self) -> usize {
         self.cached.total() as usize
     }
-
-    /// For dialects that have no finish reason for an abort.
-    pub fn abort_error(&self) -> Option<ApiError> {
-        (self.finish == Some(Finish::Aborted)).then(|| ApiError::new(Kind::Internal, ABORTED))
-    }
 }
 
 pub const ABORTED: &str = "The request was aborted through /abort_request.";

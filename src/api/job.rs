@@ -16,7 +16,7 @@ use warp::reply::Response;
 use super::{
     Service,
     active::Stopper,
-    choice::{Choice, News},
+    choice::{ABORTED, Choice, Finish, News},
     error::ApiError,
     reply::{self, Events},
 };
@@ -43,8 +43,13 @@ pub struct Task {
 /// A dialect's way of spelling results. A stream is `begin`, any number of `advance` and
 /// `keep_alive`, and then `end` or `fail`.
 pub trait Writer: Send {
+    /// Whether the dialect has a finish reason for an abort. If not, an abort is an error.
+    fn can_report_abort(&self) -> bool {
+        true
+    }
+
     /// The reply to a request that does not stream.
-    fn whole(&mut self, choices: &[Choice]) -> Result<Value, ApiError>;
+    fn whole(&mut self, choices: &[Choice]) -> Value;
 
     fn begin(&mut self, _choices: &[Choice], _out: &mut Events) {}
 
@@ -63,12 +68,12 @@ impl Job {
     /// The status is sent once every task is admitted, so a refusal keeps its own.
     pub async fn run(self, service: &Service) -> Result<Response, ApiError> {
         let Self { tasks, mut writer, stream } = self;
-        let mut running = Running::admit(service, tasks).await?;
+        let mut running = Running::admit(service, tasks, writer.can_report_abort()).await?;
         if !stream {
             while running.unfinished > 0 {
                 running.next().await?;
             }
-            return Ok(reply::json(&writer.whole(&running.choices)?));
+            return Ok(reply::json(&writer.whole(&running.choices)));
         }
         let mut first = Events::default();
         writer.begin(&running.choices, &mut first);
@@ -88,10 +93,15 @@ struct Running {
     stoppers: Vec<Stopper>,
     events: SelectAll<BoxStream<'static, (usize, Event)>>,
     unfinished: usize,
+    can_report_abort: bool,
 }
 
 impl Running {
-    async fn admit(service: &Service, tasks: Vec<Task>) -> Result<Self, ApiError> {
+    async fn admit(
+        service: &Service,
+        tasks: Vec<Task>,
+        can_report_abort: bool,
+    ) -> Result<Self, ApiError> {
         let choice =
             |task: &Task| Choice::new(&task.request, service.text.tokenizer.clone(), &task.reading);
         let choices: Vec<_> = tasks.iter().map(choice).collect();
@@ -101,7 +111,7 @@ impl Running {
             stoppers.push(service.active.add(choices[index].name.clone(), generation.stop));
             events.push(generation.events.map(move |event| (index, event)).boxed());
         }
-        Ok(Self { unfinished: choices.len(), choices, stoppers, events })
+        Ok(Self { unfinished: choices.len(), choices, stoppers, events, can_report_abort })
     }
 
     /// Applies the next event and returns the index of its choice. Safe to cancel.
@@ -110,6 +120,9 @@ impl Running {
         let (index, event) = self.events.next().await.ok_or_else(lost)?;
         let choice = &mut self.choices[index];
         choice.apply(event, &self.stoppers[index])?;
+        if choice.finish == Some(Finish::Aborted) && !self.can_report_abort {
+            return Err(Ending::new(Cause::Aborted, ABORTED).into());
+        }
         self.unfinished -= usize::from(choice.finish.is_some());
         Ok(index)
     }

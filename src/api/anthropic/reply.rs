@@ -38,11 +38,12 @@ impl MessageWriter {
 }
 
 impl Writer for MessageWriter {
-    fn whole(&mut self, choices: &[Choice]) -> Result<Value, ApiError> {
+    fn can_report_abort(&self) -> bool {
+        false
+    }
+
+    fn whole(&mut self, choices: &[Choice]) -> Value {
         let choice = &choices[0];
-        if let Some(error) = choice.abort_error() {
-            return Err(error);
-        }
         let blocks = choice.parts().iter().enumerate().filter_map(|(index, part)| {
             let mut block = empty_block(choice, index);
             match part.kind {
@@ -56,7 +57,7 @@ impl Writer for MessageWriter {
             }
             Some(block)
         });
-        Ok(self.message(choice, blocks.collect()))
+        self.message(choice, blocks.collect())
     }
 
     fn begin(&mut self, choices: &[Choice], out: &mut Events) {
@@ -86,9 +87,6 @@ impl Writer for MessageWriter {
 
     fn end(&mut self, choices: &[Choice], out: &mut Events) {
         let choice = &choices[0];
-        if let Some(error) = choice.abort_error() {
-            return self.fail(&error, out);
-        }
         if let Some(last) = choice.parts().len().checked_sub(1) {
             close_block(choice, last, out);
         }

@@ -27,7 +27,7 @@ pub struct ChatWriter {
 }
 
 impl Writer for ChatWriter {
-    fn whole(&mut self, choices: &[Choice]) -> Result<Value, ApiError> {
+    fn whole(&mut self, choices: &[Choice]) -> Value {
         let spell = |(index, choice): (usize, &Choice)| {
             let logprobs = self.logprobs(choice, 0..choice.tokens.len());
             with_finish(
@@ -35,7 +35,7 @@ impl Writer for ChatWriter {
                 choice,
             )
         };
-        Ok(self.envelope.whole(choices.iter().enumerate().map(spell).collect(), choices))
+        self.envelope.whole(choices.iter().enumerate().map(spell).collect(), choices)
     }
 
     fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {

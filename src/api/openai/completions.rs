@@ -80,13 +80,13 @@ struct Echo {
 }
 
 impl Writer for CompletionWriter {
-    fn whole(&mut self, choices: &[Choice]) -> Result<Value, ApiError> {
+    fn whole(&mut self, choices: &[Choice]) -> Value {
         let spelled = choices.iter().enumerate().map(|(index, choice)| {
             let tokens = choice.shown_tokens(0..choice.tokens.len()).collect();
             self.spell(index, choice, choice.joined(&PartKind::Text), tokens)
         });
         let spelled = spelled.collect();
-        Ok(self.envelope.whole(spelled, choices))
+        self.envelope.whole(spelled, choices)
     }
 
     fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {

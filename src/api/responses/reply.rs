@@ -57,8 +57,12 @@ impl Item {
 }
 
 impl Writer for ResponseWriter {
-    fn whole(&mut self, choices: &[Choice]) -> Result<Value, ApiError> {
-        choices[0].abort_error().map_or_else(|| Ok(self.finished(&choices[0])), Err)
+    fn can_report_abort(&self) -> bool {
+        false
+    }
+
+    fn whole(&mut self, choices: &[Choice]) -> Value {
+        self.finished(&choices[0])
     }
 
     fn begin(&mut self, _: &[Choice], out: &mut Events) {
@@ -86,9 +90,6 @@ impl Writer for ResponseWriter {
 
     fn end(&mut self, choices: &[Choice], out: &mut Events) {
         let choice = &choices[0];
-        if let Some(error) = choice.abort_error() {
-            return self.fail(&error, out);
-        }
         if let Some(last) = choice.parts().len().checked_sub(1) {
             self.close_item(choice, last, out);
         }

@@ -114,9 +114,9 @@ struct Logprobs {
 }
 
 impl Writer for GenerateWriter {
-    fn whole(&mut self, choices: &[Choice]) -> Result<Value, ApiError> {
+    fn whole(&mut self, choices: &[Choice]) -> Value {
         let results = choices.iter().enumerate().map(|(index, choice)| self.so_far(index, choice));
-        Ok(batch_or_one(self.is_batch, results))
+        batch_or_one(self.is_batch, results)
     }
 
     fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {

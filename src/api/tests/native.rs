@@ -68,7 +68,9 @@ fn abort_ends_only_the_named_request_and_the_cache_flushes_once_none_is_left() {
         (400, &json!("Cache not flushed: 1 active\n"))
     );
 
+    let message = served.events(MESSAGES, &ask(MESSAGES, json!({})));
     served.ok("/abort_request", &json!({"abort_all": true}));
+    assert_eq!(message.last().unwrap()["error"]["type"], "api_error");
     assert_eq!(other.last().unwrap()["choices"][0]["finish_reason"], "abort");
     assert_eq!(*served.send("GET", "/flush_cache", &[], "").body(), "Cache flushed.\n");
 }
