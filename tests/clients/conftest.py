@@ -8,13 +8,25 @@ import time
 
 import pytest
 
+from cluster import Cluster
+
 
 @pytest.fixture(scope="session")
-def serve(tmp_path_factory):
-    """`with serve(*flags) as url` runs a worker on the CPU."""
-    binary = os.environ.get("WEIR_BIN")
-    if not binary:
+def binary():
+    if not os.environ.get("WEIR_BIN"):
         (pytest.fail if "CI" in os.environ else pytest.skip)("WEIR_BIN is not set; tests/run sets it")
+    return os.environ["WEIR_BIN"]
+
+
+@pytest.fixture
+def cluster(binary, tmp_path):
+    with Cluster(binary, tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def serve(binary, tmp_path_factory):
+    """`with serve(*flags) as url` runs a worker on the CPU."""
 
     @contextlib.contextmanager
     def running(*flags):

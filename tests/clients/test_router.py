@@ -1,0 +1,206 @@
+"""`weir router`, and SGLang's router, in front of real workers."""
+
+import json
+import os
+import shutil
+import signal
+import statistics
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from cluster import TINY_V4, body, eventually, free_port, prompt
+
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXACT = ("--enable-deterministic-inference", "--max-queue-wait", "inf", "--max-total-tokens", 2048)
+CHAT = {"model": "any", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "temperature": 0}
+full_run = pytest.mark.skipif("WEIR_FULL" not in os.environ, reason="full run")
+
+
+def scored(server, tokens, new_tokens):
+    """Each token with its logprob. Floats survive JSON, so equal ones have equal bits."""
+    return server.generate(tokens, new_tokens, return_logprob=True)["meta_info"]["output_token_logprobs"]
+
+
+def split(cluster, *flags, prefill=(), decode=()):
+    workers = cluster.worker("prefill", *flags, *prefill), cluster.worker("decode", *flags, *decode)
+    router = cluster.router("--pd-disaggregation", prefill=workers[:1], decode=workers[1:])
+    eventually(lambda: len(router.healthy_workers()) == 2)
+    return *workers, router
+
+
+@pytest.mark.parametrize(("model", "page"), [(TINY_V4, 256), (SMOL_LM, 16)], ids=["v4", "smollm2"])
+def test_the_split_gives_one_workers_bits_and_moves_only_missing_pages(cluster, model, page):
+    flags = (*EXACT, "--model-path", model, "--chunked-prefill-size", page)
+    alone, (_, decode, router) = cluster.worker(None, *flags), split(cluster, *flags)
+    first = prompt(1, 2 * page + 5)
+    reply = scored(router, first, 6)
+    assert reply == scored(alone, first, 6)
+    second = first + [token for _, token, _ in reply] + prompt(2, page)
+    assert scored(router, second, 6) == scored(alone, second, 6)
+    assert eventually(lambda: decode.hand_offs()[1:]) and decode.hand_offs() == [3, 2]
+
+
+def test_a_resumed_stream_keeps_its_seed_penalties_and_grammar(cluster):
+    flags = (*EXACT, "--max-total-tokens", 1024)
+    first, second = cluster.worker(None, *flags), cluster.worker(None, *flags)
+    to_first = cluster.proxy(first)
+    router = cluster.router(regular=[to_first])
+    request = body(prompt(1, 20), 60, return_logprob=True)
+    request["sampling_params"] |= {"frequency_penalty": 1.5, "regex": "[a-m]{20}[0-9]{200}", "ignore_eos": False}
+
+    def replace_worker(_):
+        router.json("POST", "/workers", {"url": second.url})
+        first.kill()
+        return b""
+
+    to_first.arm(replace_worker, 2000)
+    moved = router.json("POST", "/generate", request)
+    router.logs(r"moving a request.*generated_tokens=[1-9]")
+    unmoved = second.json("POST", "/generate", request)
+    assert moved["text"] == unmoved["text"]
+    assert moved["meta_info"]["output_token_logprobs"] == unmoved["meta_info"]["output_token_logprobs"]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [(("--tp", 2), ()), pytest.param(("--backend", "cuda"), ("--backend", "wgpu"), marks=full_run)],
+    ids=["ranks", "cuda-to-wgsl"],
+)
+def test_the_two_sides_may_differ_in_backend_and_ranks_and_still_match_the_oracle(cluster, prefill, decode):
+    flags = (*EXACT, "--max-running-requests", 2, "--chunked-prefill-size", 128, "--watchdog-timeout", "inf")
+    _, owner, router = split(cluster, *flags, "--soft-watchdog-timeout", "inf", prefill=prefill, decode=decode)
+    golden, errors = json.loads(Path(TINY_V4, "golden/long.json").read_text()), []
+    for step in range(5):
+        reply = router.generate(golden["prompt"] + golden["greedy"][:step], 1, return_logprob=True, top_logprobs_num=32)
+        logprobs = {token: logprob for logprob, token, _ in reply["meta_info"]["output_top_logprobs"][0]}
+        errors.append(abs(logprobs[golden["greedy"][step]] - golden["greedy_logprobs"][step]))
+    assert eventually(lambda: len(owner.hand_offs()) == len(errors))
+    # The limit of tests/oracle/README.md for an FP8 cache, times the logits' standard deviation.
+    assert statistics.median(errors) < 0.07 * 2, errors
+
+
+def test_a_worker_with_other_formats_weights_or_secret_is_refused_with_the_reason(cluster, tmp_path):
+    altered = shutil.copytree(TINY_V4, tmp_path / "altered")
+    config = json.loads((altered / "config.json").read_text())
+    (altered / "config.json").write_text(json.dumps(config | {"rope_theta": 20000}))
+    first = cluster.worker(None, *EXACT)
+    router = cluster.router(regular=[first])
+    for flags, reason in [
+        (("--index-key-dtype", "fp8"), '--index-key-dtype is "fp8", not "auto"'),
+        (("--model-path", altered), "--model-path is"),
+        (("--peer-secret", "some other sixteen bytes"), "another secret"),
+    ]:
+        router.json("POST", "/workers", {"url": cluster.worker(None, *EXACT, *flags).url})
+        router.logs(reason)
+    assert router.healthy_workers() == [first.url]
+    assert not any("sixteen" in process.log for process in cluster.processes)
+
+
+def test_the_router_speaks_for_its_workers_on_every_dialect(cluster):
+    worker = cluster.worker(None, *EXACT, "--served-model-name", "tiny", "--default-thinking")
+    router = cluster.router("--policy", "cache_aware", "--health-check-interval-secs", 5, regular=[worker])
+    assert router.json("GET", "/v1/models")["data"][0]["id"] == "tiny"
+    for path, request, field in [
+        ("/v1/chat/completions", CHAT, "choices"),
+        ("/v1/messages", CHAT, "content"),
+        ("/v1/responses", {"input": "Hello", "max_output_tokens": 6, "temperature": 0}, "usage"),
+        ("/tokenize", {"messages": CHAT["messages"]}, "tokens"),
+    ]:
+        assert router.json("POST", path, request)[field] == worker.json("POST", path, request)[field]
+    router.generate(prompt(1, 300), 1)
+    assert router.generate(prompt(1, 300), 1)["meta_info"]["cached_tokens"] == 256
+    assert router.call("POST", "/flush_cache?timeout=60").status == 200
+    assert router.generate(prompt(1, 300), 1)["meta_info"]["cached_tokens"] == 0
+
+
+def test_a_request_goes_to_the_worker_that_really_holds_its_prefix(cluster):
+    workers = [cluster.paced(None) for _ in range(3)]
+    router = cluster.router(regular=workers)
+    for topic, worker in enumerate(workers * 2):
+        worker.tokens(prompt(topic, 1100), 1)
+        assert router.generate(prompt(topic, 1200), 1)["meta_info"]["cached_tokens"] == 1024
+
+
+def test_a_worker_is_added_and_another_drained_while_a_stream_runs(cluster):
+    old, new = cluster.paced(None), cluster.paced(None)
+    router = cluster.router(regular=[old])
+    stream = router.stream(prompt(1, 10), 300)
+    router.json("POST", "/workers", {"url": new.url})
+    eventually(lambda: len(router.healthy_workers()) == 2)
+    assert router.json("DELETE", f"/workers/127.0.0.1:{old.port}")["workers"][0]["is_draining"]
+    assert router.tokens(prompt(1, 10), 300) == list(stream)
+    eventually(lambda: router.json("GET", "/workers")["total"] == 1)
+    assert [worker.log.count('cause="length"') for worker in (old, new)] == [1, 1]
+    assert router.call("DELETE", f"/workers/127.0.0.1:{old.port}").status == 404
+
+
+def test_sigterm_lets_streams_finish_on_a_worker_and_on_the_router(cluster):
+    worker = cluster.paced(None)
+    for stops_worker in False, True:
+        router = cluster.router(regular=[worker])
+        stream, stopped = router.stream(prompt(1, 10), 200), worker if stops_worker else router
+        stopped.child.send_signal(signal.SIGTERM)
+        assert len(list(stream)) == 200 and stopped.child.wait(60) == 0
+        assert "moving a request" not in router.log
+
+
+def test_no_request_makes_a_process_dial_an_address_that_is_not_allowed(cluster):
+    elsewhere = cluster.proxy(cluster.paced("prefill"))
+    fields = {"bootstrap_host": "127.0.0.1", "bootstrap_port": elsewhere.port, "bootstrap_room": 1}
+    wary = cluster.paced("decode")
+    wary.generate(prompt(1, 600), 2, **fields)
+    wary.logs("not in --allowed-peers")
+    assert cluster.router(decode=[wary]).call("POST", "/workers", {"url": elsewhere.url}).status == 403
+    assert elsewhere.connections == 0
+
+    trusting = cluster.paced("decode", "--allowed-peers", f"127.0.0.1:{elsewhere.port}")
+    trusting.generate(prompt(1, 600), 2, **fields)
+    assert eventually(trusting.hand_offs) == [3]
+
+
+def stock_router(cluster, *flags):
+    ports = ("--host", "127.0.0.1", "--port", port := free_port())
+    metrics = ("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port())
+    patience = ("--worker-startup-check-interval", 1, "--disable-retries", "--disable-circuit-breaker")
+    router = cluster.spawn(sys.executable, "-m", "sglang_router.launch_router", *ports, *metrics, *patience, *flags)
+    router.port = port
+
+    def is_ready():
+        assert router.child.poll() is None, router.log
+        try:
+            return router.call("GET", "/readiness").status == 200
+        except ConnectionError:
+            return False
+
+    eventually(is_ready)
+    return router
+
+
+@pytest.mark.parametrize("mode", ["plain", "pd"])
+def test_sglangs_router_works_in_front_of_weirs_workers(cluster, mode):
+    flags = (*EXACT, "--max-running-requests", 1, "--max-queued-requests", 0)
+    if mode == "plain":
+        owner = cluster.worker(None, *flags, "--overload-status", 429)
+        router = stock_router(cluster, "--worker-urls", owner.url)
+    else:
+        prefill = cluster.worker("prefill", *EXACT, "--disaggregation-bootstrap-port", port := free_port())
+        owner = cluster.worker("decode", *flags)
+        router = stock_router(cluster, "--pd-disaggregation", "--prefill", prefill.url, port, "--decode", owner.url)
+    client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0)
+    whole = client.chat.completions.create(**CHAT).choices[0].message.content
+    chunks = client.chat.completions.create(**CHAT, stream=True)
+    assert whole == "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    assert scored(router, prompt(1, 300), 4) == scored(owner, prompt(1, 300), 4)
+    assert len(owner.hand_offs()) == (3 if mode == "pd" else 0)
+
+    busy = owner.stream(prompt(2, 10), 2000)
+    next(busy)
+    assert owner.call("POST", "/generate", body([8], 1, bootstrap_room=1)).status == 429
+    # With paired workers this release of the router reports a 429 as its own error.
+    assert router.call("POST", "/generate", body([8], 1)).status == (429 if mode == "plain" else 500)
+    busy.close()
+    eventually(owner.is_idle)
+    assert len(router.tokens([8], 1)) == 1

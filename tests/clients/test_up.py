@@ -1,0 +1,71 @@
+"""`weir up` starts, restarts, replaces and stops its workers."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from cluster import TINY_V4, eventually, prompt
+
+FLAGS = ("--port", 0, "--model-path", TINY_V4, "--max-total-tokens", 1024, "--max-running-requests", 4)
+
+
+@pytest.fixture
+def up(cluster):
+    exact = ("--enable-deterministic-inference", "--incremental-streaming-output", "--local-prefill-tokens", 0)
+    tiers = ("--enable-hierarchical-cache", "--hicache-size", 0.4)
+    return cluster.start("up", *FLAGS, "--backend", "cpu", *exact, *tiers)
+
+
+def pids(up, role=r"\w+"):
+    return [int(pid) for pid in re.findall(rf"started the {role} worker pid=(\d+)", up.log)]
+
+
+def is_running(pid):
+    """An orphan that nobody reaps stays listed, but without a command line."""
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+    except OSError:
+        return False
+
+
+def test_it_splits_requests_divides_the_host_cache_and_restarts_a_dead_worker(up):
+    expected = up.tokens(prompt(1, 40), 60)
+    up.logs(r"decode  \| .*prefilled_by=")
+    assert len(re.findall(r"host cache: 0\.20* GB", up.log)) == 2
+    stream = up.stream(prompt(1, 40), 60)
+    first = next(stream)
+    os.kill(pids(up, "decode")[0], signal.SIGKILL)
+    assert [first, *stream] == expected
+    eventually(lambda: len(pids(up)) == 3 and len(up.healthy_workers()) == 2)
+
+
+def test_sighup_replaces_both_workers_and_no_request_fails(up):
+    expected, old = up.tokens(prompt(1, 40), 10), pids(up)
+    up.child.send_signal(signal.SIGHUP)
+
+    def serves_until_replaced():
+        assert up.tokens(prompt(1, 40), 10) == expected
+        return "the workers have been replaced" in up.log
+
+    eventually(serves_until_replaced)
+    assert [is_running(pid) for pid in pids(up)] == [False, False, True, True] and pids(up)[:2] == old
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_it_leaves_no_process_behind(up, how):
+    stream = up.stream(prompt(1, 40), 30)
+    assert [is_running(pid) for pid in pids(up)] == [True, True]
+    up.child.send_signal(how)
+    if how == signal.SIGTERM:
+        assert len(list(stream)) == 30 and up.child.wait(60) == 0
+    eventually(lambda: not any(map(is_running, pids(up))), 10)
+
+
+def test_a_worker_that_cannot_start_stops_everything_with_its_reason(cluster):
+    up = cluster.spawn(cluster.binary, "up", *FLAGS, "--page-size", 3)
+    assert up.child.wait(60) == 1
+    assert "--page-size is 3" in up.log and "worker did not start" in up.log
+    eventually(lambda: not any(map(is_running, pids(up))), 10)
