@@ -68,8 +68,8 @@ pub struct Settings {
     /// The workers that a request may name.
     pub allowed_peers: AllowList,
     pub is_prefill: bool,
-    /// Overload is answered with 429 instead of 503.
-    pub throttles: bool,
+    /// Overload is answered with 429 instead of 503. `None` does so for SGLang's paired requests.
+    pub throttles: Option<bool>,
 }
 
 impl Settings {
@@ -85,7 +85,7 @@ impl Settings {
             flags: Map::new(),
             allowed_peers: AllowList::default(),
             is_prefill: false,
-            throttles: false,
+            throttles: None,
         }
     }
 }

@@ -4,7 +4,10 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::request::{Cause, Ending, Event, Request, Status};
+use crate::{
+    executor::Layout,
+    request::{Cause, Ending, Event, Request, Status},
+};
 
 /// Sent as `(number, order)`.
 #[derive(Serialize, Deserialize)]
@@ -24,7 +27,7 @@ pub enum Order<'a> {
 pub enum Report {
     /// The first message, and only that.
     Hello(Model, Status),
-    /// Sent on change, and before any ending that the worker's health has caused.
+    /// Sent on change, before `Cached`, and before any ending that the worker's health has caused.
     Status(Status),
     Answer(u64, Answer),
 }
@@ -56,6 +59,10 @@ pub struct Model {
 }
 
 impl Model {
+    pub fn of(layout: &Layout, flags: BTreeMap<String, String>) -> Self {
+        Self { fingerprint: layout.fingerprint, page_tokens: layout.page_tokens, flags }
+    }
+
     /// Says how `other` differs from this, if the two cannot continue each other's requests.
     pub fn check(&self, other: &Self) -> Result<(), String> {
         if (self.fingerprint, self.page_tokens) == (other.fingerprint, other.page_tokens) {

@@ -94,10 +94,12 @@ struct Reply {
 
 impl Reply {
     fn send(&self, answer: Answer) {
-        // The router must know that this worker is unfit before it looks for another.
-        if let Answer::Refused(ending) | Answer::Event(Event::End(ending)) = &answer
-            && ending.cause.blames_worker()
-        {
+        // On these the router chooses a worker, and must know this one's present load and health.
+        let leads_to_choice = match &answer {
+            Answer::Refused(end) | Answer::Event(Event::End(end)) => end.cause.blames_worker(),
+            other => matches!(other, Answer::Cached { .. }),
+        };
+        if leads_to_choice {
             self.sender.send(&Report::Status(self.engine.status()));
         }
         self.sender.send(&Report::Answer(self.number, answer));

@@ -140,7 +140,10 @@ impl Server {
                 true => Action::Reply(reply::json(&serde_json::json!({}))),
                 false => (route.handler)(&call)?,
             };
-            Ok::<_, ApiError>((action, service.settings.throttles || pairing::is_paired(&call)))
+            Ok::<_, ApiError>((
+                action,
+                service.settings.throttles.unwrap_or(pairing::is_paired(&call)),
+            ))
         };
         let (action, throttles) = if method == Method::GET {
             handle(service, &[])?

@@ -3,6 +3,7 @@
 mod api;
 mod kernels;
 mod paced;
+mod router;
 mod serving;
 
 use clap::Subcommand;
@@ -17,6 +18,8 @@ pub enum Bench {
     Scheduler(serving::scheduler::SchedulerFlags),
     /// A burst against the full-size prefill/decode split, in virtual time
     Burst(serving::burst::BurstFlags),
+    /// The router alone: the delay that it adds to a token, and its cost with many workers
+    Router(router::RouterFlags),
     /// A worker whose model is a clock, to measure overload and routing at a GPU's pace
     #[command(args_override_self = true)]
     Worker(Box<paced::PacedFlags>),
@@ -29,6 +32,7 @@ impl Bench {
             Self::Api(flags) => api::run(&flags),
             Self::Scheduler(flags) => serving::scheduler::run(&flags),
             Self::Burst(flags) => serving::burst::run(&flags),
+            Self::Router(flags) => router::run(&flags),
             Self::Worker(flags) => paced::run(*flags),
         }
     }

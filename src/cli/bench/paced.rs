@@ -2,12 +2,13 @@
 //! can be measured at a GPU's pace on any machine.
 //!
 //! Its tokens mean nothing, but each depends on every page of its sequence, so state that is lost or
-//! misplaced changes them. It ignores masks and penalties.
+//! misplaced changes them. In place of a logprob it has the time at which its step ended. Masks and
+//! penalties are ignored.
 
 use std::{
     collections::HashMap,
     path::Path,
-    sync::mpsc,
+    sync::{LazyLock, mpsc},
     task::{Context, Poll},
     thread,
     time::{Duration, Instant},
@@ -35,6 +36,8 @@ const PAGE_TOKENS: usize = 256;
 const PAGE_BYTES: u64 = 1_150_000;
 const SNAPSHOT_BYTES: u64 = 3_600_000;
 
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
 #[derive(Args)]
 pub struct PacedFlags {
     #[command(flatten)]
@@ -44,56 +47,85 @@ pub struct PacedFlags {
 }
 
 #[derive(Args, Clone, Copy)]
-struct Pace {
+pub struct Pace {
     /// The time of any step
     #[arg(long, value_name = "MS", default_value_t = 10)]
-    step_ms: u32,
+    pub step_ms: u32,
 
     /// The speed at which prompts add to that
     #[arg(long, value_name = "TOKENS", default_value_t = 30_000, value_parser = value_parser!(u32).range(1..))]
-    prefill_tokens_per_second: u32,
+    pub prefill_tokens_per_second: u32,
 
     /// How many times smaller than DeepSeek-V4-Flash's its pages and snapshots are
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=500))]
-    shrink_state: u64,
+    pub shrink_state: u64,
+}
+
+pub struct Sizes {
+    pub pool_tokens: u64,
+    pub context_tokens: u32,
+    pub slots: u32,
+    pub step_rows: u32,
+}
+
+impl Default for Sizes {
+    fn default() -> Self {
+        Self { pool_tokens: 8 << 20, context_tokens: 512 << 10, slots: 256, step_rows: 8192 }
+    }
 }
 
 pub fn run(flags: PacedFlags) -> anyhow::Result<()> {
-    let (pace, sizes) = (flags.pace, flags.serve.device.memory.clone());
+    let (pace, device) = (flags.pace, flags.serve.device.memory.clone());
     serve::run_with(flags.serve, &Settings::default(), move |dir: &Path| {
         let config = model::Config::read(dir)?;
-        let settings = sizes.settings(&config)?;
-        let pages = settings.pool_tokens.unwrap_or(8 << 20).div_ceil(PAGE_TOKENS as u64) as u32;
-        let slots = settings.slots.unwrap_or(256);
-        let step_rows = settings.step_rows.unwrap_or(8192).max(slots);
-        let layout = Layout {
-            page_tokens: PAGE_TOKENS as u32,
-            pages,
-            slots,
-            snapshots: 2 * slots + pages.div_ceil(64),
-            page_bytes: PAGE_BYTES / pace.shrink_state,
-            snapshot_bytes: SNAPSHOT_BYTES / pace.shrink_state,
-            slot_bytes: SNAPSHOT_BYTES / pace.shrink_state,
-            context_tokens: (settings.context_tokens.unwrap_or(512 << 10))
-                .min(pages.saturating_mul(PAGE_TOKENS as u32)),
-            vocab: config.vocab(),
-            step_rows,
-            step_outputs: step_rows,
-            decode_rows: 1,
-            fingerprint: blake3::derive_key(
-                "weir paced model v1",
-                &pace.shrink_state.to_le_bytes(),
-            ),
+        let (chosen, usual) = (device.settings(&config)?, Sizes::default());
+        let sizes = Sizes {
+            pool_tokens: chosen.pool_tokens.unwrap_or(usual.pool_tokens),
+            context_tokens: chosen.context_tokens.unwrap_or(usual.context_tokens),
+            slots: chosen.slots.unwrap_or(usual.slots),
+            step_rows: chosen.step_rows.unwrap_or(usual.step_rows),
         };
-        Ok(Box::new(Paced::start(layout, pace)))
+        Ok(Box::new(Paced::start(pace, &sizes, config.vocab())))
     })
+}
+
+fn layout(pace: Pace, sizes: &Sizes, vocab: u32) -> Layout {
+    let pages = sizes.pool_tokens.div_ceil(PAGE_TOKENS as u64) as u32;
+    let (slots, step_rows) = (sizes.slots, sizes.step_rows.max(sizes.slots));
+    Layout {
+        page_tokens: PAGE_TOKENS as u32,
+        pages,
+        slots,
+        snapshots: 2 * slots + pages.div_ceil(64),
+        page_bytes: PAGE_BYTES / pace.shrink_state,
+        snapshot_bytes: SNAPSHOT_BYTES / pace.shrink_state,
+        slot_bytes: SNAPSHOT_BYTES / pace.shrink_state,
+        context_tokens: sizes.context_tokens.min(pages.saturating_mul(PAGE_TOKENS as u32)),
+        vocab,
+        step_rows,
+        step_outputs: step_rows,
+        decode_rows: 1,
+        fingerprint: blake3::derive_key("weir paced model v1", &pace.shrink_state.to_le_bytes()),
+    }
+}
+
+/// How long ago the step that made `token` ended, in this process.
+pub fn age(token: &Token) -> Duration {
+    EPOCH.elapsed().saturating_sub(Duration::from_secs_f32(-token.logprob))
+}
+
+fn stamp(done: &mut Done) {
+    if let Done::Step(outputs) = done {
+        let now = EPOCH.elapsed().as_secs_f32();
+        outputs.iter_mut().flat_map(|output| &mut output.tokens).for_each(|t| t.logprob = -now);
+    }
 }
 
 /// Finished work, and how long it is to take.
 type Timed = (Ticket, Done, Duration);
 
 /// Does all work when it is submitted, and reports it in that order when its time has passed.
-struct Paced {
+pub struct Paced {
     layout: Layout,
     pace: Pace,
     /// A row is a digest of its page's tokens up to itself.
@@ -113,19 +145,20 @@ struct Slot {
 }
 
 impl Paced {
-    fn start(layout: Layout, pace: Pace) -> Self {
+    pub fn start(pace: Pace, sizes: &Sizes, vocab: u32) -> Self {
         let ((clock, timed), (finish, finished)) =
             (mpsc::channel::<(Instant, Timed)>(), unbounded());
         thread::spawn(move || {
             let mut due = Instant::now();
-            for (submitted, (ticket, done, takes)) in timed {
+            for (submitted, (ticket, mut done, takes)) in timed {
                 due = due.max(submitted) + takes;
                 thread::sleep(due.saturating_duration_since(Instant::now()));
+                stamp(&mut done);
                 _ = finish.unbounded_send((ticket, done));
             }
         });
         let (pages, slots) = Default::default();
-        Self { layout, pace, pages, slots, held: None, clock, finished }
+        Self { layout: layout(pace, sizes, vocab), pace, pages, slots, held: None, clock, finished }
     }
 
     /// Also returns how many rows of prompt that was.

@@ -122,9 +122,10 @@ pub struct HttpFlags {
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     sse_keep_alive_interval: Duration,
 
-    /// The status of a refusal for overload; 429 spares the circuit breaker of SGLang's router
-    #[arg(long, value_name = "STATUS", default_value = "503", value_parser = ["503", "429"])]
-    overload_status: String,
+    /// The status of a refusal for overload [default: 503, or 429 for a request from SGLang's router
+    /// in its prefill/decode mode]
+    #[arg(long, value_name = "STATUS", value_parser = ["503", "429"])]
+    overload_status: Option<String>,
 
     /// On SIGTERM or Ctrl-C, give running requests this long to finish
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
@@ -188,7 +189,7 @@ impl ModelFlags {
             incremental_output: self.incremental_streaming_output,
             keep_alive: http.sse_keep_alive_interval,
             flags: all.public(),
-            throttles: http.overload_status == "429",
+            throttles: http.overload_status.as_ref().map(|status| status == "429"),
             ..api::Settings::new(self.served_name())
         }
     }

@@ -21,7 +21,7 @@ pub use self::{
     flags::HttpFlags,
     front::Front,
     host::{Hangups, StopSignals, block_on, until},
-    peers::{PeerFlags, Trust},
+    peers::{PeerFlags, Trust, accept_links},
 };
 use super::{
     device::{self, DeviceFlags},
@@ -158,7 +158,7 @@ async fn serve(
         }
     };
     let worker = Worker { engine: engine.clone(), model: identify(&engine, settings), description };
-    peers::accept_links(&front.server, trust.node.clone(), Arc::new(worker));
+    accept_links(&front.server, trust.node.clone(), Arc::new(worker));
     let announce = |&address| trust.allowed.folder.as_ref()?.announce(&From::from(address)).ok();
     let announcements: Vec<_> = front.addresses.iter().filter_map(announce).collect();
     let settings = api::Settings {
@@ -188,11 +188,7 @@ async fn serve(
 
 fn identify(engine: &Engine, settings: &Settings) -> Model {
     let flag = |name: &str| Some((name.into(), settings.get(name)?.value.to_string()));
-    Model {
-        fingerprint: engine.layout().fingerprint,
-        page_tokens: engine.layout().page_tokens,
-        flags: MODEL_FLAGS.into_iter().filter_map(flag).collect(),
-    }
+    Model::of(engine.layout(), MODEL_FLAGS.into_iter().filter_map(flag).collect())
 }
 
 /// Lets requests finish and stops the engine. Returns why the engine failed, if it did meanwhile.
