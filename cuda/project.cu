@@ -43,7 +43,7 @@ DEVICE void put(bf16* to, float value) { *to = to_bf16(value); }
 // Stores a warp's sums in results of `width` values, from `out` on. With an odd width, pairs are not aligned.
 template <class T> DEVICE void store_sums(T* out, u32 width, const Sums& sums, u32 tile, u32 tokens) {
     const u32 first = tile * TILE_ROWS + 2 * quad();
-    sums.each_token(tokens, [&](u32 token, const float2 (&pairs)[TILES]) {
+    sums.each_token(tokens, [&](u32 token, const float2(&pairs)[TILES]) {
         T* to = out + (token * width + first);
         UNROLL
         for (u32 t = 0; t < TILES; t++) {

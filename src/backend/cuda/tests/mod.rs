@@ -2,6 +2,7 @@
 
 mod assembly;
 mod counters;
+mod flash;
 mod host;
 mod numbers;
 mod planner;
