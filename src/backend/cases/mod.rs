@@ -25,10 +25,12 @@ pub const ROTATION_BYTES: u64 = 256 << 20;
 const MAX_COPIES: u64 = 32;
 const REPEAT_BELOW: u64 = 50_000_000;
 
+type Builder = dyn Fn(&mut Setup<'_>) -> Result<Vec<Op>>;
+
 pub struct Case {
     /// The op's name, a slash, and what is particular to this case.
     pub name: String,
-    build: Box<dyn Fn(&mut Setup<'_>) -> Result<Vec<Op>>>,
+    build: Box<Builder>,
 }
 
 pub enum Verdict {
