@@ -1,5 +1,6 @@
 //! [`Generate`] over one worker. One thread drives the scheduler with an executor and a clock;
-//! others do the disk's reads and writes, and one watches that work keeps finishing.
+//! others do the disk's reads and writes, one watches that work keeps finishing, and a task carries
+//! each link to another worker.
 
 mod client;
 mod driver;

@@ -6,8 +6,8 @@ use crate::request::{Cause, Ending};
 
 /// A retry sooner than this cannot be expressed in a `Retry-After` header.
 const MIN_RETRY: Duration = Duration::from_secs(1);
-/// Until a prefill step has been timed, no wait can be predicted, and this backlog stands in for the
-/// wait budget. It spares a worker that restarts into a burst.
+/// Until a prefill step has been timed, no wait can be predicted, and this backlog stands in for
+/// the wait budget. It spares a worker that restarts into a burst.
 const UNTIMED_TOKENS: u64 = 1 << 18;
 /// The output length assumed until some requests have finished.
 const FIRST_GUESS_TOKENS: f64 = 256.0;

@@ -34,9 +34,9 @@ pub struct JobId(pub u64);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     Hello(Terms),
-    /// The sender's device is idle or making progress. Sent every second while there are jobs.
+    /// The sender's device is idle or making progress. Sent each second while there are jobs.
     Beat,
-    /// So many bytes of pieces have left the sender's hands, and as many more may be sent.
+    /// The sender has imported or dropped this many bytes of pieces, so as many more may come.
     Taken {
         bytes: u64,
     },

@@ -264,8 +264,8 @@ impl Cache {
         self.touch(item);
     }
 
-    /// Pins the snapshot after the page `key` for as long as the lease lasts, if it is on the device
-    /// and is a landmark or `is_needed`.
+    /// Pins the snapshot after the page `key` for as long as the lease lasts, if it is on the
+    /// device and is a landmark or `is_needed`.
     pub fn hold_snapshot(
         &mut self,
         lease: &mut Lease,

@@ -145,7 +145,7 @@ impl Cache {
             self.drop_device_copy(victim);
             self.settle(victim.node());
         }
-        // Only after progress, or the items ahead could displace each other from a small host for ever.
+        // Only after progress, or those items could displace each other from a small host for ever.
         self.host.should_look_ahead = true;
         Ok(self.pools[kind as usize].free.pop().expect("an item was just evicted"))
     }

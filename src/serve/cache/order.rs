@@ -2,8 +2,8 @@
 //!
 //! Items of conversations that have come back are kept apart from those seen once, and each class
 //! is in order of last use. Items seen once go first, so a huge or one-off prompt displaces only
-//! its own kind. So that finished conversations do not keep newcomers out, the oldest returning item
-//! goes first once it is overdue and its class has over three quarters of the tier.
+//! its own kind. So that finished conversations do not keep newcomers out, the oldest returning
+//! item goes first once it is overdue and its class has over three quarters of the tier.
 //!
 //! Age is counted in requests, not in time or bytes: it follows the load, and a huge prompt ages
 //! the others no more than a small one.

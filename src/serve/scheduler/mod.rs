@@ -2,8 +2,8 @@
 //! ones, and each step narrows the gap for as many sequences as its rows allow.
 //!
 //! Tell it what happened ([`Scheduler::admit`], [`Scheduler::cancel`], [`Scheduler::work_done`],
-//! [`Scheduler::disk_done`], [`Scheduler::peer_spoke`]), call [`Scheduler::advance`], and carry out every action that
-//! [`Scheduler::poll_action`] gives, in order.
+//! [`Scheduler::disk_done`], [`Scheduler::peer_spoke`]), call [`Scheduler::advance`], and carry out
+//! every action that [`Scheduler::poll_action`] gives, in order.
 //!
 //! ```text
 //! queue ──▶ Loading ──▶ (Receiving) ──▶ Computing ──▶ Ended ──▶ released

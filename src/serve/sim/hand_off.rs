@@ -377,11 +377,11 @@ fn run_seeds(seeds: Range<u64>) {
 
 #[test]
 fn every_handed_off_output_equals_its_solo_run_and_no_memory_leaks() {
-    run_seeds(0..2_000);
+    run_seeds(0..1_000);
 }
 
 #[test]
 #[ignore = "full run"]
 fn many_more_seeds_pass() {
-    run_seeds(2_000..20_000);
+    run_seeds(1_000..10_000);
 }

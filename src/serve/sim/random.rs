@@ -1,5 +1,5 @@
-//! Seeded runs in which everything is random: the layout, the tiers, the traffic, the order in which
-//! work finishes, and the faults. `WEIR_SIM_SEEDS=FIRST..END` picks other seeds.
+//! Seeded runs in which everything is random: the layout, the tiers, the traffic, the order in
+//! which work finishes, and the faults. `WEIR_SIM_SEEDS=FIRST..END` picks other seeds.
 
 use std::{
     ops::Range,

@@ -1,4 +1,4 @@
-//! Links to other workers: pairing, the bound on bytes in flight, and the lease that progress renews.
+//! Links to other workers: pairing, the bound on bytes in flight, and their leases.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -12,9 +12,9 @@ use crate::{
 };
 
 const BEAT: Duration = Duration::from_secs(1);
-/// The most bytes of pieces that may be on their way over a link in one direction, from the start of
-/// their export to the end of their import. An export waits for the steps before it, so this is also
-/// about what a busy worker can send during one step.
+/// The most bytes of pieces that may be on their way over a link in one direction, from the start
+/// of their export to the end of their import. An export waits for the steps before it, so this is
+/// also about what a busy worker can send during one step.
 const WINDOW_BYTES: u64 = 256 << 20;
 
 struct Peer {
