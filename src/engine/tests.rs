@@ -196,8 +196,10 @@ async fn a_reader_that_stalls_is_cut_off_at_a_bounded_backlog() {
         Layout { page_tokens: 4096, context_tokens: 64 * 4096, ..model::layout(64, 1, 16_384) };
     let rig = Rig::start(layout, config());
     let scored = Request { score_prompt_from: Some(0), ..request(prompt(0, 260_000), 1) };
+    rig.set(Condition::Silent);
     let generation = rig.engine.generate(scored).await.unwrap();
-    rig.until(|status| status.used_tokens > 0).await;
+    rig.until(|status| status.running_requests == 1).await;
+    rig.set(Condition::Working);
     rig.until(|status| status.running_requests == 0).await;
     assert_eq!(cause_of(generation).await, Cause::ClientStalled);
 }
