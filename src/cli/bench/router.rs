@@ -66,7 +66,7 @@ pub fn run(flags: &RouterFlags) -> anyhow::Result<()> {
         }
         let cost =
             routing.block_on(async { request_cost(bench.router(&addresses).await).await })?;
-        println!("{count:>4} workers {cost:>10.0?}");
+        println!("{count:>4} workers {:>8} µs", cost.as_micros());
     }
     Ok(())
 }
