@@ -182,7 +182,7 @@ impl Relay {
             helper.map_or((owner, lacks), |(id, n)| (id, n.min(lacks)));
         let owning = self.claim(owner, Load { requests: 1, prefill_tokens: 0 });
         let prefilling = self.claim(prefiller, Load { requests: 0, prefill_tokens });
-        let order = Order::Generate(Cow::Borrowed(&self.progress.request));
+        let order = Order::Generate(Box::new(Cow::Borrowed(&self.progress.request)));
         let mut exchange = connection.order(order, Arc::default()).await;
         match exchange.next().await {
             Some((Answer::Admitted, _)) => {}
@@ -220,13 +220,14 @@ impl Relay {
         let shortlist = self.router.state().fleet.shortlist(duty, &self.keys);
         let keys = Arc::new(self.keys.iter().map(|key| key.0).collect::<Vec<_>>().into_flattened());
         let page_tokens = self.router.model.get().map_or(0, |model| model.page_tokens as usize);
-        let offer = async |id| {
+        let keys = &keys;
+        let offer = |id| async move {
             let probe = timeout(PROBE_PATIENCE, self.probe(id, keys.clone()));
             let pages = if keys.is_empty() { None } else { probe.await.ok().flatten() };
             let cached_tokens = pages.unwrap_or(0).min(self.keys.len()) * page_tokens;
             (id, (self.progress.request.prompt.len() - cached_tokens) as u64)
         };
-        let mut offers = join_all(shortlist.into_iter().map(|id| offer(id))).await;
+        let mut offers = join_all(shortlist.into_iter().map(offer)).await;
         self.router.state().fleet.rank(&mut offers);
         offers
     }

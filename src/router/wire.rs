@@ -17,7 +17,7 @@ pub enum Order<'a> {
     /// The payload is a prompt's page keys. Answered by `Cached`.
     Probe,
     /// Answered by `Refused`, or by `Admitted` and events.
-    Generate(Cow<'a, Request>),
+    Generate(Box<Cow<'a, Request>>),
     /// Ends the order of the same number. Not answered.
     Stop(Cause),
     Flush,
