@@ -92,7 +92,7 @@ def test_work_stops_at_any_stage_when_its_client_goes(cluster, stream):
         for connection in connections:
             connection.close()
         split.settles()
-    assert split.decode.log.count('cause="client_gone"') == 5
+    eventually(lambda: split.decode.log.count('cause="client_gone"') == 5)
 
 
 def test_a_late_transfer_cannot_touch_the_request_that_took_its_pages(cluster, alone):
@@ -139,10 +139,10 @@ def test_a_damaged_transfer_changes_no_token_and_condemns_no_worker(cluster, alo
 def test_a_stream_survives_damage_between_router_and_owner_and_leaves_no_orphan(cluster, alone, fault):
     split = Split(cluster, *HASTY)
     split.to_decode.arm(fault, 4000)
-    assert list(split.router.stream(prompt(1, 600), 200)) == alone(prompt(1, 600), 200)
+    assert list(split.router.stream(prompt(1, 600), 500)) == alone(prompt(1, 600), 500)
     split.router.logs("moving a request")
     split.settles()
-    assert 'cause="client_gone"' in split.decode.log
+    split.decode.logs('cause="client_gone"')
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
@@ -188,9 +188,9 @@ def test_a_dead_router_leaves_no_work_behind(cluster):
 
 
 def test_a_long_prefill_is_healthy_and_a_stuck_step_is_not(cluster):
-    split = Split(cluster, "--soft-watchdog-timeout", 1)
+    split = Split(cluster, "--soft-watchdog-timeout", 2)
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(split.router.tokens, prompt(1, 16_000), 1)
+        reply = pool.submit(split.router.tokens, prompt(1, 24_000), 1)
         while not reply.done():
             assert all(p.call("GET", "/health").status == 200 for p in (split.prefill, split.decode, split.router))
             time.sleep(0.1)

@@ -119,6 +119,7 @@ def test_the_router_speaks_for_its_workers_on_every_dialect(cluster):
 def test_a_request_goes_to_the_worker_that_really_holds_its_prefix(cluster):
     workers = [cluster.paced(None) for _ in range(3)]
     router = cluster.router(regular=workers)
+    eventually(lambda: len(router.healthy_workers()) == 3)
     for topic, worker in enumerate(workers * 2):
         worker.tokens(prompt(topic, 1100), 1)
         assert router.generate(prompt(topic, 1200), 1)["meta_info"]["cached_tokens"] == 1024
@@ -127,11 +128,11 @@ def test_a_request_goes_to_the_worker_that_really_holds_its_prefix(cluster):
 def test_a_worker_is_added_and_another_drained_while_a_stream_runs(cluster):
     old, new = cluster.paced(None), cluster.paced(None)
     router = cluster.router(regular=[old])
-    stream = router.stream(prompt(1, 10), 300)
+    stream = router.stream(prompt(1, 10), 800)
     router.json("POST", "/workers", {"url": new.url})
     eventually(lambda: len(router.healthy_workers()) == 2)
     assert router.json("DELETE", f"/workers/127.0.0.1:{old.port}")["workers"][0]["is_draining"]
-    assert router.tokens(prompt(1, 10), 300) == list(stream)
+    assert router.tokens(prompt(1, 10), 800) == list(stream)
     eventually(lambda: router.json("GET", "/workers")["total"] == 1)
     assert [worker.log.count('cause="length"') for worker in (old, new)] == [1, 1]
     assert router.call("DELETE", f"/workers/127.0.0.1:{old.port}").status == 404
