@@ -119,6 +119,13 @@ fn hits_equal_the_cold_run_on_wgsl_and_on_two_ranks() {
     check_every_tier("--tp-size 2", 256, &[257, 384, 513]);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "full run"]
+fn hits_equal_the_cold_run_on_cuda() {
+    check_every_tier("--backend cuda --chunked-prefill-size 256", 256, &[259]);
+}
+
 #[test]
 fn an_agents_next_turn_recomputes_at_most_a_page_also_when_its_reasoning_is_dropped() {
     let (server, cold) = (deterministic("", &[]), deterministic("--disable-radix-cache", &[]));
