@@ -11,6 +11,16 @@ import pytest
 from cluster import Cluster
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_run: slow, and selected only by `tests/run --full`")
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = [item for item in items if item.get_closest_marker("full_run") and "WEIR_FULL" not in os.environ]
+    config.hook.pytest_deselected(items=slow)
+    items[:] = [item for item in items if item not in slow]
+
+
 @pytest.fixture(scope="session")
 def binary():
     if not os.environ.get("WEIR_BIN"):

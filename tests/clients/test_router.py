@@ -1,7 +1,6 @@
 """`weir router`, and SGLang's router, in front of real workers."""
 
 import json
-import os
 import shutil
 import signal
 import statistics
@@ -16,7 +15,6 @@ from cluster import TINY_V4, body, eventually, free_port, prompt
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = ("--enable-deterministic-inference", "--max-queue-wait", "inf", "--max-total-tokens", 2048)
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "temperature": 0}
-full_run = pytest.mark.skipif("WEIR_FULL" not in os.environ, reason="full run")
 
 
 def scored(server, tokens, new_tokens):
@@ -66,7 +64,7 @@ def test_a_resumed_stream_keeps_its_seed_penalties_and_grammar(cluster):
 
 @pytest.mark.parametrize(
     ("prefill", "decode"),
-    [(("--tp", 2), ()), pytest.param(("--backend", "cuda"), ("--backend", "wgpu"), marks=full_run)],
+    [(("--tp", 2), ()), pytest.param(("--backend", "cuda"), ("--backend", "wgpu"), marks=pytest.mark.full_run)],
     ids=["ranks", "cuda-to-wgsl"],
 )
 def test_the_two_sides_may_differ_in_backend_and_ranks_and_still_match_the_oracle(cluster, prefill, decode):
