@@ -4,6 +4,7 @@ mod backends;
 mod bench;
 mod chat;
 mod device;
+mod endpoint;
 mod logging;
 mod plan;
 mod router;

@@ -3,6 +3,7 @@
 mod api;
 mod kernels;
 mod paced;
+mod remote;
 mod router;
 mod serving;
 
@@ -10,6 +11,13 @@ use clap::Subcommand;
 
 #[derive(Subcommand)]
 pub enum Bench {
+    /// Time to first token, token interval and goodput of any OpenAI endpoint
+    Serve(remote::load::LoadFlags),
+    /// Recall of one fact, by its depth and the prompt's length, from any OpenAI endpoint
+    Needle(remote::needle::NeedleFlags),
+    /// Whether one OpenAI endpoint gives the logprobs and the recall that another did
+    #[command(subcommand)]
+    Parity(remote::parity::Parity),
     /// Each kernel at one rank's share of DeepSeek-V4-Flash over four
     Kernels(kernels::KernelFlags),
     /// The HTTP API alone: streams on one thread, tokenising a long prompt, and grammars
@@ -28,6 +36,9 @@ pub enum Bench {
 impl Bench {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Serve(flags) => remote::load::run(&flags),
+            Self::Needle(flags) => remote::needle::run(&flags),
+            Self::Parity(parity) => parity.run(),
             Self::Kernels(flags) => kernels::run(&flags),
             Self::Api(flags) => api::run(&flags),
             Self::Scheduler(flags) => serving::scheduler::run(&flags),

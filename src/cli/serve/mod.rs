@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use self::flags::ModelFlags;
 pub use self::{
     description::Description,
-    flags::HttpFlags,
+    flags::{HttpFlags, json_object, seconds},
     front::Front,
     host::{Hangups, StopSignals, block_on, until},
     peers::{PeerFlags, Trust, accept_links},
