@@ -16,7 +16,7 @@ struct Params {
     const u32* selected;
     bf16* out;
     // `ratio` is 0 without entries.
-    u32 heads, window_tokens, ratio, keep;
+    u32 heads, window_tokens, ratio, keep, causal;
     float eps;
 };
 
@@ -29,7 +29,9 @@ struct Problem {
     u32 index, first_head;
     Row row;
 
-    DEVICE u32 window() const { return min(p.window_tokens, row.position + 1); }
+    // How many later rows this one sees.
+    DEVICE u32 ahead() const { return p.causal ? 0 : row.after; }
+    DEVICE u32 window() const { return min(p.window_tokens, row.position + ahead() + 1); }
     DEVICE u32 keys() const { return window() + (p.ratio ? min((row.position + 1) / p.ratio, p.keep) : 0); }
     DEVICE u32 head(u32 half) const { return first_head + quad() + 8 * half; }
     DEVICE u64 start(u32 half) const { return (u64(index) * p.heads + head(half)) * WIDTH; }
@@ -39,8 +41,9 @@ struct Problem {
             const u32 place = key - window();
             return p.pool.row(row.slot, p.selected ? p.selected[u64(index) * p.keep + place] : place);
         }
-        const u32 back = window() - 1 - key;
-        return back <= row.before ? p.fresh + u64(index - back) * ROW_BYTES : p.ring.row(row.slot, row.position - back);
+        const int back = window() - 1 - key - ahead();
+        return back <= int(row.before) ? p.fresh + u64(index - back) * ROW_BYTES
+                                       : p.ring.row(row.slot, row.position - back);
     }
     DEVICE u32 offset(u32 piece) const { return piece * 16; }
     DEVICE uint4 key(const u8* staged, u32 col) const { return decode<Stored>(staged, col); }

@@ -57,8 +57,13 @@ fn cache_{{name}}(place: u32, at: u32) -> {{type}} {
 }
     #endfor
 
+// How many later rows a row sees.
+fn ahead(row: Row) -> u32 {
+    return select(row.after, 0u, params.causal != 0u);
+}
+
 fn window_count(row: Row) -> u32 {
-    return min(row.position + 1u, params.window);
+    return min(row.position + ahead(row) + 1u, params.window);
 }
 
 fn key_count(row: Row) -> u32 {
@@ -73,8 +78,9 @@ fn key_place(row_index: u32, row: Row, key: u32) -> u32 {
         }
         return IN_POOL + pool_start(row.slot, entry);
     }
-    let back = window_count(row) - 1u - key;
-    if back > row.before {
+    // It wraps around for a later row.
+    let back = window_count(row) - 1u - key - ahead(row);
+    if i32(back) > i32(row.before) {
         return IN_RING + ring_start(row.slot, row.position - back);
     }
     return (row_index - back) * (BYTES / 16u);

@@ -210,6 +210,8 @@ pub struct SparseAttention {
     /// f32, one for each head.
     pub sinks: BufferId,
     pub window: Window,
+    /// If false, each row sees the window of its sequence's last row, and there are no entries.
+    pub causal: bool,
     pub entries: Option<Entries>,
     pub out: Tensor,
 }

@@ -170,7 +170,17 @@ pub fn sparse_attention(s: &mut Setup, step: &Step, d: Dims, layer: Layer) -> Re
         eps: 1e-6,
         sinks: s.input(&sinks)?,
         window,
+        causal: true,
         entries,
         out: s.out(&rows, Over::Rows, d.heads * d.head)?,
     }))
+}
+
+/// A drafter's block, whose rows see each other.
+pub fn block_attention(s: &mut Setup, step: &Step, d: Dims, layer: Layer) -> Result<Op> {
+    let mut op = sparse_attention(s, step, d, Layer { ratio: 0, ..layer })?;
+    if let Op::SparseAttention(attention) = &mut op {
+        attention.causal = false;
+    }
+    Ok(op)
 }

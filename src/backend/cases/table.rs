@@ -168,6 +168,12 @@ fn cache_cases(table: &mut Table, f32_cache: Option<Encoding>) {
         table.add_layer(ODD, Layer { ratio: 4, kv: f32, keys: f32 }, &both);
         table.add_layer(FLASH, Layer { ratio: 128, kv: f32, keys: f32 }, &[Step::few()]);
     }
+    let blocks = [Step::decode("block", &[(1, 5), (2558, 5), (45, 5)], 20)];
+    for d in [ODD, FLASH] {
+        table.add(&format!("sparse_attention/{}", d.name), &blocks, move |s, step| {
+            sparse::block_attention(s, step, d, DEFAULT_LAYER)
+        });
+    }
     table.add("retain/odd", &both, |s, step| sparse::retain(s, step, ODD));
     table.add("retain/flash", &[Step::many()], |s, step| sparse::retain(s, step, FLASH));
 }

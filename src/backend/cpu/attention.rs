@@ -46,11 +46,12 @@ pub fn sparse_attention(op: &SparseAttention, memory: &Memory) {
 
     let out = threads::map(rows.len(), |index| {
         let row = &rows[index];
-        let recent =
-            (0..window.tokens.min(row.position + 1)).rev().map(|back| match back <= row.before {
-                true => row_of(fresh, window.format.bytes(), index - back as usize),
-                false => &ring[ring_row(&window.ring, row.slot, row.position - back)],
-            });
+        let newest = if op.causal { index } else { index + row.after as usize };
+        let Row { position, before, .. } = rows[newest];
+        let recent = (0..window.tokens.min(position + 1)).rev().map(|back| match back <= before {
+            true => row_of(fresh, window.format.bytes(), newest - back as usize),
+            false => &ring[ring_row(&window.ring, row.slot, position - back)],
+        });
         let distant = entries[index].iter().map(|bytes| &pool[bytes.clone()]);
         let keys = decode_rows(window.format, recent.chain(distant));
         let angles = angles(&op.rope, table, row.position);

@@ -169,6 +169,7 @@ impl Pass<'_> {
             eps: config.rms_norm_eps,
             sinks: layer.sinks,
             window,
+            causal: true,
             entries,
             out: acts.attended,
         }));

@@ -143,7 +143,7 @@ impl Lowering {
         let selected = selection.map(|selection| selection.selected);
         let memory =
             args![op.batch, op.rope, splitting, op.queries, op.sinks, keys, selected, op.out];
-        let args = args![memory, op.heads(), window.tokens, ratio, keep, op.eps];
+        let args = args![memory, op.heads(), window.tokens, ratio, keep, op.causal, op.eps];
         self.launch(kernel.with_format("Stored", format), [blocks, splits.blocks, 1], args)
     }
 

@@ -104,6 +104,7 @@ fn attention_has_the_same_bits_whether_its_splits_are_shared_or_walked() {
             eps: 1e-6,
             sinks: filled(device, &random(6, 16)),
             window: Window { tokens: KEYS, format, fresh, ring },
+            causal: true,
             entries: None,
             out,
         };

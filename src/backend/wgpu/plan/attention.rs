@@ -121,6 +121,7 @@ impl Planner<'_> {
             .ring(&window.ring)
             .param("value_quad", 0u32)
             .param("window", window.tokens)
+            .param("causal", op.causal)
             .param("ratio", entries.ratio)
             .param("keep", keep)
             .param("selects", entries.selection.is_some())
