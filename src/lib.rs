@@ -3,7 +3,7 @@
 //! The product is the `weir` binary; [`main`] is the library's only public item. Each module below
 //! imports only from those listed after it. `docs/architecture.md` follows a request through them.
 
-// The browser build compiles everything from `serve` down, and nothing there has a caller yet.
+// A browser uses only part of the modules below `browser`. The native build finds what is dead.
 #![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports))]
 
 #[cfg(not(target_arch = "wasm32"))]
@@ -20,6 +20,9 @@ mod engine;
 
 #[cfg(not(target_arch = "wasm32"))]
 mod link;
+
+#[cfg(target_arch = "wasm32")]
+mod browser;
 
 mod serve;
 

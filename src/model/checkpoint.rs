@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::json;
+use super::{files, json};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -29,6 +29,11 @@ impl Contents for memmap2::Mmap {
         let _ =
             self.advise(if _wanted { memmap2::Advice::Normal } else { memmap2::Advice::Random });
     }
+}
+
+#[cfg(target_arch = "wasm32")]
+impl Contents for Vec<u8> {
+    fn read_ahead(&self, _: bool) {}
 }
 
 type Bytes = Box<dyn Contents>;
@@ -85,7 +90,6 @@ impl Stored<'_> {
 
 impl Checkpoint {
     /// Maps a folder's `model.safetensors`, or the shards that its index names.
-    #[cfg(not(target_arch = "wasm32"))]
     pub fn open(dir: &Path) -> Result<Self> {
         #[derive(serde::Deserialize)]
         struct Index {
@@ -94,8 +98,8 @@ impl Checkpoint {
 
         let (index, single) =
             (dir.join("model.safetensors.index.json"), dir.join("model.safetensors"));
-        if !index.exists() {
-            if !single.exists() {
+        if !files::exists(&index) {
+            if !files::exists(&single) {
                 refuse_other_formats(dir)?;
                 bail!(
                     "{} has neither model.safetensors nor model.safetensors.index.json",
@@ -110,7 +114,7 @@ impl Checkpoint {
         let open = |shard: String| {
             let path = dir.join(shard);
             ensure!(
-                path.exists(),
+                files::exists(&path),
                 "{}: this shard is missing, though the index names it",
                 path.display()
             );
@@ -172,6 +176,11 @@ fn map(path: &Path) -> Result<Bytes> {
     // SAFETY: the bytes are only read, and only while loading. As with any loader that maps its
     // input, another process must not shorten the file meanwhile.
     Ok(Box::new(unsafe { memmap2::Mmap::map(&file) }.with_context(unreadable)?))
+}
+
+#[cfg(target_arch = "wasm32")]
+fn map(path: &Path) -> Result<Bytes> {
+    Ok(Box::new(files::take(path).with_context(|| format!("cannot read {}", path.display()))?))
 }
 
 /// Where the data starts, and the header before it.

@@ -7,7 +7,8 @@ use serde::de::DeserializeOwned;
 
 /// Reads a file that may start with a byte-order mark. Errors name the file and the field.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let bytes =
+        super::files::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     parse(&bytes).with_context(|| path.display().to_string())
 }
 

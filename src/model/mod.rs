@@ -8,6 +8,7 @@
 mod checkpoint;
 mod config;
 mod cut;
+pub mod files;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod hub;
 pub mod json;

@@ -2,17 +2,14 @@
 //!
 //! [`ModelText`] gathers them for one checkpoint. It needs the checkpoint's small files only.
 
-#[cfg(not(target_arch = "wasm32"))]
 pub mod chat;
 #[cfg(test)]
 pub mod fixtures;
 pub mod grammar;
-#[cfg(not(target_arch = "wasm32"))]
 mod model_text;
 pub mod output;
 pub mod tokenizer;
 
-#[cfg(not(target_arch = "wasm32"))]
 pub use model_text::{ModelText, SamplingDefaults};
 
 /// The ids of the control tokens that structure a DeepSeek-V4 reply.

@@ -11,7 +11,7 @@ use super::{
     grammar::Grammars,
     tokenizer::Tokenizer,
 };
-use crate::model::json;
+use crate::model::{files, json};
 
 pub struct ModelText {
     pub tokenizer: Arc<Tokenizer>,
@@ -102,7 +102,7 @@ impl ModelText {
 }
 
 fn read_optional<T: DeserializeOwned + Default>(path: &Path) -> anyhow::Result<T> {
-    if path.exists() { json::read(path) } else { Ok(T::default()) }
+    if files::exists(path) { json::read(path) } else { Ok(T::default()) }
 }
 
 /// The token ids in a field that holds one, several or none.

@@ -72,7 +72,7 @@ fn names_tokio_below_link(source: &Source, mention: &Mention) -> bool {
 fn names_a_concrete_backend(_: &Source, mention: &Mention) -> bool {
     let names_one = BACKENDS.iter().any(|backend| mention.names(&["backend", backend]));
     match mention.layer() {
-        "cli" => false,
+        "cli" | "browser" => false,
         // A re-export from the module's root would let every other layer name a backend unseen.
         "backend" => mention.module.len() == 1 && (names_one || mention.starts_in(&BACKENDS)),
         _ => names_one || mention.starts_in(&DEVICE_CRATES),

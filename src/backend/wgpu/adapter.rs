@@ -20,7 +20,7 @@ pub enum Adapters {
 pub async fn find(allowed: Adapters) -> Result<Vec<Adapter>> {
     let instance =
         wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
-    let mut found = instance.enumerate_adapters(wgpu::Backends::all()).await;
+    let mut found = offered(&instance).await;
     let seen: Vec<_> = found.iter().map(|adapter| describe(&adapter.get_info())).collect();
     found.retain(|adapter| {
         let flags = adapter.get_downlevel_capabilities().flags;
@@ -31,6 +31,16 @@ pub async fn find(allowed: Adapters) -> Result<Vec<Adapter>> {
     let best = best.ok_or_else(|| DeviceError(none_usable(allowed, &seen)))?;
     found.retain(|adapter| describe(&adapter.get_info()) == describe(&best));
     Ok(found)
+}
+
+/// A browser offers one adapter, and unless it is asked for speed, a laptop's weaker one.
+async fn offered(instance: &wgpu::Instance) -> Vec<Adapter> {
+    if cfg!(not(target_arch = "wasm32")) {
+        return instance.enumerate_adapters(wgpu::Backends::all()).await;
+    }
+    let power_preference = wgpu::PowerPreference::HighPerformance;
+    let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+    instance.request_adapter(&options).await.into_iter().collect()
 }
 
 /// Lower is better. OpenGL is a last resort: it hides a card's type and has no subgroups.

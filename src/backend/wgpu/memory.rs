@@ -26,6 +26,17 @@ struct Shard {
     scales: Option<Buffer>,
 }
 
+/// A browser would free them at its next garbage collection, which their size does not hasten.
+#[cfg(target_arch = "wasm32")]
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let shards = self.matrices.iter().flatten();
+        let weights = shards.flat_map(|shard| shard.scales.iter().chain([&shard.values]));
+        let buffers = self.buffers.iter().map(|(buffer, _)| buffer);
+        buffers.chain(weights).chain(self.scratch.iter().flatten()).for_each(Buffer::destroy);
+    }
+}
+
 impl Memory {
     pub fn new(device: wgpu::Device, profile: &Profile) -> Self {
         Self {

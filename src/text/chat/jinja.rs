@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json, ser::PrettyFormatter};
 
 use super::{Chat, Message};
-use crate::text::tokenizer::Tokenizer;
+use crate::{model::files, text::tokenizer::Tokenizer};
 
 const NAME: &str = "chat template";
 
@@ -31,8 +31,8 @@ impl Jinja {
     /// its `tokenizer_config.json`. A base model has none.
     pub fn load(dir: &Path, settings: &Value, file: Option<&Path>) -> anyhow::Result<Option<Self>> {
         let own_file = dir.join("chat_template.jinja");
-        if let Some(file) = file.or(own_file.exists().then_some(&own_file)) {
-            let load = || Self::new(&std::fs::read_to_string(file)?, settings);
+        if let Some(file) = file.or(files::exists(&own_file).then_some(&own_file)) {
+            let load = || Self::new(&files::read_to_string(file)?, settings);
             return load().map(Some).with_context(|| format!("cannot load {}", file.display()));
         }
         let source = match &settings["chat_template"] {

@@ -1,5 +1,6 @@
 //! A conversation, as every API dialect describes it, and its rendering as a prompt.
 
+mod instructions;
 mod jinja;
 #[cfg(test)]
 mod tests;

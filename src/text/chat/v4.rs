@@ -9,21 +9,16 @@
 //! the front, as DeepSeek's crates do, would change the prefix of every turn before it.
 
 use anyhow::Context;
-use deepseek_recipe_core::{
-    conversation::{Conversation, ReasoningEffort, ResponseFormat},
-    json::stringify_python_style,
-    tools::ToolDefinition,
-};
-use deepseek_recipe_encoding::{PromptEncoding, dsv4::DeepseekV4Encoding};
+use deepseek_recipe_core::json::stringify_python_style;
 use serde_json::{Map, Value};
 
-use super::{Call, Chat, Effort, Message, Prompt, Turn};
+use super::{Call, Chat, Effort, Message, Prompt, Turn, instructions::Instructions};
 use crate::text::{DSML, END_THINK, Markup, grammar::Format, tokenizer::Tokenizer};
 
-const BOS: &str = "<｜begin▁of▁sentence｜>";
+pub(super) const BOS: &str = "<｜begin▁of▁sentence｜>";
 const EOS: &str = "<｜end▁of▁sentence｜>";
 const USER: &str = "<｜User｜>";
-const ASSISTANT: &str = "<｜Assistant｜>";
+pub(super) const ASSISTANT: &str = "<｜Assistant｜>";
 const REMINDER: &str = "<｜latest_reminder｜>";
 const THINK: &str = "<think>";
 
@@ -38,47 +33,7 @@ pub enum Release {
 pub struct V4 {
     pub(super) markup: Markup,
     release: Release,
-    texts: FixedTexts,
-}
-
-/// The instructions that the model was trained with.
-struct FixedTexts {
-    effort: String,
-    more_effort: String,
-    before_tools: String,
-    after_tools: String,
-    before_schema: String,
-    json_object: String,
-}
-
-impl FixedTexts {
-    /// DeepSeek's crate keeps the texts private, so they are cut out of prompts that it renders.
-    fn extract() -> Option<Self> {
-        let preamble = |edit: &dyn Fn(&mut Conversation)| {
-            let mut chat =
-                Conversation { reasoning_effort: Some(ReasoningEffort::Low), ..Default::default() };
-            edit(&mut chat);
-            let prompt = DeepseekV4Encoding::new().render_conversation(&chat).prompt;
-            Some(prompt.strip_prefix(BOS)?.rsplit_once(ASSISTANT)?.0.to_owned())
-        };
-        let tool = ToolDefinition {
-            name: String::new(),
-            description: None,
-            parameters: Value::Null,
-            strict: None,
-            defer_loading: false,
-        };
-        let tools = preamble(&|chat| chat.tools = vec![tool.clone()])?;
-        let schema = preamble(&|chat| chat.response_format = ResponseFormat::JsonSchema(0.into()))?;
-        Some(Self {
-            effort: preamble(&|chat| chat.reasoning_effort = Some(ReasoningEffort::High))?,
-            more_effort: preamble(&|chat| chat.reasoning_effort = Some(ReasoningEffort::Max))?,
-            before_tools: tools.split_once('{')?.0.to_owned(),
-            after_tools: tools.rsplit_once('}')?.1.to_owned(),
-            before_schema: schema.strip_suffix('0')?.to_owned(),
-            json_object: preamble(&|chat| chat.response_format = ResponseFormat::JsonObject)?,
-        })
-    }
+    texts: Instructions,
 }
 
 impl V4 {
@@ -90,7 +45,7 @@ impl V4 {
             id(text)?;
         }
         let markup = Markup { end_think: id(END_THINK)?, dsml: id(DSML)? };
-        let texts = FixedTexts::extract().context("deepseek-recipe renders an unknown format")?;
+        let texts = Instructions::extract().context("deepseek-recipe renders an unknown format")?;
         Ok(Self { markup, release, texts })
     }
 

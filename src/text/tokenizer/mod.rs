@@ -19,6 +19,7 @@ use tokenizers::{
 
 use self::cache::ChunkCache;
 pub use self::decode::Decoder;
+use crate::model::files;
 
 /// In a template's output, makes the next character literal. Unicode reserves it for internal use.
 const ESCAPE: char = '\u{FDD0}';
@@ -88,7 +89,7 @@ pub enum EncodeError {
 impl Tokenizer {
     /// Reads a `tokenizer.json`.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let read = || Self::from_json(&std::fs::read_to_string(path)?);
+        let read = || Self::from_json(&files::read_to_string(path)?);
         read().with_context(|| format!("cannot load the tokenizer {}", path.display()))
     }
 

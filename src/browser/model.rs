@@ -1,0 +1,206 @@
+//! Loading a checkpoint that the page has mounted, and chatting with it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use serde_json::json;
+use wasm_bindgen::prelude::*;
+
+use super::{driver::Driver, open_device, thrown};
+use crate::{
+    model::{Checkpoint, Config, Source, files},
+    ops::Encoding,
+    request::{CachedTokens, Cause, Event, Request, Sampling},
+    runner::{Blueprint, Settings},
+    serve::Sequence,
+    text::{
+        ModelText,
+        chat::{Chat, ChatFormat, Message, Turn},
+        output::{PartKind, Reader, Reading},
+        tokenizer,
+    },
+};
+
+/// The folder of the mounted files, as error messages name it.
+const FOLDER: &str = "model";
+/// Systems reset a GPU whose work takes seconds, and a stop waits for the step under way.
+const STEP_ROWS: u32 = 64;
+
+#[wasm_bindgen(typescript_custom_section)]
+const LISTENER: &str = "
+export interface Listener {
+  add(part: 'reasoning' | 'content', text: string): void;
+  isStopped(): boolean;
+}";
+
+#[wasm_bindgen]
+extern "C" {
+    /// Follows a reply as it is generated.
+    #[wasm_bindgen(typescript_type = "Listener")]
+    pub type Listener;
+
+    #[wasm_bindgen(method)]
+    fn add(this: &Listener, part: &str, text: &str);
+
+    #[wasm_bindgen(method, js_name = isStopped)]
+    fn is_stopped(this: &Listener) -> bool;
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "role", content = "content", rename_all = "lowercase")]
+enum Said {
+    System(String),
+    User(String),
+    Assistant(String),
+}
+
+/// How to generate one reply.
+#[derive(Deserialize)]
+struct Wishes {
+    thinking: bool,
+    max_tokens: Option<u32>,
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    seed: u64,
+}
+
+/// Adds one of the checkpoint's files, for [`Model::load`].
+#[wasm_bindgen]
+pub fn mount(name: &str, bytes: Vec<u8>) {
+    files::mount(Path::new(FOLDER).join(name), bytes);
+}
+
+#[wasm_bindgen]
+pub struct Model {
+    text: ModelText,
+    driver: Driver,
+}
+
+#[wasm_bindgen]
+impl Model {
+    /// The context is the model's own if that is shorter. `float32` rounds nothing in the cache.
+    pub async fn load(context_tokens: u32, float32: bool) -> Result<Model, JsError> {
+        Self::open(context_tokens, float32).await.map_err(thrown)
+    }
+
+    #[wasm_bindgen(getter, js_name = contextTokens)]
+    pub fn context_tokens(&self) -> u32 {
+        self.driver.layout().context_tokens
+    }
+
+    #[wasm_bindgen(getter, js_name = canThink)]
+    pub fn can_think(&self) -> bool {
+        self.text.chat.as_ref().and_then(ChatFormat::markup).is_some()
+    }
+
+    /// The prompt for a list of messages, each with a `role` and a `content`.
+    pub fn encode(&self, messages: &str, thinking: bool) -> Result<Vec<u32>, JsError> {
+        self.render(serde_json::from_str(messages)?, thinking).map_err(thrown)
+    }
+
+    /// Streams the reply's text to `listener`, and returns its `tokens`, `cached` and `cause`.
+    pub async fn generate(
+        &mut self,
+        prompt: Vec<u32>,
+        wishes: String,
+        listener: Listener,
+    ) -> Result<String, JsError> {
+        self.reply(prompt, &serde_json::from_str(&wishes)?, &listener).await.map_err(thrown)
+    }
+}
+
+impl Model {
+    async fn open(context_tokens: u32, float32: bool) -> Result<Self> {
+        let folder = Path::new(FOLDER);
+        let config = Config::read(folder)?;
+        let text = ModelText::load(folder, folder, None)?;
+        let source = Source::Checkpoint(Checkpoint::open(folder)?);
+        let settings = settings(&config, context_tokens, float32);
+        let devices = vec![open_device().await?];
+        let blueprint = Blueprint::draw(&config, &source, &settings, devices)?.remove(0);
+        Ok(Self { text, driver: Driver::new(blueprint.build(&source, &|_| {})?) })
+    }
+
+    fn render(&self, said: Vec<Said>, thinking: bool) -> Result<Vec<u32>> {
+        let ModelText { chat: format, tokenizer, .. } = &self.text;
+        let format = format.as_ref().context("this is a base model: it has no chat template")?;
+        let message = |said| match said {
+            Said::System(text) => Message::System(text),
+            Said::User(text) => Message::User(text),
+            Said::Assistant(content) => Message::Assistant(Turn { content, ..Turn::default() }),
+        };
+        let messages = said.into_iter().map(message).collect();
+        let chat = Chat { messages, thinking, ..Chat::default() };
+        let prompt = format.render(&chat, tokenizer).map_err(|why| anyhow!(why))?;
+        Ok(tokenizer.encode(&prompt.text, tokenizer::Source::Template, usize::MAX)?)
+    }
+
+    fn sequence(&self, prompt: Vec<u32>, wishes: &Wishes) -> Result<Sequence> {
+        let (layout, usual) = (self.driver.layout(), self.text.sampling);
+        let request = Request {
+            prompt,
+            sampling: Sampling {
+                temperature: wishes.temperature.or(usual.temperature).unwrap_or(1.0),
+                top_p: wishes.top_p.or(usual.top_p).unwrap_or(1.0),
+                seed: wishes.seed,
+                ..Sampling::default()
+            },
+            max_new_tokens: wishes.max_tokens.unwrap_or(layout.context_tokens),
+            stop_tokens: self.text.end_tokens.clone(),
+            ..Request::default()
+        };
+        let sequence = Sequence::new(request, layout, &|rules| self.text.grammars.compile(rules));
+        sequence.map_err(|refusal| anyhow!(refusal.detail))
+    }
+
+    async fn reply(&mut self, prompt: Vec<u32>, wishes: &Wishes, to: &Listener) -> Result<String> {
+        let sequence = self.sequence(prompt, wishes)?;
+        let markup = self.text.chat.as_ref().and_then(ChatFormat::markup);
+        let in_reasoning = wishes.thinking && markup.is_some();
+        let reading = Reading { markup, in_reasoning, at_start: true, ..Reading::default() };
+        let mut reader = Reader::new(self.text.tokenizer.clone(), &reading);
+        let (mut tokens, mut cached, mut parsed) = (Vec::new(), CachedTokens::default(), Ok(()));
+        let tell = |event| match event {
+            Event::Started(found) => cached = found,
+            Event::Token(token) => {
+                tokens.push(token.id);
+                if !self.text.end_tokens.contains(&token.id) {
+                    parsed = parsed.and(reader.push(token.id));
+                }
+                pass_on(&mut reader, to);
+            }
+            _ => {}
+        };
+        let ending = self.driver.run(sequence, tell, || to.is_stopped()).await?;
+        parsed.and(reader.finish())?;
+        pass_on(&mut reader, to);
+        let is_whole = matches!(ending.cause, Cause::StopToken | Cause::Length | Cause::Aborted);
+        ensure!(is_whole, "{}: {}", ending.cause.name(), ending.detail);
+        Ok(json!({"tokens": tokens, "cached": cached, "cause": ending.cause}).to_string())
+    }
+}
+
+fn pass_on(reader: &mut Reader, listener: &Listener) {
+    for delta in reader.take_deltas() {
+        let part = &reader.parts()[delta.part];
+        let name = if part.kind == PartKind::Reasoning { "reasoning" } else { "content" };
+        listener.add(name, &part.text[delta.bytes]);
+    }
+}
+
+fn settings(config: &Config, context_tokens: u32, float32: bool) -> Settings {
+    let stored = |narrow| if float32 { Encoding::F32 } else { narrow };
+    let context_tokens = context_tokens.min(config.context_tokens());
+    Settings {
+        kv: stored(if config.is_v4() { Encoding::Fp8 } else { Encoding::Bf16 }),
+        index_keys: stored(Encoding::Bf16),
+        page_tokens: None,
+        context_tokens: Some(context_tokens),
+        pool_tokens: Some(context_tokens.into()),
+        memory_fraction: 1.0,
+        slots: Some(1),
+        step_rows: Some(STEP_ROWS),
+        decode_rows: 1,
+    }
+}
