@@ -8,6 +8,7 @@
 mod active;
 mod anthropic;
 mod choice;
+mod console;
 mod conversation;
 mod error;
 mod field;

@@ -3,7 +3,7 @@
 use warp::{Reply, http::header::CONTENT_TYPE, reply::Response};
 
 use super::{
-    Service, anthropic,
+    Service, anthropic, console,
     error::{ApiError, Shape},
     field::Field,
     job::Job,
@@ -104,10 +104,13 @@ pub const ROUTES: &[Route] = &[
     route(&["GET", "POST"], &["/workers"], workers::list_or_add).access(Access::Admin),
     route(&["DELETE"], &["/workers/{id}"], workers::remove).access(Access::Admin),
     route(GET, &["/openapi.json"], openapi).access(Access::Open),
+    route(GET, &["/"], console::page).access(Access::Open),
+    route(GET, &["/console.js"], console::script).access(Access::Open),
+    route(GET, &["/console.css"], console::styles).access(Access::Open),
 ];
 
 pub fn find(path: &str) -> Option<&'static Route> {
-    let path = path.strip_suffix('/').unwrap_or(path);
+    let path = path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path);
     let matches = |pattern: &&str| match pattern.strip_suffix("{id}") {
         Some(prefix) => path.starts_with(prefix),
         None => path == *pattern,

@@ -71,6 +71,12 @@ pub fn mount(name: &str, bytes: Vec<u8>) {
     files::mount(Path::new(FOLDER).join(name), bytes);
 }
 
+/// Refuses a model that Weir cannot run, before its weights are downloaded.
+#[wasm_bindgen(js_name = checkConfig)]
+pub fn check_config() -> Result<(), JsError> {
+    Config::read(Path::new(FOLDER)).map(drop).map_err(thrown)
+}
+
 #[wasm_bindgen]
 pub struct Model {
     text: ModelText,

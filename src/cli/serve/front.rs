@@ -45,6 +45,7 @@ impl Front {
     }
 
     pub fn log_ready(&self) {
+        tracing::info!("the console is at http://{}/", self.addresses[0]);
         tracing::info!("ready at http://{}", self.addresses[0]);
     }
 

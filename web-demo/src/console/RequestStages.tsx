@@ -1,0 +1,85 @@
+// One request, found by its id, as a waterfall of its stages across processes.
+
+import { useEffect, useRef, useState } from "preact/hooks";
+
+import { duration, exact, words } from "../shared/format";
+import { Badge, Problem, submitting } from "../shared/parts";
+import { usePoll } from "./api";
+import { type Timeline, timelineLink, timelineRoute } from "./observe";
+
+const WHOLE_ENDINGS = ["stop_token", "stop_string", "length"];
+
+function decoded(id: string): string {
+  try {
+    return decodeURIComponent(id);
+  } catch {
+    return id;
+  }
+}
+
+function Waterfall({ timeline }: { timeline: Timeline }) {
+  const { cause, events } = timeline;
+  const wholeMs = Math.max(1, ...events.map(({ after_ms }) => after_ms));
+  return (
+    <>
+      <div class="row">
+        <Badge tone={cause === null ? "plain" : WHOLE_ENDINGS.includes(cause) ? "good" : "warn"}>
+          {words(cause ?? "running")}
+        </Badge>
+        <small>
+          {exact(timeline.prompt_tokens)} prompt tokens · {exact(timeline.cached_tokens)} cached ·{" "}
+          {exact(timeline.generated_tokens)} generated
+        </small>
+      </div>
+      <ol class="stages">
+        {events.map(({ after_ms, process, stage, detail }, index) => {
+          const fromMs = events[index - 1]?.after_ms ?? 0;
+          const style = {
+            marginLeft: `min(${(100 * fromMs) / wholeMs}%, 100% - 3px)`,
+            width: `${(100 * (after_ms - fromMs)) / wholeMs}%`,
+          };
+          return (
+            <li key={index}>
+              <span>
+                {words(stage)} <small>{process}</small>
+              </span>
+              <div class="track" aria-hidden="true">
+                <i style={style} />
+              </div>
+              <span class="when">{duration(after_ms)}</span>
+              {detail && <small class="detail">{detail}</small>}
+            </li>
+          );
+        })}
+      </ol>
+    </>
+  );
+}
+
+export function RequestStages({ encodedId }: { encodedId: string }) {
+  const id = decoded(encodedId);
+  const [typed, setTyped] = useState(id);
+  const [hasEnded, setEnded] = useState(false);
+  const { data: timeline, error } = usePoll<Timeline>(id && !hasEnded ? timelineRoute(id) : null, 2000);
+  useEffect(() => setEnded(Boolean(timeline?.cause)), [timeline]);
+  const card = useRef<HTMLElement>(null);
+  useEffect(() => {
+    if (id) card.current?.focus();
+  }, [id]);
+  return (
+    <section class="card" aria-label="Request" tabIndex={-1} ref={card}>
+      <h2>Follow a request</h2>
+      <form class="row lookup" onSubmit={submitting(() => location.assign(timelineLink(typed.trim())))}>
+        <input
+          aria-label="Request id"
+          placeholder="The id of a reply"
+          value={typed}
+          onInput={(event) => setTyped(event.currentTarget.value)}
+        />
+        <button>Show</button>
+      </form>
+      <Problem>{error?.message}</Problem>
+      {timeline && <Waterfall timeline={timeline} />}
+    </section>
+  );
+}

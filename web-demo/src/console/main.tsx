@@ -1,0 +1,49 @@
+// The console: what a router or a worker serves at `/`.
+
+import { render } from "preact";
+
+import { Shell, type View } from "../shared/Shell";
+import { Chat } from "../shared/chat/Chat";
+import { Badge } from "../shared/parts";
+import { usePoll } from "./api";
+import { Cluster } from "./Cluster";
+import { complete } from "./completions";
+import { Incidents } from "./Incidents";
+import { KeyButton } from "./KeyButton";
+
+import "./console.css";
+
+interface ModelInfo {
+  served_model_name: string;
+  reasoning_parser: string | null;
+}
+
+function Console() {
+  const { data: model, error } = usePoll<ModelInfo>("model_info", 5000);
+  const needsKey = error?.status === 401;
+  const welcome = (
+    <>
+      <h2 class="headline">{model?.served_model_name.split("/").findLast(Boolean) ?? "Weir"}</h2>
+      <p>Each reply shows its time to first token, its speed, what came from the cache and the path that it took.</p>
+    </>
+  );
+  const abilities = { thinks: Boolean(model?.reasoning_parser), takesExtra: true };
+  const views: View[] = [
+    {
+      id: "chat",
+      title: "Chat",
+      render: () => <Chat name="console" respond={complete} abilities={abilities} welcome={welcome} />,
+    },
+    { id: "cluster", title: "Cluster", render: (isShown) => isShown && <Cluster /> },
+    { id: "incidents", title: "Incidents", render: (isShown, request) => isShown && <Incidents request={request} /> },
+  ];
+  return (
+    <Shell views={views}>
+      <span class="model">{model?.served_model_name}</span>
+      {error && <Badge tone={needsKey ? "warn" : "bad"}>{needsKey ? "Needs a key" : "Unavailable"}</Badge>}
+      <KeyButton isNeeded={needsKey} />
+    </Shell>
+  );
+}
+
+render(<Console />, document.body);

@@ -1,0 +1,93 @@
+// What the routes under /observe answer, as far as the console shows it. Times are Unix milliseconds.
+
+export type Role = "router" | "prefill" | "decode" | "regular";
+
+export interface Live {
+  now: number;
+  /** The answering process, then its workers. */
+  processes: Process[];
+}
+
+export interface Process {
+  name: string;
+  role: Role;
+  address: string | null;
+  /** Why it cannot be reached. */
+  error: string | null;
+  health: "ready" | "draining" | "stuck" | "failed";
+  started_at: number;
+  resident_bytes: number;
+  load: Load;
+  cards: { uuid: string; name: string; temperature_c: number | null; power_w: number | null; throttled: string[] }[];
+  series: Second[];
+}
+
+export interface Load {
+  running: number;
+  max_running: number;
+  queued: number;
+  queued_tokens: number;
+  longest_wait_ms: number;
+  predicted_wait_ms: number;
+  pool_tokens: number;
+  used_tokens: number;
+  evictable_tokens: number;
+  host_bytes: number;
+  host_capacity_bytes: number;
+  disk_bytes: number;
+  disk_capacity_bytes: number;
+  cache_hit_rate: number;
+}
+
+export interface Second {
+  at: number;
+  output_tokens_per_second: number;
+  prefill_tokens_per_second: number;
+  finished: number;
+  refused: number;
+  failed: number;
+  first_token_ms: number | null;
+  step_ms: number | null;
+  running: number;
+  queued: number;
+}
+
+export interface Diagnosis {
+  state: "healthy" | "overloaded" | "degraded" | "stuck" | "recovered";
+  summary: string;
+  since: number;
+  until: number;
+  processes: { name: string; role: Role; running: boolean; summary: string }[];
+  incidents: Incident[];
+  cache: { summary: string; larger: { hicache_size_gb: number; hit_rate: number }[] };
+  changes: { at: number; process: string; setting: string; from: unknown; to: unknown }[];
+  gaps: string[];
+}
+
+export interface Incident {
+  start: number;
+  /** `null` while it goes on. */
+  end: number | null;
+  cause: string;
+  process: string;
+  certain: boolean;
+  summary: string;
+  evidence: string[];
+  consequences: { cause: string; at: number; summary: string }[];
+  ruled_out: { cause: string; reason: string }[];
+  advice: { setting: string | null; value: string | null; reason: string }[];
+  requests: string[];
+}
+
+export interface Timeline {
+  id: string;
+  /** `null` while it runs. */
+  cause: string | null;
+  prompt_tokens: number;
+  cached_tokens: number;
+  generated_tokens: number;
+  events: { at: number; after_ms: number; process: string; stage: string; detail: string }[];
+}
+
+export const timelineRoute = (id: string) => `observe/requests/${encodeURIComponent(id)}`;
+export const timelineLink = (id: string) => `#incidents/${encodeURIComponent(id)}`;
