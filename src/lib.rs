@@ -19,6 +19,9 @@ mod router;
 mod engine;
 
 #[cfg(not(target_arch = "wasm32"))]
+mod observe;
+
+#[cfg(not(target_arch = "wasm32"))]
 mod link;
 
 #[cfg(target_arch = "wasm32")]

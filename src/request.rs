@@ -153,7 +153,7 @@ impl Ending {
 }
 
 /// Why a request ended. The list is closed, and a cause is recorded where it arose.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     StopToken,
@@ -180,6 +180,22 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub const ALL: [Self; 13] = [
+        Self::StopToken,
+        Self::StopString,
+        Self::Length,
+        Self::ClientGone,
+        Self::ClientStalled,
+        Self::Aborted,
+        Self::Invalid,
+        Self::Overloaded,
+        Self::ShuttingDown,
+        Self::NonFiniteLogits,
+        Self::GrammarFailed,
+        Self::DeviceFault,
+        Self::WorkerLost,
+    ];
+
     /// Its name in logs, which is also its serialised form.
     pub fn name(self) -> &'static str {
         match self {

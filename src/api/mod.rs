@@ -14,6 +14,7 @@ mod error;
 mod field;
 mod http;
 mod job;
+mod observe;
 mod openai;
 mod options;
 mod reply;
@@ -35,6 +36,7 @@ pub use self::{
 };
 use crate::{
     link::AllowList,
+    observe::Recorder,
     request::Generate,
     router::Router,
     text::{ModelText, SamplingDefaults},
@@ -45,6 +47,7 @@ pub struct Service {
     generate: Arc<dyn Generate>,
     /// The same, if it is a router.
     router: Option<Arc<Router>>,
+    recorder: Arc<Recorder>,
     text: ModelText,
     settings: Settings,
     active: Arc<active::Active>,
@@ -94,11 +97,24 @@ impl Settings {
 impl Service {
     pub fn new(generate: Arc<dyn Generate>, text: ModelText, settings: Settings) -> Self {
         let (active, created) = (Arc::default(), reply::unix_time());
-        Self { generate, router: None, text, settings, active, created }
+        Self {
+            generate,
+            router: None,
+            recorder: Recorder::unrecorded(),
+            text,
+            settings,
+            active,
+            created,
+        }
     }
 
     pub fn over_router(router: Arc<Router>, text: ModelText, settings: Settings) -> Self {
-        Self { router: Some(router.clone()), ..Self::new(router, text, settings) }
+        let recorder = router.recorder.clone();
+        Self { router: Some(router.clone()), recorder, ..Self::new(router, text, settings) }
+    }
+
+    pub fn recorded_by(self, recorder: Arc<Recorder>) -> Self {
+        Self { recorder, ..self }
     }
 
     fn context_tokens(&self) -> usize {

@@ -1,5 +1,6 @@
 //! The table of routes. `openapi.json` describes the same ones, and a test compares the two.
 
+use futures_util::future::BoxFuture;
 use warp::{Reply, http::header::CONTENT_TYPE, reply::Response};
 
 use super::{
@@ -7,7 +8,7 @@ use super::{
     error::{ApiError, Shape},
     field::Field,
     job::Job,
-    openai, reply, responses, sglang, workers,
+    observe, openai, reply, responses, sglang, workers,
 };
 
 pub const OPENAPI: &str = include_str!("openapi.json");
@@ -45,6 +46,8 @@ pub enum Action {
     Reply(Response),
     Run(Job),
     Flush(sglang::Flush),
+    /// A reply that waits for other processes, or for the disk.
+    Later(BoxFuture<'static, Result<Response, ApiError>>),
 }
 
 impl Action {
@@ -103,6 +106,9 @@ pub const ROUTES: &[Route] = &[
     route(GET, &["/liveness"], |_| Ok(Action::Reply(Response::default()))).access(Access::Open),
     route(&["GET", "POST"], &["/workers"], workers::list_or_add).access(Access::Admin),
     route(&["DELETE"], &["/workers/{id}"], workers::remove).access(Access::Admin),
+    route(GET, &["/metrics"], observe::metrics).access(Access::Open),
+    route(GET, &["/observe/live"], observe::live).access(Access::Admin),
+    route(GET, &["/observe/requests/{id}"], observe::request).access(Access::Admin),
     route(GET, &["/openapi.json"], openapi).access(Access::Open),
     route(GET, &["/"], console::page).access(Access::Open),
     route(GET, &["/console.js"], console::script).access(Access::Open),

@@ -1,10 +1,15 @@
 //! The choice of a backend. No other part of the program names one.
 
+use std::sync::OnceLock;
+
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 
 use crate::backend::wgpu::Adapters;
 use crate::backend::{self, Device, Options};
+use crate::observe::record::Card;
+
+static OPENED_CARDS: OnceLock<Vec<Card>> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Choice {
@@ -46,6 +51,11 @@ impl BackendFlags {
             Choice::Cpu | Choice::Auto => Ok(backend::cpu::open(ranks)?),
         })?;
         let caps = devices[0].caps();
+        if caps.backend == "cuda" {
+            let cards = backend::cuda::identify(self.base_gpu_id..self.base_gpu_id + ranks)?;
+            let cards = cards.into_iter().map(|c| Card { uuid: c.uuid, pci: c.pci, name: c.name });
+            _ = OPENED_CARDS.set(cards.collect());
+        }
         let why = match self.backend {
             Choice::Auto => "the fastest that can run here",
             _ => "as --backend asks",
@@ -60,6 +70,11 @@ impl BackendFlags {
         tracing::info!("using the {} backend on {}: {why}", caps.backend, caps.device);
         Ok(devices)
     }
+}
+
+/// The NVIDIA cards that this process has opened, in order of rank.
+pub fn opened_cards() -> Vec<Card> {
+    OPENED_CARDS.get().cloned().unwrap_or_default()
 }
 
 /// How many cards there are to divide between workers on the backend of this name.

@@ -7,6 +7,7 @@ mod device;
 mod endpoint;
 mod logging;
 mod plan;
+mod recording;
 mod router;
 mod scheduling;
 mod selftest;
@@ -53,7 +54,9 @@ enum Command {
 
 /// Runs the `weir` command line.
 pub fn main() -> ExitCode {
-    match run() {
+    let result = run();
+    recording::stop(&result);
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => match error.downcast::<clap::Error>() {
             Ok(usage) => usage.exit(),

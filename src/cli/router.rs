@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     logging::LogFlags,
+    recording::RecordingFlags,
     serve::{self, Description, Front, HttpFlags, PeerFlags, StopSignals, Trust},
     settings::Settings,
     sglang,
@@ -15,6 +16,7 @@ use super::{
 use crate::{
     api::{self, Service},
     link::Address,
+    observe::record::ROUTER,
     router::{Config, Role, Router},
 };
 
@@ -78,6 +80,8 @@ pub struct RouterFlags {
     peers: PeerFlags,
     #[command(flatten)]
     pub log: LogFlags,
+    #[command(flatten)]
+    recording: RecordingFlags,
 }
 
 impl RouterFlags {
@@ -85,6 +89,7 @@ impl RouterFlags {
         Config {
             max_retries: if self.disable_retries { 0 } else { self.retry_max_retries },
             failover_timeout: Duration::from_secs(self.failover_timeout_secs),
+            supervises: false,
         }
     }
 
@@ -118,7 +123,8 @@ pub fn run(flags: &RouterFlags, settings: &Settings) -> anyhow::Result<()> {
     serve::block_on(async {
         let mut signals = StopSignals::new()?;
         let trust = flags.peers.trust()?;
-        let mut gateway = Gateway::open(&flags.http, trust, flags.config()).await?;
+        let mut gateway =
+            Gateway::open(&flags.http, trust, flags.config(), &flags.recording, settings).await?;
         workers.into_iter().for_each(|(address, role)| gateway.router.add(address, role));
         let patience = Duration::from_secs(flags.worker_startup_timeout_secs.into());
         tokio::select! {
@@ -143,8 +149,16 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub async fn open(http: &HttpFlags, trust: Trust, config: Config) -> anyhow::Result<Self> {
-        let (router, front) = (Router::new(trust.node.clone(), config), Front::open(http).await?);
+    pub async fn open(
+        http: &HttpFlags,
+        trust: Trust,
+        config: Config,
+        recording: &RecordingFlags,
+        settings: &Settings,
+    ) -> anyhow::Result<Self> {
+        let front = Front::open(http).await?;
+        let recorder = recording.start(ROUTER, front.addresses[0].port(), &trust.node, settings)?;
+        let router = Router::new(trust.node.clone(), config, recorder);
         Ok(Self { router, front, http: http.clone(), trust })
     }
 
@@ -166,6 +180,7 @@ impl Gateway {
         };
         settings.flags.entry("model_path").or_insert(model.model_path.into());
         self.front.server.start_serving(Service::over_router(self.router.clone(), text, settings));
+        self.router.record_as_ready();
         self.front.log_ready();
         Ok(())
     }

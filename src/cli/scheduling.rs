@@ -117,6 +117,14 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl SchedulingFlags {
+    pub fn role(&self) -> &'static str {
+        match self.disaggregation_mode {
+            Role::Null => "regular",
+            Role::Prefill => "prefill",
+            Role::Decode => "decode",
+        }
+    }
+
     pub fn config(&self) -> anyhow::Result<Config> {
         self.check_tiers()?;
         let limits = Limits {

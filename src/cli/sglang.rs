@@ -75,7 +75,7 @@ const GROUPS: &[Group] = &[
                 log-requests log-requests-level= log-level-http= decode-log-interval= \
                 show-time-cost enable-request-time-stats-logging",
         verdict: Verdict::Unneeded,
-        reason: "Weir logs one line for each request, never its text, and reports load at /v1/loads",
+        reason: "/metrics is always on, and Weir logs one line for each request, never its text",
     },
     Group {
         flags: "tokenizer-mode= tokenizer-worker-num= skip-server-warmup sleep-on-idle nccl-port= \

@@ -1,4 +1,4 @@
-//! The channel between the driver and one request's reader, and the log line that ends a request.
+//! The channel between the driver and one request's reader.
 
 use std::{
     sync::{
@@ -6,17 +6,13 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     task::{Poll, ready},
-    time::Duration,
 };
 
 use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, StreamExt, future::poll_fn, stream};
 
 use super::Shared;
-use crate::{
-    request::{Cause, Ending, Event, Generation, Token},
-    serve::Record,
-};
+use crate::request::{Cause, Event, Generation, Token};
 
 /// A reader that falls this far behind has stopped reading.
 const MAX_UNREAD_BYTES: usize = 4 << 20;
@@ -76,37 +72,4 @@ fn size_of_event(event: &Event) -> usize {
             Event::Scored(tokens) => tokens.iter().map(|t| size_of_val(t) + alternatives(t)).sum(),
             Event::Started(_) | Event::End(_) => 0,
         }
-}
-
-pub fn log_ending(record: &Record, ending: &Ending, now: Duration) {
-    let after_arrival = |at: Duration| at.saturating_sub(record.arrived_at).as_millis() as u64;
-    let received_pages =
-        Some(record.received_pages).filter(|&pages| pages > 0 || record.prefilled_by.is_some());
-    tracing::info!(
-        id = record.name,
-        cause = ending.cause.name(),
-        detail = Some(ending.detail.as_str()).filter(|detail| !detail.is_empty()),
-        prompt_tokens = record.prompt_tokens,
-        cached_tokens = record.cached.total(),
-        generated_tokens = record.generated_tokens,
-        parked = Some(record.times_parked).filter(|&times| times > 0),
-        prefilled_by = record.prefilled_by.as_deref().map(tracing::field::display),
-        received_pages,
-        queued_ms = after_arrival(record.started_at.unwrap_or(now)),
-        first_token_ms = record.first_token_at.map(after_arrival),
-        total_ms = after_arrival(now),
-        "{} ended",
-        if record.is_job { "job" } else { "request" }
-    );
-}
-
-pub fn log_refusal(name: &str, prompt_tokens: usize, ending: &Ending) {
-    tracing::info!(
-        id = name,
-        cause = ending.cause.name(),
-        detail = ending.detail,
-        prompt_tokens,
-        retry_after_s = ending.retry_after.map(|wait| wait.as_secs_f64().ceil() as u64),
-        "request refused"
-    );
 }

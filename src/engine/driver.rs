@@ -13,16 +13,11 @@ use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::runtime::Handle;
 
-use super::{
-    Shared,
-    client::{Client, log_ending},
-    peers::Peers,
-    store::Store,
-    watchdog::Pending,
-};
+use super::{Shared, client::Client, peers::Peers, store::Store, watchdog::Pending};
 use crate::{
     executor::{ExecError, Executor, Ticket},
     link::Link,
+    observe::record::FailureKind,
     request::{Cause, Ending, Event, Generation},
     serve::{
         Action, RequestId, Scheduler, Sequence,
@@ -129,14 +124,16 @@ impl Driver {
         match catch_unwind(AssertUnwindSafe(|| self.serve())) {
             Ok(Ok(())) => self.close_store(),
             Ok(Err(error)) => {
-                self.shared.fail(error.to_string());
+                self.shared.fail(FailureKind::Device, error.to_string());
                 self.scheduler.cancel_all(&self.shared.last_word());
                 while let Some(action) = self.scheduler.poll_action() {
                     self.tell_client(action);
                 }
             }
             // Dropping the clients ends each stream with this failure.
-            Err(_) => self.shared.fail("the scheduler's thread panicked".into()),
+            Err(_) => {
+                self.shared.fail(FailureKind::Panic, "the scheduler's thread panicked".into())
+            }
         }
         // Dropping the executor may hang with its device, and no one must wait for that.
         self.applicants.clear();
@@ -170,6 +167,7 @@ impl Driver {
             self.scheduler.advance(self.now());
             self.shared.board().status = self.scheduler.status();
             let acted = self.act();
+            self.shared.recorder.show(|| self.scheduler.gauges());
             if self.has_stopped() {
                 return Ok(());
             }
@@ -250,6 +248,7 @@ impl Driver {
         let before = self.pending.len();
         while let Poll::Ready((ticket, done)) = self.executor.poll(cx)? {
             self.last_progress = Instant::now();
+            self.shared.recorder.finished(ticket, &done);
             self.pending.remove(&ticket);
             self.show_oldest_work();
             self.scheduler.work_done(self.now(), ticket, done);
@@ -288,6 +287,7 @@ impl Driver {
                 Action::Submit(ticket, work) => {
                     self.pending.insert(ticket, Pending::new(ticket, &work));
                     self.show_oldest_work();
+                    self.shared.recorder.submitted(ticket, &work);
                     self.executor.submit(ticket, work);
                 }
                 Action::Steer(steering) => self.executor.steer(steering),
@@ -324,7 +324,7 @@ impl Driver {
                 if let Some(reply) = self.applicants.remove(&id) {
                     return drop(reply.send(Err(ending)));
                 }
-                log_ending(&record, &ending, self.now());
+                self.shared.recorder.ended(*record, &ending, self.now());
                 if let Some(client) = self.clients.remove(&id) {
                     client.send(Event::End(ending));
                 }

@@ -32,6 +32,10 @@ use self::{
 use crate::{
     executor::{Executor, Layout},
     link::{Link, Node},
+    observe::{
+        Recorder,
+        record::{FailureKind, StageKind},
+    },
     request::{Cause, Ending, Generate, Generation, Health, Request, Status},
     serve::{self, Scheduler, Sequence, cache::PageKey},
     text::grammar::Grammars,
@@ -65,8 +69,8 @@ pub struct Engine {
 }
 
 /// What other threads can learn without the driver's help, since it may be the one that hangs.
-#[derive(Default)]
 struct Shared {
+    recorder: Arc<Recorder>,
     board: Mutex<Board>,
     /// Why the engine has failed, once it has.
     failure: watch::Sender<Option<String>>,
@@ -86,12 +90,23 @@ impl Shared {
         self.board.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn health(&self) -> Health {
+        let board = self.board();
+        match (self.failure.borrow().is_some(), board.stuck, board.draining) {
+            (true, _, _) => Health::Failed,
+            (_, true, _) => Health::Stuck,
+            (_, _, true) => Health::Draining,
+            _ => Health::Ready,
+        }
+    }
+
     /// Records the first failure. Later ones are its consequences.
-    fn fail(&self, why: String) {
+    fn fail(&self, kind: FailureKind, why: String) {
         self.failure.send_if_modified(|failure| {
             let first = failure.is_none();
             if first {
                 tracing::error!("the engine has failed: {why}");
+                self.recorder.failed(kind, &why);
                 *failure = Some(why);
             }
             first
@@ -114,6 +129,7 @@ impl Engine {
         config: Config,
         grammars: Arc<Grammars>,
         node: Arc<Node>,
+        recorder: Arc<Recorder>,
     ) -> anyhow::Result<Self> {
         let layout = Arc::new(executor.layout().clone());
         let mut scheduler = new_scheduler(&layout, &config)?;
@@ -127,7 +143,8 @@ impl Engine {
             }
             None => None,
         };
-        let shared = Arc::new(Shared::default());
+        let shared =
+            Arc::new(Shared { recorder, board: Mutex::default(), failure: Default::default() });
         shared.board().status = scheduler.status();
         watchdog::spawn(Arc::downgrade(&shared), &config)?;
         let peers = Peers::new(node, commands.clone());
@@ -138,6 +155,10 @@ impl Engine {
 
     pub fn layout(&self) -> &Layout {
         &self.layout
+    }
+
+    pub fn recorder(&self) -> &Arc<Recorder> {
+        &self.shared.recorder
     }
 
     /// How many of a prompt's pages, from the first on, some tier of the cache holds.
@@ -198,23 +219,21 @@ impl Engine {
 
 impl Generate for Engine {
     fn generate(&self, request: Request) -> BoxFuture<'_, Result<Generation, Ending>> {
-        let (name, prompt_tokens) = (request.id.clone(), request.prompt.len());
+        let (name, prompt_tokens) = (request.id.clone(), request.prompt.len() as u32);
         async move {
             let admitted = self.admit(request).await;
-            admitted.inspect_err(|ending| client::log_refusal(&name, prompt_tokens, ending))
+            match &admitted {
+                Ok(_) => self.recorder().stage(&name, StageKind::Admitted, String::new()),
+                Err(refusal) => self.recorder().refused(name, prompt_tokens, refusal),
+            }
+            admitted
         }
         .boxed()
     }
 
     fn status(&self) -> Status {
-        let board = self.shared.board();
-        let health = match (self.shared.failure.borrow().is_some(), board.stuck, board.draining) {
-            (true, _, _) => Health::Failed,
-            (_, true, _) => Health::Stuck,
-            (_, _, true) => Health::Draining,
-            _ => Health::Ready,
-        };
-        Status { health, ..board.status.clone() }
+        let health = self.shared.health();
+        Status { health, ..self.shared.board().status.clone() }
     }
 
     fn flush_cache(&self) -> BoxFuture<'_, Result<(), String>> {

@@ -14,6 +14,7 @@ use super::{Config, Engine, HostSize};
 use crate::{
     executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work},
     link::{Node, Secret},
+    observe::Recorder,
     request::{CachedTokens, Cause, Event, Generate, Generation, Health, Request},
     serve::{
         self,
@@ -92,7 +93,14 @@ impl Rig {
             Node::new(Secret::new("sixteen bytes or more").unwrap(), Duration::from_secs(60));
         let grammars = Arc::new(Grammars::over_bytes(model::VOCAB, model::END_TOKEN));
         Self {
-            engine: Engine::start(Box::new(executor), config, grammars, node).unwrap(),
+            engine: Engine::start(
+                Box::new(executor),
+                config,
+                grammars,
+                node,
+                Recorder::unrecorded(),
+            )
+            .unwrap(),
             layout,
             condition,
         }

@@ -5,7 +5,10 @@
 use std::{fmt, io, sync::Weak, thread, time::Duration};
 
 use super::{Config, Shared};
-use crate::executor::{Input, Ticket, Work};
+use crate::{
+    executor::{Input, Ticket, Work},
+    observe::record::FailureKind,
+};
 
 /// Work that has been submitted, as the watchdog would name it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,9 +75,10 @@ pub fn spawn(shared: Weak<Shared>, config: &Config) -> io::Result<()> {
             let was_stuck = std::mem::replace(&mut shared.board().stuck, stuck);
             match oldest {
                 Some(work) if age > fail_after => {
-                    shared.fail(format!(
-                        "{work} did not finish in {fail_after:?} (--watchdog-timeout)"
-                    ));
+                    shared.fail(
+                        FailureKind::Watchdog,
+                        format!("{work} did not finish in {fail_after:?} (--watchdog-timeout)"),
+                    );
                 }
                 Some(work) if stuck && !was_stuck => {
                     tracing::warn!("stuck: {work} has not finished after {stuck_after:?}");
@@ -82,6 +86,7 @@ pub fn spawn(shared: Weak<Shared>, config: &Config) -> io::Result<()> {
                 _ if was_stuck && !stuck => tracing::info!("no longer stuck"),
                 _ => {}
             }
+            shared.recorder.set_health(shared.health());
             drop(shared);
             thread::sleep(tick);
         }

@@ -36,7 +36,7 @@ pub use self::{
 };
 
 /// Raised whenever the handshake, the framing or the meaning of any message changes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub struct Link {
     pub peer: Peer,
@@ -99,7 +99,7 @@ impl From<std::io::Error> for Error {
 /// This process, as its peers know it.
 pub struct Node {
     secret: Secret,
-    incarnation: u64,
+    pub incarnation: u64,
     /// The longest silence, on a link or in a handshake, before the peer counts as lost.
     patience: Duration,
 }

@@ -22,6 +22,8 @@ const MAX_UNREAD_EVENTS: usize = 16_384;
 type Inboxes = HashMap<u64, mpsc::Sender<(Answer, Vec<u8>)>>;
 
 pub struct Connection {
+    /// That of the worker's process.
+    pub incarnation: u64,
     sender: Sender,
     numbers: AtomicU64,
     /// One for each order that awaits an answer. `None` once the link has ended.
@@ -36,9 +38,9 @@ pub struct Exchange {
 }
 
 impl Connection {
-    pub fn new(sender: Sender) -> Arc<Self> {
+    pub fn new(sender: Sender, incarnation: u64) -> Arc<Self> {
         let inboxes = Mutex::new(Some(Inboxes::new()));
-        Arc::new(Self { sender, numbers: AtomicU64::new(0), inboxes })
+        Arc::new(Self { incarnation, sender, numbers: AtomicU64::new(0), inboxes })
     }
 
     fn inboxes(&self) -> MutexGuard<'_, Option<Inboxes>> {
@@ -105,7 +107,7 @@ mod tests {
     #[tokio::test]
     async fn a_client_that_stops_reading_costs_bounded_memory_and_its_worker_is_told() {
         let (near, mut far) = link::pair().await;
-        let connection = Connection::new(near.sender);
+        let connection = Connection::new(near.sender, 0);
         let mut exchange = connection.order(Order::Flush, Arc::default()).await;
         for _ in 0..2 * MAX_UNREAD_EVENTS {
             connection.deliver(0, Answer::Event(Event::Token(Token::default())), Vec::new());

@@ -10,14 +10,17 @@ use super::{
     Router, State,
     connection::Connection,
     fleet::{Load, Role, WorkerId},
+    observe::follow_clock,
     wire::Report,
 };
 use crate::{
     link::{Address, Link, Purpose},
+    observe::record::{self, LinkChange, run_name},
     request::{Health, Status},
 };
 
 const REDIAL_AFTER: Duration = Duration::from_millis(250);
+const STUCK: &str = "its device has finished nothing for too long";
 
 pub struct Member {
     pub address: Address,
@@ -74,6 +77,7 @@ impl Router {
     pub fn remove(self: &Arc<Self>, address: &Address) -> bool {
         let Some(id) = self.state().find(address) else { return false };
         self.state().fleet.update(id, |entry| entry.leaving = true);
+        self.recorder.link(address, LinkChange::Removed, record::Link::default());
         let router = self.clone();
         tokio::spawn(async move {
             while router.awaits_departure(id) {
@@ -133,13 +137,16 @@ impl Router {
             bail!("it did not introduce itself");
         };
         self.model.get_or_init(|| model.clone()).check(&model).map_err(|how| anyhow!(how))?;
-        let connection = Connection::new(sender);
+        let connection = Connection::new(sender, peer.incarnation);
         {
             let mut state = self.state();
             state.note_status(id, status)?;
             state.members.entry(id).and_modify(|member| member.contact = Ok(connection.clone()));
         }
         tracing::info!(incarnation = peer.incarnation, "using the worker at {}", peer.address);
+        let run = run_name(peer.incarnation);
+        self.recorder.link(address, LinkChange::Joined, record::Link { run, ..Default::default() });
+        tokio::spawn(follow_clock(self.recorder.clone(), Arc::downgrade(&connection)));
         loop {
             match receiver.recv().await? {
                 (Report::Answer(number, answer), data) => connection.deliver(number, answer, data),
@@ -153,10 +160,15 @@ impl Router {
     fn lose(&self, id: WorkerId, why: String) {
         let mut state = self.state();
         let is_expected = state.fleet.get(id).is_some_and(|entry| entry.leaving);
-        state.fleet.update(id, |entry| entry.status = None);
+        let mut health = None;
+        state.fleet.update(id, |entry| health = entry.status.take().map(|status| status.health));
         let Some(member) = state.members.get_mut(&id) else { return };
         if !is_expected && member.contact.as_ref().err() != Some(&why) {
             tracing::warn!("cannot use the worker at {}: {why}", member.address);
+            let health = if why == STUCK { Some(Health::Stuck) } else { health };
+            let run = member.contact.iter().map(|link| run_name(link.incarnation)).collect();
+            let link = record::Link { run, why: why.clone(), health, ..Default::default() };
+            self.recorder.link(&member.address, LinkChange::Lost, link);
         }
         if let Ok(connection) = std::mem::replace(&mut member.contact, Err(why)) {
             connection.close();
@@ -167,7 +179,7 @@ impl Router {
 impl State {
     /// Fails for a worker whose requests should not wait for it.
     fn note_status(&mut self, id: WorkerId, status: Status) -> anyhow::Result<()> {
-        ensure!(status.health != Health::Stuck, "its device has finished nothing for too long");
+        ensure!(status.health != Health::Stuck, STUCK);
         self.fleet.update(id, |entry| entry.status = Some(status));
         Ok(())
     }

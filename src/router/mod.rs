@@ -7,6 +7,7 @@
 mod connection;
 mod fleet;
 mod member;
+mod observe;
 mod progress;
 mod relay;
 mod wire;
@@ -34,6 +35,7 @@ use self::{
 pub use self::{fleet::Role, wire::Model, worker::Worker};
 use crate::{
     link::Node,
+    observe::Recorder,
     request::{Cause, Ending, Generate, Generation, Health, Request, Status},
 };
 
@@ -43,11 +45,13 @@ pub struct Config {
     pub max_retries: u32,
     /// How long an admitted request waits when no worker is left.
     pub failover_timeout: Duration,
+    /// Its workers are its own children, so its metrics include theirs.
+    pub supervises: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { max_retries: 5, failover_timeout: Duration::from_secs(30) }
+        Self { max_retries: 5, failover_timeout: Duration::from_secs(30), supervises: false }
     }
 }
 
@@ -55,6 +59,7 @@ pub struct Router {
     this: Weak<Self>,
     node: Arc<Node>,
     config: Config,
+    pub recorder: Arc<Recorder>,
     started: Instant,
     /// That of the first worker to answer. A worker with another is not used.
     model: OnceLock<Model>,
@@ -77,13 +82,14 @@ impl State {
 }
 
 impl Router {
-    pub fn new(node: Arc<Node>, config: Config) -> Arc<Self> {
+    pub fn new(node: Arc<Node>, config: Config, recorder: Arc<Recorder>) -> Arc<Self> {
         // Routers that share workers should not draw the same ones.
         let fleet = Fleet::new(getrandom::u64().unwrap_or_default());
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             node,
             config,
+            recorder,
             started: Instant::now(),
             model: OnceLock::new(),
             state: Mutex::new(State {
@@ -135,12 +141,13 @@ impl Router {
 
 impl Generate for Router {
     fn generate(&self, request: Request) -> BoxFuture<'_, Result<Generation, Ending>> {
-        match self.this.upgrade().filter(|_| !self.state().draining) {
-            Some(router) => Relay::start(router, request).boxed(),
-            None => {
-                async { Err(Ending::new(Cause::ShuttingDown, "the server is stopping")) }.boxed()
-            }
-        }
+        let router = self.this.upgrade().filter(|_| !self.state().draining);
+        let watched = self.recorder.watch(&request);
+        let admission = async {
+            let stopping = || Ending::new(Cause::ShuttingDown, "the server is stopping");
+            Relay::start(router.ok_or_else(stopping)?, request).await
+        };
+        watched.follow(admission).boxed()
     }
 
     fn status(&self) -> Status {

@@ -15,6 +15,7 @@ use super::{
     wire::{Answer, Order},
 };
 use crate::{
+    observe::record::StageKind,
     request::{Cause, Ending, Event, Generation, Request},
     serve::cache::{KeyChain, PageKey},
 };
@@ -109,6 +110,8 @@ impl Relay {
         let request = &mut self.progress.request;
         let (cause, generated_tokens) = (fault.cause.name(), request.generated.len());
         tracing::warn!(id = request.id, cause, generated_tokens, "moving a request");
+        let detail = format!("{cause}, after {generated_tokens} tokens: {}", fault.detail);
+        self.router.recorder.stage(&request.id, StageKind::Moved, detail);
         // It has waited in one queue already.
         request.priority = request.priority.saturating_add(1);
         let mut last_seen = Instant::now();
@@ -192,7 +195,10 @@ impl Relay {
         let mut state = self.router.state();
         state.fleet.remember(Duty::Own, &self.keys, owner);
         helper.inspect(|&(id, _)| state.fleet.remember(Duty::Prefill, &self.keys, id));
+        let address = state.members.get(&owner).map(|member| member.address.to_string());
         drop(state);
+        let detail = format!("on {}", address.unwrap_or_default());
+        self.router.recorder.stage(&self.progress.request.id, StageKind::Placed, detail);
         self.attempt = Some(Attempt { exchange, _owning: owning, prefilling: Some(prefilling) });
         Ok(())
     }

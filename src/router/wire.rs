@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     executor::Layout,
+    observe::Query,
     request::{Cause, Ending, Event, Request, Status},
 };
 
@@ -21,6 +22,8 @@ pub enum Order<'a> {
     /// Ends the order of the same number. Not answered.
     Stop(Cause),
     Flush,
+    /// Answered by `Observed`, whose payload is JSON.
+    Observe(Query),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +43,7 @@ pub enum Answer {
     Admitted,
     Event(Event),
     Flushed(Result<(), String>),
+    Observed,
 }
 
 impl Answer {

@@ -80,6 +80,13 @@ impl Worker {
             Order::Flush => {
                 async move { reply.send(Answer::Flushed(reply.engine.flush_cache().await)) }.boxed()
             }
+            Order::Observe(query) => {
+                let observe = move || {
+                    let json = Arc::new(reply.engine.recorder().answer(&query));
+                    reply.sender.send_with(&Report::Answer(reply.number, Answer::Observed), json);
+                };
+                tokio::task::spawn_blocking(observe).map(drop).boxed()
+            }
             Order::Stop(_) => async {}.boxed(),
         }
     }

@@ -157,6 +157,11 @@ impl Admission {
         self.prefill_seconds((prefill - self.step_rows).max(0.0)) + decode
     }
 
+    pub fn predict(&self, outlook: &Outlook, own: &Demand) -> Duration {
+        let seconds = self.wait_seconds(outlook, own, outlook.departures_needed(own));
+        Duration::try_from_secs_f64(seconds).unwrap_or_default()
+    }
+
     /// Refuses a request that would exceed a limit, and says when it would not.
     pub fn judge(&self, outlook: &Outlook, own: &Demand) -> Result<(), Ending> {
         let departures = outlook.departures_needed(own);

@@ -17,6 +17,6 @@ mod validate;
 
 pub use self::{
     admission::Limits,
-    scheduler::{Action, Config, HandOffConfig, RequestId, Scheduler},
+    scheduler::{Action, Config, Gauges, HandOffConfig, RequestId, Scheduler, Totals},
     sequence::{Record, Sequence},
 };

@@ -27,6 +27,11 @@ impl Place {
         Self { priority: Reverse(sequence.priority), round: 0, id: sequence.id }
     }
 
+    /// Behind every request.
+    pub fn last() -> Self {
+        Self { priority: Reverse(i32::MIN), round: u64::MAX, id: RequestId::default() }
+    }
+
     pub fn is_resuming(&self) -> bool {
         self.round == 0
     }

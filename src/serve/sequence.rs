@@ -51,7 +51,11 @@ pub struct Record {
     pub arrived_at: Duration,
     /// When its prefix was on the device and computing could begin.
     pub started_at: Option<Duration>,
+    /// When the rows of its prompt had been computed or received.
+    pub prefilled_at: Option<Duration>,
     pub first_token_at: Option<Duration>,
+    /// The pages that it had at its end.
+    pub keys: Vec<PageKey>,
 }
 
 impl Sequence {

@@ -42,6 +42,7 @@ def serve(binary, tmp_path_factory):
     def running(*flags):
         log = tmp_path_factory.mktemp("weir") / "log"
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("WEIR_", "SGLANG_"))}
+        environment["XDG_STATE_HOME"] = str(log.parent)
         with log.open("w") as file:
             command = [binary, "serve", "--port", "0", "--backend", "cpu", *flags]
             server = subprocess.Popen(command, stderr=file, env=environment)

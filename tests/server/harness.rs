@@ -27,6 +27,7 @@ pub fn weir() -> Command {
             command.env_remove(name);
         }
     }
+    command.env("XDG_STATE_HOME", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 

@@ -27,7 +27,7 @@ use super::{
     error::{ApiError, Kind, Shape},
     field::Field,
     reply,
-    routes::{self, Action, Call, Route},
+    routes::{self, Access, Action, Call, Route},
     sglang::pairing,
 };
 
@@ -102,6 +102,12 @@ impl Server {
             response
         });
         self.guards.add_cors_headers(&head.headers, response.headers_mut());
+        if let (Some(route), Some(service)) = (route, self.service.get())
+            && route.access != Access::Open
+            && let Some(method) = route.methods.iter().find(|&&method| method == head.method)
+        {
+            service.recorder.answered(route.paths[0], method, response.status().as_u16());
+        }
         response
     }
 
@@ -160,6 +166,7 @@ impl Server {
             Action::Run(job) if throttles => job.run(service).await.map_err(ApiError::throttled),
             Action::Run(job) => job.run(service).await,
             Action::Flush(flush) => Ok(flush.run(service).await),
+            Action::Later(response) => response.await,
         }
     }
 }

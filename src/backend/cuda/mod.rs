@@ -7,6 +7,7 @@
 mod args;
 mod compiler;
 mod driver;
+mod identity;
 mod kernel;
 mod library;
 mod lower;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 use self::compiler::Compiler;
 use self::driver::{Card, Driver};
+pub use self::identity::identify;
 use self::lower::Target;
 use self::nccl::Communicator;
 use self::rank::Rank;

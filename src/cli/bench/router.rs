@@ -23,6 +23,7 @@ use crate::{
     },
     engine::Engine,
     link::{Address, Node, Secret},
+    observe::Recorder,
     request::{Event, Generate, Request},
     router::{Config, Model, Role, Router, Worker},
     text::ModelText,
@@ -84,7 +85,13 @@ impl Bench<'_> {
         let sizes = Sizes { slots, pool_tokens: 1 << 18, ..Sizes::default() };
         let executor = Box::new(Paced::start(pace, &sizes, text.vocab));
         let (config, grammars) = (self.flags.scheduling.config()?, text.grammars.clone());
-        let engine = Arc::new(Engine::start(executor, config, grammars, self.node.clone())?);
+        let engine = Arc::new(Engine::start(
+            executor,
+            config,
+            grammars,
+            self.node.clone(),
+            Recorder::unrecorded(),
+        )?);
 
         let server = Server::new(Guards::default());
         let model = Model::of(engine.layout(), Default::default());
@@ -98,7 +105,7 @@ impl Bench<'_> {
     }
 
     async fn router(&self, addresses: &[Address]) -> Arc<Router> {
-        let router = Router::new(self.node.clone(), Config::default());
+        let router = Router::new(self.node.clone(), Config::default(), Recorder::unrecorded());
         addresses.iter().for_each(|address| router.add(address.clone(), Role::Regular));
         until(|| router.workers().iter().all(|worker| worker.is_healthy)).await;
         router

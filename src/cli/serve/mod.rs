@@ -24,8 +24,10 @@ pub use self::{
     peers::{PeerFlags, Trust, accept_links},
 };
 use super::{
+    backends,
     device::{self, DeviceFlags},
     logging::LogFlags,
+    recording::RecordingFlags,
     scheduling::SchedulingFlags,
     settings::Settings,
     sglang,
@@ -34,6 +36,7 @@ use crate::{
     api::{self, BOOTSTRAP_PORT, Service},
     engine::Engine,
     executor::Executor,
+    observe::record::Capacity,
     request::Generate,
     router::{Model, Worker},
 };
@@ -88,6 +91,8 @@ pub struct ServeFlags {
     pub peers: PeerFlags,
     #[command(flatten)]
     pub log: LogFlags,
+    #[command(flatten)]
+    pub recording: RecordingFlags,
 }
 
 impl ServeFlags {
@@ -141,13 +146,16 @@ async fn serve(
     let (trust, mut signals) = (flags.peers.trust()?, StopSignals::new()?);
     let is_prefill = settings.get("disaggregation-mode").is_some_and(|m| m.value == "prefill");
     let mut front = flags.listen(is_prefill).await?;
+    let (role, port) = (flags.scheduling.role(), front.addresses[0].port());
+    let recorder = flags.recording.start(role, port, &trust.node, settings)?;
 
     let (model, config) = (flags.model.clone(), flags.scheduling.config()?);
     let node = trust.node.clone();
     let loading = tokio::task::spawn_blocking(move || {
         let sources = model.find()?;
         let (text, description) = (sources.load_text()?, Description::encode(&model, &sources)?);
-        let engine = Engine::start(open(&sources.model_dir)?, config, text.grammars.clone(), node)?;
+        let (executor, grammars) = (open(&sources.model_dir)?, text.grammars.clone());
+        let engine = Engine::start(executor, config, grammars, node, recorder)?;
         anyhow::Ok((Arc::new(engine), text, Arc::new(description)))
     });
     let (engine, text, description) = tokio::select! {
@@ -157,6 +165,8 @@ async fn serve(
             return Ok(());
         }
     };
+    let recorder = engine.recorder().clone();
+    recorder.ready(Capacity::of(engine.layout(), backends::opened_cards()));
     let worker = Worker { engine: engine.clone(), model: identify(&engine, settings), description };
     accept_links(&front.server, trust.node.clone(), Arc::new(worker));
     let announce = |&address| trust.allowed.folder.as_ref()?.announce(&From::from(address)).ok();
@@ -166,7 +176,7 @@ async fn serve(
         is_prefill,
         ..flags.model.api_settings(&text, &flags.http, settings)
     };
-    front.server.start_serving(Service::new(engine.clone(), text, settings));
+    front.server.start_serving(Service::new(engine.clone(), text, settings).recorded_by(recorder));
     if flags.supervised {
         host::report_address(front.addresses[0])?;
     } else {

@@ -1,6 +1,6 @@
 //! Whom a process trusts, and how a worker answers its peers.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use clap::Args;
@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use super::flags::seconds;
 use crate::{
     api::Server,
+    cli::recording::usual_state_dir,
     link::{AllowList, Allowed, Folder, Node, Purpose, Secret},
     router::Worker,
 };
@@ -43,7 +44,8 @@ pub struct Trust {
 
 impl PeerFlags {
     pub fn trust(&self) -> anyhow::Result<Trust> {
-        let folder = state_folder().context("there is no home folder").and_then(Folder::open);
+        let folder = usual_state_dir().map(|dir| dir.join("peers"));
+        let folder = folder.context("there is no home folder").and_then(Folder::open);
         let mut improvised_secret = None;
         let secret = match (&self.peer_secret, &folder) {
             (Some(text), _) => Secret::new(text).context("cannot use --peer-secret")?,
@@ -57,11 +59,6 @@ impl PeerFlags {
         let allowed = AllowList { listed: self.allowed_peers.clone(), folder: folder.ok() };
         Ok(Trust { node: Node::new(secret, self.peer_timeout), allowed, improvised_secret })
     }
-}
-
-fn state_folder() -> Option<PathBuf> {
-    let xdg = std::env::var_os("XDG_STATE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    Some(xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("weir/peers"))
 }
 
 pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<Worker>) {

@@ -12,6 +12,7 @@ use super::child::{Child, Recipe};
 use crate::{
     cli::serve::until,
     link::Address,
+    observe::record::{Event, Exit},
     router::{Role, Router},
 };
 
@@ -77,6 +78,8 @@ impl Keeper {
             if let Err(why) = outcome {
                 pause = if since.elapsed() > LONGEST_PAUSE { SHORTEST_PAUSE } else { pause };
                 tracing::error!("restarting the {name} worker in {pause:?}: {why:#}");
+                let exit = Exit { role: name.into(), status: format!("{why:#}") };
+                self.router.recorder.note(Event::Exited(exit));
                 sleep(pause).await;
                 pause = (2 * pause).min(LONGEST_PAUSE);
             }

@@ -47,9 +47,11 @@ pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
         let (mut signals, hangups) = (StopSignals::new()?, Hangups::new()?);
         let (http, trust) = (&flags.http, flags.peers.trust()?);
         let secret = trust.improvised_secret.clone();
-        let gateway = Gateway::open(http, trust, Config::default()).await?;
+        let config = Config { supervises: true, ..Config::default() };
+        let gateway = Gateway::open(http, trust, config, &flags.recording, settings).await?;
+        let instance = gateway.router.recorder.instance();
         let arguments = tokio::select! {
-            arguments = worker_arguments(flags, settings) => arguments?,
+            arguments = worker_arguments(flags, settings, instance) => arguments?,
             () = signals.next() => return Ok(()),
         };
         // Read once: after an upgrade this path holds the new program, which SIGHUP then starts.
@@ -122,6 +124,7 @@ async fn replace_in_turn(keepers: &[Keeper]) {
 async fn worker_arguments(
     flags: &ServeFlags,
     settings: &Settings,
+    instance: &str,
 ) -> anyhow::Result<[Vec<OsString>; 2]> {
     let (model, device) = (flags.model.clone(), flags.device.clone());
     let (dir, backend, devices) = tokio::task::spawn_blocking(move || {
@@ -140,6 +143,7 @@ async fn worker_arguments(
         let chosen = [
             format!("--served-model-name={}", flags.model.served_name()),
             format!("--backend={backend}"),
+            format!("--instance-name={instance}"),
             format!("--disaggregation-mode={role}"),
         ];
         let share = shares.next().unwrap_or_default();

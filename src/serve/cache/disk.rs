@@ -220,6 +220,7 @@ impl Cache {
         }
         self.disk.used_bytes += self.file_bytes(item);
         self.disk.writing_bytes += self.bytes_of(item);
+        self.traffic.to_disk += item.kind().pages();
         self.disk.ops.push_back(DiskOp::Write { name: self.name(item), bytes });
     }
 

@@ -133,6 +133,7 @@ impl Cache {
         for item in items {
             if self.tree[item].transit.take() == Some(Transit::Exporting) {
                 self.host.outbound_bytes -= self.bytes_of(item);
+                self.traffic.to_host += item.kind().pages();
                 self.store(item, Arc::new(exported.next().expect("bytes for each part")));
             } else {
                 self.host.inbound_bytes -= self.bytes_of(item);
@@ -184,11 +185,13 @@ impl Cache {
 
     fn import(&mut self, item: ItemId, bytes: Bytes) {
         self.tree[item].transit = Some(Transit::Importing);
+        self.traffic.to_device += item.kind().pages();
         self.host.imports.push((item, bytes));
     }
 
     /// Passes bytes from the disk on to the device, and keeps them if the host has room.
     pub(super) fn import_from_disk(&mut self, item: ItemId, bytes: Bytes) {
+        self.traffic.from_disk += item.kind().pages();
         self.import(item, bytes.clone());
         if self.reserve(item, Urgency::Background) == Attempt::Done {
             self.store(item, bytes);

@@ -13,6 +13,7 @@ mod disk;
 mod host;
 mod key;
 mod lease;
+mod occupancy;
 mod order;
 mod tree;
 
@@ -28,6 +29,7 @@ pub use self::{
     disk::{DiskDone, DiskOp, EntryName},
     key::{KeyChain, PageKey, common_pages},
     lease::{Fate, Hit, Lease, Load, Purpose},
+    occupancy::PageTraffic,
     tree::Kind,
 };
 use crate::executor::Layout;
@@ -88,6 +90,7 @@ pub struct Cache {
     pools: [Pool; 2],
     host: Host,
     disk: Disk,
+    pub traffic: PageTraffic,
 }
 
 impl Cache {
@@ -101,6 +104,7 @@ impl Cache {
             pools: [Pool::new(layout.pages), Pool::new(layout.snapshots)],
             disk: Disk::new(config.disk_bytes),
             host,
+            traffic: PageTraffic::default(),
         }
     }
 
@@ -142,6 +146,7 @@ impl Cache {
             if self.tree[victim].transit.is_some() || self.save_before_eviction(victim) {
                 return Err(Shortage::Copying);
             }
+            self.traffic.evicted += kind.pages();
             self.drop_device_copy(victim);
             self.settle(victim.node());
         }

@@ -82,6 +82,9 @@ impl Scheduler {
         }
         // Rows from the last token on were computed past the end.
         running.computed = end.min(running.sequence.len() - 1);
+        if running.computed + 1 >= running.sequence.record.prompt_tokens {
+            running.sequence.record.prefilled_at.get_or_insert(self.now);
+        }
         if self.cache.is_enabled() {
             let full_pages = (running.computed / self.layout.page_tokens) as usize;
             for &key in &running.sequence.keys()[running.lease.published_pages()..full_pages] {
@@ -122,7 +125,9 @@ impl Scheduler {
             running.stage = Stage::Ended(fate);
         }
         if !was_ended {
-            let record = Box::new(running.sequence.record.clone());
+            let mut record = Box::new(running.sequence.record.clone());
+            let pages = (running.computed / self.layout.page_tokens) as usize;
+            record.keys = running.sequence.keys()[..pages].into();
             let ran_its_course =
                 matches!(ending.cause, Cause::StopToken | Cause::StopString | Cause::Length);
             if ran_its_course && !record.is_job {
@@ -144,6 +149,7 @@ impl Scheduler {
         let Some((slot, _)) = self.slots.iter().max_by_key(|(_, r)| r.seniority()) else { return };
         self.slots[slot].stage = Stage::Parking;
         self.slots[slot].sequence.record.times_parked += 1;
+        self.totals.parks += 1;
         self.release_if_done(slot);
     }
 

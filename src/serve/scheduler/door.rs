@@ -101,6 +101,12 @@ impl Scheduler {
         }
     }
 
+    /// What a prompt of one step's length would wait, if it came now and went last.
+    pub fn predicted_wait(&self) -> Duration {
+        let own = Demand { prefill_tokens: self.layout.step_rows, output_tokens: 0, pages: 1 };
+        self.admission.predict(&self.outlook(Place::last()), &own)
+    }
+
     fn queued_tokens(&self) -> u64 {
         let running = self.slots.iter().map(|(_, running)| u64::from(running.prefill_left()));
         self.queue.uncached_tokens() + running.sum::<u64>()

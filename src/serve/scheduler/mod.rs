@@ -15,6 +15,7 @@
 
 mod commit;
 mod door;
+mod gauges;
 mod hand_off;
 mod plan;
 mod running;
@@ -22,7 +23,10 @@ mod start;
 
 use std::{collections::VecDeque, time::Duration};
 
-pub use self::hand_off::{HandOff, HandOffConfig};
+pub use self::{
+    gauges::{Gauges, Totals},
+    hand_off::{HandOff, HandOffConfig},
+};
 use self::{
     hand_off::{Peers, Transfer},
     running::{Running, Slots},
@@ -129,6 +133,7 @@ pub struct Scheduler {
     last_step_at: Duration,
     tokens_per_second: FadingRatio,
     hit_rate: FadingRatio,
+    totals: Totals,
 }
 
 impl Scheduler {
@@ -155,6 +160,7 @@ impl Scheduler {
             last_step_at: Duration::ZERO,
             tokens_per_second: FadingRatio::default(),
             hit_rate: FadingRatio::default(),
+            totals: Totals::default(),
             layout,
         }
     }

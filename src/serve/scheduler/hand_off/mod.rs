@@ -270,6 +270,10 @@ impl Scheduler {
                 (self.sequence_at(seat).record.name.clone(), self.peers.address(peer));
             let (cause, detail) = (ending.cause.name(), ending.detail);
             tracing::warn!(id, cause, detail, "the hand-off to {address} failed; prefilling here");
+            if matches!(ending.cause, Cause::WorkerLost | Cause::Aborted) {
+                self.totals.failed_hand_offs += 1;
+                self.totals.hand_off_failure = format!("{address}: {detail}");
+            }
             self.prefill_locally(seat, phase);
         }
     }

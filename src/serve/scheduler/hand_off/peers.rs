@@ -53,6 +53,12 @@ impl Peers {
         self.have_jobs().then_some(self.last_beat_at + BEAT)
     }
 
+    /// Of the peers with which there are jobs.
+    pub fn longest_silence(&self, now: Duration) -> Duration {
+        let busy = self.peers.values().filter(|peer| peer.jobs > 0);
+        busy.map(|peer| now.saturating_sub(peer.heard_at)).max().unwrap_or_default()
+    }
+
     pub(super) fn address(&self, peer: PeerId) -> &str {
         &self.peers[&peer].address
     }

@@ -1,0 +1,277 @@
+//! The flight recorder's files. Processes may share a folder, and each writes files of its own.
+//!
+//! A file is a JSON text sequence (RFC 7464) of `["CRC", time, {event}]`, where the checksum covers
+//! what follows its comma. Each record has a separator before it and a newline after it, so damage
+//! costs only the records that it touches. Records are handed to the kernel as they come, which
+//! outlasts the process but not the host.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder, File},
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use serde_json::Value;
+
+use super::{
+    Window,
+    record::{Entry, Event, Millis, Process, Run, unix_millis},
+};
+
+/// Its name carries the format's version.
+const FOLDER: &str = "recorder-v1";
+const EXTENSION: &str = ".json-seq";
+const SEPARATOR: u8 = 0x1e;
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The most that one reading takes in, newest first.
+const MAX_READ_BYTES: u64 = 256 << 20;
+/// More than any file's [`Event::Start`].
+const HEAD_BYTES: u64 = 256 << 10;
+
+pub fn encode(Entry { at, event }: &Entry, out: &mut Vec<u8>) {
+    let mut json = serde_json::to_value(event).expect("records are plain data");
+    match event {
+        Event::Sample(_) => drop_blanks(&mut json["sample"], true),
+        Event::Ended(_) => drop_blanks(&mut json["ended"], false),
+        _ => {}
+    }
+    let rest = format!("{at},{json}]");
+    out.push(SEPARATOR);
+    _ = writeln!(out, "[\"{:08x}\",{rest}", crc32fast::hash(rest.as_bytes()));
+}
+
+/// Halves the size of the two common records. In an ending, a time of zero is not a blank.
+fn drop_blanks(value: &mut Value, zeros_too: bool) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| drop_blanks(item, zeros_too)),
+        Value::Object(fields) => fields.retain(|name, value| {
+            drop_blanks(value, zeros_too);
+            match value {
+                Value::Null => false,
+                Value::Bool(is_set) => *is_set,
+                Value::Number(n) => n.as_f64() != Some(0.0) || !zeros_too && name.ends_with("_ms"),
+                Value::String(text) => !text.is_empty(),
+                Value::Array(items) => !items.is_empty(),
+                Value::Object(fields) => !fields.is_empty(),
+            }
+        }),
+        _ => {}
+    }
+}
+
+/// Each record in `bytes`, or `None` for a stretch that is not one.
+pub fn decode(bytes: &[u8]) -> impl Iterator<Item = Option<Entry>> {
+    pieces(bytes).map(decode_one)
+}
+
+fn pieces(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split(|&byte| byte == SEPARATOR || byte == b'\n').filter(|piece| !piece.is_empty())
+}
+
+fn decode_one(piece: &[u8]) -> Option<Entry> {
+    let (crc, at, event): (&str, Millis, Event) = serde_json::from_slice(piece).ok()?;
+    let rest = piece.get(r#"["00000000","#.len()..)?;
+    (u32::from_str_radix(crc, 16) == Ok(crc32fast::hash(rest))).then_some(Entry { at, event })
+}
+
+/// One file, named `FIRST_TIME-ROLE-INSTANCE_HASH-RUN.json-seq`.
+pub struct Part {
+    path: PathBuf,
+    pub first_at: Millis,
+    role: String,
+    instance_hash: String,
+    pub run: String,
+    bytes: u64,
+    modified_at: Millis,
+}
+
+impl Part {
+    fn of(entry: &fs::DirEntry) -> Option<Self> {
+        let (name, about) = (entry.file_name().into_string().ok()?, entry.metadata().ok()?);
+        let words: Vec<_> = name.strip_suffix(EXTENSION)?.split('-').collect();
+        let [first_at, role, instance_hash, run] = words[..] else { return None };
+        Some(Self {
+            path: entry.path(),
+            first_at: first_at.parse().ok()?,
+            role: role.into(),
+            instance_hash: instance_hash.into(),
+            run: run.into(),
+            bytes: about.len(),
+            modified_at: unix_millis(about.modified().ok()?),
+        })
+    }
+
+    pub fn is_of_instance(&self, instance: &str) -> bool {
+        self.instance_hash == hash(instance)
+    }
+}
+
+fn hash(instance: &str) -> String {
+    blake3::hash(instance.as_bytes()).to_hex()[..8].into()
+}
+
+#[derive(Clone)]
+pub struct Folder(PathBuf);
+
+impl Folder {
+    pub fn within(state_dir: &Path) -> Self {
+        Self(state_dir.join(FOLDER))
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        let mut builder = DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+        builder.recursive(true).create(&self.0)
+    }
+
+    /// Oldest first. Files with other names are left alone.
+    pub fn parts(&self) -> io::Result<Vec<Part>> {
+        let entries = fs::read_dir(&self.0)?.flatten();
+        let mut parts: Vec<_> = entries.filter_map(|entry| Part::of(&entry)).collect();
+        parts.sort_by_key(|part| part.first_at);
+        Ok(parts)
+    }
+
+    /// The last start of the process that `process` succeeds.
+    pub fn predecessor(&self, process: &Process) -> Option<Process> {
+        let is_same =
+            |part: &Part| part.role == process.role && part.is_of_instance(&process.instance);
+        let (part, mut head) = (self.parts().ok()?.into_iter().rfind(is_same)?, Vec::new());
+        File::open(part.path).ok()?.take(HEAD_BYTES).read_to_end(&mut head).ok()?;
+        let Event::Start(previous) = decode(&head).next()??.event else { return None };
+        Some(*previous)
+    }
+
+    /// The runs of the `wanted` files that reach into `window`, in order of their first files.
+    pub fn read(&self, window: &Window, wanted: impl Fn(&Part) -> bool) -> io::Result<Vec<Run>> {
+        let (since, until) = window.with_margins();
+        let mut parts = self.parts()?;
+        // A copy has a later time of modification, if any, so this skips nothing that is wanted.
+        parts.retain(|part| wanted(part) && part.modified_at >= since && part.first_at <= until);
+        let mut unread: u64 = parts.iter().map(|part| part.bytes).sum();
+        let mut runs = BTreeMap::new();
+        for part in parts {
+            let Part { run, role, instance_hash: instance, .. } = part;
+            let run = runs.entry(run.clone()).or_insert_with(|| Run {
+                process: Process { run, role, instance, ..Process::default() },
+                started_at: part.first_at,
+                ..Run::default()
+            });
+            run.is_cut_short |= unread > MAX_READ_BYTES;
+            if unread <= MAX_READ_BYTES {
+                match fs::read(&part.path) {
+                    Ok(bytes) => add_records(run, &bytes, window),
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            unread -= part.bytes;
+        }
+        let mut runs: Vec<_> = runs.into_values().filter(|run| !run.entries.is_empty()).collect();
+        runs.sort_by_key(|run| run.started_at);
+        Ok(runs)
+    }
+
+    /// Removes the files that were written to least lately, until the rest fit in `bytes`.
+    fn prune(&self, bytes: u64) -> io::Result<()> {
+        let mut parts = self.parts()?;
+        parts.sort_by_key(|part| part.modified_at);
+        let mut total: u64 = parts.iter().map(|part| part.bytes).sum();
+        for part in parts {
+            if total > bytes {
+                // Another process may have been quicker.
+                _ = fs::remove_file(&part.path);
+                total -= part.bytes;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn add_records(run: &mut Run, bytes: &[u8], window: &Window) {
+    // The last record may be being written, or have been when the process was killed.
+    let last = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+    let (whole, tail) = bytes.split_at(last);
+    for entry in decode(whole).chain(decode(tail).filter(Option::is_some)) {
+        match entry {
+            Some(entry) if window.wants(&entry) => run.add(entry),
+            Some(_) => {}
+            None => run.unreadable += 1,
+        }
+    }
+}
+
+/// One process's end of a folder.
+pub struct Journal {
+    folder: Folder,
+    /// For the whole folder.
+    budget_bytes: u64,
+    name_suffix: String,
+    /// The records that begin each file.
+    head: Vec<u8>,
+    unwritten: Vec<u8>,
+    file: Option<File>,
+    file_bytes: u64,
+    first_at: Millis,
+}
+
+impl Journal {
+    pub fn new(folder: Folder, budget_bytes: u64, process: &Process) -> Self {
+        let Process { role, instance, run, .. } = process;
+        Self {
+            folder,
+            budget_bytes,
+            name_suffix: format!("{role}-{}-{run}{EXTENSION}", hash(instance)),
+            head: Vec::new(),
+            unwritten: Vec::new(),
+            file: None,
+            file_bytes: 0,
+            first_at: 0,
+        }
+    }
+
+    pub fn add(&mut self, entry: &Entry) {
+        if matches!(entry.event, Event::Start(_) | Event::Ready(_)) {
+            encode(entry, &mut self.head);
+        }
+        encode(entry, &mut self.unwritten);
+    }
+
+    /// Writes what has been added. If that fails it is lost, and the next call starts a new file.
+    pub fn flush(&mut self, now: Millis) -> io::Result<()> {
+        let records = std::mem::take(&mut self.unwritten);
+        let max_file_bytes = (self.budget_bytes / 32).min(MAX_FILE_BYTES);
+        let mut file = match self.file.take() {
+            Some(file) if self.file_bytes < max_file_bytes && !is_deleted(&file) => file,
+            // With room for the files that a router and two workers are filling.
+            _ => self.begin_file(now, self.budget_bytes - 3 * max_file_bytes)?,
+        };
+        file.write_all(&records)?;
+        self.file_bytes += records.len() as u64;
+        self.file = Some(file);
+        Ok(())
+    }
+
+    fn begin_file(&mut self, now: Millis, kept_bytes: u64) -> io::Result<File> {
+        self.folder.create()?;
+        self.folder.prune(kept_bytes)?;
+        let head = if self.first_at == 0 { &[][..] } else { &self.head };
+        let first_at = now.max(self.first_at + 1);
+        let path = self.folder.0.join(format!("{first_at:013}-{}", self.name_suffix));
+        let mut file = File::create_new(&path)?;
+        // Or a full disk would collect an empty file for each try.
+        file.write_all(head).inspect_err(|_| _ = fs::remove_file(&path))?;
+        (self.first_at, self.file_bytes) = (first_at, 0);
+        Ok(file)
+    }
+}
+
+/// By an operator, or by a process that shares the folder.
+fn is_deleted(file: &File) -> bool {
+    #[cfg(unix)]
+    return file.metadata().is_ok_and(|about| std::os::unix::fs::MetadataExt::nlink(&about) == 0);
+    #[cfg(not(unix))]
+    return file.metadata().is_err();
+}

@@ -1,0 +1,126 @@
+//! What a process can be asked about itself, by its own routes or by a router.
+
+use std::{collections::BTreeSet, io, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Recorder,
+    record::{self, Entry, Event, Millis, Run, SECOND, millis, unix_millis},
+};
+
+pub const USUAL_SPAN: Millis = 3600 * SECOND;
+/// Read beyond a window's ends, for clocks that differ and for incidents that began before it.
+const MARGIN: Millis = 300 * SECOND;
+/// The most entries in an answer, which keeps it within a link's frame.
+const MAX_ENTRIES_SENT: usize = 40_000;
+
+/// Which records are wanted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Window {
+    pub since: Millis,
+    pub until: Millis,
+    /// Only this request's, and what is needed to compare clocks.
+    pub request: Option<String>,
+}
+
+impl Window {
+    /// Each end is a time in RFC 3339, or a span before `now` such as `90s` or `2h 30m`.
+    pub fn parse(now: Millis, since: Option<&str>, until: Option<&str>) -> Result<Self, String> {
+        let moment = |name: &str, text: &str| {
+            let ago = humantime::parse_duration(text).map(|ago: Duration| now - millis(ago));
+            ago.or_else(|_| humantime::parse_rfc3339_weak(text).map(unix_millis)).map_err(|_| {
+                format!(
+                    "{name} must be a span such as 15m, or a UTC time such as 2026-01-31T09:30:00Z"
+                )
+            })
+        };
+        let until = until.map_or(Ok(now), |text| moment("until", text))?.min(now);
+        let since = since.map_or(Ok(until - USUAL_SPAN), |text| moment("since", text))?;
+        if since >= until {
+            return Err("since must be before until, and in the past".into());
+        }
+        Ok(Self { since: since.max(0), until, request: None })
+    }
+
+    pub fn with_margins(&self) -> (Millis, Millis) {
+        (self.since - MARGIN, self.until + MARGIN)
+    }
+
+    /// The same on a clock that is `ahead_ms` ahead.
+    pub fn shifted(&self, ahead_ms: Millis) -> Self {
+        Self { since: self.since + ahead_ms, until: self.until + ahead_ms, ..self.clone() }
+    }
+
+    pub fn wants(&self, entry: &Entry) -> bool {
+        let (since, until) = self.with_margins();
+        let is_wanted = match (&entry.event, &self.request) {
+            (Event::Start(_) | Event::Ready(_), _) => return true,
+            (Event::Stage(stage), Some(name)) => is_named(&stage.id, name),
+            (Event::Ended(ended), Some(name)) => is_named(&ended.request.id, name),
+            (event, Some(_)) => matches!(event, Event::Clock(_) | Event::Link(_)),
+            (event, None) => !matches!(event, Event::Stage(_)),
+        };
+        is_wanted && (since..=until).contains(&entry.at)
+    }
+}
+
+/// A reply's id also names its first choice, which is `id_0` if there are several.
+fn is_named(id: &str, name: &str) -> bool {
+    id.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest == "_0")
+}
+
+/// Each is answered in JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Query {
+    Clock,
+    Live { seconds: usize },
+    Metrics,
+    Records(Window),
+}
+
+impl Recorder {
+    /// May read files.
+    pub fn answer(&self, query: &Query) -> Vec<u8> {
+        let answer = match query {
+            Query::Clock => serde_json::to_vec(&record::now()),
+            Query::Live { seconds } => serde_json::to_vec(&self.live(*seconds)),
+            Query::Metrics => serde_json::to_vec(&self.render_metrics(&[])),
+            Query::Records(window) => {
+                serde_json::to_vec(&newest(self.records(window).unwrap_or_default()))
+            }
+        };
+        answer.expect("answers are plain data")
+    }
+
+    /// What this process's folder has of its own instance, and of the workers that it has used.
+    pub fn records(&self, window: &Window) -> io::Result<Vec<Run>> {
+        let Some(folder) = &self.folder else {
+            return Err(io::Error::other("the flight recorder is off"));
+        };
+        self.flush();
+        let instance = &self.process.instance;
+        let mut runs = folder.read(window, |part| part.is_of_instance(instance))?;
+        let named = runs.iter().flat_map(|run| {
+            let linked = run.links().map(|(_, link)| link.run.clone());
+            linked.chain(run.clocks().map(|(_, clock)| clock.run.clone()))
+        });
+        let workers: BTreeSet<_> = named.collect();
+        runs.extend(
+            folder.read(window, |p| workers.contains(&p.run) && !p.is_of_instance(instance))?,
+        );
+        Ok(runs)
+    }
+}
+
+fn newest(mut runs: Vec<Run>) -> Vec<Run> {
+    let mut room = MAX_ENTRIES_SENT;
+    for run in runs.iter_mut().rev() {
+        let excess = run.entries.len().saturating_sub(room);
+        run.entries.drain(..excess);
+        run.is_cut_short |= excess > 0;
+        room -= run.entries.len();
+    }
+    runs.retain(|run| !run.entries.is_empty());
+    runs
+}

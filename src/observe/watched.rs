@@ -1,0 +1,73 @@
+//! Follows a request from above the [`Generate`](crate::request::Generate) seam, as its client sees it.
+
+use std::{sync::Arc, time::Instant};
+
+use futures_util::StreamExt;
+
+use super::{
+    Recorder,
+    record::{Millis, Passage, millis},
+};
+use crate::request::{Cause, Ending, Event, Generation, Request};
+
+/// Records the request's end exactly once: as the client's leaving, if it is dropped before another.
+pub struct Watched {
+    recorder: Arc<Recorder>,
+    arrived: Instant,
+    request: Option<Passage>,
+}
+
+impl Recorder {
+    pub fn watch(self: &Arc<Self>, request: &Request) -> Watched {
+        let (id, prompt_tokens) = (request.id.clone(), request.prompt.len() as u32);
+        let request = Some(Passage { id, prompt_tokens, ..Passage::default() });
+        Watched { recorder: self.clone(), arrived: Instant::now(), request }
+    }
+}
+
+impl Watched {
+    pub async fn follow(
+        mut self,
+        admission: impl Future<Output = Result<Generation, Ending>>,
+    ) -> Result<Generation, Ending> {
+        let Generation { events, stop } = admission.await.inspect_err(|refusal| {
+            self.request.iter_mut().for_each(|request| request.was_refused = true);
+            self.end(refusal);
+        })?;
+        Ok(Generation { events: events.inspect(move |event| self.see(event)).boxed(), stop })
+    }
+
+    fn age(&self) -> Millis {
+        millis(self.arrived.elapsed())
+    }
+
+    fn see(&mut self, event: &Event) {
+        let Some(request) = &mut self.request else { return };
+        let age = || Some(millis(self.arrived.elapsed()));
+        match event {
+            Event::Started(cached) => {
+                request.set_cached(*cached);
+                request.started_ms = age();
+            }
+            Event::Token(_) => {
+                request.generated_tokens += 1;
+                request.first_token_ms = request.first_token_ms.or_else(age);
+                self.recorder.state().meter.sent_tokens(1);
+            }
+            Event::Scored(_) => {}
+            Event::End(ending) => self.end(ending),
+        }
+    }
+
+    fn end(&mut self, ending: &Ending) {
+        if let Some(request) = self.request.take() {
+            self.recorder.end(ending, Passage { total_ms: self.age(), ..request }, Vec::new());
+        }
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.end(&Ending::new(Cause::ClientGone, ""));
+    }
+}

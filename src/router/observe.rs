@@ -1,0 +1,150 @@
+//! The router's part in observing: it records its fleet, measures each worker's clock, and gathers
+//! the workers' views beside its own.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use serde::de::DeserializeOwned;
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+
+use super::{
+    Router,
+    connection::Connection,
+    wire::{Answer, Order},
+};
+use crate::{
+    observe::{
+        Live, Query, Recorder, Window, WorkerView, merge_metrics,
+        record::{self, Capacity, Clock, Event, Millis, Run, run_name},
+    },
+    request::Generate,
+    serve::Totals,
+};
+
+const SHOW_EVERY: Duration = Duration::from_millis(250);
+const MEASURE_CLOCK_EVERY: Duration = Duration::from_secs(60);
+/// A worker that takes longer to answer is left out, so that it cannot hold up its own diagnosis.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+impl Connection {
+    async fn ask<T: DeserializeOwned + Send + 'static>(
+        self: &Arc<Self>,
+        query: Query,
+    ) -> Option<T> {
+        let answer = async { self.order(Order::Observe(query), Arc::default()).await.next().await };
+        let (Answer::Observed, json) = timeout(PATIENCE, answer).await.ok()?? else { return None };
+        spawn_blocking(move || serde_json::from_slice(&json).ok()).await.ok()?
+    }
+
+    /// How far the worker's clock is ahead, and by how much that may be wrong.
+    async fn measure_clock(self: &Arc<Self>) -> Option<(Millis, Millis)> {
+        let asked_at = record::now();
+        let theirs: Millis = self.ask(Query::Clock).await?;
+        let error = (record::now() - asked_at + 1) / 2;
+        Some((theirs - asked_at - error, error))
+    }
+}
+
+/// Records the worker's clock for as long as the connection is in use.
+pub async fn follow_clock(recorder: Arc<Recorder>, connection: Weak<Connection>) {
+    while let Some(connection) = connection.upgrade() {
+        if let Some((ahead_ms, error_ms)) = connection.measure_clock().await {
+            let run = run_name(connection.incarnation);
+            recorder.note(Event::Clock(Clock { run, ahead_ms, error_ms }));
+        }
+        drop(connection);
+        sleep(MEASURE_CLOCK_EVERY).await;
+    }
+}
+
+impl Router {
+    /// Tells the recorder that the router serves, and keeps it up to date from then on.
+    pub fn record_as_ready(&self) {
+        self.recorder.ready(Capacity::default());
+        let this = self.this.clone();
+        tokio::spawn(async move {
+            while this.upgrade().map(|router| router.show_fleet()).is_some() {
+                sleep(SHOW_EVERY).await;
+            }
+        });
+    }
+
+    fn show_fleet(&self) {
+        let (status, mut workers) = (self.status(), self.workers());
+        workers.retain(|worker| !worker.is_draining);
+        let fit = workers.iter().filter(|worker| worker.is_healthy).count();
+        self.recorder.set_health(status.health);
+        self.recorder.show(|| ((&status).into(), Totals::default()));
+        self.recorder.show_fleet(workers.len() as u32, fit as u32);
+    }
+
+    /// Each worker's present state.
+    pub async fn workers_live(&self, seconds: usize) -> Vec<Live> {
+        let members: Vec<_> = {
+            let state = self.state();
+            let member = |(&id, member): (_, &super::Member)| {
+                let role = format!("{:?}", state.fleet.get(id)?.role).to_lowercase();
+                Some((role, member.address.to_string(), member.contact.clone()))
+            };
+            state.members.iter().filter_map(member).collect()
+        };
+        let views = members.into_iter().map(|(role, address, contact)| async move {
+            let view = async {
+                let connection = contact?;
+                let (clock, live) = tokio::join!(
+                    connection.measure_clock(),
+                    connection.ask::<Live>(Query::Live { seconds })
+                );
+                let mut live = live.ok_or("it did not answer in time")?;
+                live.align(clock.filter(|(ahead, error)| ahead.abs() > *error).map_or(0, |c| c.0));
+                Ok::<_, String>(live)
+            };
+            match view.await {
+                Ok(live) => live.seen_as(role, address),
+                Err(why) => Live::unreachable(role, address, why),
+            }
+        });
+        join_all(views).await
+    }
+
+    pub async fn metrics(&self) -> String {
+        let view = |worker: super::member::Listing| WorkerView {
+            url: worker.url,
+            is_fit: worker.is_healthy,
+            requests: worker.load,
+        };
+        let workers: Vec<_> = self.workers().into_iter().map(view).collect();
+        let mut pages = vec![self.recorder.render_metrics(&workers)];
+        // Nothing else knows a supervised worker's port.
+        if self.config.supervises {
+            let connections = self.connections();
+            let theirs = connections.iter().map(|worker| worker.ask::<String>(Query::Metrics));
+            pages.extend(join_all(theirs).await.into_iter().flatten());
+        }
+        merge_metrics(&pages)
+    }
+
+    /// Its own records, and those of each worker whose folder is not its own.
+    pub async fn records(&self, window: &Window) -> io::Result<Vec<Run>> {
+        let (recorder, own_window) = (self.recorder.clone(), window.clone());
+        let mut runs = spawn_blocking(move || recorder.records(&own_window)).await??;
+        let mut known: BTreeSet<_> = runs.iter().map(|run| run.process.run.clone()).collect();
+        let mut connections = self.connections();
+        connections.retain(|connection| !known.contains(&run_name(connection.incarnation)));
+        let theirs = connections.iter().map(async |connection| {
+            let (ahead_ms, _) = connection.measure_clock().await?;
+            connection.ask::<Vec<Run>>(Query::Records(window.shifted(ahead_ms))).await
+        });
+        let theirs = join_all(theirs.collect::<Vec<_>>()).await.into_iter().flatten().flatten();
+        runs.extend(theirs.filter(|run| known.insert(run.process.run.clone())));
+        Ok(runs)
+    }
+}
