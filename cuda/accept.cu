@@ -4,14 +4,20 @@
 struct Params {
     Batch batch;
     const Draw* draws;
-    const Pick* picks;
+    Pick* picks;
     Cursor* cursors;
 };
+
+constexpr u32 REJECTED = 0xffffffff;
 
 KERNEL(accept, Params) {
     u32 output = blockIdx.x * THREADS + threadIdx.x;
     if (output >= p.batch.live(OVER_OUTPUTS) || !p.draws[output].opens) return;
     const Row* row = &p.batch.row(p.batch.output_row(output));
     while (row->after > 0 && p.picks[output].token == row[1].token) row++, output++;
-    p.cursors[row->slot] = {p.picks[output].token, row->position + 1};
+    Cursor& cursor = p.cursors[row->slot];
+    cursor.position = row->position + 1;
+    cursor.row = row - &p.batch.row(0);
+    cursor.tokens[0] = p.picks[output].token;
+    if (row->after > 0) p.picks[output + 1].token = REJECTED;
 }

@@ -4,14 +4,18 @@
 struct Params {
     Batch batch;
     const Cursor* cursors;
+    u32 first_token;
+    int shift;
 };
+
+constexpr u32 FROM_CURSOR = 1;
 
 KERNEL(feed, Params) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= p.batch.live()) return;
     Row& row = p.batch.row(index);
     if (!row.continued) return;
-    const Cursor cursor = p.cursors[row.slot];
-    row.position = cursor.position + row.before;
-    if (row.before == 0) row.token = cursor.token;
+    const Cursor& cursor = p.cursors[row.slot];
+    row.position = cursor.position + row.before + p.shift;
+    if (row.continued == FROM_CURSOR) row.token = cursor.tokens[p.first_token + row.before];
 }

@@ -1,10 +1,13 @@
 // `ops::Accept`: an invocation for each output.
 
 #include "include/batch.wgsl"
+#include "include/cursor.wgsl"
 #include "include/draw.wgsl"
 
-var<storage, read> picks: array<Pick>;
-var<storage, read_write> cursors: array<vec2u>;
+var<storage, read_write> picks: array<Pick>;
+var<storage, read_write> cursors: array<Cursor>;
+
+const REJECTED = 0xffffffffu;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
@@ -20,5 +23,10 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         }
     }
     let last = load_row(first + accepted);
-    cursors[last.slot] = vec2u(picks[id.x + accepted].token, last.position + 1u);
+    cursors[last.slot].position = last.position + 1u;
+    cursors[last.slot].row = first + accepted;
+    cursors[last.slot].tokens[0] = picks[id.x + accepted].token;
+    if accepted < drafts {
+        picks[id.x + accepted + 1u].token = REJECTED;
+    }
 }

@@ -2,9 +2,11 @@
 
 #set writes_batch = true
 #include "include/batch.wgsl"
+#include "include/cursor.wgsl"
 
-// A token and a position.
-var<storage, read> cursors: array<vec2u>;
+var<storage, read> cursors: array<Cursor>;
+
+const FROM_CURSOR = 1u;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
@@ -13,8 +15,10 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     }
     let row = load_row(id.x);
     if row.continued != 0u {
-        let cursor = cursors[row.slot];
-        batch[row_word(id.x)] = select(row.token, cursor.x, row.before == 0u);
-        batch[row_word(id.x) + 1u] = cursor.y + row.before;
+        // A negative shift wraps around.
+        batch[row_word(id.x) + 1u] = cursors[row.slot].position + row.before + params.shift;
+    }
+    if row.continued == FROM_CURSOR {
+        batch[row_word(id.x)] = cursors[row.slot].tokens[params.first_token + row.before];
     }
 }

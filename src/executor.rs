@@ -2,7 +2,8 @@
 //!
 //! Sequence state is of three kinds, all opaque bytes above this seam:
 //! - a **page** holds every layer's append-only rows for `page_tokens` tokens;
-//! - a **slot** holds one live sequence's rolling state, its page table and its last sample;
+//! - a **slot** holds one live sequence's rolling state, its page table, its last sample and the
+//!   drafts that follow it;
 //! - a **snapshot** is the part of a slot needed to resume at a page boundary.
 //!
 //! The scheduler owns all three, and must not reuse one while submitted work still names it.
@@ -69,8 +70,8 @@ pub struct Layout {
     pub step_rows: u32,
     /// The most rows of one step that are scored or sampled; at least `slots * decode_rows`.
     pub step_outputs: u32,
-    /// The most rows of one [`Input::Continue`]. A slot's state at a position stays readable
-    /// until more than `2 * decode_rows - 1` later rows have been submitted.
+    /// The most rows of one [`Input::Continue`]; 1 without a drafter. A slot's state at a position
+    /// stays readable until more than `2 * decode_rows - 1` later rows have been submitted.
     pub decode_rows: u32,
     /// Equal only for executors whose pages and snapshots are interchangeable.
     pub fingerprint: [u8; 32],
@@ -136,6 +137,8 @@ pub struct Step {
     /// Hold sampling until [`Executor::steer`], so that masks and penalties can be worked out from
     /// the previous step's tokens while this forward pass runs.
     pub steered: bool,
+    /// How many drafts to make after each sequence's last sample; below [`Layout::decode_rows`].
+    pub drafts: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -159,16 +162,21 @@ pub enum Input {
         score: Vec<u32>,
         /// Whether to sample from the last row.
         sample: bool,
+        /// The token after the last row, if it is known. Without it, later drafts are worse.
+        next: Option<u32>,
     },
-    /// The slot's last sample, which the host need not have seen yet, then guesses at the tokens
-    /// after it. Guesses are accepted while they equal the samples; later rows are rolled back.
-    Continue { drafts: Vec<u32> },
+    /// The slot's last sample, which the host need not have seen yet, then this many of the drafts
+    /// that were made with it. Drafts are accepted while they equal the samples, and the rows after
+    /// those are rolled back.
+    Continue { drafts: u32 },
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Output {
     /// The scored tokens, then the samples: one, and one more for each accepted draft.
     pub tokens: Vec<Token>,
+    /// The [`Step::drafts`] guesses at the tokens after the last sample, if there is one.
+    pub drafts: Vec<u32>,
     /// A row's logits were not finite. The tokens and the sequence's state are worthless.
     pub non_finite: bool,
 }

@@ -232,6 +232,24 @@ pub enum Health {
     Failed,
 }
 
+/// What speculation has tried and gained. All are 0 without a drafter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DraftCounts {
+    /// Each decoding sequence counts once in each step, which gives it one token and its accepted
+    /// drafts.
+    pub rounds: u64,
+    pub verified: u64,
+    pub accepted: u64,
+}
+
+impl std::ops::AddAssign for DraftCounts {
+    fn add_assign(&mut self, more: Self) {
+        self.rounds += more.rounds;
+        self.verified += more.verified;
+        self.accepted += more.accepted;
+    }
+}
+
 /// A worker's limits and present load.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -249,4 +267,6 @@ pub struct Status {
     pub tokens_per_second: f32,
     /// The share of recent prompt tokens that came from the cache.
     pub cache_hit_rate: f32,
+    /// Since the worker started.
+    pub drafts: DraftCounts,
 }

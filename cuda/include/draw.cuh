@@ -16,5 +16,5 @@ struct Pick {
 };
 
 struct Cursor {
-    u32 token, position;
+    u32 position, row, tokens[16];
 };

@@ -207,6 +207,6 @@ fn settings(config: &Config, context_tokens: u32, float32: bool) -> Settings {
         memory_fraction: 1.0,
         slots: Some(1),
         step_rows: Some(STEP_ROWS),
-        decode_rows: 1,
+        speculation: None,
     }
 }

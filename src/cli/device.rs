@@ -8,6 +8,7 @@ use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::backends::BackendFlags;
+use super::speculation::SpeculationFlags;
 use crate::executor::Executor;
 use crate::model::{Checkpoint, Config, Source};
 use crate::ops::{Dtype, Encoding};
@@ -73,6 +74,9 @@ pub struct MemoryFlags {
     /// Tokens in a page, the unit of prefix reuse [default: 256 for DeepSeek-V4, else 16]
     #[arg(long, value_name = "TOKENS")]
     page_size: Option<u32>,
+
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -155,7 +159,7 @@ impl MemoryFlags {
             memory_fraction: self.mem_fraction_static,
             slots: self.max_running_requests,
             step_rows: self.chunked_prefill_size.filter(|&rows| rows > 0).map(i32::unsigned_abs),
-            decode_rows: 1,
+            speculation: self.speculation.speculation(config)?,
         })
     }
 }

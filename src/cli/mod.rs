@@ -14,6 +14,7 @@ mod selftest;
 mod serve;
 mod settings;
 mod sglang;
+mod speculation;
 mod up;
 
 use std::process::ExitCode;

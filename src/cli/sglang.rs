@@ -111,11 +111,9 @@ const GROUPS: &[Group] = &[
         reason: OF_THE_ROUTER,
     },
     Group {
-        flags: "speculative-algorithm|speculative-algo=none speculative-num-steps=0 \
-                speculative-eagle-topk=0 speculative-num-draft-tokens=0 \
-                speculative-dspark-block-size= speculative-draft-model-path=",
+        flags: "speculative-draft-model-path=",
         verdict: Verdict::Refused,
-        reason: "Weir does not decode speculatively",
+        reason: "Weir drafts with the checkpoint's own drafter",
     },
     Group {
         flags: "dp-size|dp|data-parallel-size=1 ep-size|ep|expert-parallel-size=1 \

@@ -32,7 +32,7 @@ impl Pending {
             Work::Step(step) => {
                 let rows = step.sequences.iter().map(|sequence| match &sequence.input {
                     Input::Known { tokens, .. } => tokens.len(),
-                    Input::Continue { drafts } => 1 + drafts.len(),
+                    Input::Continue { drafts } => 1 + *drafts as usize,
                 });
                 What::Step { sequences: step.sequences.len(), rows: rows.sum() }
             }

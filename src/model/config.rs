@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{json, llama, v4};
+use super::{Algorithm, Speculation, json, llama, v4};
 
 pub struct Config {
     pub(super) architecture: Architecture,
@@ -74,6 +74,14 @@ impl Config {
         match &self.architecture {
             Architecture::V4(config) => config.max_position_embeddings,
             Architecture::Llama(config) => config.context_tokens(),
+        }
+    }
+
+    /// Fails, with the reason, unless the model has this drafter. `drafts` defaults to its usual.
+    pub fn speculation(&self, algorithm: Algorithm, drafts: Option<u32>) -> Result<Speculation> {
+        match &self.architecture {
+            Architecture::V4(config) => config.speculation(algorithm, drafts),
+            Architecture::Llama(_) => bail!("a Llama-family model has no drafter"),
         }
     }
 

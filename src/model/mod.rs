@@ -8,6 +8,7 @@
 mod checkpoint;
 mod config;
 mod cut;
+mod drafter;
 pub mod files;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod hub;
@@ -25,6 +26,7 @@ use anyhow::Result;
 pub use self::checkpoint::Checkpoint;
 use self::config::Architecture;
 pub use self::config::Config;
+pub use self::drafter::{Algorithm, Drafter, DrafterBuild, DrafterInputs, Round, Speculation};
 use self::load::Loader;
 pub use self::load::{Source, Uploads};
 pub use self::state::{Capacity, Span, State, StateShape};
@@ -41,6 +43,11 @@ pub trait Model: Send {
 
     /// f32, over the whole vocabulary.
     fn logits(&self) -> Tensor;
+
+    /// If it was built with one, the trunk also keeps the drafter's windows up to date.
+    fn drafter(&self) -> Option<Box<dyn Drafter + '_>> {
+        None
+    }
 }
 
 /// The part of a model that one device holds.
@@ -70,6 +77,8 @@ pub struct Build {
     pub step_outputs: u32,
     /// The caches may yet be made for a shorter context, never for a longer.
     pub context_tokens: u32,
+    /// Only for a shard with all the layers.
+    pub drafter: Option<DrafterBuild>,
 }
 
 /// A model whose memory is reserved, but for its caches, and whose matrices are not yet filled in.
@@ -108,6 +117,9 @@ pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] 
         build.index_keys as u32,
         build.page_tokens,
     ]));
+    if let Some(drafter) = build.drafter {
+        hasher.update(&[drafter.speculation.algorithm as u8]);
+    }
     if let Source::Checkpoint(checkpoint) = source {
         checkpoint.sample_into(&mut hasher);
     }

@@ -29,9 +29,15 @@ pub enum Reach {
 struct RingShape {
     row_bytes: u32,
     reach: Reach,
+    /// How far past a step's own rows its users go.
+    ahead: u32,
 }
 
 impl RingShape {
+    fn rows(&self, slack_rows: u32) -> u32 {
+        self.max_back() + slack_rows + self.ahead
+    }
+
     fn max_back(&self) -> u32 {
         match self.reach {
             Reach::Window(tokens) => tokens - 1,
@@ -81,8 +87,9 @@ impl StateShape {
         PoolId(self.pools.len() - 1)
     }
 
-    pub fn add_ring(&mut self, row_bytes: u32, reach: Reach) -> RingId {
-        self.rings.push(RingShape { row_bytes, reach });
+    /// A drafter's ring is used up to `ahead` positions past a step's last row.
+    pub fn add_ring(&mut self, row_bytes: u32, reach: Reach, ahead: u32) -> RingId {
+        self.rings.push(RingShape { row_bytes, reach, ahead });
         RingId(self.rings.len() - 1)
     }
 
@@ -107,8 +114,13 @@ impl StateShape {
     pub fn ring_bytes(&self, slack_rows: u32) -> u64 {
         self.rings
             .iter()
-            .map(|ring| u64::from(ring.max_back() + slack_rows) * u64::from(ring.row_bytes))
+            .map(|ring| u64::from(ring.rows(slack_rows)) * u64::from(ring.row_bytes))
             .sum()
+    }
+
+    /// The positions that the angle tables cover.
+    fn rope_positions(&self, capacity: &Capacity) -> u32 {
+        capacity.context_tokens + self.rings.iter().map(|ring| ring.ahead).max().unwrap_or(0)
     }
 
     /// The bytes of the angle tables for each position.
@@ -161,7 +173,7 @@ impl State {
             .collect::<Result<_, _>>()
             .context("no room for the KV pool; lower --max-total-tokens")?;
         let rings = shape.rings.iter().map(|ring| {
-            let (rows, row_bytes) = (ring.max_back() + capacity.slack_rows, ring.row_bytes);
+            let (rows, row_bytes) = (ring.rows(capacity.slack_rows), ring.row_bytes);
             let buffer = backend
                 .alloc(u64::from(capacity.slots) * u64::from(rows) * u64::from(row_bytes))?;
             Ok(Ring { buffer, rows, row_bytes })
@@ -172,7 +184,8 @@ impl State {
         let ropes = shape.ropes.iter().map(|frequencies| {
             let pairs = frequencies.len() as u32;
             Ok(Rope {
-                table: backend.alloc(u64::from(capacity.context_tokens) * u64::from(pairs) * 8)?,
+                table: backend
+                    .alloc(u64::from(shape.rope_positions(&capacity)) * u64::from(pairs) * 8)?,
                 pairs,
             })
         });
@@ -192,7 +205,7 @@ impl State {
     /// Computes the tables of angles.
     pub fn fill(&self, backend: &mut dyn Backend) -> Result<()> {
         const STRIP_POSITIONS: u32 = 8192;
-        let positions = self.capacity.context_tokens;
+        let positions = self.shape.rope_positions(&self.capacity);
         for (frequencies, rope) in self.shape.ropes.iter().zip(&self.ropes) {
             for first in (0..positions).step_by(STRIP_POSITIONS as usize) {
                 let strip = rope::table(frequencies, first..positions.min(first + STRIP_POSITIONS));

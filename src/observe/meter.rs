@@ -38,9 +38,9 @@ impl Shape {
                     shape.first_samples += u32::from(*sample);
                 }
                 Input::Continue { drafts } => {
-                    shape.rows += 1 + drafts.len() as u32;
+                    shape.rows += 1 + drafts;
                     shape.decoding += 1;
-                    shape.drafts += drafts.len() as u32;
+                    shape.drafts += drafts;
                 }
             }
         }

@@ -1,5 +1,5 @@
 //! The description of a step that kernels read, and the two ops that carry a sequence's last
-//! sample from one step to the next without the host.
+//! sample and its drafts from one step to the next without the host.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -66,32 +66,54 @@ pub struct Row {
     pub before: u32,
     /// How many come after it.
     pub after: u32,
-    /// 1 if [`Feed`] is to fill in the row from its slot's cursor, else 0.
+    /// What [`Feed`] is to fill in: 0 for nothing, [`Row::FROM_CURSOR`] or [`Row::AT_CURSOR`].
     pub continued: u32,
 }
 
-/// A slot's last sample, and the position at which it is to be run.
+impl Row {
+    /// Its position and its token.
+    pub const FROM_CURSOR: u32 = 1;
+    /// Its position alone.
+    pub const AT_CURSOR: u32 = 2;
+}
+
+/// Where a slot's sequence goes on.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Cursor {
-    pub token: u32,
+    /// The position at which the last sample is to be run.
     pub position: u32,
+    /// The row of its step that made that sample.
+    pub row: u32,
+    /// The last sample, then the drafts that follow it.
+    pub tokens: [u32; 1 + Cursor::MAX_DRAFTS as usize],
 }
 
-/// Completes each continued row in place: its position becomes `cursor.position + before`, and its
-/// token, if `before` is 0, `cursor.token`.
+impl Cursor {
+    pub const MAX_DRAFTS: u32 = 15;
+}
+
+/// Completes each continued row in place, and so may run again on the same batch:
+///
+/// ```text
+/// position = cursor.position + before + shift
+/// token    = cursor.tokens[first_token + before]
+/// ```
 #[derive(Clone, Debug)]
 pub struct Feed {
     pub batch: Batch,
     /// A [`Cursor`] for each slot.
     pub cursors: BufferId,
+    pub first_token: u32,
+    pub shift: i32,
 }
 
 /// Moves each sampled sequence's cursor past its accepted rows.
 ///
 /// It starts at each output `o` whose draw [opens](super::Draw::opens) a run, with row `r`. While
 /// `r` is not its sequence's last row and pick `o` equals the token of row `r + 1`, both advance.
-/// The slot's cursor becomes pick `o`'s token, at row `r`'s position plus 1.
+/// The slot's cursor takes pick `o`'s token, row `r`, and that row's position plus 1. If rows of the
+/// sequence are left over, the token of pick `o + 1` becomes [`Accept::REJECTED`].
 #[derive(Clone, Debug)]
 pub struct Accept {
     pub batch: Batch,
@@ -100,4 +122,8 @@ pub struct Accept {
     /// A [`Pick`](super::Pick) for each output.
     pub picks: BufferId,
     pub cursors: BufferId,
+}
+
+impl Accept {
+    pub const REJECTED: u32 = u32::MAX;
 }

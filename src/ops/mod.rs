@@ -14,6 +14,7 @@
 
 mod attention;
 mod batch;
+mod draft;
 mod matrix;
 pub mod number;
 pub mod random;
@@ -25,6 +26,7 @@ use std::fmt;
 
 pub use attention::*;
 pub use batch::*;
+pub use draft::*;
 pub use matrix::*;
 pub use residual::*;
 pub use row::*;
@@ -50,6 +52,9 @@ pub enum Op {
     Mask(Mask),
     Sample(Sample),
     Accept(Accept),
+    Tap(Tap),
+    AddLogits(AddLogits),
+    Propose(Propose),
     AllReduce(AllReduce),
     AllGather(AllGather),
 }
@@ -76,6 +81,9 @@ impl Op {
             Op::Mask(_) => "mask",
             Op::Sample(_) => "sample",
             Op::Accept(_) => "accept",
+            Op::Tap(_) => "tap",
+            Op::AddLogits(_) => "add_logits",
+            Op::Propose(_) => "propose",
             Op::AllReduce(_) => "all_reduce",
             Op::AllGather(_) => "all_gather",
         }

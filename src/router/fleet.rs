@@ -237,6 +237,7 @@ impl Fleet {
                 sum.queued_requests += status.queued_requests;
                 sum.queued_tokens += status.queued_tokens;
                 sum.tokens_per_second += status.tokens_per_second;
+                sum.drafts += status.drafts;
                 counted += 1.0;
                 sum.cache_hit_rate += (status.cache_hit_rate - sum.cache_hit_rate) / counted;
             }

@@ -55,7 +55,7 @@ impl Blueprint {
             vocab: config.vocab(),
             step_rows: build.step_rows,
             step_outputs: build.step_outputs,
-            decode_rows: settings.decode_rows,
+            decode_rows: settings.decode_rows(),
             fingerprint: model::fingerprint(config, source, &build),
         };
         if layout.context_tokens < build.context_tokens {

@@ -5,14 +5,18 @@
 //! gives each its own thread.
 
 mod blueprint;
+mod drafts;
 mod moves;
 mod plan;
+mod programs;
 #[cfg(not(target_arch = "wasm32"))]
 mod ranks;
+mod sampling;
 mod sizing;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod upload;
 
 use std::collections::VecDeque;
 use std::task::{Context, Poll, ready};
@@ -24,8 +28,9 @@ use self::moves::Moves;
 pub use self::plan::Plan;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
+use self::sampling::Sampling;
 pub use self::sizing::{Settings, gib};
-use self::steps::{Sampling, Steps};
+use self::steps::Steps;
 use crate::backend::{self, Device, DeviceError, Queue};
 use crate::executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work};
 use crate::model::State;

@@ -93,11 +93,12 @@ impl Ranks {
     }
 
     fn warm_up(&mut self) -> Result<(), ExecError> {
-        let Layout { step_rows, context_tokens, page_tokens, .. } = self.layout;
+        let Layout { step_rows, context_tokens, page_tokens, decode_rows, .. } = self.layout;
         let tokens = vec![0; step_rows.min(context_tokens).min(2) as usize];
         let pages: Vec<_> = (0..(tokens.len() as u32).div_ceil(page_tokens)).map(PageId).collect();
         for tokens in [tokens, vec![0]] {
-            let input = Input::Known { position: 0, tokens, score: Vec::new(), sample: true };
+            let input =
+                Input::Known { position: 0, tokens, score: Vec::new(), sample: true, next: None };
             let sequence = Sequence {
                 slot: SlotId(0),
                 first_page: 0,
@@ -105,7 +106,8 @@ impl Ranks {
                 input,
                 sampling: Default::default(),
             };
-            self.submit(Ticket(0), Work::Step(Step { sequences: vec![sequence], steered: false }));
+            let step = Step { sequences: vec![sequence], steered: false, drafts: decode_rows - 1 };
+            self.submit(Ticket(0), Work::Step(step));
             pollster::block_on(poll_fn(|cx| self.poll(cx)))?;
         }
         Ok(())

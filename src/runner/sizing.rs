@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use crate::backend::Caps;
-use crate::model::{Build, Capacity, Config, Shard, StateShape};
+use crate::model::{Build, Capacity, Config, DrafterBuild, Shard, Speculation, StateShape};
 use crate::ops::Encoding;
 
 /// The pool's size where the device's memory is shared with the system, or is not known.
@@ -25,14 +25,23 @@ pub struct Settings {
     pub memory_fraction: f64,
     pub slots: Option<u32>,
     pub step_rows: Option<u32>,
-    /// One more than the most drafts in a step.
-    pub decode_rows: u32,
+    pub speculation: Option<Speculation>,
 }
 
 impl Settings {
+    /// One more than the most drafts in a step.
+    pub fn decode_rows(&self) -> u32 {
+        1 + self.speculation.map_or(0, |speculation| speculation.drafts)
+    }
+
+    /// The most rows that a decoding sequence has in the model or in its drafter.
+    fn sequence_rows(&self) -> u32 {
+        self.decode_rows().max(self.speculation.map_or(1, |speculation| speculation.block_rows))
+    }
+
     fn slots(&self, caps: &Caps) -> u32 {
         let usual = if caps.memory_bytes.is_some() { 256 } else { 64 };
-        let in_a_step = self.step_rows.map_or(usual, |rows| (rows / self.decode_rows).max(1));
+        let in_a_step = self.step_rows.map_or(usual, |rows| (rows / self.sequence_rows()).max(1));
         self.slots.unwrap_or(usual.min(in_a_step))
     }
 
@@ -50,7 +59,8 @@ impl Settings {
             page_tokens.is_power_of_two() && (least_page..=4096).contains(&page_tokens),
             "--page-size is {page_tokens}; for this model it must be a power of two from {least_page} to 4096"
         );
-        let decoding = self.slots(caps) * self.decode_rows;
+        let sequences = self.slots(caps);
+        let decoding = sequences * self.sequence_rows();
         let usual_rows = if caps.memory_bytes.is_some() { 8192 } else { 512 };
         let step_rows = self.step_rows.unwrap_or(usual_rows).max(decoding);
         let logit_rows = caps.max_buffer_bytes / (u64::from(config.vocab()) * 4);
@@ -64,6 +74,7 @@ impl Settings {
             step_rows,
             step_outputs: decoding.max(scored),
             context_tokens,
+            drafter: self.speculation.map(|speculation| DrafterBuild { speculation, sequences }),
         })
     }
 
@@ -75,7 +86,7 @@ impl Settings {
         caps: &Caps,
         weight_bytes: u64,
     ) -> Result<Capacity> {
-        let (slots, slack_rows) = (self.slots(caps), 2 * self.decode_rows - 1);
+        let (slots, slack_rows) = (self.slots(caps), 2 * self.decode_rows() - 1);
         let page_tokens = u64::from(shape.page_tokens);
         let context_pages = u64::from(build.context_tokens).div_ceil(page_tokens);
         let page_cost =

@@ -106,8 +106,8 @@ impl Terms {
         } else if self.page_tokens != theirs.page_tokens {
             differs("--page-size differs", &self.page_tokens, &theirs.page_tokens)
         } else if self.sizes != theirs.sizes {
-            let what = "the cache formats (--kv-cache-dtype, --index-key-dtype) or the models \
-                        differ, in the bytes of a page, a snapshot and a slot";
+            let what = "the cache formats (--kv-cache-dtype, --index-key-dtype), \
+                        --speculative-algorithm or the models differ, in the bytes of a page, a snapshot and a slot";
             differs(what, &self.sizes, &theirs.sizes)
         } else if self.fingerprint != theirs.fingerprint {
             differs(

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     executor::{Layout, Steering},
-    request::{CachedTokens, Cause, Ending, Request, Sampling},
+    request::{CachedTokens, Cause, DraftCounts, Ending, Request, Sampling},
 };
 
 /// A request that this worker can run.
@@ -42,6 +42,7 @@ pub struct Record {
     pub prompt_tokens: u32,
     pub generated_tokens: u32,
     pub cached: CachedTokens,
+    pub drafts: DraftCounts,
     pub times_parked: u32,
     /// It is a prefill for another worker's request.
     pub is_job: bool,
@@ -147,7 +148,12 @@ impl Sequence {
         self.steerer.is_active()
     }
 
-    pub(super) fn steering(&mut self, vocab: u32) -> Result<Steering, String> {
-        self.steerer.next(&self.stop_tokens, vocab)
+    /// See [`Steerer::rows`].
+    pub(super) fn steering(
+        &mut self,
+        drafts: &[u32],
+        vocab: u32,
+    ) -> (Vec<Steering>, Option<String>) {
+        self.steerer.rows(drafts, &self.stop_tokens, vocab)
     }
 }

@@ -12,6 +12,7 @@ use crate::{
 /// The grammar compiler for the model's vocabulary.
 pub type Compile<'a> = dyn Fn(&Grammar) -> Result<Constraint, String> + 'a;
 
+#[derive(Clone)]
 pub struct Steerer {
     frequency: f32,
     presence: f32,
@@ -24,6 +25,7 @@ pub struct Steerer {
     stops_barred_for: u32,
 }
 
+#[derive(Clone)]
 struct Tally {
     /// An index into [`Steerer::edits`].
     edit: usize,
@@ -89,6 +91,35 @@ impl Steerer {
         self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.advance(token))
     }
 
+    /// The steering for the next token, and for the token after each draft that the output could
+    /// go on from. If the grammar fails for a row, the rows end before it, with the reason.
+    pub fn rows(
+        &mut self,
+        drafts: &[u32],
+        stop_tokens: &[u32],
+        vocab: u32,
+    ) -> (Vec<Steering>, Option<String>) {
+        let mut rows = Vec::new();
+        // Drafts are followed on a copy, which a grammar's error cannot spoil for the real tokens.
+        let mut copy = (!drafts.is_empty()).then(|| self.clone());
+        let (steerer, mut drafts) = (copy.as_mut().unwrap_or(self), drafts.iter());
+        loop {
+            let row = match steerer.next(stop_tokens, vocab) {
+                Ok(row) => Steering { sample: rows.len() as u32, ..row },
+                Err(why) => return (rows, Some(why)),
+            };
+            let goes_on = drafts.next().is_some_and(|&draft| {
+                row.allowed.as_ref().is_none_or(|mask| allows(mask, draft))
+                    && !stop_tokens.contains(&draft)
+                    && steerer.advance(draft).is_ok()
+            });
+            rows.push(row);
+            if !goes_on {
+                return (rows, None);
+            }
+        }
+    }
+
     /// The steering for the next token, as the step's sequence 0.
     pub fn next(&mut self, stop_tokens: &[u32], vocab: u32) -> Result<Steering, String> {
         let mut allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?;
@@ -109,6 +140,10 @@ impl Steerer {
 
 fn every_token(vocab: u32) -> Vec<u32> {
     (0..vocab).step_by(32).map(|first| u32::MAX >> (32 - (vocab - first).min(32))).collect()
+}
+
+fn allows(mask: &[u32], token: u32) -> bool {
+    mask[token as usize / 32] >> (token % 32) & 1 == 1
 }
 
 fn allows_nothing(mask: &[u32]) -> bool {

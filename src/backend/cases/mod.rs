@@ -6,6 +6,7 @@
 
 mod compare;
 mod dense;
+mod draft;
 mod index;
 mod products;
 mod sampling;

@@ -5,18 +5,31 @@ use super::setup::{NAN_BYTE, Rows, Setup, WILD_BYTE};
 use super::shapes::Step;
 use crate::backend::Result;
 use crate::ops::{
-    Accept, Alternative, BARRED, Batch, Cursor, Draw, Dtype, Edit, Feed, Mask, NO_TARGET, Op, Over,
-    Penalize, Pick, Sample,
+    Accept, Alternative, BARRED, Batch, BufferId, Cursor, Draw, Dtype, Edit, Feed, Mask, NO_TARGET,
+    Op, Over, Penalize, Pick, Row, Sample,
 };
 
-pub fn feed(s: &mut Setup, step: &Step) -> Result<Op> {
+/// The first sequence is known. The others are continued, and their rows from the third on keep
+/// their tokens.
+pub fn feed(s: &mut Setup, step: &Step, (first_token, shift): (u32, i32)) -> Result<Op> {
     let mut rows = s.rows(step, 1000)?;
     let known = rows.rows[0].slot;
-    rows.rows.iter_mut().for_each(|row| row.continued = (row.slot != known).into());
-    let cursor = |_| Cursor { token: s.rng.u32(..1000), position: s.rng.u32(..1000) };
+    for row in rows.rows.iter_mut().filter(|row| row.slot != known) {
+        row.continued = if row.before < 2 { Row::FROM_CURSOR } else { Row::AT_CURSOR };
+    }
+    let cursor = |_| Cursor {
+        position: s.rng.u32(1..1000),
+        row: 0,
+        tokens: std::array::from_fn(|_| s.rng.u32(..1000)),
+    };
     let cursors: Vec<_> = (0..rows.slots).map(cursor).collect();
     let batch = Batch { buffer: s.watch("batch", rows.bytes(), Check::Exact)?, ..rows.batch };
-    Ok(Op::Feed(Feed { batch, cursors: s.input(&cursors)? }))
+    Ok(Op::Feed(Feed { batch, cursors: s.input(&cursors)?, first_token, shift }))
+}
+
+/// Watched cursors that start as nonsense.
+pub fn wild_cursors(s: &mut Setup, rows: &Rows) -> Result<BufferId> {
+    s.watch("cursors", vec![WILD_BYTE; rows.slots as usize * size_of::<Cursor>()], Check::Exact)
 }
 
 /// Sequence `i` has `i` right drafts, if it has that many. The last sequence samples nothing.
@@ -31,16 +44,11 @@ pub fn accept(s: &mut Setup) -> Result<Op> {
             draws.push(Draw { opens: (index == 0 && sequence < 5).into(), ..Draw::default() });
         }
     }
-    let cursors = s.watch(
-        "cursors",
-        vec![WILD_BYTE; rows.slots as usize * size_of::<Cursor>()],
-        Check::Exact,
-    )?;
     Ok(Op::Accept(Accept {
         batch: rows.batch,
         draws: s.input(&draws)?,
-        picks: s.input(&picks)?,
-        cursors,
+        picks: s.watch("picks", bytemuck::cast_slice(&picks).to_vec(), Check::Exact)?,
+        cursors: wild_cursors(s, &rows)?,
     }))
 }
 

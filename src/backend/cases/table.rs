@@ -1,11 +1,12 @@
 //! Which cases there are.
 
+use super::draft::Tapping;
 use super::index::Scores;
 use super::products::{Projection, Routing, Sublayer};
 use super::setup::Setup;
 use super::shapes::{Dims, FLASH, ODD, SMOL_HEADS, Step};
 use super::sparse::Layer;
-use super::{Case, dense, index, products, sampling, sparse};
+use super::{Case, dense, draft, index, products, sampling, sparse};
 use crate::backend::Result;
 use crate::ops::WeightFormat::{Bf16, F16, F32, Fp8, Mxfp4};
 use crate::ops::{Dtype, Encoding, Heads, Op, Over, ScoreTile};
@@ -92,6 +93,7 @@ pub fn all(activation: Dtype) -> Vec<Case> {
     selection_cases(&mut table, f32_cache);
     dense_cases(&mut table, f32_cache);
     sampling_cases(&mut table);
+    draft_cases(&mut table);
     table.sorted()
 }
 
@@ -228,7 +230,11 @@ fn dense_cases(table: &mut Table, f32_cache: Option<Encoding>) {
 }
 
 fn sampling_cases(table: &mut Table) {
-    table.add("feed/cursors", &[Step::few(), Step::many()], sampling::feed);
+    for (name, offsets) in [("cursors", (0, 0)), ("drafts", (14, -1))] {
+        table.add(&format!("feed/{name}"), &[Step::few(), Step::many()], move |s, step| {
+            sampling::feed(s, step, offsets)
+        });
+    }
     table.0.push(Case {
         name: "accept/drafts".into(),
         build: Box::new(|s| Ok(vec![sampling::accept(s)?])),
@@ -249,6 +255,21 @@ fn sampling_cases(table: &mut Table) {
     table.add("sample/odd", &[Step::one(), Step::many()], |s, step| {
         sampling::sample(s, step, ODD.vocab)
     });
+}
+
+fn draft_cases(table: &mut Table) {
+    let (few, both) = ([Step::few()], [Step::few(), Step::many()]);
+    for (name, tapping) in
+        [("mean", Tapping::Mean), ("normed", Tapping::Normed), ("accepted", Tapping::Accepted)]
+    {
+        for (d, steps) in [(ODD, &both[..]), (FLASH, &few)] {
+            table.add(&format!("tap/{} {name}", d.name), steps, move |s, step| {
+                draft::tap(s, step, d, tapping)
+            });
+        }
+    }
+    table.add("add_logits/odd", &few, |s, step| draft::add_logits(s, step, ODD.vocab));
+    table.add("propose/after", &both, draft::propose);
 }
 
 /// Every V4 op at one rank's share of Flash over four, for steps of these sizes at these contexts.

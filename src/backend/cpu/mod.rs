@@ -4,6 +4,7 @@
 //! so results never depend on the batch.
 
 mod attention;
+mod draft;
 mod experts;
 mod index;
 mod matrix;
@@ -79,6 +80,9 @@ fn execute(op: &Op, memory: &Memory, weights: &Weights, exchange: &Exchange) -> 
         Op::Mask(op) => sample::mask(op, memory),
         Op::Sample(op) => sample::sample(op, memory),
         Op::Accept(op) => sample::accept(op, memory),
+        Op::Tap(op) => draft::tap(op, memory),
+        Op::AddLogits(op) => draft::add_logits(op, memory),
+        Op::Propose(op) => draft::propose(op, memory),
         Op::AllReduce(AllReduce { batch, x }) => {
             memory.store(x, &exchange.sum(memory.load(x, memory.live(batch, Over::Rows)))?);
         }

@@ -15,23 +15,28 @@ pub fn feed(op: &Feed, memory: &Memory) {
     let rows: &mut [Row] = bytemuck::cast_slice_mut(&mut batch[words]);
     for row in rows.iter_mut().filter(|row| row.continued != 0) {
         let cursor = cursors[row.slot as usize];
-        row.position = cursor.position + row.before;
-        if row.before == 0 {
-            row.token = cursor.token;
+        row.position = (cursor.position + row.before).wrapping_add_signed(op.shift);
+        if row.continued == Row::FROM_CURSOR {
+            row.token = cursor.tokens[(op.first_token + row.before) as usize];
         }
     }
 }
 
 pub fn accept(op: &Accept, memory: &Memory) {
     let (rows, sources) = (memory.rows(&op.batch), memory.sources(&op.batch, Over::Outputs));
-    let (draws, picks) = (memory.read::<Draw>(op.draws), memory.read::<Pick>(op.picks));
+    let (draws, mut picks) = (memory.read::<Draw>(op.draws), memory.write::<Pick>(op.picks));
+    let mut cursors = memory.write::<Cursor>(op.cursors);
     for first in (0..sources.len()).filter(|&output| draws[output].opens != 0) {
         let (mut output, mut row) = (first, sources[first]);
         while rows[row].after > 0 && picks[output].token == rows[row + 1].token {
             (output, row) = (output + 1, row + 1);
         }
-        let cursor = Cursor { token: picks[output].token, position: rows[row].position + 1 };
-        memory.write(op.cursors)[rows[row].slot as usize] = cursor;
+        let cursor = &mut cursors[rows[row].slot as usize];
+        (cursor.position, cursor.row) = (rows[row].position + 1, row as u32);
+        cursor.tokens[0] = picks[output].token;
+        if rows[row].after > 0 {
+            picks[output + 1].token = Accept::REJECTED;
+        }
     }
 }
 

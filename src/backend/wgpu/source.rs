@@ -22,7 +22,7 @@ macro_rules! embed {
 pub const FILES: &[(&str, &str)] = embed! {
     "accept" "add_norm" "append" "embed" "feed" "hyper_mix" "index_score" "mask" "moe"
     "paged_attention" "penalize" "project" "retain" "rope_store" "route" "sample"
-    "sparse_attention" "top_k"
+    "sparse_attention" "top_k" "add_logits" "propose" "tap" "include/cursor"
     "include/attend" "include/batch" "include/draw" "include/key_dots" "include/math"
     "include/merge" "include/narrow" "include/number" "include/pool" "include/pool_reader"
     "include/probe" "include/product" "include/rank" "include/ring" "include/rope"

@@ -167,7 +167,7 @@ impl Paced {
         slot.table.truncate(sequence.first_page as usize);
         slot.table.extend(sequence.pages);
         let (rows, mut ids, sample) = match sequence.input {
-            Input::Known { position, tokens, score, sample } => {
+            Input::Known { position, tokens, score, sample, .. } => {
                 slot.position = position as usize;
                 (tokens, score, sample)
             }
@@ -188,7 +188,7 @@ impl Paced {
             ids.push(slot.last_sample);
         }
         let tokens = ids.into_iter().map(|id| Token { id, ..Token::default() }).collect();
-        (Output { tokens, non_finite: false }, rows.len() - 1)
+        (Output { tokens, ..Output::default() }, rows.len() - 1)
     }
 
     fn export(&self, part: Part) -> Vec<u8> {

@@ -8,6 +8,7 @@ use crate::model::load::Loader;
 use crate::ops::{BufferId, ScoreTile, Tensor};
 
 /// `streams`, `branch` and the second of the `coefficients` are all that passes between layers.
+#[derive(Clone, Copy)]
 pub struct Activations {
     pub streams: Tensor,
     /// The last sublayer's result.

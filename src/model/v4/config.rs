@@ -1,16 +1,21 @@
-//! DeepSeek-V4's config. Keys for drafters are ignored, so the original and 0731 releases both load.
+//! DeepSeek-V4's config, of the original release or of 0731. A drafter's keys are checked only if it
+//! is asked for.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::model::config::{check_fixed, check_positive, check_sizes};
 use crate::model::json::typed;
 use crate::model::rope::Scaling;
-use crate::ops::{MAX_EXPERTS_PER_TOKEN, MAX_STREAMS};
+use crate::model::{Algorithm, Speculation};
+use crate::ops::{Cursor, MAX_EXPERTS_PER_TOKEN, MAX_STREAMS};
 
 /// The ratio of the layers that have overlapping groups and an indexer.
 pub const INDEXED_RATIO: u32 = 4;
+
+/// As SGLang is usually run.
+const USUAL_MTP_DRAFTS: u32 = 3;
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -48,6 +53,19 @@ pub struct Config {
     pub num_hash_layers: u32,
     pub routed_scaling_factor: f32,
     pub swiglu_limit: f32,
+
+    /// The 0731 release sets this too, although it has no MTP layer.
+    #[serde(default)]
+    num_nextn_predict_layers: u32,
+    /// 0 without DSpark.
+    #[serde(default)]
+    dspark_block_size: u32,
+    #[serde(default)]
+    pub dspark_noise_token_id: u32,
+    #[serde(default)]
+    pub dspark_target_layer_ids: Vec<u32>,
+    #[serde(default)]
+    pub dspark_markov_rank: u32,
 }
 
 impl Config {
@@ -158,6 +176,49 @@ impl Config {
             self.moe_intermediate_size
         );
         ensure!(self.vocab_size >= ranks * ranks, "the vocabulary is too small for {ranks} ranks");
+        Ok(())
+    }
+
+    pub fn speculation(&self, algorithm: Algorithm, drafts: Option<u32>) -> Result<Speculation> {
+        let (drafts, block_rows) = match (algorithm, self.dspark_block_size) {
+            (_, 0) if self.num_nextn_predict_layers == 0 => bail!("this model has no drafter"),
+            (Algorithm::Mtp, 0) => (drafts.unwrap_or(USUAL_MTP_DRAFTS), 1),
+            (Algorithm::Mtp, _) => bail!("this model's drafter is DSPARK, not EAGLE"),
+            (Algorithm::DSpark, 0) => bail!("this model's drafter is EAGLE (MTP), not DSPARK"),
+            // The rows of a block see each other, so a shorter one would change every draft.
+            (Algorithm::DSpark, trained) => {
+                self.check_dspark()?;
+                (drafts.unwrap_or(trained), drafts.unwrap_or(0).max(trained))
+            }
+        };
+        let most = Cursor::MAX_DRAFTS;
+        ensure!((1..=most).contains(&drafts), "a step takes 1 to {most} drafts, not {drafts}");
+        ensure!(
+            self.drafter_ratios().iter().all(|&ratio| ratio == 0),
+            "`compress_ratios` must be 0 for the drafter's layers"
+        );
+        Ok(Speculation { algorithm, drafts, block_rows })
+    }
+
+    /// One for each of the drafter's layers.
+    pub fn drafter_ratios(&self) -> &[u32] {
+        &self.compress_ratios[self.num_hidden_layers as usize..]
+    }
+
+    fn check_dspark(&self) -> Result<()> {
+        check_sizes(&[("dspark_block_size", self.dspark_block_size)], 1, Cursor::MAX_DRAFTS)?;
+        check_sizes(&[("dspark_markov_rank", self.dspark_markov_rank)], 32, 1 << 16)?;
+        let targets = &self.dspark_target_layer_ids;
+        ensure!(
+            targets.is_sorted_by(|a, b| a < b)
+                && targets.last().is_some_and(|&last| last < self.num_hidden_layers),
+            "`dspark_target_layer_ids` must name layers of the model, in ascending order"
+        );
+        ensure!(
+            self.dspark_noise_token_id < self.vocab_size,
+            "`dspark_noise_token_id` is outside the vocabulary"
+        );
+        ensure!(!self.drafter_ratios().is_empty(), "`compress_ratios` lists no layer of DSpark's");
         Ok(())
     }
 

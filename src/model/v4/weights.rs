@@ -20,6 +20,15 @@ pub struct Mixer {
     pub norm: Norm,
 }
 
+/// What a layer's weights do not say about it.
+#[derive(Clone, Copy)]
+struct Kind {
+    ratio: u32,
+    routes_by_token: bool,
+    /// Which earlier rows its window keeps, and how far past a step's last row it is used.
+    window: (Reach, u32),
+}
+
 pub struct Layer {
     pub attention_mixer: Mixer,
     pub attention: Attention,
@@ -82,25 +91,40 @@ impl Reader<'_, '_> {
         )
     }
 
-    pub fn head_mixer(&mut self) -> Result<Mixer> {
-        self.mixer("hc_head", "norm", self.config.hc_mult, 1)
+    /// `prefix` is empty for the model's own head.
+    pub fn head_mixer(&mut self, prefix: &str) -> Result<Mixer> {
+        self.mixer(&format!("{prefix}hc_head"), &format!("{prefix}norm"), self.config.hc_mult, 1)
     }
 
-    pub fn layer(&mut self, index: u32) -> Result<Layer> {
-        let (name, n) = (format!("layers.{index}"), self.config.hc_mult);
+    pub fn main_layer(&mut self, index: u32) -> Result<Layer> {
+        let kind = Kind {
+            ratio: self.config.compress_ratios[index as usize],
+            routes_by_token: index < self.config.num_hash_layers,
+            window: (Reach::Window(self.config.sliding_window), 0),
+        };
+        self.layer(&format!("layers.{index}"), kind)
+    }
+
+    /// A drafter's layer, whose window keeps `kept` earlier rows.
+    pub fn drafter_layer(&mut self, index: usize, kept: u32, ahead: u32) -> Result<Layer> {
+        let window = (Reach::Window(kept + 1), ahead);
+        self.layer(&format!("mtp.{index}"), Kind { ratio: 0, routes_by_token: false, window })
+    }
+
+    fn layer(&mut self, name: &str, kind: Kind) -> Result<Layer> {
+        let n = self.config.hc_mult;
         let mut mixer = |part| {
             self.mixer(&format!("{name}.hc_{part}"), &format!("{name}.{part}_norm"), n * (n + 2), 3)
         };
         Ok(Layer {
             attention_mixer: mixer("attn")?,
             experts_mixer: mixer("ffn")?,
-            attention: self
-                .attention(&format!("{name}.attn"), self.config.compress_ratios[index as usize])?,
-            experts: self.experts(&format!("{name}.ffn"), index < self.config.num_hash_layers)?,
+            attention: self.attention(&format!("{name}.attn"), kind)?,
+            experts: self.experts(&format!("{name}.ffn"), kind.routes_by_token)?,
         })
     }
 
-    fn norm(&mut self, name: &str, width: u32) -> Result<Norm> {
+    pub fn norm(&mut self, name: &str, width: u32) -> Result<Norm> {
         self.loader.norm(name, width, self.config.rms_norm_eps)
     }
 
@@ -117,7 +141,8 @@ impl Reader<'_, '_> {
         })
     }
 
-    fn attention(&mut self, name: &str, ratio: u32) -> Result<Attention> {
+    fn attention(&mut self, name: &str, kind: Kind) -> Result<Attention> {
+        let Kind { ratio, window: (reach, ahead), .. } = kind;
         let (c, shard) = (self.config, &self.build.shard);
         let cut = |part, rows, cols| Cut::whole(format!("{name}.{part}"), rows, cols).usually(Fp8);
         let (all_heads, all_groups) =
@@ -134,7 +159,7 @@ impl Reader<'_, '_> {
                 .matrix(cut("wq_b", all_heads, c.q_lora_rank).rows(shard.share(all_heads)))?,
             key: self.loader.matrix(cut("wkv", c.head_dim, c.hidden_size))?,
             key_norm: self.norm(&format!("{name}.kv_norm"), c.head_dim)?,
-            window: self.state.add_ring(format.bytes(), Reach::Window(c.sliding_window)),
+            window: self.state.add_ring(format.bytes(), reach, ahead),
             sinks: self.loader.upload(&sinks[heads.start as usize..heads.end as usize])?,
             out_down: self.loader.matrix(
                 cut("wo_a", all_groups, all_heads / c.o_groups).rows(shard.share(all_groups)),
@@ -163,7 +188,7 @@ impl Reader<'_, '_> {
             projection: self.loader.stack(vec![cuts])?,
             bias: self.loader.parameters(&format!("{name}.ape"), &[ratio, pairs * d])?,
             norm: self.norm(&format!("{name}.norm"), d)?,
-            tail: self.state.add_ring(2 * pairs * d * 4, Reach::Group { ratio, overlap }),
+            tail: self.state.add_ring(2 * pairs * d * 4, Reach::Group { ratio, overlap }, 0),
             pool: self.state.add_pool(format, ratio),
         })
     }

@@ -54,7 +54,7 @@ pub fn rounded() -> Settings {
         memory_fraction: 0.83,
         slots: Some(4),
         step_rows: Some(256),
-        decode_rows: 1,
+        speculation: None,
     }
 }
 
@@ -83,7 +83,8 @@ pub fn text(seed: u64, len: usize) -> Vec<u32> {
 }
 
 pub fn known(position: usize, tokens: &[u32], sample: bool) -> Input {
-    Input::Known { position: position as u32, tokens: tokens.to_vec(), score: Vec::new(), sample }
+    let (position, tokens) = (position as u32, tokens.to_vec());
+    Input::Known { position, tokens, score: Vec::new(), sample, next: None }
 }
 
 pub trait Drive: Executor {
@@ -110,7 +111,11 @@ pub trait Drive: Executor {
     }
 
     fn step(&mut self, sequences: Vec<Sequence>) -> Vec<Output> {
-        match self.finish(Work::Step(Step { sequences, steered: false })) {
+        self.step_drafting(sequences, 0)
+    }
+
+    fn step_drafting(&mut self, sequences: Vec<Sequence>, drafts: u32) -> Vec<Output> {
+        match self.finish(Work::Step(Step { sequences, steered: false, drafts })) {
             Done::Step(outputs) => outputs,
             other => panic!("a step ended in {other:?}"),
         }
@@ -137,7 +142,7 @@ pub trait Drive: Executor {
             made.extend(self.alone(slot, known(position + index * rows, chunk, sample), sampling));
         }
         while made.len() < count {
-            made.extend(self.alone(slot, Input::Continue { drafts: Vec::new() }, sampling));
+            made.extend(self.alone(slot, Input::Continue { drafts: 0 }, sampling));
         }
         made
     }

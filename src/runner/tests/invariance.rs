@@ -19,7 +19,7 @@ fn together(ranks: &mut Ranks, prompts: &[Vec<u32>], chunk: usize) -> Vec<Vec<To
         }
         let sequence = |&i: &usize| {
             let input = match prompts[i].get(position..).unwrap_or_default() {
-                [] => Input::Continue { drafts: Vec::new() },
+                [] => Input::Continue { drafts: 0 },
                 rest => known(position, &rest[..rest.len().min(chunk)], rest.len() <= chunk),
             };
             ranks.sequence(i as u32 + 1, input, warm(i as u64))
@@ -41,36 +41,12 @@ on_backends!(batching_and_chunking_change_no_bit: cpu = Cpu, wgpu = Wgpu, cuda =
     }
 });
 
-on_backends!(drafts_change_no_bit_whether_right_or_wrong: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
-    let Some(devices) = on.open(1, true) else { return };
-    let mut ranks = start(&tiny(), &Settings { decode_rows: 4, ..rounded() }, devices);
-    // The new tokens cross the end of a ratio-128 entry, which a wrong draft writes first.
-    let prompt = text(4, 121);
-    let want = ranks.generate(0, (0, &prompt), 16, warm(9));
-    let mut got = ranks.generate(1, (0, &prompt), 1, warm(9));
-
-    // All steps are queued before any result is read, so only the device knows the positions.
-    let (right_counts, mut next) = ([3, 0, 1, 0, 2, 3], 1);
-    for (right, ticket) in right_counts.into_iter().zip(0..) {
-        let drafts = (0..3).map(|i| want[next + i].id ^ u32::from(i == right)).collect();
-        let sequences = vec![ranks.sequence(1, Input::Continue { drafts }, warm(9))];
-        ranks.submit(Ticket(ticket), Work::Step(Step { sequences, steered: false }));
-        next += right + 1;
-    }
-    for right in right_counts {
-        let Done::Step(mut outputs) = ranks.wait() else { panic!("not a step") };
-        assert_eq!(outputs[0].tokens.len(), right + 1);
-        got.append(&mut outputs[0].tokens);
-    }
-    assert_eq!(got, want);
-});
-
 on_backends!(steering_reaches_its_own_row_only: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
     let Some(devices) = on.open(1, true) else { return };
     let (mut ranks, prompt, greedy) = (start(&tiny(), &rounded(), devices), text(5, 6), Sampling::default());
     let free = ranks.generate(0, (0, &prompt), 1, greedy).remove(0);
     let sequences = (0..3).map(|slot| ranks.sequence(slot, known(0, &prompt, true), greedy)).collect();
-    ranks.submit(Ticket(0), Work::Step(Step { sequences, steered: true }));
+    ranks.submit(Ticket(0), Work::Step(Step { sequences, steered: true, drafts: 0 }));
     let mut only_token_70 = vec![0; 12];
     only_token_70[2] = 1 << 6;
     ranks.steer(vec![

@@ -160,7 +160,7 @@ impl Trial {
                 (golden.tokens[start..end].to_vec(), golden.tokens[start + 1..=end].to_vec());
             runner.alone(
                 2,
-                Input::Known { position: start as u32, tokens, score, sample: false },
+                Input::Known { position: start as u32, tokens, score, sample: false, next: None },
                 Sampling::default(),
             );
 

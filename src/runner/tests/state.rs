@@ -9,7 +9,7 @@ use crate::executor::{Done, Executor, Part, SlotId, SnapshotId, Work};
 use crate::model::{self, Capacity, Checkpoint, Config, Shard, Source, State};
 use crate::ops::{Batch, BatchHeader, Op, Row};
 use crate::request::Sampling;
-use crate::runner::{Ranks, Settings};
+use crate::runner::Ranks;
 
 fn export(from: &mut Ranks, parts: Vec<Part>) -> Vec<Arc<Vec<u8>>> {
     let Done::Exported(bytes) = from.finish(Work::Export(parts)) else { panic!("not an export") };
@@ -56,7 +56,7 @@ on_backends!(moved_state_resumes_with_the_same_bits: cpu = Cpu, wgpu = Wgpu, cud
 fn state_moves_between_backends_rank_counts_and_ring_sizes() {
     let Some(wgpu) = On::Wgpu.open(1, false) else { return };
     let mut from = start(&tiny(), &exact(), On::Cpu.open(2, false).unwrap());
-    let mut to = start(&tiny(), &Settings { decode_rows: 3, ..exact() }, wgpu);
+    let mut to = start(&tiny(), &exact(), wgpu);
     assert_eq!(from.layout().fingerprint, to.layout().fingerprint);
     let prompt = text(7, 260);
     for tokens in [1, 6, 127, 128, 255, 257] {

@@ -1,9 +1,12 @@
 //! Accepting finished work, and the two ways out of a slot: ending and parking.
 
-use super::{Action, InFlight, PlannedStep, Scheduler, StepPart, running::Stage};
+use super::{
+    Action, InFlight, PlannedStep, Scheduler, StepPart,
+    running::{Running, Stage},
+};
 use crate::{
     executor::{Done, Output, SlotId, SnapshotId},
-    request::{Cause, Ending, Event, Token},
+    request::{Cause, DraftCounts, Ending, Event, Token},
     serve::{
         cache::{Fate, Purpose},
         queue::Place,
@@ -32,7 +35,9 @@ impl Scheduler {
     fn commit_step(&mut self, step: PlannedStep, outputs: Vec<Output>) {
         assert_eq!(outputs.len(), step.parts.len(), "one output for each sequence");
         let took = self.now.saturating_sub(step.submitted_at.max(self.last_step_at));
-        let samples = step.parts.iter().filter(|part| part.samples).count();
+        let sampled = step.parts.iter().zip(&outputs).filter(|(part, _)| part.samples);
+        let samples: usize =
+            sampled.map(|(part, output)| output.tokens.len() - part.scores as usize).sum();
         self.admission.observe_step(step.prefill_rows, took);
         self.tokens_per_second.add(samples as f64, took.as_secs_f64(), SPEED_WINDOW_SECONDS);
         self.last_step_at = self.now;
@@ -43,34 +48,79 @@ impl Scheduler {
                 let detail = "the model's logits for this request were not finite";
                 self.end(part.slot, Ending::new(Cause::NonFiniteLogits, detail), Fate::Poisoned);
             } else if !self.slots[part.slot].is_ended() {
+                self.slots[part.slot].drafts.latest = output.drafts;
                 self.deliver(part, output.tokens);
             }
+            let before = self.slots[part.slot].computed;
             self.publish_pages(part.slot, part.end);
+            self.snapshot_crossing(part.slot, before);
             self.work_ended(part.slot);
         }
     }
 
     fn deliver(&mut self, part: &StepPart, mut tokens: Vec<Token>) {
         let running = &mut self.slots[part.slot];
-        let sequence = &mut running.sequence;
-        let sample = part.samples.then(|| tokens.pop().expect("a sample for a sampled row"));
+        let samples = tokens.split_off(part.scores as usize);
         if part.scores > 0 {
-            sequence.next_scored += part.scores;
-            self.actions.push_back(Action::Send(sequence.id, Event::Scored(tokens)));
+            running.sequence.next_scored += part.scores;
+            self.actions.push_back(Action::Send(running.sequence.id, Event::Scored(tokens)));
         }
-        if let Some(token) = sample {
-            sequence.record.first_token_at.get_or_insert(self.now);
-            let pushed = sequence.push(token.id);
-            self.actions.push_back(Action::Send(sequence.id, Event::Token(token)));
-            if let Err(why) = pushed {
-                return self.end(part.slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
-            }
+        if self.layout.decode_rows > 1 && running.computed >= running.prefill_end {
+            self.count_drafts(part, samples.len() as u32 - 1);
         }
+        if let Err(why) = self.deliver_samples(part.slot, samples) {
+            return self.end(part.slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
+        }
+        let running = &mut self.slots[part.slot];
         if let Some(cause) = running.cause_to_end_at(part.end) {
             self.end(part.slot, Ending::new(cause, ""), Fate::Finished);
         } else if part.samples && running.sequence.hand_off.is_some() {
             let delivered = running.sequence.hand_off.take();
             self.close_job(delivered, Some(&Ending::new(Cause::Length, "")));
+        }
+    }
+
+    fn count_drafts(&mut self, part: &StepPart, accepted: u32) {
+        let running = &mut self.slots[part.slot];
+        running.planned -= part.drafts - accepted;
+        running.drafts.observe(part.drafts, accepted);
+        let counts =
+            DraftCounts { rounds: 1, verified: part.drafts.into(), accepted: accepted.into() };
+        running.sequence.record.drafts += counts;
+        self.drafts += counts;
+    }
+
+    /// One at a time, so that a step's later tokens never outlive a stop. Fails if the grammar does.
+    fn deliver_samples(&mut self, slot: SlotId, samples: Vec<Token>) -> Result<(), String> {
+        let Running { sequence, drafts, .. } = &mut self.slots[slot];
+        let mut dead_end = drafts.dead_end.take();
+        for (index, token) in samples.into_iter().enumerate() {
+            if let Some((_, why)) = dead_end.take_if(|(steered, _)| *steered == index) {
+                return Err(why);
+            }
+            sequence.record.first_token_at.get_or_insert(self.now);
+            let pushed = sequence.push(token.id);
+            self.actions.push_back(Action::Send(sequence.id, Event::Token(token)));
+            pushed?;
+            if sequence.stop_cause().is_some() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Snapshots a page boundary that drafts have carried a sequence to or past, from `before`.
+    /// At most one more of its steps has been submitted, which the rings have room for.
+    fn snapshot_crossing(&mut self, slot: SlotId, before: u32) {
+        let Running { computed, prefill_end, .. } = self.slots[slot];
+        let boundary = computed - computed % self.layout.page_tokens;
+        let is_due = self.layout.decode_rows > 1 && (prefill_end..boundary).contains(&before);
+        // A missing snapshot only shortens a later hit.
+        if is_due
+            && self.cache.needs_snapshots()
+            && let Ok(id) = self.cache.allocate_snapshot()
+        {
+            self.submit_snapshot(slot, boundary, id, Purpose::Rolling);
         }
     }
 

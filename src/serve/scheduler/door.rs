@@ -98,6 +98,7 @@ impl Scheduler {
             tokens_per_second: self.tokens_per_second.get().filter(|_| stepping).unwrap_or(0.0)
                 as f32,
             cache_hit_rate: self.hit_rate.get().unwrap_or(0.0) as f32,
+            drafts: self.drafts,
         }
     }
 

@@ -15,6 +15,7 @@
 
 mod commit;
 mod door;
+mod drafts;
 mod gauges;
 mod hand_off;
 mod plan;
@@ -40,7 +41,7 @@ use super::{
 };
 use crate::{
     executor::{Done, Layout, SlotId, SnapshotId, Steering, Ticket, Work},
-    request::{Ending, Event},
+    request::{DraftCounts, Ending, Event},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -100,10 +101,12 @@ struct PlannedStep {
 /// One sequence's part in a step.
 struct StepPart {
     slot: SlotId,
-    /// The position after its last row.
+    /// The position after its last row, if every draft in flight is accepted.
     end: u32,
     scores: u32,
     samples: bool,
+    /// How many of its rows are drafts.
+    drafts: u32,
 }
 
 pub struct Scheduler {
@@ -134,6 +137,7 @@ pub struct Scheduler {
     tokens_per_second: FadingRatio,
     hit_rate: FadingRatio,
     totals: Totals,
+    drafts: DraftCounts,
 }
 
 impl Scheduler {
@@ -161,6 +165,7 @@ impl Scheduler {
             tokens_per_second: FadingRatio::default(),
             hit_rate: FadingRatio::default(),
             totals: Totals::default(),
+            drafts: DraftCounts::default(),
             layout,
         }
     }

@@ -1,13 +1,13 @@
 //! Planning a step, before the one in flight has finished.
 //!
-//! Every decoding sequence gets a row. Prompts share the rest: the most senior may take half, and
+//! Every decoding sequence gets a row, and one for each draft that it is worth. Prompts share the rest: the most senior may take half, and
 //! the others go shortest first, so that neither a huge prompt nor a stream of small ones starves
 //! the other. The work for a decoding sequence does not depend on its length.
 
 use std::cmp::Reverse;
 
 use super::{
-    Action, InFlight, PlannedStep, Scheduler, StepPart,
+    Action, InFlight, PlannedStep, Scheduler, StepPart, drafts,
     running::{Running, Stage},
 };
 use crate::{
@@ -21,7 +21,7 @@ const MAX_STEPS_IN_FLIGHT: usize = 2;
 
 /// A step under construction.
 #[derive(Default)]
-struct Draft {
+struct Sketch {
     step: Step,
     parts: Vec<StepPart>,
     snapshots: Vec<(SlotId, SnapshotId, Purpose)>,
@@ -40,6 +40,11 @@ impl Running {
         self.stage == Stage::Computing
             && self.planned >= self.prefill_end
             && self.planned + 1 < self.sequence.limit
+    }
+
+    /// Where its next decoding rows end, if it is worth `drafts`.
+    fn decode_end(&self, drafts: u32) -> u32 {
+        (self.planned + 1 + drafts.min(self.drafts.available)).min(self.sequence.limit - 1)
     }
 
     fn wants_prefill_rows(&self) -> bool {
@@ -77,16 +82,11 @@ impl Scheduler {
             return false;
         }
         let left = Budget { rows: self.layout.step_rows, outputs: self.layout.step_outputs };
-        let mut draft = Draft { left, ..Draft::default() };
-        let decoding = self.slots.select(Running::wants_decode_row);
-        draft.step.sequences.reserve(decoding.len());
-        draft.parts.reserve(decoding.len());
-        for slot in decoding {
-            self.add_rows(&mut draft, slot, self.slots[slot].planned + 1);
-        }
-        let rows_for_prefill = draft.left.rows;
-        self.add_chunks(&mut draft);
-        let Draft { step, parts, snapshots, left } = draft;
+        let mut sketch = Sketch { left, ..Sketch::default() };
+        self.add_decoding(&mut sketch);
+        let rows_for_prefill = sketch.left.rows;
+        self.add_chunks(&mut sketch);
+        let Sketch { step, parts, snapshots, left } = sketch;
         if parts.is_empty() {
             return false;
         }
@@ -99,15 +99,37 @@ impl Scheduler {
         self.held_back = steered.then(Vec::new);
         // Straight after the step, because later rows overwrite the state at the boundary.
         for (slot, id, purpose) in snapshots {
-            self.slots[slot].in_flight += 1;
-            let tokens = self.slots[slot].planned;
-            let work = Work::Snapshot { slot, tokens, to: id };
-            self.submit_ordered(work, InFlight::Snapshot { slot, tokens, id, purpose });
+            self.submit_snapshot(slot, self.slots[slot].planned, id, purpose);
         }
         true
     }
 
-    fn add_chunks(&mut self, draft: &mut Draft) {
+    pub(super) fn submit_snapshot(
+        &mut self,
+        slot: SlotId,
+        tokens: u32,
+        id: SnapshotId,
+        purpose: Purpose,
+    ) {
+        self.slots[slot].in_flight += 1;
+        let work = Work::Snapshot { slot, tokens, to: id };
+        self.submit_ordered(work, InFlight::Snapshot { slot, tokens, id, purpose });
+    }
+
+    fn add_decoding(&mut self, sketch: &mut Sketch) {
+        let (decoding, most) =
+            (self.slots.select(Running::wants_decode_row), self.layout.decode_rows - 1);
+        let lengths = drafts::lengths(decoding.iter().map(|&slot| &self.slots[slot].drafts), most);
+        // The next step is likely to want what this one does.
+        sketch.step.drafts = lengths.iter().copied().max().unwrap_or(most);
+        sketch.step.sequences.reserve(decoding.len());
+        sketch.parts.reserve(decoding.len());
+        for (slot, length) in decoding.into_iter().zip(lengths) {
+            self.add_rows(sketch, slot, self.slots[slot].decode_end(length));
+        }
+    }
+
+    fn add_chunks(&mut self, sketch: &mut Sketch) {
         let mut prefilling = self.slots.select(Running::wants_prefill_rows);
         let Some(&senior) = prefilling.iter().min_by_key(|&&slot| self.slots[slot].seniority())
         else {
@@ -119,27 +141,29 @@ impl Scheduler {
             (Reverse(sequence.priority), prefill_end - planned, sequence.id)
         });
 
-        let Budget { rows, outputs } = draft.left;
+        let Budget { rows, outputs } = sketch.left;
         let half = Budget { rows: rows.div_ceil(2), outputs: outputs.div_ceil(2) };
         let reserved = self.slots[senior].chunk_cost(self.slots[senior].chunk_end(half));
         for slot in prefilling {
-            let rows = draft.left.rows - reserved.rows;
-            let outputs = draft.left.outputs - reserved.outputs;
-            self.add_rows(draft, slot, self.slots[slot].chunk_end(Budget { rows, outputs }));
+            let rows = sketch.left.rows - reserved.rows;
+            let outputs = sketch.left.outputs - reserved.outputs;
+            self.add_rows(sketch, slot, self.slots[slot].chunk_end(Budget { rows, outputs }));
         }
-        self.add_rows(draft, senior, self.slots[senior].chunk_end(draft.left));
+        self.add_rows(sketch, senior, self.slots[senior].chunk_end(sketch.left));
     }
 
     /// Adds a sequence's rows up to `wanted_end`, or as many of them as memory allows.
-    fn add_rows(&mut self, draft: &mut Draft, slot: SlotId, wanted_end: u32) {
+    fn add_rows(&mut self, sketch: &mut Sketch, slot: SlotId, wanted_end: u32) {
         let (end, snapshot) = self.secure_memory(slot, wanted_end);
         let running = &mut self.slots[slot];
         if end == running.planned {
             return;
         }
         let sequence = &running.sequence;
-        let (input, scores, samples) = if running.planned >= running.prefill_end {
-            (Input::Continue { drafts: Vec::new() }, 0, true)
+        let is_decoding = running.planned >= running.prefill_end;
+        let drafts = if is_decoding { end - running.planned - 1 } else { 0 };
+        let (input, scores, samples) = if is_decoding {
+            (Input::Continue { drafts }, 0, true)
         } else {
             let sample = end == sequence.len();
             let outputs = running.chunk_cost(end).outputs;
@@ -150,22 +174,24 @@ impl Scheduler {
                 tokens: sequence.tokens()[running.planned as usize..end as usize].to_vec(),
                 score: sequence.tokens()[first_scored..][..scores as usize].to_vec(),
                 sample,
+                next: sequence.tokens().get(end as usize).copied(),
             };
             (input, scores, sample)
         };
-        draft.left.rows -= end - running.planned;
-        draft.left.outputs -= scores + u32::from(samples);
-        draft.step.steered |= samples && sequence.is_steered();
-        draft.step.sequences.push(executor::Sequence {
+        sketch.left.rows -= end - running.planned;
+        sketch.left.outputs -= scores + u32::from(samples) + drafts;
+        sketch.step.steered |= samples && sequence.is_steered();
+        sketch.step.sequences.push(executor::Sequence {
             slot,
             first_page: running.pages_sent as u32,
             pages: running.lease.table()[running.pages_sent..].to_vec(),
             input,
             sampling: sequence.sampling,
         });
-        draft.parts.push(StepPart { slot, end, scores, samples });
-        draft.snapshots.extend(snapshot.map(|(id, purpose)| (slot, id, purpose)));
+        sketch.parts.push(StepPart { slot, end, scores, samples, drafts });
+        sketch.snapshots.extend(snapshot.map(|(id, purpose)| (slot, id, purpose)));
         running.pages_sent = running.lease.table().len();
+        running.drafts.available = if samples { sketch.step.drafts } else { 0 };
         running.planned = end;
         running.in_flight += 1;
     }
@@ -181,7 +207,10 @@ impl Scheduler {
             self.out_of_pages |= grown == Err(Shortage::Full);
             return (end, None);
         }
-        let at_boundary = end.is_multiple_of(page_tokens) && self.cache.needs_snapshots();
+        // With drafts, where a decoding sequence stands is known only when its step is committed.
+        let is_certain = running.planned < running.prefill_end || self.layout.decode_rows == 1;
+        let at_boundary =
+            is_certain && end.is_multiple_of(page_tokens) && self.cache.needs_snapshots();
         let Some(purpose) = at_boundary.then(|| running.snapshot_purpose(end)).flatten() else {
             return (end, None);
         };
@@ -207,12 +236,14 @@ impl Scheduler {
         for (index, part) in (0..).zip(&step.expect("a step is in flight").parts) {
             let running = &mut self.slots[part.slot];
             if part.samples && !running.is_ended() && running.sequence.is_steered() {
-                match running.sequence.steering(self.layout.vocab) {
-                    Ok(steering) => {
-                        steerings.push(executor::Steering { sequence: index, ..steering })
-                    }
-                    Err(why) => failures.push((part.slot, why)),
+                let drafts = &running.drafts.latest[..part.drafts as usize];
+                let (rows, failure) = running.sequence.steering(drafts, self.layout.vocab);
+                match failure {
+                    Some(why) if rows.is_empty() => failures.push((part.slot, why)),
+                    _ => running.drafts.dead_end = failure.map(|why| (rows.len(), why)),
                 }
+                let of_this_sequence = |row| executor::Steering { sequence: index, ..row };
+                steerings.extend(rows.into_iter().map(of_this_sequence));
             }
         }
         self.actions.push_back(Action::Steer(steerings));

@@ -4,7 +4,8 @@
 //! 0 ········ hit ········ computed ········ planned ········ known
 //!   cached       finished          in flight         to plan
 //! ```
-//! Once decoding begins, `planned` runs past the tokens that the host has seen.
+//! Once decoding begins, `planned` runs past the tokens that the host has seen. It counts every
+//! draft in flight as accepted, and falls back as they turn out not to be.
 
 use std::{
     cmp::Reverse,
@@ -12,7 +13,7 @@ use std::{
     ops::{Index, IndexMut},
 };
 
-use super::RequestId;
+use super::{RequestId, drafts::Drafts};
 use crate::{
     executor::SlotId,
     request::Cause,
@@ -52,6 +53,7 @@ pub struct Running {
     pub pages_sent: usize,
     /// Submitted work that names this slot.
     pub in_flight: u32,
+    pub drafts: Drafts,
 }
 
 impl Running {

@@ -131,6 +131,7 @@ impl Scheduler {
             cuts,
             pages_sent: 0,
             in_flight: 0,
+            drafts: Default::default(),
         });
     }
 

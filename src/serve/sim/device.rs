@@ -1,9 +1,9 @@
 //! An executor of the toy model that does each piece of work only when told to, and that panics at
 //! any breach of the [`Executor`](crate::executor::Executor) contract.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use super::model::{NAN, State, mix};
+use super::model::{NAN, State, VOCAB, mix};
 use crate::executor::{
     Done, Input, Layout, Output, PageId, Part, Sequence, SlotId, Steering, Step, Ticket, Work,
 };
@@ -23,24 +23,38 @@ struct Queued {
 struct Slot {
     table: Vec<PageId>,
     position: u32,
+    /// How much further than `position` the drafts in flight may take it.
+    doubt: u32,
     rolling: u64,
-    last_sample: Option<u32>,
+    /// The rolling state at the latest positions that rows have reached, drafts included.
+    ring: BTreeMap<u32, u64>,
+    /// The last sample, and its drafts.
+    cursor: Vec<u32>,
     /// Its form while it is being exported or imported.
     exported: Vec<u64>,
 }
 
 impl Slot {
-    /// Takes in a step's page table, and returns the positions of its rows.
+    /// Takes in a step's page table, and returns the positions that its rows may have. It goes on
+    /// as if no draft were accepted.
     fn enter(&mut self, sequence: &Sequence) -> std::ops::Range<u32> {
         assert!(sequence.first_page as usize <= self.table.len(), "a hole in a page table");
         self.table.truncate(sequence.first_page as usize);
         self.table.extend(&sequence.pages);
-        let rows = match &sequence.input {
-            Input::Known { position, tokens, .. } => *position..position + tokens.len() as u32,
-            Input::Continue { .. } => self.position..self.position + 1,
+        let (start, certain) = match &sequence.input {
+            Input::Known { position, tokens, .. } => (*position, tokens.len() as u32),
+            Input::Continue { drafts } => {
+                self.doubt += drafts;
+                (self.position, 1)
+            }
         };
-        self.position = rows.end;
-        rows
+        self.position = start + certain;
+        start..self.position + self.doubt
+    }
+
+    /// Notes the verdict on `drafts` of the drafts in flight.
+    fn settle(&mut self, drafts: u32, accepted: u32) {
+        (self.position, self.doubt) = (self.position + accepted, self.doubt - drafts);
     }
 }
 
@@ -137,7 +151,10 @@ impl Device {
             let slot = &mut self.promised[sequence.slot.0 as usize];
             let rows = slot.enter(sequence);
             assert!(!rows.is_empty() && rows.end <= self.layout.context_tokens, "rows {rows:?}");
-            total_rows += rows.len() as u32;
+            total_rows += match sequence.input {
+                Input::Known { .. } => rows.len() as u32,
+                Input::Continue { drafts } => 1 + drafts,
+            };
             let first = (rows.start / self.layout.page_tokens) as usize;
             let end = rows.end.div_ceil(self.layout.page_tokens) as usize;
             reads.extend(slot.table[..first].iter().map(|&page| Part::Page(page)));
@@ -177,8 +194,9 @@ impl Device {
         match work {
             Work::Step(step) => return (ticket, self.step(&step, &steering.unwrap_or_default())),
             Work::Snapshot { slot, tokens, to } => {
-                assert_eq!(self.slot(slot).position, tokens, "a snapshot came too late");
-                *self.words(Part::Snapshot(to)) = vec![self.slot(slot).rolling, tokens.into()];
+                assert!(tokens <= self.slot(slot).position, "a snapshot came too early");
+                let rolling = *self.slot(slot).ring.get(&tokens).expect("a snapshot came too late");
+                *self.words(Part::Snapshot(to)) = vec![rolling, tokens.into()];
             }
             Work::Restore { from, slot, tokens } => {
                 let saved = self.words(Part::Snapshot(from)).clone();
@@ -210,12 +228,12 @@ impl Device {
     }
 
     fn step(&mut self, step: &Step, steerings: &[Steering]) -> Done {
-        let unsteered = Steering::default();
+        assert!(step.drafts < self.layout.decode_rows, "{} drafts", step.drafts);
         let outputs: Vec<_> = (0..)
             .zip(&step.sequences)
             .map(|(index, sequence)| {
-                let steering = steerings.iter().find(|steering| steering.sequence == index);
-                self.forward(sequence, steering.unwrap_or(&unsteered))
+                let own: Vec<_> = steerings.iter().filter(|row| row.sequence == index).collect();
+                self.forward(sequence, &own, step.drafts)
             })
             .collect();
         let total: usize = outputs.iter().map(|output| output.tokens.len()).sum();
@@ -223,19 +241,22 @@ impl Device {
         Done::Step(outputs)
     }
 
-    fn forward(&mut self, sequence: &Sequence, steering: &Steering) -> Output {
+    fn forward(&mut self, sequence: &Sequence, steerings: &[&Steering], drafts: u32) -> Output {
         let slot = &mut self.slots[sequence.slot.0 as usize];
         let previous_end = slot.position;
         let rows = slot.enter(sequence);
-        let continued = Vec::from_iter(slot.last_sample.take());
-        let (tokens, score, sample) = match &sequence.input {
+        let cursor = std::mem::take(&mut slot.cursor);
+        let (tokens, score, samples) = match &sequence.input {
             Input::Known { tokens, score, sample, .. } => {
                 self.prefill_rows += tokens.len() as u64;
-                (tokens, score.as_slice(), *sample)
+                slot.ring.clear();
+                (&tokens[..], score.as_slice(), usize::from(*sample))
             }
-            Input::Continue { .. } => (&continued, &[][..], true),
+            Input::Continue { .. } => {
+                let tokens = cursor.get(..rows.len()).expect("a sample and drafts to go on from");
+                (tokens, &[][..], rows.len())
+            }
         };
-        assert_eq!(tokens.len(), rows.len(), "there is no sample to continue from");
         let resumes = rows.start > 0 && self.layout.snapshot_bytes > 0;
         assert!(!resumes || previous_end == rows.start, "the slot's state is stale");
 
@@ -250,18 +271,45 @@ impl Device {
         if std::mem::take(&mut self.inject_nan) {
             state.attended = NAN;
         }
-        let mut output = Output::default();
-        let first_scored = tokens.len() - score.len() - usize::from(sample);
-        for (index, (position, &token)) in rows.zip(tokens).enumerate() {
+        let mut states = Vec::new();
+        for (position, &token) in rows.clone().zip(tokens) {
             let (page, row) = place(position);
             self.pages[page][row] = state.advance(token, &self.layout);
-            let next = index.checked_sub(first_scored).and_then(|scored| score.get(scored));
-            output.tokens.extend(next.map(|&id| state.score(id)));
+            slot.ring.insert(position + 1, state.rolling);
+            states.push(state);
         }
-        let sampled = sample.then(|| state.sample(sequence.sampling.seed, steering));
-        (slot.rolling, slot.last_sample) = (state.rolling, sampled.as_ref().map(|token| token.id));
-        output.tokens.extend(sampled);
+        slot.ring.retain(|&position, _| position + 2 * self.layout.decode_rows > rows.end);
+
+        let (mut output, first_sampled) = (Output::default(), tokens.len() - samples);
+        let scored = states[first_sampled - score.len()..].iter().zip(score);
+        output.tokens.extend(scored.map(|(state, &id)| state.score(id)));
+        let (seed, unsteered) = (sequence.sampling.seed, Steering::default());
+        for (row, sample) in (first_sampled..tokens.len()).zip(0..) {
+            let steering = steerings.iter().find(|steering| steering.sample == sample);
+            state = states[row];
+            let token = state.sample(seed, steering.unwrap_or(&&unsteered));
+            slot.cursor = vec![token.id];
+            output.tokens.push(token);
+            if tokens.get(row + 1) != slot.cursor.first() {
+                slot.settle(samples as u32 - 1, sample);
+                self.promised[sequence.slot.0 as usize].settle(samples as u32 - 1, sample);
+                output.drafts = guesses(state, slot.cursor[0], seed, drafts, &self.layout);
+                slot.cursor.extend(&output.drafts);
+                break;
+            }
+        }
+        slot.rolling = state.rolling;
         output.non_finite = state.attended == NAN && !output.tokens.is_empty();
         output
     }
+}
+
+/// The tokens that would follow `last` without steering, of which one in four is spoilt.
+fn guesses(mut state: State, mut last: u32, seed: u64, count: u32, layout: &Layout) -> Vec<u32> {
+    let guess = |_| {
+        let is_spoilt = state.advance(last, layout).is_multiple_of(4);
+        last = (state.sample(seed, &Steering::default()).id + u32::from(is_spoilt)) % VOCAB;
+        last
+    };
+    (0..count).map(guess).collect()
 }

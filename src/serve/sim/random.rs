@@ -30,6 +30,8 @@ struct Coverage {
     cancelled: u32,
     non_finite: u32,
     parked: u32,
+    accepted_drafts: u32,
+    accepted_steered_drafts: u32,
     device_hits: u32,
     host_hits: u32,
     disk_hits: u32,
@@ -37,8 +39,10 @@ struct Coverage {
 
 pub fn random_layout(random: &mut Rng) -> Layout {
     let slots = random.u32(1..6);
-    let mut layout = model::layout(random.u32(4..32), slots, slots + random.u32(..20));
-    layout.step_outputs = random.u32(slots..=layout.step_rows);
+    let decode_rows = random.choice([1, 1, 2, 4, 6]).unwrap();
+    let step_rows = slots * decode_rows + random.u32(..20);
+    let mut layout = Layout { decode_rows, ..model::layout(random.u32(4..32), slots, step_rows) };
+    layout.step_outputs = random.u32(slots * decode_rows..=step_rows);
     layout.context_tokens -= random.u32(..layout.context_tokens / 2) * random.u32(..2);
     match random.u8(..4) {
         0 => (layout.snapshot_bytes, layout.slot_bytes, layout.snapshots) = (0, 0, 0),
@@ -159,6 +163,11 @@ fn run(seed: u64, coverage: &mut Coverage) {
             coverage.cancelled += u32::from(client.cause == Some(Cause::ClientGone));
             coverage.non_finite += u32::from(client.cause == Some(Cause::NonFiniteLogits));
             coverage.parked += client.record.times_parked.min(1);
+            let accepted = client.record.drafts.accepted > 0;
+            let Request { grammar, penalties, .. } = &client.request;
+            let is_steered = grammar.is_some() || penalties.frequency > 0.0;
+            coverage.accepted_drafts += u32::from(accepted);
+            coverage.accepted_steered_drafts += u32::from(accepted && is_steered);
             coverage.device_hits += cached.device.min(1);
             coverage.host_hits += cached.host.min(1);
             coverage.disk_hits += cached.storage.min(1);
@@ -186,7 +195,11 @@ fn run_seeds(seeds: Range<u64>) {
     println!("{seen:?}");
     let endings = [seen.completed, seen.cancelled, seen.non_finite, seen.parked];
     let hits = [seen.device_hits, seen.host_hits, seen.disk_hits];
-    assert!(endings.iter().chain(&hits).all(|&count| count >= least), "too rare: {seen:?}");
+    let drafts = [seen.accepted_drafts, seen.accepted_steered_drafts];
+    assert!(
+        endings.iter().chain(&hits).chain(&drafts).all(|&count| count >= least),
+        "too rare: {seen:?}"
+    );
 }
 
 #[test]

@@ -82,6 +82,7 @@ impl Grammars {
 }
 
 /// One sequence's place in its grammar. After an error, every call fails.
+#[derive(Clone)]
 pub struct Constraint {
     matcher: Matcher,
     mask_words: usize,

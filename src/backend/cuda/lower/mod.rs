@@ -2,6 +2,7 @@
 //! whole model's launches can be checked without a card or weights.
 
 mod attention;
+mod draft;
 mod products;
 mod rows;
 mod tiling;
@@ -86,6 +87,9 @@ impl Lowering {
             Op::Mask(op) => self.mask(op),
             Op::Sample(op) => self.sample(op),
             Op::Accept(op) => self.accept(op),
+            Op::Tap(op) => self.tap(op),
+            Op::AddLogits(op) => self.add_logits(op),
+            Op::Propose(op) => self.propose(op),
             Op::AllReduce(op) => self.all_reduce(op),
             Op::AllGather(op) => self.all_gather(op),
         }

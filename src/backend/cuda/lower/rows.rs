@@ -12,12 +12,13 @@ pub const THREADS: u32 = 128;
 
 impl Lowering {
     /// Launches a kernel with a thread for each of `items`.
-    fn launch_flat(&mut self, name: &'static str, items: u32, args: Args) -> Result<()> {
+    pub fn launch_flat(&mut self, name: &'static str, items: u32, args: Args) -> Result<()> {
         self.launch(Kernel::new(name, THREADS), [items.div_ceil(THREADS), 1, 1], args)
     }
 
     pub fn feed(&mut self, op: &Feed) -> Result<()> {
-        self.launch_flat("feed", op.batch.max_rows, args![op.batch, op.cursors])
+        let args = args![op.batch, op.cursors, op.first_token, op.shift.cast_unsigned()];
+        self.launch_flat("feed", op.batch.max_rows, args)
     }
 
     pub fn accept(&mut self, op: &Accept) -> Result<()> {

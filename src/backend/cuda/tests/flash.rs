@@ -24,6 +24,7 @@ fn plan(max_rows: u32, max_sequence_rows: u32, deterministic: bool) -> Option<Pl
         step_rows: 8192,
         step_outputs: 256,
         context_tokens: CONTEXT_TOKENS,
+        drafter: None,
     };
     let mut card = tally::open("RTX PRO 6000", 95 << 30);
     let declared = model::declare(&config, &Source::Dummy, &build, &mut *card).unwrap();

@@ -1,6 +1,7 @@
 //! The launches that make up each op. Planning needs no device, only its [`Profile`].
 
 mod attention;
+mod draft;
 mod products;
 mod residual;
 mod sampling;
@@ -36,6 +37,9 @@ pub fn launches(profile: &Profile, op: &Op) -> Vec<Launch> {
         Op::Mask(op) => vec![planner.mask(op)],
         Op::Sample(op) => vec![planner.sample(op)],
         Op::Accept(op) => vec![planner.accept(op)],
+        Op::Tap(op) => vec![planner.tap(op)],
+        Op::AddLogits(op) => vec![planner.add_logits(op)],
+        Op::Propose(op) => vec![planner.propose(op)],
         Op::AllReduce(_) | Op::AllGather(_) => Vec::new(),
     }
 }

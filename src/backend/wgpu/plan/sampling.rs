@@ -7,7 +7,11 @@ use crate::ops::{Accept, BARRED, Feed, Mask, NO_TARGET, Penalize, Sample};
 
 impl Planner<'_> {
     pub(super) fn feed(&self, op: &Feed) -> Launch {
-        self.by_item("feed", op.batch.max_rows, 1).batch(&op.batch).bind("cursors", op.cursors)
+        self.by_item("feed", op.batch.max_rows, 1)
+            .batch(&op.batch)
+            .param("first_token", op.first_token)
+            .param("shift", op.shift.cast_unsigned())
+            .bind("cursors", op.cursors)
     }
 
     pub(super) fn accept(&self, op: &Accept) -> Launch {

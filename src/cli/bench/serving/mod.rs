@@ -44,7 +44,7 @@ fn finish(work: &Work, size: impl Fn(Part) -> u64) -> Done {
         Work::Step(Step { sequences, .. }) => {
             let outputs = sequences.iter().map(|sequence| {
                 let samples = !matches!(sequence.input, Input::Known { sample: false, .. });
-                Output { tokens: vec![Token::default(); samples.into()], non_finite: false }
+                Output { tokens: vec![Token::default(); samples.into()], ..Output::default() }
             });
             Done::Step(outputs.collect())
         }

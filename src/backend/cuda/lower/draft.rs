@@ -1,0 +1,37 @@
+//! The ops that only drafters use.
+
+use super::rows::THREADS;
+use super::{Kernel, Lowering, args};
+use crate::backend::Result;
+use crate::ops::{AddLogits, BufferId, Propose, Reading, Tap};
+
+impl Lowering {
+    pub fn tap(&mut self, op: &Tap) -> Result<()> {
+        let (none, hidden) = (None::<BufferId>, op.branch.width);
+        let (normed, reading, column) = match op.reading {
+            Reading::Mean { column } => (false, args![args![none, 0f32], none], column),
+            Reading::Normed { norm, header } => (true, args![norm, header], 0),
+        };
+        let kernel = Kernel::new("tap", (hidden / 4).min(4 * THREADS))
+            .with("STREAMS", op.stream_count())
+            .with("HIDDEN", hidden)
+            .with("NORMED", normed);
+        let sources = args![op.cursors, op.streams, op.branch, op.previous];
+        let args = args![op.batch, reading, sources, op.out, op.out.width, column];
+        let grid = [op.batch.max_outputs, if normed { op.stream_count() } else { 1 }, 1];
+        self.launch(kernel, grid, args)
+    }
+
+    pub fn add_logits(&mut self, op: &AddLogits) -> Result<()> {
+        let AddLogits { batch, logits, block, block_rows, row } = *op;
+        let kernel = Kernel::new("add_logits", 4 * THREADS);
+        let grid = [logits.width.div_ceil(kernel.threads), batch.max_outputs, 1];
+        self.launch(kernel, grid, args![batch, logits, block, logits.width, block_rows, row])
+    }
+
+    pub fn propose(&mut self, op: &Propose) -> Result<()> {
+        let Propose { batch, guesses, number, cursors, step, picks } = *op;
+        let args = args![batch, step, guesses, cursors, picks, number];
+        self.launch_flat("propose", batch.max_rows, args)
+    }
+}

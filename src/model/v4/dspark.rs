@@ -1,0 +1,119 @@
+//! The 0731 release's drafter. Its layers' windows are made from the mean streams of a few of the
+//! model's layers. One pass over a block of rows gives the logits of every draft, and a small
+//! Markov head then adds to each what the draft before it implies.
+
+use anyhow::Result;
+
+use super::V4;
+use super::pass::Pass;
+use super::weights::{Layer, Mixer, Reader};
+use crate::model::cut::Cut;
+use crate::model::{Drafter, DrafterBuild, DrafterInputs, Round, State};
+use crate::ops::WeightFormat::Fp8;
+use crate::ops::{AddLogits, Batch, Embed, Feed, Matrix, Norm, Op, Reading, Tensor};
+
+pub struct DSpark {
+    inputs: DrafterInputs,
+    context_projection: Matrix,
+    context_norm: Norm,
+    layers: Vec<Layer>,
+    head: Mixer,
+    /// Every rank holds all of both, so that the drafts of a block need no collective between them.
+    markov_embedding: Matrix,
+    markov_head: Matrix,
+
+    /// The target layers' mean streams, side by side.
+    taps: Tensor,
+    context: Tensor,
+    spare: Tensor,
+    previous_draft: Tensor,
+    logits: Tensor,
+}
+
+impl DSpark {
+    pub fn declare(reader: &mut Reader, build: DrafterBuild) -> Result<Self> {
+        let (c, rows) = (reader.config, reader.build.step_rows);
+        let (hidden, window, rank) = (c.hidden_size, c.sliding_window, c.dspark_markov_rank);
+        let taps = hidden * c.dspark_target_layer_ids.len() as u32;
+        let layers = c.drafter_ratios().len();
+        let last = format!("mtp.{}.", layers - 1);
+        let markov = |name| Cut::whole(format!("{last}markov_head.{name}"), c.vocab_size, rank);
+        let projection = Cut::whole("mtp.0.main_proj", hidden, taps).usually(Fp8);
+        let block = (window, c.dspark_noise_token_id);
+        Ok(Self {
+            context_projection: reader.loader.matrix(projection)?,
+            context_norm: reader.norm("mtp.0.main_norm", hidden)?,
+            layers: (0..layers)
+                .map(|index| reader.drafter_layer(index, window, build.speculation.block_rows))
+                .collect::<Result<_>>()?,
+            head: reader.head_mixer(&last)?,
+            markov_embedding: reader.loader.matrix(markov("markov_w1"))?,
+            markov_head: reader.loader.matrix(markov("markov_w2"))?,
+            inputs: DrafterInputs::alloc(reader.build, build, block, reader.loader)?,
+            taps: reader.loader.tensor(rows, taps)?,
+            context: reader.loader.tensor(rows, hidden)?,
+            spare: reader.loader.f32_tensor(rows, hidden)?,
+            previous_draft: reader.loader.tensor(build.sequences, rank)?,
+            logits: reader.loader.f32_tensor(build.sequences, c.vocab_size)?,
+        })
+    }
+
+    /// What follows the model's layer `index` in a step: nothing, unless it is a target.
+    pub fn tap(&self, model: &V4, step: Batch, index: u32) -> Vec<Op> {
+        let mut pass = Pass::new(model, self.inputs.context(step));
+        if let Ok(place) = model.config.dspark_target_layer_ids.binary_search(&index) {
+            let column = place as u32 * model.config.hidden_size;
+            pass.tap(&model.acts, None, Reading::Mean { column }, self.taps);
+        }
+        pass.ops
+    }
+
+    /// Takes a step's rows into the windows, once all targets have been tapped.
+    pub fn absorb(&self, model: &V4, step: Batch, state: &State) -> Vec<Op> {
+        let mut pass = Pass::new(model, self.inputs.context(step));
+        pass.project(self.taps, 1, vec![(self.context_projection, self.context)]);
+        pass.normalize(self.context, self.context_norm, self.spare);
+        self.layers.iter().for_each(|layer| pass.store_keys(&layer.attention, state));
+        pass.ops
+    }
+
+    /// Leaves the logits of every row of each block in the model's own, which have been sampled.
+    fn run_blocks(&self, model: &V4, Round { sequences, cursors, state }: Round<'_>) -> Vec<Op> {
+        let batch = self.inputs.block(sequences);
+        let mut pass = Pass::new(model, batch);
+        pass.is_block = true;
+        pass.ops.push(Op::Feed(Feed { batch, cursors, first_token: 0, shift: 0 }));
+        pass.embed();
+        let mut previous = None;
+        for layer in &self.layers {
+            previous = Some(pass.layer(layer, previous, state));
+        }
+        pass.head(&self.head);
+        pass.ops
+    }
+}
+
+impl Drafter for (&V4, &DSpark) {
+    fn inputs(&self) -> &DrafterInputs {
+        &self.1.inputs
+    }
+
+    fn guess(&self, round: Round<'_>, number: u32) -> (Vec<Op>, Tensor) {
+        let (model, dspark) = *self;
+        let DSpark { markov_embedding: table, previous_draft: out, logits, .. } = *dspark;
+        let batch = dspark.inputs.guesses(round.sequences);
+        let mut pass = Pass::new(model, batch);
+        if number == 0 {
+            pass.ops = dspark.run_blocks(model, round);
+        }
+        pass.ops.push(Op::Embed(Embed { batch, table, first_token: 0, out }));
+        pass.project(out, 1, vec![(dspark.markov_head, logits)]);
+        let (block, block_rows) = (model.acts.logits, dspark.inputs.block_rows);
+        pass.ops.push(Op::AddLogits(AddLogits { batch, logits, block, block_rows, row: number }));
+        (pass.ops, logits)
+    }
+
+    fn skip(&self, _: Round<'_>) -> Vec<Op> {
+        Vec::new()
+    }
+}

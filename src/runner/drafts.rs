@@ -1,0 +1,92 @@
+//! Describing a step to a drafter. [`DrafterInputs`] says what each batch holds.
+
+use super::programs::Buffers;
+use super::upload::{BatchUpload, Upload};
+use crate::backend::{Backend, Result};
+use crate::executor::{Input, Step};
+use crate::model::DrafterInputs;
+use crate::ops::{Draw, Row};
+
+pub struct DrafterUploads {
+    context: BatchUpload,
+    block: BatchUpload,
+    guesses: BatchUpload,
+    draws: Upload,
+    window_rows: u32,
+    block_rows: u32,
+    filler: u32,
+}
+
+impl DrafterUploads {
+    pub fn new(inputs: &DrafterInputs, buffers: &Buffers) -> Self {
+        Self {
+            context: BatchUpload::to(inputs.context(buffers.batch)),
+            block: BatchUpload::to(inputs.block(1)),
+            guesses: BatchUpload::to(inputs.guesses(1)),
+            draws: Upload::at(buffers.guess_draws.at(0)),
+            window_rows: inputs.window_rows,
+            block_rows: inputs.block_rows,
+            filler: inputs.filler,
+        }
+    }
+
+    /// `sampled` has the slot and the draw of each sequence that samples.
+    pub fn write(
+        &mut self,
+        step: &Step,
+        rows: &[Row],
+        sampled: &[(u32, Draw)],
+        device: &mut dyn Backend,
+    ) -> Result<()> {
+        let (context, sources) = self.context_rows(step, rows);
+        self.context.write(&context, &sources, device)?;
+        if sampled.is_empty() {
+            return Ok(());
+        }
+        for (batch, count) in [(&mut self.block, self.block_rows), (&mut self.guesses, 1)] {
+            let rows = sampled.iter().flat_map(|&(slot, _)| block(slot, count, self.filler));
+            let rows: Vec<_> = rows.collect();
+            batch.write(&rows, &Vec::from_iter(0..rows.len() as u32), device)?;
+        }
+        let draws = sampled.iter().map(|&(_, draw)| Draw { top_logprobs: 0, ..draw });
+        self.draws.write(&draws.collect::<Vec<_>>(), device)
+    }
+
+    /// The rows that the drafter's windows keep, and which of the step's rows each stands for.
+    fn context_rows(&self, step: &Step, rows: &[Row]) -> (Vec<Row>, Vec<u32>) {
+        let (mut context, mut sources, mut start) = (Vec::new(), Vec::new(), 0);
+        for (sequence, run) in step.sequences.iter().zip(rows.split_inclusive(|r| r.after == 0)) {
+            // A sample does not exist yet, so the row before one gets a stand-in.
+            let (skipped, after_last) = match sequence.input {
+                Input::Known { next, .. } => {
+                    (run.len().saturating_sub(self.window_rows as usize), next.unwrap_or(0))
+                }
+                Input::Continue { .. } => (0, 0),
+            };
+            for (index, row) in run.iter().enumerate().skip(skipped) {
+                let ends_drafts = row.continued != 0 && row.after == 0;
+                context.push(Row {
+                    token: run.get(index + 1).map_or(after_last, |next| next.token),
+                    before: (index - skipped) as u32,
+                    continued: if ends_drafts { Row::AT_CURSOR } else { row.continued },
+                    ..*row
+                });
+                sources.push((start + index) as u32);
+            }
+            start += run.len();
+        }
+        (context, sources)
+    }
+}
+
+/// `count` continued rows, of which only the first takes its token from the cursor.
+fn block(slot: u32, count: u32, filler: u32) -> impl Iterator<Item = Row> {
+    (0..count).map(move |before| Row {
+        token: filler,
+        position: 0,
+        slot,
+        before,
+        after: count - 1 - before,
+        continued: if before == 0 { Row::FROM_CURSOR } else { Row::AT_CURSOR },
+    })
+}

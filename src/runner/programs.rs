@@ -1,0 +1,192 @@
+//! The programs that steps are made of, and the buffers that join them.
+//!
+//! Programs are prepared for sizes that are powers of two, and a step takes the smallest that holds
+//! it. A decode step is one forward program and one that samples and drafts, with one more between
+//! them if it is steered.
+
+use std::ops::Range;
+
+use crate::backend::{Backend, ProgramId, Result};
+use crate::executor::Layout;
+use crate::model::{Drafter, Model, Round, State};
+use crate::ops::{
+    Accept, Alternative, Batch, BufferId, Cursor, Draw, Edit, Feed, Mask, Op, Penalize, Pick,
+    Propose, Sample, Tensor,
+};
+
+const MIN_PREFILL_ROWS: u32 = 16;
+/// More edits than this take several runs of their program.
+pub const MAX_EDITS: u32 = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub struct Buffers {
+    /// The batch at its largest.
+    pub batch: Batch,
+    pub cursors: BufferId,
+    pub draws: BufferId,
+    /// The step's picks, then its drafts.
+    pub picks: BufferId,
+    pub alternatives: BufferId,
+    pub edits: BufferId,
+    pub masks: BufferId,
+    /// A drafter's draw and latest pick for each sampled sequence.
+    pub guess_draws: BufferId,
+    guesses: BufferId,
+}
+
+impl Buffers {
+    pub fn alloc(layout: &Layout, device: &mut dyn Backend) -> Result<Self> {
+        let Layout { step_rows, step_outputs, context_tokens, decode_rows, slots, vocab, .. } =
+            *layout;
+        let mut alloc =
+            |count: u32, item_bytes: usize| device.alloc(u64::from(count) * item_bytes as u64);
+        let outputs_word = Batch::outputs_word(step_rows);
+        Ok(Self {
+            batch: Batch {
+                buffer: alloc(outputs_word + step_outputs, 4)?,
+                outputs_word,
+                max_rows: step_rows,
+                max_outputs: step_outputs,
+                context_tokens,
+                max_sequence_rows: step_rows,
+            },
+            cursors: alloc(slots, size_of::<Cursor>())?,
+            draws: alloc(step_outputs, size_of::<Draw>())?,
+            picks: alloc(step_outputs + slots * (decode_rows - 1), size_of::<Pick>())?,
+            alternatives: alloc(step_outputs * Sample::ALTERNATIVES, size_of::<Alternative>())?,
+            edits: alloc(1 + MAX_EDITS, size_of::<Edit>())?,
+            masks: alloc(1 + slots * decode_rows * (1 + vocab.div_ceil(32)), 4)?,
+            guess_draws: alloc(slots, size_of::<Draw>())?,
+            guesses: alloc(slots, size_of::<Pick>())?,
+        })
+    }
+
+    fn feed(&self, batch: Batch, first_token: u32, shift: u32) -> Op {
+        Op::Feed(Feed { batch, cursors: self.cursors, first_token, shift: shift.cast_signed() })
+    }
+
+    fn trunk(&self, batch: Batch, model: &dyn Model, state: &State) -> Vec<Op> {
+        let mut ops = vec![self.feed(batch, 0, 0)];
+        ops.extend(model.drafter().map(|drafter| self.feed(drafter.inputs().context(batch), 1, 0)));
+        ops.extend(model.trunk(batch, state));
+        ops
+    }
+
+    fn sample(&self, max_outputs: u32, logits: Tensor) -> Vec<Op> {
+        let Self { draws, picks, alternatives, cursors, .. } = *self;
+        let batch = Batch { max_outputs, ..self.batch };
+        vec![
+            Op::Sample(Sample { batch, logits, draws, picks, alternatives }),
+            Op::Accept(Accept { batch, draws, picks, cursors }),
+        ]
+    }
+
+    /// Each draft is drawn with the noise of the row that will judge it, so that the two agree as
+    /// often as their distributions allow.
+    fn draft(&self, drafter: &dyn Drafter, round: Round<'_>, count: u32) -> Vec<Op> {
+        let Self { batch: step, cursors, picks, alternatives, guess_draws, guesses, .. } = *self;
+        let batch = drafter.inputs().guesses(round.sequences);
+        let one = |number| {
+            let (mut ops, logits) = drafter.guess(round, number);
+            ops.insert(0, self.feed(batch, number, number));
+            let sample = Sample { batch, logits, draws: guess_draws, picks: guesses, alternatives };
+            let propose = Propose { batch, guesses, number, cursors, step, picks };
+            ops.extend([Op::Sample(sample), Op::Propose(propose)]);
+            ops
+        };
+        if count == 0 { drafter.skip(round) } else { (0..count).flat_map(one).collect() }
+    }
+}
+
+/// Programs that differ only in their size, smallest first.
+pub struct BySize(Vec<(u32, ProgramId)>);
+
+impl BySize {
+    fn prepare(
+        sizes: Range<u32>,
+        device: &mut dyn Backend,
+        ops: impl Fn(u32) -> Vec<Op>,
+    ) -> Result<Self> {
+        let smaller =
+            (0..u32::BITS).rev().map(|power| 1 << power).filter(|size| sizes.contains(size));
+        let prepare = |size| Ok((size, device.prepare(&ops(size))?));
+        let mut programs =
+            [sizes.end].into_iter().chain(smaller).map(prepare).collect::<Result<Vec<_>>>()?;
+        programs.reverse();
+        Ok(Self(programs))
+    }
+
+    pub fn holding(&self, count: usize) -> ProgramId {
+        self.0
+            .iter()
+            .find(|(size, _)| *size as usize >= count)
+            .expect("a step is within the layout's limits")
+            .1
+    }
+}
+
+pub struct Programs {
+    /// By rows.
+    pub prefill: BySize,
+    /// By outputs.
+    pub head: BySize,
+    /// Trunk and head in one, for steps in which no sequence has more than `decode_rows` rows.
+    pub decode: BySize,
+    /// By outputs.
+    pub sample: BySize,
+    /// Sampling and drafting in one, by the number of drafts and then by sequences. Each has room
+    /// for `decode_rows` outputs a sequence, and the largest for any. Empty without a drafter.
+    pub sample_and_draft: Vec<BySize>,
+    pub penalize: ProgramId,
+    pub mask: ProgramId,
+    pub penalize_and_mask: ProgramId,
+}
+
+impl Programs {
+    pub fn prepare(
+        model: &dyn Model,
+        state: &State,
+        layout: &Layout,
+        buffers: &Buffers,
+        device: &mut dyn Backend,
+    ) -> Result<Self> {
+        let Layout { step_rows, step_outputs, decode_rows, slots, .. } = *layout;
+        let Buffers { batch, cursors, edits, masks, .. } = *buffers;
+        let (logits, decoding) = (model.logits(), slots * decode_rows);
+        let of_rows = |rows: u32, max_sequence_rows| Batch {
+            max_rows: rows,
+            max_outputs: rows.min(step_outputs),
+            max_sequence_rows,
+            ..batch
+        };
+        let drafting = |drafter: Box<dyn Drafter + '_>, device: &mut dyn Backend| {
+            let ops = |sequences, count| {
+                let outputs =
+                    if sequences < slots { sequences * decode_rows } else { step_outputs };
+                let drafts = buffers.draft(&*drafter, Round { sequences, cursors, state }, count);
+                [buffers.sample(outputs, logits), drafts].concat()
+            };
+            let prepare = |count| BySize::prepare(1..slots, device, |size| ops(size, count));
+            (0..decode_rows).map(prepare).collect::<Result<_>>()
+        };
+        let penalize = Op::Penalize(Penalize { logits, edits, max_edits: MAX_EDITS });
+        let steering = [penalize, Op::Mask(Mask { logits, masks, max_masks: decoding })];
+        Ok(Self {
+            prefill: BySize::prepare(MIN_PREFILL_ROWS..step_rows, device, |rows| {
+                buffers.trunk(of_rows(rows, rows), model, state)
+            })?,
+            head: BySize::prepare(1..step_outputs, device, |max_outputs| {
+                model.head(Batch { max_outputs, ..batch })
+            })?,
+            decode: BySize::prepare(1..decoding, device, |rows| {
+                let batch = of_rows(rows, decode_rows);
+                [buffers.trunk(batch, model, state), model.head(batch)].concat()
+            })?,
+            sample: BySize::prepare(1..step_outputs, device, |size| buffers.sample(size, logits))?,
+            sample_and_draft: model.drafter().map_or(Ok(Vec::new()), |d| drafting(d, device))?,
+            penalize: device.prepare(&steering[..1])?,
+            mask: device.prepare(&steering[1..])?,
+            penalize_and_mask: device.prepare(&steering)?,
+        })
+    }
+}
