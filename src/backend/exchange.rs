@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::{DeviceError, Result};
+use crate::ops::ShareRows;
 
 type Message = Arc<Vec<f32>>;
 
@@ -57,5 +58,13 @@ impl Exchange {
             parts.iter().flat_map(move |part| &part[row * part.len() / rows..][..part.len() / rows])
         };
         Ok((0..rows).flat_map(row_of).copied().collect())
+    }
+
+    /// Takes each run of `op`'s words from the rank that holds it. Their bits are only moved.
+    pub fn share(&self, op: &ShareRows, words: Vec<f32>) -> Result<Vec<f32>> {
+        let run_words = (op.run_rows(self.to.len() as u32) * op.row_words) as usize;
+        let parts = self.gather(words)?;
+        let runs = parts.iter().enumerate().map(|(rank, part)| part.chunks(run_words).nth(rank));
+        Ok(runs.flatten().flatten().copied().collect())
     }
 }

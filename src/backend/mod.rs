@@ -84,6 +84,20 @@ pub struct Options {
     /// A row's bits must not depend on the batch that it is in, on its place there, on the size of
     /// the program, or on whether its keys come from the step or from a ring.
     pub deterministic: bool,
+    pub sums: Sums,
+}
+
+/// How NVIDIA cards make small sums over ranks. Other backends go through the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
+pub enum Sums {
+    /// Whichever is faster on this host, for each size
+    #[default]
+    Auto,
+    /// From card to card; it is an error if they cannot
+    Peer,
+    /// Through NCCL
+    Nccl,
 }
 
 #[derive(Clone, Debug)]

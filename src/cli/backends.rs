@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 
+use super::numa;
 use crate::backend::wgpu::Adapters;
-use crate::backend::{self, Device, Options};
+use crate::backend::{self, Device, Options, Sums};
 use crate::observe::record::Card;
 
 static OPENED_CARDS: OnceLock<Vec<Card>> = OnceLock::new();
@@ -29,7 +30,11 @@ pub struct BackendFlags {
 
     /// The first NVIDIA card to use
     #[arg(long, value_name = "N", default_value_t = 0)]
-    base_gpu_id: u32,
+    pub base_gpu_id: u32,
+
+    /// How NVIDIA cards make a decode step's sums over ranks
+    #[arg(long, value_name = "HOW", default_value = "auto", ignore_case = true)]
+    all_reduce: Sums,
 
     /// Make each token's bits independent of batching, chunking and cache hits
     #[arg(long)]
@@ -37,16 +42,36 @@ pub struct BackendFlags {
 }
 
 impl BackendFlags {
+    pub fn options(&self) -> Options {
+        Options { deterministic: self.enable_deterministic_inference, sums: self.all_reduce }
+    }
+
     /// A device for each rank. `float32` asks for a backend whose activations are f32.
     pub fn open(&self, ranks: u32, float32: bool) -> Result<Vec<Device>> {
-        let options = Options { deterministic: self.enable_deterministic_inference };
+        self.open_near(&[], ranks, float32)
+    }
+
+    /// As `open`, and on CUDA it moves the whole process to the NUMA node of its cards.
+    pub fn open_worker(&self, ranks: u32, float32: bool) -> Result<Vec<Device>> {
+        let cards = match self.backend {
+            Choice::Auto | Choice::Cuda => backend::cuda::describe(self.base_gpu_id, ranks).ok(),
+            Choice::Wgpu | Choice::Cpu => None,
+        };
+        let bus_ids: Vec<_> = cards.into_iter().flatten().map(|card| card.bus_id).collect();
+        self.open_near(&bus_ids, ranks, float32)
+    }
+
+    fn open_near(&self, bus_ids: &[String], ranks: u32, float32: bool) -> Result<Vec<Device>> {
+        let options = self.options();
         let adapters =
             if self.backend == Choice::Auto { Adapters::Hardware } else { Adapters::Any };
         let (devices, passed_over) = first_that_opens(self.backend, |choice| match choice {
             Choice::Cuda if float32 => {
                 Err(anyhow!("--dtype float32 runs on wgpu and the CPU only"))
             }
-            Choice::Cuda => Ok(backend::cuda::open(self.base_gpu_id, ranks, options)?),
+            Choice::Cuda => Ok(numa::open_near(bus_ids, || {
+                backend::cuda::open(self.base_gpu_id, ranks, options)
+            })?),
             Choice::Wgpu => Ok(pollster::block_on(backend::wgpu::open(ranks, options, adapters))?),
             Choice::Cpu | Choice::Auto => Ok(backend::cpu::open(ranks)?),
         })?;

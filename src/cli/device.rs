@@ -172,8 +172,9 @@ pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>
         LoadFormat::Auto => Source::Checkpoint(Checkpoint::open(dir)?),
         LoadFormat::Dummy => Source::Dummy,
     };
-    let devices =
-        flags.backend.open(flags.memory.tp_size, flags.memory.dtype == Precision::Float32)?;
+    let devices = flags
+        .backend
+        .open_worker(flags.memory.tp_size, flags.memory.dtype == Precision::Float32)?;
     let caps = devices[0].caps();
     ensure!(
         caps.activation == Dtype::F32

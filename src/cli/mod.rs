@@ -6,6 +6,7 @@ mod chat;
 mod device;
 mod endpoint;
 mod logging;
+mod numa;
 mod plan;
 mod recording;
 mod router;
@@ -46,8 +47,8 @@ enum Command {
     Chat(chat::ChatFlags),
     /// Work out a model's memory, capacity and speed limits from its config alone
     Plan(plan::PlanFlags),
-    /// Check every kernel against the CPU reference, on this machine's device
-    Selftest(selftest::CaseFlags),
+    /// Check every kernel against the CPU reference, and the links between this machine's cards
+    Selftest(selftest::SelftestFlags),
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),

@@ -214,6 +214,14 @@ impl<'a> Loader<'a> {
             .context("no room for a step's activations; lower --chunked-prefill-size")
     }
 
+    /// As [`scratch`](Self::scratch), with every row starting out as `row`.
+    pub fn scratch_of(&mut self, rows: u32, row: &[u32]) -> Result<BufferId> {
+        let (buffer, words) =
+            (self.scratch(rows, 4 * row.len() as u32)?, row.repeat(rows as usize));
+        self.backend.write(Queue::Compute, buffer.at(0), bytemuck::cast_slice(&words))?;
+        Ok(buffer)
+    }
+
     pub fn f32_tensor(&mut self, rows: u32, width: u32) -> Result<Tensor> {
         Ok(Tensor { buffer: self.scratch(rows, width * 4)?, dtype: Dtype::F32, width })
     }

@@ -14,6 +14,7 @@
 
 mod attention;
 mod batch;
+mod collective;
 mod draft;
 mod matrix;
 pub mod number;
@@ -26,6 +27,7 @@ use std::fmt;
 
 pub use attention::*;
 pub use batch::*;
+pub use collective::*;
 pub use draft::*;
 pub use matrix::*;
 pub use residual::*;
@@ -56,7 +58,11 @@ pub enum Op {
     AddLogits(AddLogits),
     Propose(Propose),
     AllReduce(AllReduce),
+    /// A sum that may run beside the ops that follow. They must leave `x` alone until the next
+    /// collective, which waits for it, as the end of the program does.
+    OverlappedAllReduce(AllReduce),
     AllGather(AllGather),
+    ShareRows(ShareRows),
 }
 
 impl Op {
@@ -84,9 +90,18 @@ impl Op {
             Op::Tap(_) => "tap",
             Op::AddLogits(_) => "add_logits",
             Op::Propose(_) => "propose",
-            Op::AllReduce(_) => "all_reduce",
+            Op::AllReduce(_) | Op::OverlappedAllReduce(_) => "all_reduce",
             Op::AllGather(_) => "all_gather",
+            Op::ShareRows(_) => "share_rows",
         }
+    }
+
+    /// Whether it needs the other ranks.
+    pub fn is_collective(&self) -> bool {
+        matches!(
+            self,
+            Op::AllReduce(_) | Op::OverlappedAllReduce(_) | Op::AllGather(_) | Op::ShareRows(_)
+        )
     }
 }
 
@@ -151,24 +166,4 @@ impl Tensor {
     pub fn row_bytes(&self) -> u32 {
         self.width * self.dtype.bytes()
     }
-}
-
-/// Replaces `x` on every rank with the sum over ranks. All ranks get the same bits, and in
-/// deterministic mode they are summed in rank order. It may also change rows that are not live.
-#[derive(Clone, Debug)]
-pub struct AllReduce {
-    pub batch: Batch,
-    pub x: Tensor,
-}
-
-/// Joins the ranks' logits: `out[o][rank * stride + c] = part[o][c]`, for each live output, where
-/// `stride` is `out.width.div_ceil(ranks)`. The last rank's part may be narrower than the stride;
-/// its buffer has room for full rows all the same.
-#[derive(Clone, Debug)]
-pub struct AllGather {
-    pub batch: Batch,
-    /// f32.
-    pub part: Tensor,
-    /// f32.
-    pub out: Tensor,
 }

@@ -3,12 +3,12 @@
 //! A call into a device can block, in a collective or in a hung driver. The scheduler's thread
 //! therefore makes none: it only sends commands and receives reports.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, channel};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
@@ -39,8 +39,8 @@ pub struct Ranks {
     reports: UnboundedReceiver<Report>,
     /// Work that some ranks have finished: how many, and the first rank's result.
     finishing: HashMap<Ticket, (usize, Option<Done>)>,
-    /// Disconnects when every thread has ended.
-    closed: Receiver<()>,
+    /// The ranks that have closed their devices.
+    closed: Receiver<usize>,
 }
 
 impl Ranks {
@@ -52,8 +52,10 @@ impl Ranks {
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
         let runners = std::thread::scope(|scope| {
-            let build =
-                |blueprint: Blueprint| scope.spawn(move || blueprint.build(source, progress));
+            let build = |blueprint: Blueprint| {
+                let failure = format!("rank {} failed to start", blueprint.rank);
+                scope.spawn(move || blueprint.build(source, progress).context(failure))
+            };
             let builders: Vec<_> = blueprints.into_iter().map(build).collect();
             let join = |builder: std::thread::ScopedJoinHandle<_>| {
                 builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -66,26 +68,25 @@ impl Ranks {
     }
 
     fn spawn(runners: Vec<Runner>) -> Result<Self> {
-        let ((report, reports), (alive, closed)) = (unbounded(), channel());
+        let ((report, reports), (ended, closed)) = (unbounded(), channel());
         let layout = runners[0].layout.clone();
         let mut commands = Vec::new();
-        for (rank, runner) in runners.into_iter().enumerate() {
-            let ((command, inbox), report, alive): (_, _, Sender<()>) =
-                (unbounded(), report.clone(), alive.clone());
+        for (rank, mut runner) in runners.into_iter().enumerate() {
+            let ((command, inbox), report, ended) = (unbounded(), report.clone(), ended.clone());
             commands.push(command);
             let thread = std::thread::Builder::new().name(format!("rank-{rank}"));
             let work = move || {
-                let ending = catch_unwind(AssertUnwindSafe(|| obey(rank, runner, inbox, &report)));
+                let serve = AssertUnwindSafe(|| obey(rank, &mut runner, inbox, &report));
                 if let Err(ExecError(cause)) =
-                    ending.unwrap_or_else(|_| Err(ExecError("it panicked".into())))
+                    catch_unwind(serve).unwrap_or_else(|_| Err(ExecError("it panicked".into())))
                 {
                     // The worker may be gone already.
-                    let _ = report.unbounded_send((
-                        rank,
-                        Err(ExecError(format!("rank {rank} failed: {cause}"))),
-                    ));
+                    let failure = ExecError(format!("rank {rank} failed: {cause}"));
+                    let _ = report.unbounded_send((rank, Err(failure)));
                 }
-                drop(alive);
+                // Only now, since closing a device can block, and makes the other ranks fail too.
+                drop(runner);
+                let _ = ended.send(rank);
             };
             thread.spawn(work).context("cannot start a rank's thread")?;
         }
@@ -126,7 +127,7 @@ impl Ranks {
 /// A rank's thread. It ends when its commands do, or with its device's error.
 fn obey(
     rank: usize,
-    mut runner: Runner,
+    runner: &mut Runner,
     mut inbox: UnboundedReceiver<Command>,
     report: &UnboundedSender<Report>,
 ) -> Result<(), ExecError> {
@@ -179,8 +180,12 @@ impl Executor for Ranks {
 
 impl Drop for Ranks {
     fn drop(&mut self) {
+        let mut open: BTreeSet<_> = (0..self.commands.len()).collect();
         self.commands.clear();
-        // Nothing is ever sent: this returns when the threads end, or at the timeout.
-        let _ = self.closed.recv_timeout(CLOSE_TIMEOUT);
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        while let Ok(rank) = self.closed.recv_timeout(deadline - Instant::now()) {
+            open.remove(&rank);
+        }
+        open.iter().for_each(|rank| tracing::error!("rank {rank} is stuck in its device"));
     }
 }

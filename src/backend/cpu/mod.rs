@@ -83,12 +83,17 @@ fn execute(op: &Op, memory: &Memory, weights: &Weights, exchange: &Exchange) -> 
         Op::Tap(op) => draft::tap(op, memory),
         Op::AddLogits(op) => draft::add_logits(op, memory),
         Op::Propose(op) => draft::propose(op, memory),
-        Op::AllReduce(AllReduce { batch, x }) => {
+        Op::AllReduce(AllReduce { batch, x }) | Op::OverlappedAllReduce(AllReduce { batch, x }) => {
             memory.store(x, &exchange.sum(memory.load(x, memory.live(batch, Over::Rows)))?);
         }
         Op::AllGather(AllGather { batch, part, out }) => {
             let outputs = memory.live(batch, Over::Outputs);
             memory.store(out, &exchange.join(memory.load(part, outputs), outputs)?);
+        }
+        Op::ShareRows(op) => {
+            let words = op.words(memory.live(&op.batch, Over::Rows));
+            let own = &mut memory.write(op.buffer)[words];
+            own.copy_from_slice(&exchange.share(op, own.to_vec())?);
         }
     }
     Ok(())

@@ -17,7 +17,7 @@ macro_rules! embedded {
 
 pub const SOURCES: &[(&str, &str)] = embedded!("cuda/":
     "accept.cu" "add_norm.cu" "append.cu" "copy.cu" "embed.cu" "feed.cu" "gathered.cu"
-    "hyper_mix.cu" "index_score.cu" "mask.cu" "moe.cu" "paged_attention.cu" "penalize.cu"
+    "hyper_mix.cu" "index_score.cu" "mask.cu" "moe.cu" "paged_attention.cu" "peer_sum.cu" "penalize.cu"
     "project.cu" "retain.cu" "rope_store.cu" "route.cu" "sample.cu" "sparse_attention.cu"
     "top_k.cu" "add_logits.cu" "propose.cu" "tap.cu");
 

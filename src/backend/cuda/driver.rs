@@ -67,8 +67,12 @@ impl Driver {
         let get = |attribute| unsafe { result::device::get_attribute(device, attribute) };
         let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let mut bus_id = [0u8; 32];
+        // SAFETY: as above, and the driver writes no more than the length that it is given.
+        unsafe { sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), 32, device) }.result()?;
         Ok(Card {
             device,
+            bus_id: String::from_utf8_lossy(&bus_id).trim_end_matches('\0').to_lowercase(),
             name: result::device::get_name(device)?,
             architecture: (major * 10 + minor) as u32,
             processors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
@@ -80,6 +84,8 @@ impl Driver {
 
 pub struct Card {
     pub device: sys::CUdevice,
+    /// Its PCI address, as Linux writes it.
+    pub bus_id: String,
     pub name: String,
     /// 120 for sm_120.
     pub architecture: u32,
@@ -109,6 +115,22 @@ impl Context {
     pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained for as long as `self` lives.
         Ok(unsafe { result::ctx::set_current(self.raw) }?)
+    }
+
+    /// Lets this card's kernels use `peer`'s memory.
+    pub fn reach(&self, peer: &Self) -> Result<()> {
+        if self.device == peer.device {
+            return Ok(());
+        }
+        self.bind()?;
+        // SAFETY: both contexts are retained.
+        match unsafe { sys::cuCtxEnablePeerAccess(peer.raw, 0) } {
+            sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            status => status.result().map_err(|error| {
+                let (from, to, error) = (self.device, peer.device, DeviceError::from(error));
+                DeviceError(format!("card {from} cannot write to card {to}: {error}"))
+            }),
+        }
     }
 
     /// Binds the context and makes an object in it, which `destroy` will end.
@@ -247,9 +269,18 @@ pub struct Stream(Owned<sys::CUstream>);
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Self::with_priority(context, 0)
+    }
+
+    /// A stream whose blocks start ahead of those of other streams.
+    pub fn urgent(context: &Arc<Context>) -> Result<Self> {
+        Self::with_priority(context, -1)
+    }
+
+    fn with_priority(context: &Arc<Context>, priority: i32) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: `out` is writable.
-        let create = |out: &mut _| unsafe { sys::cuStreamCreate(out, flags) };
+        let create = |out: &mut _| unsafe { sys::cuStreamCreateWithPriority(out, flags, priority) };
         context.create(null_mut(), create, sys::cuStreamDestroy_v2).map(Self)
     }
 
@@ -331,7 +362,11 @@ impl Stream {
             let end = |out: &mut _| sys::cuStreamEndCapture(self.raw(), out);
             let graph = context.create(null_mut(), end, sys::cuGraphDestroy);
             let graph = queued.and(graph)?;
-            let instantiate = |out: &mut _| sys::cuGraphInstantiateWithFlags(out, graph.raw, 0);
+            let flags =
+                sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+                    .0
+                    .into();
+            let instantiate = |out: &mut _| sys::cuGraphInstantiateWithFlags(out, graph.raw, flags);
             context.create(null_mut(), instantiate, sys::cuGraphExecDestroy).map(Graph)
         }
     }

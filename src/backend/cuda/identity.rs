@@ -1,9 +1,8 @@
 //! The names by which NVIDIA's tools and the kernel's log know a card.
 
-use std::ffi::CStr;
 use std::ops::Range;
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::result;
 
 use super::driver::Driver;
 use crate::backend::Result;
@@ -23,11 +22,7 @@ pub fn identify(ordinals: Range<u32>) -> Result<Vec<Identity>> {
             bytes[part].iter().map(|&byte| format!("{:02x}", byte as u8)).collect()
         };
         let uuid = format!("GPU-{}", [0..4, 4..6, 6..8, 8..10, 10..16].map(hex).join("-"));
-        let mut pci = [0u8; 32];
-        // SAFETY: the device came from the driver, which writes no more than the length given.
-        unsafe { sys::cuDeviceGetPCIBusId(pci.as_mut_ptr().cast(), 31, card.device) }.result()?;
-        let pci = CStr::from_bytes_until_nul(&pci).unwrap_or_default().to_string_lossy().into();
-        Ok(Identity { uuid, pci, name: card.name })
+        Ok(Identity { uuid, pci: card.bus_id, name: card.name })
     };
     ordinals.map(identify).collect()
 }

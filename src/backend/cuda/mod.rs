@@ -7,6 +7,7 @@
 mod args;
 mod compiler;
 mod driver;
+mod group;
 mod identity;
 mod kernel;
 mod library;
@@ -23,12 +24,14 @@ mod weights;
 use std::sync::Arc;
 
 use self::compiler::Compiler;
-use self::driver::{Card, Driver};
+pub use self::driver::Card;
+use self::driver::Driver;
+use self::group::Parts;
+pub use self::group::{Method, Survey, Timing};
 pub use self::identity::identify;
 use self::lower::Target;
-use self::nccl::Communicator;
 use self::rank::Rank;
-use super::{Device, DeviceError, Options, Result};
+use super::{Device, DeviceError, Options, Result, Sums};
 
 /// The first architecture with `cp.async` and bf16 tensor cores.
 const OLDEST_ARCHITECTURE: u32 = 80;
@@ -41,25 +44,48 @@ pub fn cards() -> u32 {
 /// One backend for each rank, on the cards from `first_device` on. Its error says what is missing
 /// and how to install it.
 pub fn open(first_device: u32, ranks: u32, options: Options) -> Result<Vec<Device>> {
+    let parts = parts(describe(first_device, ranks)?, options)?;
+    if let [card] = &parts.cards[..] {
+        return Ok(vec![Box::new(Rank::new(card, parts.compiler, None, parts.target)?)]);
+    }
+    let (ranks, survey) = group::form(parts)?;
+    match (&survey.direct, options.sums) {
+        (Err(error), Sums::Peer) => return Err(DeviceError(format!("--all-reduce peer: {error}"))),
+        (Err(_), Sums::Auto) => tracing::warn!("{survey}; `weir selftest` may show why"),
+        _ => tracing::info!("{survey}"),
+    }
+    Ok(ranks.into_iter().map(|rank| Box::new(rank) as Device).collect())
+}
+
+/// Checks and times the sums between these cards, or between two ranks on a single one.
+pub fn survey(first_device: u32, count: u32, options: Options) -> Result<Survey> {
+    let (mut cards, mut options) = (describe(first_device, count)?, options);
+    if count == 1 {
+        cards.extend(describe(first_device, 1)?);
+        options.sums = Sums::Auto;
+    }
+    Ok(group::form(parts(cards, options)?)?.1)
+}
+
+/// The cards from `first_device` on, if they are there and the kernels can run on them.
+pub fn describe(first_device: u32, count: u32) -> Result<Vec<Card>> {
     let driver = Driver::start()?;
-    if first_device.saturating_add(ranks) > driver.cards {
+    if first_device.saturating_add(count) > driver.cards {
         return Err(DeviceError(format!(
-            "{ranks} NVIDIA card(s) from number {first_device} on are needed, but {} are visible",
+            "{count} NVIDIA card(s) from number {first_device} on are needed, but {} are visible",
             driver.cards
         )));
     }
-    let ordinals = first_device..first_device + ranks;
-    let cards: Vec<_> = ordinals.map(|i| supported(driver.card(i)?)).collect::<Result<_>>()?;
-    let compiler = Arc::new(Compiler::new(driver.version)?);
-    let devices: Vec<_> = cards.iter().map(|card| card.device).collect();
-    let group = if ranks > 1 { Communicator::group(&devices, driver.version)? } else { Vec::new() };
+    (first_device..first_device + count).map(|i| supported(driver.card(i)?)).collect()
+}
+
+fn parts(cards: Vec<Card>, Options { deterministic, sums }: Options) -> Result<Parts> {
+    let driver_version = Driver::start()?.version;
+    let compiler = Arc::new(Compiler::new(driver_version)?);
     // Ranks repeat some work and must get the same bits, so all divide it alike.
     let processors = cards.iter().map(|card| card.processors).min().unwrap_or(1);
-    let target = Target { processors, ranks, deterministic: options.deterministic };
-    let mut group = group.into_iter();
-    let open =
-        |card| Ok(Box::new(Rank::new(card, compiler.clone(), group.next(), target)?) as Device);
-    cards.iter().map(open).collect()
+    let target = Target { processors, ranks: cards.len() as u32, peers: None, deterministic };
+    Ok(Parts { cards, driver_version, compiler, target, sums })
 }
 
 fn supported(card: Card) -> Result<Card> {

@@ -11,6 +11,7 @@ use std::thread::{self, JoinHandle};
 use futures_channel::oneshot;
 
 use super::driver::{Address, Context, Event, Pinned, Stream};
+use super::group::Mailboxes;
 use crate::backend::{DeviceError, MAX_READ_BYTES, Pending, Result};
 
 /// The most bytes that one transfer stages.
@@ -51,13 +52,18 @@ pub struct StagedQueue {
 }
 
 impl StagedQueue {
-    pub fn new(context: &Arc<Context>, name: String) -> Result<Self> {
+    /// Once the `group` has raised its alarm, every read and fence fails.
+    pub fn new(
+        context: &Arc<Context>,
+        name: String,
+        group: Option<Arc<Mailboxes>>,
+    ) -> Result<Self> {
         let ring = Arc::new(Pinned::new(context, RING_BYTES)?);
         let ((marks, waiting), (done, passed)) = (channel(), channel());
         let shared_ring = ring.clone();
         let thread = thread::Builder::new()
             .name(name)
-            .spawn(move || answer_marks(&waiting, &done, &shared_ring))
+            .spawn(move || answer_marks(&waiting, &done, &shared_ring, group.as_deref()))
             .map_err(|error| DeviceError(format!("cannot start a thread: {error}")))?;
         Ok(Self {
             stream: Stream::new(context)?,
@@ -161,10 +167,16 @@ fn waiter_gone() -> DeviceError {
     DeviceError("the thread that waits for the GPU has ended".into())
 }
 
-fn answer_marks(waiting: &Receiver<(Mark, Reply)>, done: &Sender<Mark>, ring: &Pinned) {
+fn answer_marks(
+    waiting: &Receiver<(Mark, Reply)>,
+    done: &Sender<Mark>,
+    ring: &Pinned,
+    group: Option<&Mailboxes>,
+) {
     // A send fails only if nobody wants the answer any more.
     for (mark, reply) in waiting {
         let passed = mark.event.wait();
+        let passed = group.map_or(Ok(()), Mailboxes::check).and(passed);
         match reply {
             Reply::Nobody => {}
             Reply::Fence(to) => drop(to.send(passed)),

@@ -8,10 +8,10 @@ use rayon::prelude::*;
 use super::args::{Pointer, args};
 use super::compiler::Compiler;
 use super::driver::{Card, Context, Event, Function, Graph, Memory, Stream};
+use super::group::{Member, Peers};
 use super::kernel::{Kernel, Launch};
 use super::lower::{Command, Plan, Target};
 use super::memory::Memories;
-use super::nccl::Communicator;
 use super::nvrtc::Output;
 use super::queue::{MAX_STAGED_BYTES, StagedQueue};
 use super::weights::{Packed, Packing};
@@ -29,7 +29,7 @@ type Span = [u64; 3];
 /// for a collective that only the communicator's end can interrupt.
 pub struct Rank {
     programs: Vec<Graph>,
-    communicator: Option<Communicator>,
+    member: Option<Member>,
     /// Indexed by [`Queue`], like `span_lists`.
     queues: [StagedQueue; 2],
     span_lists: [Memory; 2],
@@ -49,15 +49,17 @@ impl Rank {
     pub fn new(
         card: &Card,
         compiler: Arc<Compiler>,
-        communicator: Option<Communicator>,
+        member: Option<Member>,
         target: Target,
     ) -> Result<Self> {
         let context = Context::retain(card)?;
-        let queue = |name| StagedQueue::new(&context, format!("cuda{}-{name}", card.device));
+        let group = member.as_ref().and_then(|member| member.mailboxes.clone());
+        let queue =
+            |name| StagedQueue::new(&context, format!("cuda{}-{name}", card.device), group.clone());
         let span_list = || Memory::new(&context, (MAX_SPANS * size_of::<Span>()) as u64);
         let mut rank = Self {
             programs: Vec::new(),
-            communicator,
+            member,
             queues: [queue("compute")?, queue("copy")?],
             span_lists: [span_list()?, span_list()?],
             memories: Memories::default(),
@@ -82,6 +84,11 @@ impl Rank {
         // This also shows, before any weight is read, that the compiler and the driver agree.
         rank.load([&copy_launch(0, 0)])?;
         Ok(rank)
+    }
+
+    /// Chooses how the programs that are prepared from now on reach the other ranks.
+    pub fn use_peers(&mut self, peers: Option<Peers>) {
+        self.target.peers = peers;
     }
 
     /// Compiles and loads the kernels that are new.
@@ -111,14 +118,10 @@ impl Rank {
     fn record(&self, command: &Command) -> Result<()> {
         let address = |pointer| self.memories.address(pointer);
         let alone = || DeviceError("a collective needs other ranks".into());
-        let group = || self.communicator.as_ref().ok_or_else(alone);
-        match *command {
-            Command::Launch(ref launch) => self.launch(&self.recorder, launch),
-            Command::AllReduce { at, values, dtype } => {
-                group()?.all_reduce(&self.recorder, address(at)?, values, dtype)
-            }
-            Command::AllGather { from, to, values, dtype } => {
-                group()?.all_gather(&self.recorder, [address(from)?, address(to)?], values, dtype)
+        match command {
+            Command::Launch(launch) => self.launch(&self.recorder, launch),
+            Command::Collective(collective) => {
+                self.member.as_ref().ok_or_else(alone)?.record(collective, &self.recorder, address)
             }
         }
     }

@@ -5,12 +5,12 @@ use pollster::block_on;
 use super::Wgpu;
 use crate::backend::read_all;
 use crate::backend::{Backend, Queue, Result};
-use crate::ops::{AllGather, AllReduce, Batch, Op, Over, Tensor};
+use crate::ops::{AllGather, AllReduce, Batch, Dtype, Op, Over, ShareRows, Tensor};
 
 /// Blocks until this rank's earlier work is done and every other rank has come as far.
 pub fn run(backend: &mut Wgpu, op: &Op) -> Result<()> {
     let (out, values) = match op {
-        Op::AllReduce(AllReduce { batch, x }) => {
+        Op::AllReduce(AllReduce { batch, x }) | Op::OverlappedAllReduce(AllReduce { batch, x }) => {
             let (own, _) = read_live(backend, batch, Over::Rows, x)?;
             (x, backend.exchange.sum(own)?)
         }
@@ -18,9 +18,22 @@ pub fn run(backend: &mut Wgpu, op: &Op) -> Result<()> {
             let (own, rows) = read_live(backend, batch, Over::Outputs, part)?;
             (out, backend.exchange.join(own, rows)?)
         }
+        Op::ShareRows(op) => return share_rows(backend, op),
         _ => return Ok(()),
     };
     backend.write(Queue::Compute, out.buffer.at(0), bytemuck::cast_slice(&values))
+}
+
+fn share_rows(backend: &mut Wgpu, op: &ShareRows) -> Result<()> {
+    let all = Tensor { buffer: op.buffer, dtype: Dtype::F32, width: op.row_words };
+    let (own, rows) = read_live(backend, &op.batch, Over::Rows, &all)?;
+    let words = op.words(rows);
+    let shared = backend.exchange.share(op, own[words.clone()].to_vec())?;
+    if shared.is_empty() {
+        return Ok(());
+    }
+    let place = op.buffer.at(4 * words.start as u64);
+    backend.write(Queue::Compute, place, bytemuck::cast_slice(&shared))
 }
 
 /// A tensor's live rows, and how many they are.

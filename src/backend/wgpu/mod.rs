@@ -136,10 +136,6 @@ fn encode_pass(stream: &mut Stream, dispatches: &[Dispatch]) -> Result<()> {
     stream.submit()
 }
 
-fn is_collective(op: &Op) -> bool {
-    matches!(op, Op::AllReduce(_) | Op::AllGather(_))
-}
-
 /// WebGPU has one queue, which serves as both of ours.
 impl Backend for Wgpu {
     fn caps(&self) -> &Caps {
@@ -166,9 +162,9 @@ impl Backend for Wgpu {
         let plan = |ops: &[Op]| {
             let launches: Vec<_> =
                 ops.iter().flat_map(|op| plan::launches(&self.profile, op)).collect();
-            (launches, ops.last().filter(|op| is_collective(op)).cloned())
+            (launches, ops.last().filter(|op| op.is_collective()).cloned())
         };
-        let planned: Vec<_> = ops.split_inclusive(is_collective).map(plan).collect();
+        let planned: Vec<_> = ops.split_inclusive(Op::is_collective).map(plan).collect();
         let launches = planned.iter().flat_map(|(launches, _)| launches);
         self.memory.reserve(
             launches.flat_map(|launch| &launch.resources).map(|(_, resource)| *resource),

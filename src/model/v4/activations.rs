@@ -29,6 +29,8 @@ pub struct Activations {
     pub index_weights: Tensor,
     /// One row, which holds a tile's scores.
     pub scores: Tensor,
+    /// With room for a full run of rows from each rank. It starts out valid, so that one rank can
+    /// be timed without the others.
     pub selected: BufferId,
     pub attended: Tensor,
     pub grouped: Tensor,
@@ -73,7 +75,7 @@ impl Activations {
             index_queries: loader.tensor(rows, c.index_n_heads * c.index_head_dim)?,
             index_weights: loader.f32_tensor(rows, c.index_n_heads)?,
             scores: loader.f32_tensor(1, scores)?,
-            selected: loader.scratch(rows, c.index_topk * 4)?,
+            selected: loader.scratch_of(rows + ranks - 1, &Vec::from_iter(0..c.index_topk))?,
             attended: loader.tensor(rows, heads)?,
             grouped: loader.tensor(rows, c.o_groups / ranks * c.o_lora_rank)?,
             router_logits: loader.f32_tensor(rows, c.n_routed_experts)?,

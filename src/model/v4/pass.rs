@@ -4,12 +4,15 @@ use super::V4;
 use super::activations::{self, Activations};
 use super::config::INDEXED_RATIO;
 use super::weights::{Attention, Experts, Layer, Mixer};
-use crate::model::State;
+use crate::model::{Shard, State};
 use crate::ops::{
     AddNorm, AllGather, AllReduce, Append, Batch, BufferId, Compressor, Embed, Entries, HyperMix,
     IndexScore, Matrix, Moe, Norm, Op, Over, Pool, Project, Reading, Rope, Route, Routed,
-    ScoreTile, Selection, SparseAttention, Tap, Tensor, TopK, Window,
+    ScoreTile, Selection, ShareRows, SparseAttention, Tap, Tensor, TopK, Window,
 };
+
+/// Up to this many rows of one sequence cost little more to score than one does.
+const LONE_SEQUENCE_ROWS: u32 = 8;
 
 /// The ops of one program, as they are written. Each sublayer reads `input` and leaves `branch`.
 pub struct Pass<'a> {
@@ -228,26 +231,32 @@ impl<'a> Pass<'a> {
     }
 
     /// Scores and selects entries, for as many rows at a time as the score buffer holds.
+    ///
+    /// Ranks take turns at the rows, then share what they chose. A lone decoding sequence is left
+    /// whole, since each rank would read all of its keys anyway.
     fn select(&mut self, rope: Rope, keys: Pool) -> Selection {
         let (batch, acts, keep) = (self.batch, self.acts, self.model.config.index_topk);
+        let (queries, weights, selected) = (acts.index_queries, acts.index_weights, acts.selected);
+        let Shard { rank, ranks, .. } = self.model.shard;
+        let divided = batch.max_rows >= 2 * batch.max_sequence_rows.min(LONE_SEQUENCE_ROWS);
+        let (rank, ranks) = if divided { (rank, ranks) } else { (0, 1) };
         let stride = activations::score_stride(batch.context_tokens);
-        let tile_rows = acts.scores.width / stride;
-        for first in (0..batch.max_rows).step_by(tile_rows as usize) {
-            let rows = first..batch.max_rows.min(first + tile_rows);
+        let round_rows = acts.scores.width / stride * ranks;
+        let rounds = (0..batch.max_rows).step_by(round_rows as usize).map(|first| ShareRows {
+            batch,
+            buffer: selected,
+            row_words: keep,
+            rows: first..batch.max_rows.min(first + round_rows),
+        });
+        let own = rounds.clone().map(|round| round.run(rank, ranks));
+        for rows in own.filter(|rows| !rows.is_empty()) {
             let tile =
                 ScoreTile { rows, ratio: INDEXED_RATIO, keep, scores: acts.scores.buffer, stride };
-            let (queries, weights) = (acts.index_queries, acts.index_weights);
-            self.ops.push(Op::IndexScore(IndexScore {
-                batch,
-                tile: tile.clone(),
-                rope,
-                queries,
-                weights,
-                keys,
-            }));
-            self.ops.push(Op::TopK(TopK { batch, tile, selected: acts.selected }));
+            let score = IndexScore { batch, tile: tile.clone(), rope, queries, weights, keys };
+            self.ops.extend([Op::IndexScore(score), Op::TopK(TopK { batch, tile, selected })]);
         }
-        Selection { selected: acts.selected, keep }
+        self.ops.extend(rounds.filter(|_| ranks > 1).map(Op::ShareRows));
+        Selection { selected, keep }
     }
 
     fn experts(&mut self, layer: &Experts) {

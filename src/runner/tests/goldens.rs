@@ -134,6 +134,10 @@ impl Model for Tapped {
                     op.selected = self.taps[next].own;
                     None
                 }
+                Op::ShareRows(op) => {
+                    op.buffer = self.taps[next].own;
+                    None
+                }
                 Op::Route(op) => {
                     op.chosen = self.taps[next].own;
                     None

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::path::{Path, PathBuf};
 
 use crate::backend::wgpu::Adapters;
-use crate::backend::{self, Device, Options};
+use crate::backend::{self, Device, Options, Sums};
 use crate::executor::{
     Done, Executor, Input, Output, PageId, Sequence, SlotId, Step, Ticket, Work,
 };
@@ -29,7 +29,8 @@ pub fn lacking<T>(what: impl std::fmt::Display) -> Option<T> {
 
 impl On {
     pub fn open(self, ranks: u32, deterministic: bool) -> Option<Vec<Device>> {
-        let options = Options { deterministic };
+        // The simulator's NCCL would win every timing, and leave `peer_sum` untried.
+        let options = Options { deterministic, sums: Sums::Peer };
         let opened = match self {
             On::Cpu => backend::cpu::open(ranks),
             On::Wgpu => pollster::block_on(backend::wgpu::open(ranks, options, Adapters::Any)),

@@ -2,15 +2,17 @@
 //! whole model's launches can be checked without a card or weights.
 
 mod attention;
+mod collectives;
 mod draft;
 mod products;
 mod rows;
 mod tiling;
 
 use super::args::{Args, Pointer, args};
+use super::group::{Collective, Peers};
 use super::kernel::{Kernel, Launch};
 use crate::backend::{DeviceError, Result};
-use crate::ops::{AllGather, AllReduce, Batch, Dtype, Op, Tensor};
+use crate::ops::Op;
 
 /// The dynamic shared memory that a kernel may ask for. It leaves room for what the kernel declares
 /// within the 99 KiB of sm_120, the least of any supported card.
@@ -23,13 +25,14 @@ pub struct Target {
     /// How many SMs the card has.
     pub processors: u32,
     pub ranks: u32,
+    /// `None` leaves every collective to NCCL.
+    pub peers: Option<Peers>,
     pub deterministic: bool,
 }
 
 pub enum Command {
     Launch(Launch),
-    AllReduce { at: Pointer, values: u64, dtype: Dtype },
-    AllGather { from: Pointer, to: Pointer, values: u64, dtype: Dtype },
+    Collective(Collective),
 }
 
 /// A program, before it has addresses.
@@ -42,12 +45,14 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(ops: &[Op], target: Target) -> Result<Self> {
-        let mut lowering = Lowering { target, plan: Self::default(), scratch_used: 0 };
+        let mut lowering =
+            Lowering { target, plan: Self::default(), scratch_used: 0, overlapping: false };
         for op in ops {
             lowering.scratch_used = 0;
             let refuse = |error| DeviceError(format!("CUDA cannot run {}: {error}", op.name()));
             lowering.op(op).map_err(refuse)?;
         }
+        lowering.finish_overlap();
         Ok(lowering.plan)
     }
 
@@ -64,6 +69,8 @@ struct Lowering {
     plan: Plan,
     /// By the op in hand.
     scratch_used: u64,
+    /// Whether a sum is still running beside the launches.
+    overlapping: bool,
 }
 
 impl Lowering {
@@ -91,7 +98,9 @@ impl Lowering {
             Op::AddLogits(op) => self.add_logits(op),
             Op::Propose(op) => self.propose(op),
             Op::AllReduce(op) => self.all_reduce(op),
+            Op::OverlappedAllReduce(op) => self.overlapped_all_reduce(op),
             Op::AllGather(op) => self.all_gather(op),
+            Op::ShareRows(op) => self.share_rows(op),
         }
     }
 
@@ -123,47 +132,6 @@ impl Lowering {
     fn counters(&mut self, count: u32) -> Pointer {
         self.plan.counters = self.plan.counters.max(count.into());
         Pointer::Counters
-    }
-
-    fn all_reduce(&mut self, &AllReduce { batch, x }: &AllReduce) -> Result<()> {
-        if self.target.ranks == 1 {
-            return Ok(());
-        }
-        if !self.target.deterministic {
-            let values = u64::from(batch.max_rows) * u64::from(x.width);
-            let at = Pointer::Buffer(x.buffer);
-            self.plan.commands.push(Command::AllReduce { at, values, dtype: x.dtype });
-            return Ok(());
-        }
-        // NCCL's order of summation depends on a value's place in the message.
-        let kernel = Kernel::new("gathered", 256).named("sum_ranks");
-        self.gather(kernel.with("F32", x.dtype == Dtype::F32), batch, batch.max_rows, x, x)
-    }
-
-    fn all_gather(&mut self, &AllGather { batch, part, out }: &AllGather) -> Result<()> {
-        let part = Tensor { width: out.width.div_ceil(self.target.ranks), ..part };
-        let kernel = Kernel::new("gathered", 256).named("join_ranks");
-        self.gather(kernel, batch, batch.max_outputs, part, out)
-    }
-
-    /// Gathers every rank's `rows` rows of `part`, from which `kernel` makes `out`.
-    fn gather(
-        &mut self,
-        kernel: Kernel,
-        batch: Batch,
-        rows: u32,
-        part: Tensor,
-        out: Tensor,
-    ) -> Result<()> {
-        let (ranks, values) = (self.target.ranks, u64::from(rows) * u64::from(part.width));
-        let from = Pointer::Buffer(part.buffer);
-        let parts = if ranks == 1 { from } else { self.scratch([ranks, rows, part.row_bytes()]) };
-        if ranks > 1 {
-            let gather = Command::AllGather { from, to: parts, values, dtype: part.dtype };
-            self.plan.commands.push(gather);
-        }
-        let grid = [rows, out.width.div_ceil(kernel.threads), 1];
-        self.launch(kernel, grid, args![batch, parts, out, values, ranks, out.width])
     }
 }
 

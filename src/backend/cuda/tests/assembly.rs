@@ -12,6 +12,7 @@ use super::planner::{Planner, RTX_PRO_6000};
 use crate::backend::cases::{self, Case};
 use crate::backend::cuda::compiler::{Compiler, SOURCES, cache_folder, cached};
 use crate::backend::cuda::driver::Driver;
+use crate::backend::cuda::group::{Limits, Peers};
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::lower::{Plan, Target};
 use crate::backend::cuda::nvrtc::Output;
@@ -67,8 +68,15 @@ fn kernels_between_ranks() -> Vec<Kernel> {
         Op::AllReduce(AllReduce { batch, x }),
         Op::AllGather(AllGather { batch, part, out: part }),
     ];
-    let plan = Plan::new(&ops, Target { ranks: 4, deterministic: true, ..RTX_PRO_6000 }).unwrap();
-    plan.launches().chain([&copy_launch(0, 0)]).map(|launch| launch.kernel.clone()).collect()
+    let direct = |one_shot_bytes| {
+        let limits = Limits { one_shot_bytes, two_shot_bytes: u64::MAX };
+        Some(Peers { rank: 0, mailboxes: [0; 8], alarm: 0, patience: 0, limits })
+    };
+    let plans = [None, direct(u64::MAX), direct(0)].map(|peers| {
+        Plan::new(&ops, Target { ranks: 8, peers, deterministic: true, ..RTX_PRO_6000 }).unwrap()
+    });
+    let launches = plans.iter().flat_map(Plan::launches);
+    launches.chain([&copy_launch(0, 0)]).map(|launch| launch.kernel.clone()).collect()
 }
 
 /// What `ptxas -v` says, which is cached by its input.

@@ -5,7 +5,7 @@ use std::{env, thread};
 use pollster::block_on;
 
 use super::{alone_under_ptxsim, batch_of, device, filled, open, or_skip, result_of};
-use crate::backend::{Device, MAX_READ_BYTES, Options, Piece, ProgramId, Queue};
+use crate::backend::{Device, MAX_READ_BYTES, Options, Piece, ProgramId, Queue, Sums};
 use crate::ops::{
     AllGather, AllReduce, BufferId, Dtype, Encoding, Heads, MatrixShape, Op, PagedAttention, Pool,
     RowFormat, Tensor, WeightFormat,
@@ -61,7 +61,9 @@ fn a_bad_call_names_its_fault_and_spoils_nothing() {
 
 /// Runs `work` on three ranks, each on its own thread, and asserts that all get `want`.
 fn assert_each_rank(deterministic: bool, work: fn(Device, usize) -> Vec<f32>, want: &[f32]) {
-    let Some(devices) = or_skip(open(0, 3, Options { deterministic })) else { return };
+    let Some(devices) = or_skip(open(0, 3, Options { deterministic, sums: Sums::Nccl })) else {
+        return;
+    };
     let spawn = |(rank, device)| thread::spawn(move || work(device, rank));
     for rank in devices.into_iter().enumerate().map(spawn).collect::<Vec<_>>() {
         assert_eq!(rank.join().unwrap(), want);

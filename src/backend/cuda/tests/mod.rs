@@ -22,7 +22,7 @@ use crate::ops::{Batch, BatchHeader, BufferId, Op, Row};
 const ALONE: &str = "WEIR_TEST_ALONE";
 
 /// Outside CI, a test that lacks something is skipped and says so.
-fn or_skip<T>(needed: Result<T, impl Display>) -> Option<T> {
+pub fn or_skip<T>(needed: Result<T, impl Display>) -> Option<T> {
     let skip = |lack: &dyn Display| {
         assert!(env::var_os("CI").is_none(), "{lack}");
         eprintln!("skipped: {lack}");
@@ -31,12 +31,12 @@ fn or_skip<T>(needed: Result<T, impl Display>) -> Option<T> {
 }
 
 fn device(deterministic: bool) -> Option<Device> {
-    Some(or_skip(open(0, 1, Options { deterministic }))?.remove(0))
+    Some(or_skip(open(0, 1, Options { deterministic, ..Options::default() }))?.remove(0))
 }
 
 /// ptxsim and the loader read their settings once, so a test that changes them needs a process of
 /// its own. This runs the calling test again in one, and is true only there.
-fn alone_under_ptxsim(configure: impl FnOnce(&mut Command) -> &mut Command) -> bool {
+pub fn alone_under_ptxsim(configure: impl FnOnce(&mut Command) -> &mut Command) -> bool {
     if env::var_os(ALONE).is_some() {
         return true;
     }
@@ -52,14 +52,14 @@ fn alone_under_ptxsim(configure: impl FnOnce(&mut Command) -> &mut Command) -> b
     false
 }
 
-fn filled<T: Pod>(device: &mut dyn Backend, items: &[T]) -> BufferId {
+pub fn filled<T: Pod>(device: &mut dyn Backend, items: &[T]) -> BufferId {
     let buffer = device.alloc(size_of_val(items) as u64).unwrap();
     device.write(Queue::Compute, buffer.at(0), bytemuck::cast_slice(items)).unwrap();
     buffer
 }
 
 /// A step of one sequence at `positions`, every row an output, in a program for `max_rows`.
-fn batch_of(device: &mut dyn Backend, positions: std::ops::Range<u32>, max_rows: u32) -> Batch {
+pub fn batch_of(device: &mut dyn Backend, positions: std::ops::Range<u32>, max_rows: u32) -> Batch {
     let rows = positions.len() as u32;
     let mut words =
         bytemuck::cast::<_, [u32; 4]>(BatchHeader { rows, outputs: rows, unused: [0; 2] }).to_vec();

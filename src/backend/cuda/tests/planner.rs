@@ -6,7 +6,8 @@ use crate::backend::cuda::weights::Packed;
 use crate::backend::{Backend, Caps, Pending, Piece, Place, ProgramId, Queue, Result};
 use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
 
-pub const RTX_PRO_6000: Target = Target { processors: 188, ranks: 1, deterministic: false };
+pub const RTX_PRO_6000: Target =
+    Target { processors: 188, ranks: 1, peers: None, deterministic: false };
 
 pub struct Planner {
     pub ops: Vec<Op>,

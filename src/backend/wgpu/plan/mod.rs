@@ -40,7 +40,9 @@ pub fn launches(profile: &Profile, op: &Op) -> Vec<Launch> {
         Op::Tap(op) => vec![planner.tap(op)],
         Op::AddLogits(op) => vec![planner.add_logits(op)],
         Op::Propose(op) => vec![planner.propose(op)],
-        Op::AllReduce(_) | Op::AllGather(_) => Vec::new(),
+        Op::AllReduce(_) | Op::OverlappedAllReduce(_) | Op::AllGather(_) | Op::ShareRows(_) => {
+            Vec::new()
+        }
     }
 }
 

@@ -1,0 +1,118 @@
+//! The memory through which cards reach each other; `cuda/peer_sum.cu` has the protocol.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::backend::cuda::driver::{Address, Card, Context, Memory, Pinned, Stream};
+use crate::backend::{DeviceError, Result};
+
+/// A way to sum over ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    OneShot,
+    TwoShot,
+    Nccl,
+}
+
+/// All that one rank's launches need to know of the mailboxes.
+#[derive(Clone, Copy)]
+pub struct Peers {
+    pub rank: u32,
+    pub mailboxes: [Address; Self::MAX_RANKS],
+    pub alarm: Address,
+    /// How many polls, of a microsecond or so, a silent rank is given.
+    pub patience: u32,
+    pub limits: Limits,
+}
+
+/// The largest message that each method takes. Larger ones go through NCCL.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    pub one_shot_bytes: u64,
+    pub two_shot_bytes: u64,
+}
+
+impl Peers {
+    pub const MAX_RANKS: usize = 8;
+    pub const PIECE_BYTES: u32 = 8;
+    pub const MAX_PIECES: u32 = (1 << 20) / Self::PIECE_BYTES;
+    pub const THREADS: u32 = 256;
+    pub const RESIDENT_BLOCKS: u32 = 4;
+
+    /// The largest message whose blocks are all resident at once on this many SMs.
+    pub fn max_bytes(processors: u32) -> u64 {
+        let pieces = (processors * Self::RESIDENT_BLOCKS * Self::THREADS).min(Self::MAX_PIECES);
+        (pieces * Self::PIECE_BYTES).into()
+    }
+
+    pub fn method(&self, bytes: u64) -> Method {
+        if bytes <= self.limits.one_shot_bytes {
+            Method::OneShot
+        } else if bytes <= self.limits.two_shot_bytes {
+            Method::TwoShot
+        } else {
+            Method::Nccl
+        }
+    }
+}
+
+/// Every rank shares all of it, so that no card writes into memory that its owner has freed.
+pub struct Mailboxes {
+    of_ranks: Vec<Memory>,
+    /// One word, which a kernel sets when it gives up.
+    alarm: Pinned,
+    /// The number of each rank's card.
+    cards: Vec<i32>,
+}
+
+impl Mailboxes {
+    /// It fails, naming the pair, if one card cannot write to another.
+    pub fn new(cards: &[Card]) -> Result<Arc<Self>> {
+        if cards.len() > Peers::MAX_RANKS {
+            return Err(DeviceError(format!("there are more than {} cards", Peers::MAX_RANKS)));
+        }
+        let contexts: Vec<_> = cards.iter().map(Context::retain).collect::<Result<_>>()?;
+        // Two rounds of packets from each rank, and a count of rounds.
+        let bytes = u64::from(Peers::MAX_PIECES) * (2 * cards.len() as u64 * 16 + 4);
+        let mailbox = |context: &Arc<Context>| {
+            contexts.iter().try_for_each(|peer| context.reach(peer))?;
+            let (memory, stream) = (Memory::new(context, bytes)?, Stream::new(context)?);
+            stream.zero(&memory)?;
+            stream.drain().map(|()| memory)
+        };
+        let mailboxes = Self {
+            of_ranks: contexts.iter().map(mailbox).collect::<Result<_>>()?,
+            alarm: Pinned::new(&contexts[0], 4)?,
+            cards: cards.iter().map(|card| card.device).collect(),
+        };
+        mailboxes.reset_alarm();
+        Ok(Arc::new(mailboxes))
+    }
+
+    pub fn peers(&self, rank: u32, patience: u32, limits: Limits) -> Peers {
+        let mailboxes = std::array::from_fn(|i| self.of_ranks.get(i).map_or(0, Memory::address));
+        // With unified addressing, every card sees pinned memory at the host's own address.
+        Peers { rank, mailboxes, alarm: self.alarm.at(0) as Address, patience, limits }
+    }
+
+    /// An error once any rank has given up waiting, after which no result can be trusted.
+    pub fn check(&self) -> Result<()> {
+        match self.alarm().load(Ordering::Acquire).checked_sub(1) {
+            None => Ok(()),
+            Some(rank) => Err(DeviceError(format!(
+                "rank {rank} (card {}) did not answer in a sum over ranks",
+                self.cards[rank as usize]
+            ))),
+        }
+    }
+
+    /// Only while no card is running anything.
+    pub fn reset_alarm(&self) {
+        self.alarm().store(0, Ordering::Release);
+    }
+
+    fn alarm(&self) -> &AtomicU32 {
+        // SAFETY: the word is aligned, lives as long as `self`, and is only accessed whole.
+        unsafe { AtomicU32::from_ptr(self.alarm.at(0).cast()) }
+    }
+}

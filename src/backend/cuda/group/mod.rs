@@ -1,0 +1,156 @@
+//! The cards of one worker as a group: how they are joined, and what a rank asks of NCCL.
+//!
+//! [`form`] opens the ranks, and `probe` then decides which messages skip NCCL.
+//! `docs/parallelism.md` describes both ways.
+
+mod mailbox;
+mod probe;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+pub use self::mailbox::{Limits, Mailboxes, Method, Peers};
+pub use self::probe::{Survey, Timing};
+use super::args::Pointer;
+use super::compiler::Compiler;
+use super::driver::{Address, Card, Context, Event, Stream};
+use super::lower::Target;
+use super::nccl::Communicator;
+use super::rank::Rank;
+use crate::backend::{DeviceError, Result, Sums};
+use crate::ops::Dtype;
+
+/// NCCL's waits have no bound of their own, and this is far more than its start-up takes.
+const FORMING_TIMEOUT: Duration = Duration::from_secs(180);
+
+/// A call of NCCL's in a program.
+pub enum Collective {
+    /// An `overlapped` one runs beside what follows, until a `Join`.
+    Sum {
+        at: Pointer,
+        values: u64,
+        dtype: Dtype,
+        overlapped: bool,
+    },
+    Join,
+    Gather {
+        from: Pointer,
+        to: Pointer,
+        values: u64,
+        dtype: Dtype,
+    },
+    /// From byte `offset` on there is a run for each rank, which the others get a copy of.
+    ShareRuns {
+        at: Pointer,
+        offset: u64,
+        run_words: u64,
+    },
+}
+
+/// One rank's end of the group.
+pub struct Member {
+    rank: u32,
+    /// `None` if the ranks share one card, which NCCL refuses.
+    communicator: Option<Communicator>,
+    pub mailboxes: Option<Arc<Mailboxes>>,
+    /// The branch of a graph on which a sum overlaps. Like the recorder, it never runs anything.
+    branch: Stream,
+    edge: Event,
+}
+
+impl Member {
+    /// Adds a collective to the graph that `recorder` is capturing.
+    pub fn record(
+        &self,
+        collective: &Collective,
+        recorder: &Stream,
+        address: impl Fn(Pointer) -> Result<Address>,
+    ) -> Result<()> {
+        let lacking = || DeviceError("NCCL needs a card for each rank".into());
+        let nccl = self.communicator.as_ref().ok_or_else(lacking)?;
+        let order = |first: &Stream, then: &Stream| {
+            first.record(&self.edge).and_then(|()| then.follow(&self.edge))
+        };
+        match *collective {
+            Collective::Sum { at, values, dtype, overlapped: false } => {
+                nccl.all_reduce(recorder, address(at)?, values, dtype)
+            }
+            Collective::Sum { at, values, dtype, overlapped: true } => {
+                order(recorder, &self.branch)?;
+                nccl.all_reduce(&self.branch, address(at)?, values, dtype)
+            }
+            Collective::Join => order(&self.branch, recorder),
+            Collective::Gather { from, to, values, dtype } => {
+                nccl.all_gather(recorder, [address(from)?, address(to)?], values, dtype)
+            }
+            Collective::ShareRuns { at, offset, run_words } => {
+                let all = address(at)? + offset;
+                let own = all + u64::from(self.rank) * run_words * 4;
+                nccl.all_gather(recorder, [own, all], run_words, Dtype::F32)
+            }
+        }
+    }
+}
+
+/// What a group is formed from.
+pub struct Parts {
+    /// In rank order: all different, or all the same for a check of the kernels alone.
+    pub cards: Vec<Card>,
+    pub driver_version: u32,
+    pub compiler: Arc<Compiler>,
+    pub target: Target,
+    pub sums: Sums,
+}
+
+/// Opens several ranks and checks their collectives. It returns an error rather than hang.
+pub fn form(parts: Parts) -> Result<(Vec<Rank>, Survey)> {
+    let (sender, receiver) = channel();
+    let work = move || drop(sender.send(parts.join()));
+    let thread = std::thread::Builder::new().name("cuda-group".into()).spawn(work);
+    thread.map_err(|error| DeviceError(format!("cannot start a thread: {error}")))?;
+    receiver.recv_timeout(FORMING_TIMEOUT).unwrap_or_else(|_| {
+        Err(DeviceError(format!(
+            "the cards did not finish their first sum in {FORMING_TIMEOUT:?}; an IOMMU or ACS may \
+             be losing their writes to each other: run `weir selftest`, or set NCCL_P2P_DISABLE=1"
+        )))
+    })
+}
+
+impl Parts {
+    fn shares_one_card(&self) -> bool {
+        self.cards[0].device == self.cards[1].device
+    }
+
+    fn join(self) -> Result<(Vec<Rank>, Survey)> {
+        let mailboxes = match self.sums {
+            Sums::Nccl => Err(DeviceError("--all-reduce is nccl".into())),
+            Sums::Auto | Sums::Peer => Mailboxes::new(&self.cards),
+        };
+        let mut ranks = self.ranks(mailboxes.as_ref().ok())?;
+        let survey = probe::choose(&self, &mut ranks, mailboxes)?;
+        Ok((ranks, survey))
+    }
+
+    fn ranks(&self, mailboxes: Option<&Arc<Mailboxes>>) -> Result<Vec<Rank>> {
+        let devices: Vec<_> = self.cards.iter().map(|card| card.device).collect();
+        let mut communicators = match self.shares_one_card() {
+            true => Vec::new().into_iter(),
+            false => Communicator::group(&devices, self.driver_version)?.into_iter(),
+        };
+        let open = |(card, rank)| {
+            let context = Context::retain(card)?;
+            let member = Member {
+                rank,
+                communicator: communicators.next(),
+                mailboxes: mailboxes.cloned(),
+                branch: Stream::urgent(&context)?,
+                edge: Event::new(&context)?,
+            };
+            Rank::new(card, self.compiler.clone(), Some(member), self.target)
+        };
+        self.cards.iter().zip(0..).map(open).collect()
+    }
+}

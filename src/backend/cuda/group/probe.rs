@@ -1,0 +1,219 @@
+//! Start-up's trial of each way to sum over ranks, with the kernels and graphs that serving uses.
+//!
+//! A driver may report peer access on a host that loses the writes, and the size at which NCCL
+//! becomes the faster differs from host to host. So both are found out by summing.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pollster::block_on;
+
+use super::{Limits, Mailboxes, Method, Parts, Peers};
+use crate::backend::cuda::rank::Rank;
+use crate::backend::{Backend, DeviceError, ProgramId, Queue, Result, Sums, read_all};
+use crate::ops::{AllReduce, Batch, BatchHeader, Dtype, Op, Tensor};
+
+/// The width of a message's rows, which is DeepSeek-V4-Flash's.
+const WIDTH: u32 = 4096;
+const ROW_BYTES: u64 = 2 * WIDTH as u64;
+/// The sums in one program.
+const SUMS: u32 = 8;
+/// How long a measurement should take, for the host's own delays not to matter.
+const SAMPLE: Duration = Duration::from_millis(5);
+/// About two seconds here, and half a minute in serving.
+const PROBING_PATIENCE: u32 = 1 << 21;
+const SERVING_PATIENCE: u32 = 1 << 25;
+/// Where two shots take over when nothing is measured.
+const USUAL_ONE_SHOT_BYTES: u64 = 32 << 10;
+
+/// What start-up found.
+pub struct Survey {
+    /// Which messages go from card to card, or why none does.
+    pub direct: Result<Limits>,
+    /// By rising size, up to the first at which NCCL is the fastest.
+    pub timings: Vec<Timing>,
+}
+
+impl fmt::Display for Survey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.direct {
+            Ok(limits) => match limits.one_shot_bytes.max(limits.two_shot_bytes) >> 10 {
+                0 => write!(f, "all sums over ranks use NCCL, which is the faster here"),
+                kib => write!(f, "sums over ranks of up to {kib} KiB go from card to card"),
+            },
+            Err(error) => write!(f, "all sums over ranks use NCCL, because {error}"),
+        }
+    }
+}
+
+/// The time of one sum of this size, by each method that was tried.
+pub struct Timing {
+    pub bytes: u64,
+    pub times: Vec<(Method, Duration)>,
+}
+
+impl Timing {
+    fn fastest(&self) -> Method {
+        self.times.iter().min_by_key(|(_, time)| time).map_or(Method::Nccl, |&(method, _)| method)
+    }
+}
+
+/// Tries the methods, and leaves each rank set to use the best.
+pub fn choose(
+    parts: &Parts,
+    ranks: &mut [Rank],
+    mut mailboxes: Result<Arc<Mailboxes>>,
+) -> Result<Survey> {
+    // Ranks that share a card also share its room for blocks.
+    let sharing = if parts.shares_one_card() { ranks.len() as u32 } else { 1 };
+    let max_bytes = Peers::max_bytes(parts.target.processors / sharing);
+    let mut timings = Vec::new();
+    for rows in (0..).map(|power| 1 << power) {
+        let mut timing = Timing { bytes: u64::from(rows) * ROW_BYTES, times: Vec::new() };
+        if let Ok(working) = mailboxes.clone() {
+            match time_direct(ranks, &working, rows) {
+                Ok(times) => timing.times = times,
+                Err(error) => mailboxes = Err(error),
+            }
+        }
+        if !parts.shares_one_card() {
+            timing.times.push((Method::Nccl, trial(ranks, rows, |_| None)?));
+        }
+        let last = timing.fastest() == Method::Nccl || 2 * timing.bytes > max_bytes;
+        timings.push(timing);
+        if last || parts.sums == Sums::Peer {
+            break;
+        }
+    }
+
+    let limits = match parts.sums {
+        Sums::Peer => {
+            let one_shot_bytes = USUAL_ONE_SHOT_BYTES.min(max_bytes);
+            Limits { one_shot_bytes, two_shot_bytes: max_bytes }
+        }
+        Sums::Auto | Sums::Nccl => limits_of(&timings),
+    };
+    for (rank, index) in ranks.iter_mut().zip(0..) {
+        rank.use_peers(mailboxes.as_ref().ok().map(|m| m.peers(index, SERVING_PATIENCE, limits)));
+    }
+    Ok(Survey { direct: mailboxes.map(|_| limits), timings })
+}
+
+/// Each method takes all messages up to the largest at which it was the fastest.
+pub(super) fn limits_of(timings: &[Timing]) -> Limits {
+    let largest = |method| {
+        let won = timings.iter().filter(|timing| timing.fastest() == method);
+        won.map(|timing| timing.bytes).max().unwrap_or(0)
+    };
+    Limits { one_shot_bytes: largest(Method::OneShot), two_shot_bytes: largest(Method::TwoShot) }
+}
+
+fn time_direct(
+    ranks: &mut [Rank],
+    mailboxes: &Mailboxes,
+    rows: u32,
+) -> Result<Vec<(Method, Duration)>> {
+    let time = |(method, one_shot_bytes)| {
+        let limits = Limits { one_shot_bytes, two_shot_bytes: u64::MAX };
+        let peers = |rank| Some(mailboxes.peers(rank, PROBING_PATIENCE, limits));
+        Ok((method, trial(ranks, rows, peers)?))
+    };
+    let times = [(Method::OneShot, u64::MAX), (Method::TwoShot, 0)].into_iter().map(time).collect();
+    mailboxes.reset_alarm();
+    times
+}
+
+/// Checks and times sums of `rows` rows. It leaves the ranks idle and empty, whatever happens.
+pub(super) fn trial(
+    ranks: &mut [Rank],
+    rows: u32,
+    peers: impl Fn(u32) -> Option<Peers>,
+) -> Result<Duration> {
+    ranks.iter_mut().zip(0..).for_each(|(rank, index)| rank.use_peers(peers(index)));
+    let time = check_and_time(ranks, rows);
+    on_each(ranks, |rank, _| rank.clear())?;
+    time
+}
+
+fn check_and_time(ranks: &mut [Rank], rows: u32) -> Result<Duration> {
+    // Preparing may wait for the whole card, so no rank runs until all have prepared.
+    let prepared = on_each(ranks, |rank, index| prepare(rank, index, rows))?;
+    let count = ranks.len() as u32;
+    on_each(ranks, |rank, index| {
+        let (program, tensors) = &prepared[index as usize];
+        rank.run(*program)?;
+        tensors.iter().zip(0..).try_for_each(|(x, sum)| check(rank, *x, rows, sum, count))
+    })?;
+
+    let mut time_of = |runs: u32| -> Result<Duration> {
+        let times = on_each(ranks, |rank, index| {
+            let start = Instant::now();
+            (0..runs).try_for_each(|_| rank.run(prepared[index as usize].0))?;
+            block_on(rank.fence(Queue::Compute)).map(|()| start.elapsed())
+        })?;
+        // The rank that started last waited least for the others.
+        Ok(times.into_iter().min().unwrap_or_default() / runs)
+    };
+    let mut best = time_of(1)?;
+    for _ in 0..if best < SAMPLE { 3 } else { 0 } {
+        best = best.min(time_of(SAMPLE.div_duration_f64(best).min(256.0) as u32)?);
+    }
+    Ok(best / SUMS)
+}
+
+/// Small integers, whose sums are exact in bf16 in any order, and differ from place to place.
+fn addends(rank: u32, sum: u32, rows: u32) -> impl Iterator<Item = f32> {
+    let mut rng = fastrand::Rng::with_seed(u64::from(rank) << 32 | u64::from(sum + SUMS * rows));
+    (0..rows * WIDTH).map(move |_| rng.i8(-16..16).into())
+}
+
+fn prepare(rank: &mut Rank, index: u32, rows: u32) -> Result<(ProgramId, Vec<Tensor>)> {
+    let mut filled = |bytes: &[u8]| {
+        let buffer = rank.alloc(bytes.len() as u64)?;
+        rank.write(Queue::Compute, buffer.at(0), bytes).map(|()| buffer)
+    };
+    let batch = Batch {
+        buffer: filled(bytemuck::bytes_of(&BatchHeader { rows, ..Default::default() }))?,
+        outputs_word: 0,
+        max_rows: rows,
+        max_outputs: 0,
+        context_tokens: 1,
+        max_sequence_rows: 1,
+    };
+    let tensor = |sum| {
+        let (dtype, values) = (Dtype::Bf16, addends(index, sum, rows).collect::<Vec<_>>());
+        Ok(Tensor { buffer: filled(&dtype.encode(&values))?, dtype, width: WIDTH })
+    };
+    let tensors: Vec<_> = (0..SUMS).map(tensor).collect::<Result<_>>()?;
+    let ops: Vec<_> = tensors.iter().map(|&x| Op::AllReduce(AllReduce { batch, x })).collect();
+    Ok((rank.prepare(&ops)?, tensors))
+}
+
+fn check(rank: &mut Rank, x: Tensor, rows: u32, sum: u32, ranks: u32) -> Result<()> {
+    let bytes = block_on(read_all(rank, x.buffer, u64::from(rows) * ROW_BYTES))?;
+    let mut rest = x.dtype.decode(&bytes);
+    for index in 0..ranks {
+        rest.iter_mut().zip(addends(index, sum, rows)).for_each(|(rest, addend)| *rest -= addend);
+    }
+    match rest.iter().filter(|&&rest| rest != 0.0).count() {
+        0 => Ok(()),
+        wrong => Err(DeviceError(format!("{wrong} of {} sums over ranks are wrong", rest.len()))),
+    }
+}
+
+/// Runs `work` for all ranks side by side, since a call of NCCL's may wait for the others'.
+pub(super) fn on_each<T: Send>(
+    ranks: &mut [Rank],
+    work: impl Fn(&mut Rank, u32) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let spawn = |(rank, index)| scope.spawn(move || work(rank, index));
+        let threads: Vec<_> = ranks.iter_mut().zip(0..).map(spawn).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<'_, Result<T>>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(join).collect()
+    })
+}

@@ -1,0 +1,149 @@
+//! Both direct methods against sums on the host, and what happens when a rank is silent.
+
+use std::time::Duration;
+
+use pollster::block_on;
+
+use super::probe::{limits_of, on_each, trial};
+use super::*;
+use crate::backend::cuda::tests::{alone_under_ptxsim, batch_of, filled, or_skip};
+use crate::backend::cuda::{describe, open, parts, survey};
+use crate::backend::{Backend, Options, Queue, read_all};
+use crate::ops::{AllReduce, BufferId, Op, ShareRows, Tensor, random};
+
+const NCCL: Limits = Limits { one_shot_bytes: 0, two_shot_bytes: 0 };
+const ONE_SHOT: Limits = Limits { one_shot_bytes: 1 << 20, ..NCCL };
+const TWO_SHOT: Limits = Limits { two_shot_bytes: 1 << 20, ..NCCL };
+
+/// Ranks that have not been probed.
+fn group(count: u32) -> Option<(Vec<Rank>, Arc<Mailboxes>)> {
+    let parts = or_skip(describe(0, count).and_then(|cards| parts(cards, Options::default())))?;
+    let mailboxes = or_skip(Mailboxes::new(&parts.cards))?;
+    Some((parts.ranks(Some(&mailboxes)).unwrap(), mailboxes))
+}
+
+fn use_limits(ranks: &mut [Rank], mailboxes: &Mailboxes, patience: u32, limits: Limits) {
+    for (rank, index) in ranks.iter_mut().zip(0..) {
+        rank.use_peers(Some(mailboxes.peers(index, patience, limits)));
+    }
+}
+
+/// Runs the op that `build` makes over each rank's own `bytes`, and returns what they all become.
+fn results(
+    ranks: &mut [Rank],
+    bytes: &[Vec<u8>],
+    build: impl Fn(&mut Rank, BufferId) -> Op + Sync,
+) -> Vec<Vec<u8>> {
+    let run = |rank: &mut Rank, index: u32| {
+        let own = &bytes[index as usize];
+        let buffer = filled(rank, own);
+        let op = build(rank, buffer);
+        let program = rank.prepare(&[op])?;
+        rank.run(program)?;
+        block_on(read_all(rank, buffer, own.len() as u64))
+    };
+    on_each(ranks, run).unwrap()
+}
+
+#[test]
+fn direct_sums_are_in_rank_order_and_leave_dead_rows_alone_as_sizes_and_methods_alternate() {
+    const WIDTH: usize = 600;
+    let Some((mut ranks, mailboxes)) = group(3) else { return };
+    let mut rng = fastrand::Rng::with_seed(1);
+    let (bf16, f32) = (Dtype::Bf16, Dtype::F32);
+    let rounds = [(ONE_SHOT, bf16, 7), (TWO_SHOT, bf16, 2), (TWO_SHOT, f32, 8), (ONE_SHOT, f32, 1)];
+    for (limits, dtype, live) in rounds.repeat(2) {
+        use_limits(&mut ranks, &mailboxes, 1 << 25, limits);
+        let own: Vec<_> = [1e3, 1.0, 1e3]
+            .map(|deviation| dtype.encode(&random::normal(&mut rng, 8 * WIDTH, deviation)))
+            .into();
+        let got = results(&mut ranks, &own, |rank, buffer| {
+            let x = Tensor { buffer, dtype, width: WIDTH as u32 };
+            Op::AllReduce(AllReduce { batch: batch_of(rank, 0..live, 8), x })
+        });
+        let values: Vec<_> = own.iter().map(|bytes| dtype.decode(bytes)).collect();
+        let sum = |i: usize| values[0][i] + values[1][i] + values[2][i];
+        let want = dtype.encode(&(0..live as usize * WIDTH).map(sum).collect::<Vec<_>>());
+        for (got, own) in got.iter().zip(&own) {
+            assert!(got[..want.len()] == want, "{limits:?} in {dtype}");
+            assert!(got[want.len()..] == own[want.len()..], "{limits:?} changed a dead row");
+        }
+    }
+}
+
+#[test]
+fn every_method_gives_all_ranks_each_row_of_its_holder() {
+    const WORDS: u32 = 300;
+    let Some((mut ranks, mailboxes)) = group(3) else { return };
+    let rows_of = |holders: [u32; 9]| -> Vec<u32> {
+        (0..9 * WORDS).map(|word| word << 8 | holders[(word / WORDS) as usize]).collect()
+    };
+    let own = [0, 1, 2].map(|rank| bytemuck::cast_slice(&rows_of([rank; 9])).to_vec());
+    for limits in [ONE_SHOT, TWO_SHOT, NCCL] {
+        use_limits(&mut ranks, &mailboxes, 1 << 25, limits);
+        let got = results(&mut ranks, &own, |rank, buffer| {
+            let batch = batch_of(rank, 0..7, 7);
+            Op::ShareRows(ShareRows { batch, buffer, row_words: WORDS, rows: 2..7 })
+        });
+        for (got, rank) in got.iter().zip(0..) {
+            let want = rows_of([rank, rank, 0, 0, 1, 1, 2, 0, 0]);
+            let live = 7 * WORDS as usize;
+            assert!(got[..4 * live] == *bytemuck::cast_slice::<_, u8>(&want[..live]), "{limits:?}");
+        }
+    }
+}
+
+#[test]
+fn a_silent_rank_is_named_by_every_other_and_no_result_is_delivered() {
+    for limits in [ONE_SHOT, TWO_SHOT] {
+        let Some((mut ranks, mailboxes)) = group(2) else { return };
+        use_limits(&mut ranks, &mailboxes, 2048, limits);
+        let rank = &mut ranks[0];
+        let x = Tensor { buffer: filled(rank, &[0u32; 4]), dtype: Dtype::F32, width: 4 };
+        let sum = Op::AllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
+        let program = rank.prepare(&[sum.clone(), sum]).unwrap();
+        rank.run(program).unwrap();
+        let error = block_on(rank.read(Queue::Compute, x.buffer.at(0), 16)).unwrap_err().0;
+        assert!(error.starts_with("rank 1 (card 1) did not answer"), "{error}");
+        assert!(block_on(ranks[1].fence(Queue::Compute)).is_err());
+    }
+}
+
+#[test]
+fn nccl_still_works_after_a_probe_whose_writes_were_lost() {
+    let Some((mut ranks, mailboxes)) = group(2) else { return };
+    let lossy = |rank| {
+        let mut peers = mailboxes.peers(rank, 2048, ONE_SHOT);
+        // Rank 0 reads its own mailbox, but its writes to rank 1 land there too.
+        peers.mailboxes[1] = peers.mailboxes[rank as usize];
+        Some(peers)
+    };
+    let error = trial(&mut ranks, 1, lossy).unwrap_err().0;
+    assert!(error.contains("did not answer"), "{error}");
+    mailboxes.reset_alarm();
+    trial(&mut ranks, 1, |_| None).unwrap();
+}
+
+#[test]
+fn cards_without_peer_access_fall_back_to_nccl_unless_that_is_forbidden() {
+    if alone_under_ptxsim(|child| child.env("PTXSIM_P2P", "0")) {
+        let Survey { direct, timings } = survey(0, 2, Options::default()).unwrap();
+        assert!(direct.unwrap_err().0.contains("card 0 cannot write to card 1"));
+        assert_eq!(timings[0].times[0].0, Method::Nccl);
+        assert!(open(0, 2, Options { sums: Sums::Peer, ..Options::default() }).is_err());
+    }
+}
+
+#[test]
+fn each_method_takes_the_sizes_at_which_it_was_fastest() {
+    let timing = |(bytes, micros): (u64, [u64; 3])| {
+        let methods = [Method::OneShot, Method::TwoShot, Method::Nccl];
+        Timing {
+            bytes,
+            times: methods.into_iter().zip(micros.map(Duration::from_micros)).collect(),
+        }
+    };
+    let timings = [(8, [4, 6, 14]), (16, [5, 6, 15]), (32, [9, 8, 16]), (64, [30, 20, 18])];
+    let limits = limits_of(&timings.map(timing));
+    assert_eq!(limits, Limits { one_shot_bytes: 16, two_shot_bytes: 32 });
+}

@@ -1,0 +1,138 @@
+//! The ops between ranks: small ones go from card to card, and large ones through NCCL.
+
+use std::ops::Range;
+
+use super::{Command, Kernel, Lowering, Pointer, args};
+use crate::backend::Result;
+use crate::backend::cuda::group::{Collective, Method, Peers};
+use crate::ops::{AllGather, AllReduce, Batch, BufferId, Dtype, ShareRows, Tensor};
+
+/// `Combine` in `cuda/peer_sum.cu`.
+#[derive(Clone, Copy)]
+enum Combine {
+    AddBf16,
+    AddF32,
+    TakeOwners,
+}
+
+/// Rows that every rank holds a version of.
+struct Message {
+    batch: Batch,
+    buffer: BufferId,
+    row_bytes: u32,
+    rows: Range<u32>,
+    combine: Combine,
+}
+
+impl Lowering {
+    pub fn all_reduce(&mut self, op: &AllReduce) -> Result<()> {
+        let &AllReduce { batch, x } = op;
+        let f32 = x.dtype == Dtype::F32;
+        let combine = if f32 { Combine::AddF32 } else { Combine::AddBf16 };
+        let (buffer, row_bytes, rows) = (x.buffer, x.row_bytes(), 0..batch.max_rows);
+        if self.target.ranks == 1
+            || self.sent_directly(Message { batch, buffer, row_bytes, rows, combine })?
+        {
+            return Ok(());
+        }
+        if self.target.deterministic {
+            // NCCL's order of summation depends on a value's place in the message.
+            let kernel = Kernel::new("gathered", 256).named("sum_ranks").with("F32", f32);
+            return self.gather(kernel, batch, batch.max_rows, x, x);
+        }
+        self.nccl_sum(op, false);
+        Ok(())
+    }
+
+    pub fn overlapped_all_reduce(&mut self, op: &AllReduce) -> Result<()> {
+        // A deterministic sum uses scratch memory, which the ops beside it would overwrite.
+        if self.target.ranks == 1 || self.target.deterministic {
+            return self.all_reduce(op);
+        }
+        self.nccl_sum(op, true);
+        Ok(())
+    }
+
+    pub fn all_gather(&mut self, &AllGather { batch, part, out }: &AllGather) -> Result<()> {
+        let part = Tensor { width: out.width.div_ceil(self.target.ranks), ..part };
+        let kernel = Kernel::new("gathered", 256).named("join_ranks");
+        self.gather(kernel, batch, batch.max_outputs, part, out)
+    }
+
+    pub fn share_rows(&mut self, op: &ShareRows) -> Result<()> {
+        let ShareRows { batch, buffer, row_words, ref rows } = *op;
+        let (row_bytes, combine) = (4 * row_words, Combine::TakeOwners);
+        let message = Message { batch, buffer, row_bytes, rows: rows.clone(), combine };
+        if self.target.ranks == 1 || self.sent_directly(message)? {
+            return Ok(());
+        }
+        let offset = u64::from(rows.start) * u64::from(row_bytes);
+        let run_words = u64::from(op.run_rows(self.target.ranks)) * u64::from(row_words);
+        self.collective(Collective::ShareRuns { at: Pointer::Buffer(buffer), offset, run_words });
+        Ok(())
+    }
+
+    /// Waits for an overlapped sum, if one is running. Two collectives never run side by side,
+    /// since ranks that started them in different orders could wait for each other.
+    pub fn finish_overlap(&mut self) {
+        if std::mem::take(&mut self.overlapping) {
+            self.plan.commands.push(Command::Collective(Collective::Join));
+        }
+    }
+
+    fn collective(&mut self, collective: Collective) {
+        self.finish_overlap();
+        self.plan.commands.push(Command::Collective(collective));
+    }
+
+    fn nccl_sum(&mut self, &AllReduce { batch, x }: &AllReduce, overlapped: bool) {
+        let (at, values) =
+            (Pointer::Buffer(x.buffer), u64::from(batch.max_rows) * u64::from(x.width));
+        self.collective(Collective::Sum { at, values, dtype: x.dtype, overlapped });
+        self.overlapping = overlapped;
+    }
+
+    /// Launches `peer_sum`, and is true, if that is the best way for a message of this size.
+    fn sent_directly(&mut self, message: Message) -> Result<bool> {
+        let Message { batch, buffer, row_bytes, rows, combine } = message;
+        let (count, ranks) = (rows.end - rows.start, self.target.ranks);
+        let Some(peers) = self.target.peers else { return Ok(false) };
+        let method = peers.method(u64::from(count) * u64::from(row_bytes));
+        if method == Method::Nccl || !row_bytes.is_multiple_of(Peers::PIECE_BYTES) {
+            return Ok(false);
+        }
+        let row_pieces = row_bytes / Peers::PIECE_BYTES;
+        let kernel = Kernel::new("peer_sum", Peers::THREADS)
+            .resident(Peers::RESIDENT_BLOCKS)
+            .with("RANKS", ranks)
+            .with("MAX_RANKS", Peers::MAX_RANKS as u32)
+            .with("MAX_PIECES", Peers::MAX_PIECES)
+            .with("TWO_SHOT", method == Method::TwoShot)
+            .with("COMBINE", combine as u32);
+        let group = peers.mailboxes.into_iter().fold(args![batch], |args, at| args.and(at));
+        let args = args![group, peers.alarm, buffer, peers.rank, peers.patience, row_pieces];
+        let args = args.and(rows.start).and(rows.end).and(count.div_ceil(ranks));
+        self.finish_overlap();
+        self.launch(kernel, [(count * row_pieces).div_ceil(Peers::THREADS), 1, 1], args)?;
+        Ok(true)
+    }
+
+    /// Gathers every rank's `rows` rows of `part`, from which `kernel` makes `out`.
+    fn gather(
+        &mut self,
+        kernel: Kernel,
+        batch: Batch,
+        rows: u32,
+        part: Tensor,
+        out: Tensor,
+    ) -> Result<()> {
+        let (ranks, values) = (self.target.ranks, u64::from(rows) * u64::from(part.width));
+        let from = Pointer::Buffer(part.buffer);
+        let parts = if ranks == 1 { from } else { self.scratch([ranks, rows, part.row_bytes()]) };
+        if ranks > 1 {
+            self.collective(Collective::Gather { from, to: parts, values, dtype: part.dtype });
+        }
+        let grid = [rows, out.width.div_ceil(kernel.threads), 1];
+        self.launch(kernel, grid, args![batch, parts, out, values, ranks, out.width])
+    }
+}

@@ -1,0 +1,121 @@
+//! `weir selftest`: every kernel against the CPU reference, on this machine's device, and then the
+//! sums between its cards.
+
+mod pcie;
+mod ranks;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use serde_json::{Value, json};
+
+use super::backends::{self, BackendFlags};
+use crate::backend::Backend;
+use crate::backend::cases::{self, Case, Verdict};
+
+/// The name by which `--filter` chooses the check between cards.
+const RANKS_CASE: &str = "all_reduce/between cards";
+
+/// What the self-test and the kernel benchmarks share.
+#[derive(Args, Clone, Debug)]
+pub struct CaseFlags {
+    #[command(flatten)]
+    pub backend: BackendFlags,
+
+    /// Run only the cases whose name contains this, such as moe/ or flash
+    #[arg(long, value_name = "TEXT")]
+    filter: Option<String>,
+
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+impl CaseFlags {
+    /// The cases to run, and the width of their names.
+    pub fn select(&self, mut cases: Vec<Case>) -> Result<(Vec<Case>, usize)> {
+        let filter = self.filter.as_deref().unwrap_or_default();
+        cases.retain(|case| case.name.contains(filter));
+        let width = cases.iter().map(|case| case.name.len()).max();
+        Ok((cases, width.with_context(|| format!("--filter: no case's name contains {filter:?}"))?))
+    }
+
+    /// Rewrites the JSON file, so that a run that is cut short leaves what it has.
+    pub fn save(&self, report: &Value) -> Result<()> {
+        let write = |path: &Path| {
+            std::fs::write(path, format!("{report:#}\n"))
+                .with_context(|| format!("cannot write {}", path.display()))
+        };
+        self.json.as_deref().map_or(Ok(()), write)
+    }
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct SelftestFlags {
+    #[command(flatten)]
+    cases: CaseFlags,
+
+    /// How many NVIDIA cards to check the sums between; `--filter all_reduce` checks only those
+    /// [default: all from --base-gpu-id on]
+    #[arg(long, visible_alias = "tp", value_name = "N", value_parser = value_parser!(u32).range(1..=8))]
+    tp_size: Option<u32>,
+}
+
+pub fn run(SelftestFlags { cases: flags, tp_size }: &SelftestFlags) -> Result<()> {
+    let mut device = flags.backend.open(1, false)?.remove(0);
+    let caps = device.caps().clone();
+    let mut report = json!({"version": 1, "backend": caps.backend, "device": caps.device});
+    let mut out = std::io::stdout();
+    writeln!(out, "{} on {}", caps.backend, caps.device)?;
+
+    let filter = flags.filter.as_deref().unwrap_or_default();
+    let cards = backends::cards(caps.backend).saturating_sub(flags.backend.base_gpu_id);
+    let ranks = tp_size.unwrap_or(cards.min(8));
+    // Two ranks share a lone card only on request: a tool that serialises kernels would stall them.
+    let asked = ranks > 1 || !filter.is_empty();
+    let between_cards = cards > 0 && asked && RANKS_CASE.contains(filter);
+    let failed = match flags.select(cases::all(caps.activation)) {
+        Ok((cases, width)) => check_cases(flags, &cases, width, &mut *device, &mut report)?,
+        Err(_) if between_cards => 0,
+        Err(error) => return Err(error),
+    };
+    if between_cards {
+        report["ranks"] = ranks::check(&flags.backend, ranks, &mut out)?;
+        flags.save(&report)?;
+    }
+    ensure!(failed == 0, "{failed} case(s) disagree with the reference on {}", caps.device);
+    ensure!(report["ranks"]["passed"] != false, "the sums over ranks do not work");
+    Ok(())
+}
+
+/// Prints and saves each result as it comes, and returns the number of failures.
+fn check_cases(
+    flags: &CaseFlags,
+    cases: &[Case],
+    width: usize,
+    device: &mut dyn Backend,
+    report: &mut Value,
+) -> Result<usize> {
+    let (mut out, mut results, mut failed) = (std::io::stdout(), Vec::new(), 0);
+    writeln!(out, "\n{:width$}  result  error, as a share of its limit", "case")?;
+    for case in cases {
+        let name = &case.name;
+        results.push(match pollster::block_on(case.check(device)) {
+            Verdict::Passed(error) => {
+                writeln!(out, "{name:width$}  ok      {error:.2}")?;
+                json!({"name": name, "passed": true, "error": error})
+            }
+            Verdict::Failed(reason) => {
+                failed += 1;
+                writeln!(out, "{name:width$}  FAILED  {reason}")?;
+                json!({"name": name, "passed": false, "reason": reason})
+            }
+        });
+        report["cases"] = json!(results);
+        flags.save(report)?;
+    }
+    writeln!(out, "\n{} passed, {failed} failed", cases.len() - failed)?;
+    Ok(failed)
+}
