@@ -7,18 +7,17 @@ var<storage, read_write> out: array<vec4f>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    const BLOCK_QUADS = BLOCK_COLS / 4u;
     let quads = params.blocks * BLOCK_QUADS;
     if id.x >= quads || id.y >= live(OVER_ROWS) {
         return;
     }
     // Tokens and bands before the first wrap around, and so are out of range too.
     let row = load_row(id.y).token - params.first_token;
-    let band = row / BAND_ROWS - params.first_band;
-    if row >= params.rows {
+    let band = row / BAND_ROWS - params.table_first_band;
+    if row >= params.table_rows {
         out[id.y * quads + id.x] = vec4f();
-    } else if band < params.shard_bands {
-        let start = block_start(band, row % BAND_ROWS / 4u, id.x / BLOCK_QUADS);
-        out[id.y * quads + id.x] = transpose(weight_columns(start, id.x % BLOCK_QUADS))[row % 4u];
+    } else if band < params.table_bands {
+        let start = table_start(row % BAND_ROWS / 4u, band * quads);
+        out[id.y * quads + id.x] = transpose(table_columns(start, id.x))[row % 4u];
     }
 }

@@ -48,18 +48,6 @@ fn updated_streams(row: u32, quad: u32) -> array<vec4f, STREAMS> {
 }
 #endif
 
-fn current_streams(row: u32, quad: u32) -> array<vec4f, STREAMS> {
-#if HEAD
-    return updated_streams(row, quad);
-#else
-    return array<vec4f, STREAMS>(
-    #for j in range(STREAMS)
-        streams[stream_at(row, {{j}}u, quad)],
-    #endfor
-    );
-#endif
-}
-
 #if stage == "project"
 var<storage, read> mixing: array<vec4f>;
 
@@ -69,35 +57,34 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
         return;
     }
     let row = source_row(OVER, group.x);
-    let first = group.y * THREADS + thread.index;
-    let stride = params.slices * THREADS;
     var squares = 0.0;
-    for (var quad = first; quad < params.quads; quad += stride) {
+    var sums: array<vec4f, MIX_QUADS>;
+    let first = group.y * THREADS + thread.index;
+    for (var quad = first; quad < params.quads; quad += SLICES * THREADS) {
         let updated = updated_streams(row, quad);
     #for j in range(STREAMS)
         squares += dot(updated[{{j}}], updated[{{j}}]);
-        #if not HEAD
-        streams[stream_at(row, {{j}}u, quad)] = updated[{{j}}];
-        #endif
-    #endfor
-    }
-    let part = (group.x * params.slices + group.y) * PART_QUADS;
-    store_sums(thread, part + MIX_QUADS, vec4f(squares));
-    for (var four = 0u; four < MIX_QUADS; four++) {
-        let mixes = min(vec4u(0u, 1u, 2u, 3u) + four * 4u, vec4u(MIXES - 1u));
-        var sums = vec4f();
-        for (var quad = first; quad < params.quads; quad += stride) {
-            let values = current_streams(row, quad);
-    #for j in range(STREAMS)
-            sums += values[{{j}}] * mat4x4f(
-        #for i in range(4)
-                mixing[stream_at(mixes[{{i}}], {{j}}u, quad)],
+        #for four in range((MIXES + 3) // 4)
+        sums[{{four}}] += updated[{{j}}] * four_mixes({{four}}u, {{j}}u, quad);
         #endfor
-            );
     #endfor
-        }
-        store_sums(thread, part + four, sums);
+    #for j in range(0 if HEAD else STREAMS)
+        streams[stream_at(row, {{j}}u, quad)] = updated[{{j}}];
+    #endfor
     }
+    let part = (group.x * SLICES + group.y) * PART_QUADS;
+    store_sums(thread, part + MIX_QUADS, vec4f(squares));
+    #for four in range((MIXES + 3) // 4)
+    store_sums(thread, part + {{four}}u, sums[{{four}}]);
+    #endfor
+}
+
+fn four_mixes(four: u32, stream: u32, quad: u32) -> mat4x4f {
+    return mat4x4f(
+    #for i in range(4)
+        mixing[stream_at(min(four * 4u + {{i}}u, MIXES - 1u), stream, quad)],
+    #endfor
+    );
 }
 
 fn store_sums(thread: Thread, at: u32, own: vec4f) {
@@ -115,6 +102,18 @@ var<storage, read> norm: array<vec4f>;
 var<storage, read_write> out: array<vec4f>;
 
 var<workgroup> totals: array<f32, PART_QUADS * 4u>;
+
+fn current_streams(row: u32, quad: u32) -> array<vec4f, STREAMS> {
+    #if HEAD
+    return updated_streams(row, quad);
+    #else
+    return array<vec4f, STREAMS>(
+        #for j in range(STREAMS)
+        streams[stream_at(row, {{j}}u, quad)],
+        #endfor
+    );
+    #endif
+}
 
 fn logit(index: u32, scale: f32) -> f32 {
     let mean_square = totals[MIX_QUADS * 4u] / f32(STREAMS * params.quads * 4u);
@@ -182,8 +181,8 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let row = source_row(OVER, group.x);
     for (var i = thread.index; i < PART_QUADS * 4u; i += THREADS) {
         var total = 0.0;
-        for (var slice = 0u; slice < params.slices; slice++) {
-            total += parts[(group.x * params.slices + slice) * PART_QUADS + i / 4u][i % 4u];
+        for (var slice = 0u; slice < SLICES; slice++) {
+            total += parts[(group.x * SLICES + slice) * PART_QUADS + i / 4u][i % 4u];
         }
         totals[i] = total;
     }

@@ -1,4 +1,4 @@
-// `ops::IndexScore`.
+// `ops::IndexScore`. GPUs with matrix units take the stages of score_tiles.wgsl instead.
 //
 //   queries   a workgroup for each head and row rotates the query, into scratch memory
 //   score     `group.y` is a row, and the launch strides over its keys, an invocation for each
@@ -14,11 +14,26 @@ fn wanted(tile_row: u32) -> u32 {
     return select(0u, count, count > params.keep);
 }
 
-#if stage == "queries"
+#if stage in ["queries", "split"]
 #include "include/rope.wgsl"
 #include "include/vector.wgsl"
 
 var<storage, read> queries: array<vec4f>;
+
+// Leaves the query in `vector`.
+fn rotate_query(index: u32, row: u32, head: u32) {
+    for (var quad = index; quad < QUADS; quad += THREADS) {
+        let values = queries[(row * params.heads + head) * QUADS + quad];
+        vector[quad] = rope(values, quad, QUADS, load_row(row).position, 1.0);
+    }
+    finish_vector(index);
+}
+#endif
+
+#if stage in ["split", "tiles"]
+#include "include/score_tiles.wgsl"
+
+#elif stage == "queries"
 var<storage, read_write> rotated: array<vec4f>;
 
 @compute @workgroup_size(THREADS)
@@ -26,12 +41,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     if wanted(group.y) == 0u {
         return;
     }
-    let row = params.first_row + group.y;
-    for (var quad = index; quad < QUADS; quad += THREADS) {
-        let values = queries[(row * params.heads + group.x) * QUADS + quad];
-        vector[quad] = rope(values, quad, QUADS, load_row(row).position, 1.0);
-    }
-    finish_vector(index);
+    rotate_query(index, params.first_row + group.y, group.x);
     for (var quad = index; quad < QUADS; quad += THREADS) {
         rotated[(group.y * params.heads + group.x) * QUADS + quad] = vector[quad];
     }
@@ -40,6 +50,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
 #else
 #include "include/pool_reader.wgsl"
 #include "include/key_dots.wgsl"
+
+const KEY_PARTS = 1u;
 
 var<storage, read> head_weights: array<f32>;
 var<storage, read_write> scores: array<f32>;
@@ -56,7 +68,7 @@ fn main(
         let place = pool_start(load_row(row).slot, key);
         var score = 0.0;
         for (var head = 0u; head < params.heads; head += HEADS) {
-            let dots = key_dots(place, 0u, (group.y * params.heads + head) * HEAD_QUADS);
+            let dots = key_dots(place, 0u, (group.y * params.heads + head) * HEAD_QUADS, 0u);
     #for h in range(HEADS)
             score += head_weights[row * params.heads + head + {{h}}u] * max(dots[{{h}}], 0.0);
     #endfor

@@ -5,9 +5,14 @@
 //   experts   the product for each tile, so that weights are read once for all of a tile's routes
 //   combine   an invocation for each four values adds a row's routes, in order, and then `out`
 //
+// A step of few rows on a GPU takes the stages of each_use.wgsl instead.
+//
 // The order of an expert's routes varies from run to run. No result depends on it.
 
-#if stage == "group"
+#if stage in ["hidden", "down"]
+#include "include/each_use.wgsl"
+
+#elif stage == "group"
 #include "include/span.wgsl"
 
 var<storage, read> chosen: array<u32>;

@@ -1,4 +1,4 @@
-// `ops::Project`, one launch for each shard of each matrix. Shared experts use it too.
+// `ops::Project`, a launch for as many matrices as it can bind. Shared experts use it too.
 
 #include "include/span.wgsl"
 #include "include/product.wgsl"

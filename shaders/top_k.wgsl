@@ -1,4 +1,4 @@
-// `ops::TopK`: a workgroup for each row, with an invocation for each value of a byte.
+// `ops::TopK`: a workgroup for each row, with at least an invocation for each value of a byte.
 //
 // Four histograms, a byte of the rank each, find the rank of the last score kept. The scores are
 // read again for each, so no buffer of candidates can overflow. Then every invocation emits the
@@ -8,7 +8,10 @@
 #include "include/workgroup.wgsl"
 #include "include/rank.wgsl"
 
-const_assert THREADS == 256u;
+const_assert THREADS >= 256u;
+
+// How many invocations' addends are summed first.
+const RUN = select(16u, 32u, THREADS > 256u);
 
 var<storage, read> scores: array<vec4u>;
 var<storage, read_write> selected: array<u32>;
@@ -19,21 +22,21 @@ struct Threshold { rank: u32, ties: u32 }
 var<workgroup> histogram: array<atomic<u32>, THREADS>;
 var<workgroup> found: Threshold;
 var<workgroup> addends: array<vec2u, THREADS>;
-var<workgroup> run_totals: array<vec2u, 16>;
+var<workgroup> run_totals: array<vec2u, THREADS / RUN>;
 
 // The sum of `own` over the invocations before this one.
 fn sum_before(index: u32, own: vec2u) -> vec2u {
     addends[index] = own;
     workgroupBarrier();
     var sum = vec2u();
-    for (var i = index & ~15u; i < index; i++) {
+    for (var i = index / RUN * RUN; i < index; i++) {
         sum += addends[i];
     }
-    if index % 16u == 15u {
-        run_totals[index / 16u] = sum + own;
+    if index % RUN == RUN - 1u {
+        run_totals[index / RUN] = sum + own;
     }
     workgroupBarrier();
-    for (var run = 0u; run < index / 16u; run++) {
+    for (var run = 0u; run < index / RUN; run++) {
         sum += run_totals[run];
     }
     return sum;
@@ -62,7 +65,8 @@ fn find_threshold(index: u32, start: u32, count: u32) -> Threshold {
 #endfor
         }
         workgroupBarrier();
-        let byte = 255u - index;
+        // The bins past 255 stay empty.
+        let byte = THREADS - 1u - index;
         let own = atomicLoad(&histogram[byte]);
         let above = sum_before(index, vec2u(own)).x;
         if above < threshold.ties && threshold.ties <= above + own {

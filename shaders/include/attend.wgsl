@@ -2,8 +2,8 @@
 // the parts. The includer numbers a row's keys: `key_count` and `key_place`.
 //
 // `group` is a tile of heads, a split and a row of the span. Keys come in chunks, which are dealt
-// out to the splits. For each chunk an invocation first scores whole keys, then adds up one quad
-// of the values; where a head has few quads, SHARES invocations share each.
+// out to the splits. For each chunk KEY_PARTS invocations first score each key. Then an invocation
+// adds up one quad of the values; where a head has few quads, SHARES invocations share each.
 
 #include "include/key_dots.wgsl"
 
@@ -14,8 +14,8 @@ const THREADS = HEAD_QUADS * SHARES;
 var<storage, read_write> parts: array<vec4f>;
 
 var<workgroup> places: array<u32, CHUNK>;
-// First the chunk's scores, then its weights.
-var<workgroup> chunk_weights: array<array<f32, HEADS>, CHUNK>;
+// First each part of the chunk's scores. Then, in place of the first part, its weights.
+var<workgroup> chunk_weights: array<array<f32, HEADS>, CHUNK * KEY_PARTS>;
 var<workgroup> tops: array<f32, HEADS>;
 var<workgroup> totals: array<f32, HEADS>;
 // What earlier chunks' sums shrink by, now that the highest score may have risen.
@@ -23,6 +23,16 @@ var<workgroup> decays: array<f32, HEADS>;
 
 fn weigh_chunk(index: u32, count: u32) {
     workgroupBarrier();
+#if KEY_PARTS > 1
+    for (var i = index; i < count * HEADS; i += THREADS) {
+        var score = 0.0;
+        for (var part = 0u; part < KEY_PARTS; part++) {
+            score += chunk_weights[part * CHUNK + i / HEADS][i % HEADS];
+        }
+        chunk_weights[i / HEADS][i % HEADS] = score;
+    }
+    workgroupBarrier();
+#endif
     for (var head = index; head < HEADS; head += THREADS) {
         var top = tops[head];
         for (var key = 0u; key < count; key++) {
@@ -66,12 +76,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     let keys = key_count(row);
     for (var first = group.y * CHUNK; first < keys; first += params.splits * CHUNK) {
         let count = min(keys - first, CHUNK);
-        for (var key = index; key < count; key += THREADS) {
-            let place = key_place(row_index, row, first + key);
-            places[key] = place;
-            let dots = key_dots(place, key_quad, query_quad);
+        for (var item = index; item < CHUNK * KEY_PARTS && item % CHUNK < count; item += THREADS) {
+            let place = key_place(row_index, row, first + item % CHUNK);
+            if item < CHUNK {
+                places[item] = place;
+            }
+            let dots = key_dots(place, key_quad, query_quad, item / CHUNK);
 #for h in range(HEADS)
-            chunk_weights[key][{{h}}] = dots[{{h}}] * params.scale;
+            chunk_weights[item][{{h}}] = dots[{{h}}] * params.scale;
 #endfor
         }
         weigh_chunk(index, count);

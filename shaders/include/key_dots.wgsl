@@ -5,9 +5,10 @@
 var<storage, read> queries: array<vec4f>;
 
 // The key starts at quad `key_quad` of its row, and the queries at quad `query_quad`.
-fn key_dots(place: u32, key_quad: u32, query_quad: u32) -> array<f32, HEADS> {
+// KEY_PARTS invocations share it, and each takes every KEY_PARTS-th span.
+fn key_dots(place: u32, key_quad: u32, query_quad: u32, part: u32) -> array<f32, HEADS> {
     var dots: array<f32, HEADS>;
-    for (var span = 0u; span < HEAD_QUADS / 4u; span++) {
+    for (var span = part; span < HEAD_QUADS / 4u; span += KEY_PARTS) {
         let key = row_span(place, key_quad / 4u + span);
         let at = query_quad + span * 4u;
 #for h in range(HEADS)

@@ -14,16 +14,25 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     const STRIDE = HEAD_QUADS + 1u;
     let first = (id.y * params.heads + head) * params.parts * STRIDE;
     var top = sink(head);
-    for (var part = 0u; part < params.parts; part++) {
-        top = max(top, parts[first + part * STRIDE + HEAD_QUADS].x);
-    }
-    var total = exp(sink(head) - top);
+    var total = 1.0;
     var sum = vec4f();
-    for (var part = 0u; part < params.parts; part++) {
-        let summary = parts[first + part * STRIDE + HEAD_QUADS];
-        let weight = exp(summary.x - top);
-        total += weight * summary.y;
-        sum += weight * parts[first + part * STRIDE + quad];
+    // A running softmax, over as many parts at a time as are worth loading together.
+    for (var done = 0u; done < params.parts; done += BATCH) {
+        var risen = top;
+#for i in range(BATCH)
+        let at{{i}} = first + min(done + {{i}}u, params.parts - 1u) * STRIDE;
+        let summary{{i}} = parts[at{{i}} + HEAD_QUADS];
+        let values{{i}} = parts[at{{i}} + quad];
+        risen = max(risen, summary{{i}}.x);
+#endfor
+        total *= exp(top - risen);
+        sum *= exp(top - risen);
+        top = risen;
+#for i in range(BATCH)
+        let weight{{i}} = select(0.0, exp(summary{{i}}.x - top), done + {{i}}u < params.parts);
+        total += weight{{i}} * summary{{i}}.y;
+        sum += weight{{i}} * values{{i}};
+#endfor
     }
     let row = params.first_row + id.y;
     out[row * params.heads * HEAD_QUADS + id.x] = finish(sum / total, quad, row);

@@ -111,9 +111,14 @@ impl Case {
 /// Runs every case, or those whose name contains `WEIR_CASE`, and panics with all that fail.
 #[cfg(test)]
 pub fn assert_all(device: &mut dyn Backend) {
-    let filter = std::env::var("WEIR_CASE").unwrap_or_default();
+    assert_named(device, &std::env::var("WEIR_CASE").unwrap_or_default());
+}
+
+/// The same for the cases whose name contains `filter`.
+#[cfg(test)]
+pub fn assert_named(device: &mut dyn Backend, filter: &str) {
     let mut cases = all(device.caps().activation);
-    cases.retain(|case| case.name.contains(&filter));
+    cases.retain(|case| case.name.contains(filter));
     assert!(!cases.is_empty(), "no case is named like `{filter}`");
     let mut failures = Vec::new();
     for case in cases {

@@ -2,11 +2,15 @@
 
 use wgpu::{Adapter, AdapterInfo, DeviceType};
 
-use super::profile::Profile;
+use super::profile::{MatrixUnits, Profile};
 use crate::backend::{DeviceError, Options, Result};
 
 /// Shaders index words with 32 bits, and keep the top two of a vector's index for themselves.
 const MAX_BUFFER_BYTES: u64 = 1 << 32;
+
+const MATRIX_FEATURES: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(wgpu::Features::SHADER_F16)
+    .union(wgpu::Features::SUBGROUP);
 
 /// Which adapters may be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +77,23 @@ fn none_usable(allowed: Adapters, seen: &[String]) -> String {
     )
 }
 
+/// Only on Vulkan, and only where subgroups have one size, for which a shader can be laid out.
+fn matrix_units(adapter: &Adapter) -> Option<MatrixUnits> {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    let info = adapter.get_info();
+    let usable = info.backend == wgpu::Backend::Vulkan
+        && info.subgroup_min_size == info.subgroup_max_size
+        && adapter.features().contains(MATRIX_FEATURES);
+    let shapes = adapter.cooperative_matrix_properties().into_iter().filter(|shape| {
+        let square = shape.m_size == shape.n_size && shape.m_size == shape.k_size;
+        usable && square && (shape.ab_type, shape.cr_type) == (F16, F32)
+    });
+    Some(MatrixUnits {
+        side: shapes.map(|shape| shape.m_size).max()?,
+        lanes: info.subgroup_min_size,
+    })
+}
+
 /// What to ask of a device, and how to use it.
 pub struct Request {
     pub limits: wgpu::Limits,
@@ -85,11 +106,20 @@ impl Request {
         let limits = adapter.limits();
         let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
         let max_buffer_bytes = largest.min(MAX_BUFFER_BYTES) / 16 * 16;
+        let max_threads = limits
+            .max_compute_invocations_per_workgroup
+            .min(limits.max_compute_workgroup_size_x)
+            // Reductions keep up to 32 bytes for each invocation.
+            .min(limits.max_compute_workgroup_storage_size / 32);
         let profile = Profile {
             software: is_software(&adapter.get_info()),
             // Browsers demand a directive that naga refuses, and lack some of the built-ins.
             subgroups: cfg!(not(target_arch = "wasm32"))
                 && adapter.features().contains(wgpu::Features::SUBGROUP),
+            matrix_units: matrix_units(adapter),
+            max_threads: 1 << max_threads.min(1024).ilog2(),
+            workgroup_bytes: limits.max_compute_workgroup_storage_size,
+            max_buffers: limits.max_storage_buffers_per_shader_stage,
             f16_subnormals: true,
             deterministic: options.deterministic,
             max_buffer_bytes,
@@ -101,7 +131,15 @@ impl Request {
     pub async fn open(&self, adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
         let mut required_features = wgpu::Features::empty();
         required_features.set(wgpu::Features::SUBGROUP, self.profile.subgroups);
+        let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
+        if self.profile.matrix_units.is_some() {
+            required_features |= MATRIX_FEATURES;
+            // SAFETY: wgpu does not check all uses of cooperative matrices. The one shader that
+            // has them keeps every tile aligned and inside its array, in uniform control flow.
+            experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        }
         let descriptor = wgpu::DeviceDescriptor {
+            experimental_features,
             required_features,
             required_limits: self.limits.clone(),
             ..Default::default()

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::ops::{Batch, BufferId, Norm, Pool, Ring, Rope, RowFormat, Tensor};
+use super::weights::{BAND_ROWS, Shard};
+use crate::ops::{
+    Batch, BufferId, FP8_BLOCK, MXFP4_BLOCK, Norm, Pool, Ring, Rope, RowFormat, Tensor,
+};
 
 /// Everything that a shader's text depends on. Each distinct kernel is one pipeline.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -14,19 +17,17 @@ pub struct Kernel {
     /// Words that only the template sees.
     pub choices: Vec<(&'static str, String)>,
     /// The names and types of the fields of the uniform `params`.
-    pub params: Vec<(&'static str, &'static str)>,
+    pub params: Vec<(String, &'static str)>,
+    /// The name, the format and the bits of a weight, for each matrix that the shader reads.
+    pub matrices: Vec<(String, String, u32)>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Resource {
     Buffer(BufferId),
-    Values {
+    Shard {
         matrix: u32,
-        shard: usize,
-    },
-    Scales {
-        matrix: u32,
-        shard: usize,
+        index: usize,
     },
     /// One of the buffers that all ops share, and the bytes needed. Nothing in it outlasts an op.
     Scratch {
@@ -56,13 +57,14 @@ pub struct Launch {
     /// The bits of each of the kernel's params.
     pub values: Vec<u32>,
     /// By the name of the shader's variable. Those that it does not declare are not bound.
-    pub resources: Vec<(&'static str, Resource)>,
+    pub resources: Vec<(String, Resource)>,
     pub groups: [u32; 3],
 }
 
 impl Launch {
     pub fn new(shader: &'static str, groups: [u32; 3]) -> Self {
-        let kernel = Kernel { shader, constants: vec![], choices: vec![], params: vec![] };
+        let kernel =
+            Kernel { shader, constants: vec![], choices: vec![], params: vec![], matrices: vec![] };
         Self { kernel, values: vec![], resources: vec![], groups }
     }
 
@@ -81,25 +83,43 @@ impl Launch {
         self.choice("stage", name)
     }
 
-    pub fn param(mut self, name: &'static str, value: impl Into<u32>) -> Self {
-        self.kernel.params.push((name, "u32"));
+    pub fn param(mut self, name: &str, value: impl Into<u32>) -> Self {
+        self.kernel.params.push((name.into(), "u32"));
         self.values.push(value.into());
         self
     }
 
-    pub fn float(mut self, name: &'static str, value: f32) -> Self {
-        self.kernel.params.push((name, "f32"));
+    pub fn float(mut self, name: &str, value: f32) -> Self {
+        self.kernel.params.push((name.into(), "f32"));
         self.values.push(value.to_bits());
         self
     }
 
-    pub fn bind(mut self, name: &'static str, resource: impl Into<Resource>) -> Self {
-        self.resources.push((name, resource.into()));
+    pub fn bind(mut self, name: &str, resource: impl Into<Resource>) -> Self {
+        self.resources.push((name.into(), resource.into()));
         self
     }
 
     pub fn bind_any(self, name: &'static str, buffer: Option<BufferId>) -> Self {
         buffer.into_iter().fold(self, |launch, buffer| launch.bind(name, buffer))
+    }
+
+    /// What `include/weights.wgsl` needs to read a shard under this name.
+    pub fn matrix(mut self, name: &str, Shard { matrix, index, bands }: Shard) -> Self {
+        let shape = matrix.shape;
+        if self.kernel.matrices.is_empty() {
+            self = self
+                .constant("BAND_ROWS", BAND_ROWS)
+                .constant("FP8_BLOCK", FP8_BLOCK)
+                .constant("BLOCK_COLS", MXFP4_BLOCK)
+                .param("blocks", shape.cols / MXFP4_BLOCK);
+        }
+        let bits = (shape.row_bytes() * 8 / u64::from(shape.cols)) as u32;
+        self.kernel.matrices.push((name.into(), format!("{:?}", shape.format), bits));
+        self.param(&format!("{name}_rows"), shape.rows)
+            .param(&format!("{name}_first_band"), bands.start)
+            .param(&format!("{name}_bands"), bands.end - bands.start)
+            .bind(name, Resource::Shard { matrix: matrix.id, index })
     }
 
     /// What `include/batch.wgsl` needs.

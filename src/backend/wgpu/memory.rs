@@ -16,22 +16,17 @@ pub struct Memory {
     split_bytes: u64,
     /// Each with the size that was asked for.
     buffers: Vec<(Buffer, u64)>,
-    matrices: Vec<Vec<Shard>>,
+    /// Each stack's shards.
+    matrices: Vec<Vec<Buffer>>,
     scratch: [Option<Buffer>; SCRATCH_SLOTS],
     bytes: u64,
-}
-
-struct Shard {
-    values: Buffer,
-    scales: Option<Buffer>,
 }
 
 /// A browser would free them at its next garbage collection, which their size does not hasten.
 #[cfg(target_arch = "wasm32")]
 impl Drop for Memory {
     fn drop(&mut self) {
-        let shards = self.matrices.iter().flatten();
-        let weights = shards.flat_map(|shard| shard.scales.iter().chain([&shard.values]));
+        let weights = self.matrices.iter().flatten();
         let buffers = self.buffers.iter().map(|(buffer, _)| buffer);
         buffers.chain(weights).chain(self.scratch.iter().flatten()).for_each(Buffer::destroy);
     }
@@ -84,12 +79,8 @@ impl Memory {
         let layout = Layout::new(shape, self.split_bytes);
         let mut shards = Vec::new();
         for bands in layout.shards() {
-            let mut create =
-                |band_bytes| self.create(band_bytes * bands.len() as u64, BufferUsages::STORAGE);
-            let values = create(layout.band_value_bytes())?;
-            let scales =
-                shape.scale_block().map(|_| create(layout.band_scale_bytes())).transpose()?;
-            shards.push(Shard { values, scales });
+            let bytes = layout.band_bytes() * bands.len() as u64;
+            shards.push(self.create(bytes, BufferUsages::STORAGE)?);
         }
         self.matrices.push(shards);
         Ok(Matrix { id: self.matrices.len() as u32 - 1, shape })
@@ -105,20 +96,10 @@ impl Memory {
         let layout = Layout::new(matrix.shape, self.split_bytes);
         layout.check(index, data)?;
         for band in 0..layout.matrix_bands() {
-            let (shard, place) = layout.locate(index, band);
-            let Shard { values, scales } = self.shard(matrix.id, shard)?;
-            stream.write(
-                values,
-                place * layout.band_value_bytes(),
-                &layout.pack_values(data, band),
-            )?;
-            if let Some(scales) = scales {
-                stream.write(
-                    scales,
-                    place * layout.band_scale_bytes(),
-                    &layout.pack_scales(data, band),
-                )?;
-            }
+            let (shard, [values, scales]) = layout.locate(index, band);
+            let shard = self.shard(matrix.id, shard)?;
+            stream.write(shard, values, &layout.pack_values(data, band))?;
+            stream.write(shard, scales, &layout.pack_scales(data, band))?;
         }
         Ok(())
     }
@@ -142,8 +123,7 @@ impl Memory {
     pub fn resolve(&self, resource: Resource) -> Result<&Buffer> {
         let buffer = match resource {
             Resource::Buffer(id) => self.buffers.get(id.0 as usize).map(|(buffer, _)| buffer),
-            Resource::Values { matrix, shard } => Some(&self.shard(matrix, shard)?.values),
-            Resource::Scales { matrix, shard } => self.shard(matrix, shard)?.scales.as_ref(),
+            Resource::Shard { matrix, index } => Some(self.shard(matrix, index)?),
             Resource::Scratch { slot, .. } => self.scratch[slot].as_ref(),
         };
         buffer.ok_or_else(|| DeviceError(format!("there is no {resource:?}")))
@@ -163,7 +143,7 @@ impl Memory {
         }
     }
 
-    fn shard(&self, matrix: u32, shard: usize) -> Result<&Shard> {
+    fn shard(&self, matrix: u32, shard: usize) -> Result<&Buffer> {
         let found = self.matrices.get(matrix as usize).and_then(|shards| shards.get(shard));
         found.ok_or_else(|| DeviceError(format!("there is no shard {shard} of matrix {matrix}")))
     }

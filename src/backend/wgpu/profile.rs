@@ -1,15 +1,18 @@
 //! What a device is like, and the kernel variants that follow from it. All of it is pure.
 
+use super::weights::BAND_ROWS;
+use crate::ops::{Encoding, RowFormat};
+
 /// The most invocations in a workgroup that every WebGPU device allows.
 pub const MAX_THREADS: u32 = 256;
-/// Keys that attention scores between two updates of its softmax.
-pub const CHUNK_KEYS: u32 = 128;
 /// The most heads whose sums fit an invocation's registers.
 pub const MAX_HEADS: u32 = 16;
 /// The most workgroups that share one head's keys: merging reads all their sums.
-const MAX_SPLITS: u32 = 32;
+const MAX_SPLITS: u32 = 64;
 /// About how many workgroups keep a large GPU busy.
 const GPU_GROUPS: u32 = 512;
+/// The invocations that share a band of a matrix, four rows each.
+const BAND_LANES: u32 = BAND_ROWS / 4;
 /// The lanes of a software rasteriser's vectors.
 const SOFTWARE_LANES: u32 = 8;
 
@@ -18,14 +21,38 @@ pub struct Profile {
     /// It runs on a CPU, where barriers are slow and so is a load whose address differs by lane.
     pub software: bool,
     pub subgroups: bool,
+    pub matrix_units: Option<MatrixUnits>,
     /// `unpack2x16float` keeps subnormals.
     pub f16_subnormals: bool,
     /// No choice that could change a row's bits may depend on the size of the program.
     pub deterministic: bool,
+    /// The most invocations in a workgroup, a power of two, and the most memory that they share.
+    pub max_threads: u32,
+    pub workgroup_bytes: u32,
+    /// The most storage buffers that a shader can be given.
+    pub max_buffers: u32,
     /// The largest buffer that a shader can be given.
     pub max_buffer_bytes: u64,
     /// The size beyond which matrices are split, and ops work on fewer rows at a time.
     pub split_bytes: u64,
+}
+
+/// A subgroup of `lanes` invocations multiplies `side` by `side` tiles of f16, and sums in f32.
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixUnits {
+    pub side: u32,
+    pub lanes: u32,
+}
+
+/// How `include/score_tiles.wgsl` divides its work.
+#[derive(Clone, Copy, Debug)]
+pub struct ScoreTiles {
+    pub side: u32,
+    /// A subgroup takes each.
+    pub head_tiles: u32,
+    pub threads: u32,
+    /// The keys that are in workgroup memory at a time.
+    pub chunk: u32,
 }
 
 /// How `include/product.wgsl` divides its work.
@@ -37,8 +64,8 @@ pub struct Tiling {
     pub unroll: u32,
     pub bands: u32,
     pub token_threads: u32,
-    /// Above 1 only if `bands` and `token_threads` are 1, and then at least `tokens`.
-    pub slices: u32,
+    /// A workgroup divides the columns into [`Profile::slices`]. `bands` and `token_threads` are 1.
+    pub sliced: bool,
 }
 
 impl Tiling {
@@ -54,6 +81,9 @@ pub struct Attention {
     pub heads: u32,
     pub shares: u32,
     pub splits: u32,
+    /// Keys that are scored between two updates of the softmax, and the invocations for each.
+    pub chunk: u32,
+    pub key_parts: u32,
 }
 
 impl Profile {
@@ -62,6 +92,10 @@ impl Profile {
     pub const PORTABLE: Self = Self {
         software: false,
         subgroups: false,
+        matrix_units: None,
+        max_threads: MAX_THREADS,
+        workgroup_bytes: 16 << 10,
+        max_buffers: 8,
         f16_subnormals: false,
         deterministic: false,
         max_buffer_bytes: 128 << 20,
@@ -73,6 +107,20 @@ impl Profile {
         if self.software { SOFTWARE_LANES } else { 128 }
     }
 
+    /// The same for a long row, of which each invocation should take few of the `quads`.
+    pub fn long_row_threads(&self, quads: u32) -> u32 {
+        if self.software {
+            SOFTWARE_LANES
+        } else {
+            quads.next_power_of_two().clamp(128, self.max_threads.min(knob("WEIR_LONG", 512)))
+        }
+    }
+
+    /// The size of a workgroup that searches one row of `scores`.
+    pub fn search_threads(&self, scores: u32) -> u32 {
+        if self.software || scores <= 8192 { MAX_THREADS } else { self.max_threads }
+    }
+
     /// The size of a workgroup whose invocations work alone.
     pub fn flat_threads(&self) -> u32 {
         if self.software { 64 } else { 128 }
@@ -82,42 +130,102 @@ impl Profile {
     pub fn tiling(&self, inputs: u32) -> Tiling {
         // One pipeline for every size is the only way to be sure of a driver's rounding.
         let inputs = if self.deterministic { 8 } else { inputs };
-        let tile =
-            |tokens, unroll, slices| Tiling { tokens, unroll, bands: 1, token_threads: 1, slices };
+        let sliced = !self.software;
+        let tile = |tokens, unroll| Tiling { tokens, unroll, bands: 1, token_threads: 1, sliced };
         match (self.software, inputs) {
-            (true, ..=1) => tile(1, 8, 1),
-            (true, ..=8) => tile(4, 2, 1),
-            (true, _) => tile(16, 2, 1),
-            (false, ..=1) => tile(1, 8, 32),
-            (false, ..=4) => tile(4, 4, 32),
-            (false, ..=96) => tile(8, 2, 16),
-            (false, _) => Tiling { bands: 4, token_threads: 8, ..tile(8, 2, 1) },
+            (_, ..=1) => tile(1, 8),
+            (true, ..=8) => tile(4, 2),
+            (true, _) => tile(16, 2),
+            (false, ..=4) => tile(4, knob("WEIR_U4", 4)),
+            (false, ..=96) => tile(8, knob("WEIR_U8", 2)),
+            (false, _) => Tiling { bands: 4, token_threads: 8, sliced: false, ..tile(8, 2) },
         }
+    }
+
+    /// Into how many slices each of `groups` workgroups cuts `blocks` blocks of columns, which meet
+    /// `tokens` inputs. A small matrix streams at full speed only if all of it is asked for at once.
+    pub fn slices(&self, groups: u32, blocks: u32, tokens: u32) -> u32 {
+        const FEWEST: u32 = 16;
+        let wanted =
+            if self.deterministic { 32 } else { knob("WEIR_SLICES", 16384) / groups.max(1) };
+        let room = self.workgroup_bytes / (BAND_LANES * tokens * 16);
+        let most = (self.max_threads / BAND_LANES).min(1 << room.ilog2());
+        wanted.min(blocks).next_power_of_two().min(most).min(knob("WEIR_MOST", 128)).max(FEWEST)
+    }
+
+    /// How many matrices one launch multiplies by. Each binds two buffers, beside the step's two.
+    pub fn parts_in_launch(&self, tiling: Tiling) -> usize {
+        // Only a product of few inputs is so short that launches matter.
+        if tiling.sliced { (self.max_buffers as usize - 2) / 2 } else { 1 }
+    }
+
+    /// Whether a feed-forward block of so many rows reads an expert anew for each use of it.
+    pub fn takes_each_use(&self, rows: u32, routed: bool) -> bool {
+        // Beside routed experts, its first launch binds nine buffers.
+        let suits =
+            if routed { rows <= knob("WEIR_EACH", 16) && self.max_buffers > 8 } else { rows == 1 };
+        suits && !self.software && !self.deterministic
+    }
+
+    /// Index scores on the matrix units, if there are some and they can hold these keys exactly.
+    pub fn score_tiles(&self, heads: u32, keys: RowFormat) -> Option<ScoreTiles> {
+        let MatrixUnits { side, lanes } = self.matrix_units.filter(|_| !self.software)?;
+        let (head_tiles, chunk) = (heads.div_ceil(side), knob("WEIR_CHUNK", 4) * side);
+        let bytes = chunk * (keys.width * 2 + 16) + head_tiles * side * (chunk + 5) * 4;
+        let threads = head_tiles * lanes;
+        let fits = bytes <= self.workgroup_bytes && threads <= self.max_threads && chunk > 0;
+        (fits && keys.encoding != Encoding::F32).then_some(ScoreTiles {
+            side,
+            head_tiles,
+            threads,
+            chunk,
+        })
     }
 
     /// Attention for `queries` queries in all, of which each `heads_per_key` share up to `keys`.
     pub fn attention(&self, queries: u32, heads_per_key: u32, width: u32, keys: u32) -> Attention {
         let shares = if self.software { 1 } else { (64 / (width / 4)).max(1) };
+        let whole = Attention {
+            heads: head_tile(heads_per_key, MAX_HEADS),
+            shares,
+            splits: 1,
+            chunk: 128,
+            key_parts: 1,
+        };
         if self.deterministic {
-            return Attention { heads: head_tile(heads_per_key, MAX_HEADS), shares, splits: 1 };
+            return whole;
         }
-        // With few queries, a GPU gains more from extra workgroups than from reading a key once.
-        let few = !self.software && queries < GPU_GROUPS;
-        let heads = head_tile(heads_per_key, if few { 4 } else { MAX_HEADS });
-        let splits = self.spread(queries / heads).min(keys.div_ceil(CHUNK_KEYS)).min(MAX_SPLITS);
-        Attention { heads, shares, splits }
+        // With few queries, a GPU gains more from extra workgroups and from short chains of loads
+        // than from reading a key once.
+        let fewer_than = |count| !self.software && queries < count;
+        let heads = if fewer_than(knob("WEIR_FEW", GPU_GROUPS)) {
+            head_tile(heads_per_key, knob("WEIR_HEADS", 4))
+        } else {
+            whole.heads
+        };
+        let chunk = if fewer_than(8 * GPU_GROUPS) { knob("WEIR_KEYS", 16) } else { whole.chunk };
+        let key_parts = (width / 4 * shares / chunk).min(whole.chunk / chunk).clamp(1, width / 16);
+        let splits = self.spread(queries / heads).min(keys.div_ceil(chunk)).min(MAX_SPLITS);
+        Attention { heads, shares, splits, chunk, key_parts }
     }
 
     /// How many workgroups each of `tasks` tasks should have, if it can use them.
     pub fn spread(&self, tasks: u32) -> u32 {
-        let groups = if self.software { 4 } else { GPU_GROUPS };
+        let groups = if self.software { 4 } else { knob("WEIR_GROUPS", GPU_GROUPS) };
         groups.div_ceil(tasks.max(1))
     }
 
-    /// How many workgroups share a row of `quads` in the hyper-connection's projection.
-    pub fn mix_slices(&self, quads: u32) -> u32 {
-        if self.software { 1 } else { quads.div_ceil(self.row_threads()) }
+    /// How many workgroups share one of `rows` rows of `quads` in the hyper-connection's
+    /// projection, and the size of each.
+    pub fn mix_slices(&self, rows: u32, quads: u32) -> (u32, u32) {
+        let threads = if rows <= 8 && !self.deterministic { knob("WEIR_MIX", 32) } else { 128 };
+        if self.software { (1, SOFTWARE_LANES) } else { (quads.div_ceil(threads), threads) }
     }
+}
+
+/// A choice that is being measured on a card.
+fn knob(name: &str, usual: u32) -> u32 {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usual)
 }
 
 /// How many of `heads` an invocation takes at once: the largest divisor up to `most`.
@@ -132,9 +240,17 @@ mod tests {
     #[test]
     fn deterministic_variants_ignore_the_size_of_the_program() {
         for software in [false, true] {
-            let profile = Profile { software, deterministic: true, ..Profile::PORTABLE };
+            let profile = Profile {
+                software,
+                deterministic: true,
+                max_threads: 1024,
+                workgroup_bytes: 1 << 20,
+                ..Profile::PORTABLE
+            };
             for rows in [2, 5, 64, 8192] {
                 assert_eq!(profile.tiling(rows), profile.tiling(1));
+                assert_eq!(profile.slices(rows, 128, 8), profile.slices(1, 128, 8));
+                assert!(!profile.takes_each_use(1, false));
                 let attention = |rows, keys| profile.attention(rows * 64, 64, 512, keys);
                 assert_eq!(attention(rows, 1 << 20), attention(1, 128));
             }

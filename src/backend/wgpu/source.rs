@@ -20,13 +20,14 @@ macro_rules! embed {
 }
 
 pub const FILES: &[(&str, &str)] = embed! {
-    "accept" "add_norm" "append" "embed" "feed" "hyper_mix" "index_score" "mask" "moe"
-    "paged_attention" "penalize" "project" "retain" "rope_store" "route" "sample"
-    "sparse_attention" "top_k" "add_logits" "propose" "tap" "include/cursor"
-    "include/attend" "include/batch" "include/draw" "include/key_dots" "include/math"
-    "include/merge" "include/narrow" "include/number" "include/pool" "include/pool_reader"
-    "include/probe" "include/product" "include/rank" "include/ring" "include/rope"
-    "include/row_reader" "include/row_writer" "include/span" "include/vector" "include/weights"
+    "accept" "add_logits" "add_norm" "append" "embed" "feed" "hyper_mix" "index_score" "mask" "moe"
+    "paged_attention" "penalize" "project" "propose" "retain" "rope_store" "route" "sample"
+    "sparse_attention" "tap" "top_k"
+    "include/attend" "include/batch" "include/cursor" "include/draw" "include/each_use"
+    "include/key_dots" "include/math" "include/merge" "include/multiply" "include/narrow"
+    "include/number" "include/pool" "include/pool_reader" "include/probe" "include/product"
+    "include/rank" "include/ring" "include/rope" "include/row_reader" "include/row_writer"
+    "include/score_tiles" "include/slices" "include/span" "include/vector" "include/weights"
     "include/workgroup"
 };
 
@@ -62,14 +63,23 @@ impl Templates {
     pub fn assemble(&self, kernel: &Kernel) -> Result<Source> {
         let constants = kernel.constants.iter().map(|(name, value)| (*name, Value::from(*value)));
         let choices = kernel.choices.iter().map(|(name, word)| (*name, Value::from(word.clone())));
+        let matrices = kernel.matrices.iter().cloned().map(|(name, format, bits)| {
+            Value::from(vec![Value::from(name), Value::from(format), Value::from(bits)])
+        });
+        let matrices = [("matrices", Value::from(matrices.collect::<Vec<_>>()))];
+        let context = Value::from_pairs(constants.chain(choices).chain(matrices));
         let body = self
             .0
             .get_template(&format!("{}.wgsl", kernel.shader))
-            .and_then(|template| template.render(Value::from_pairs(constants.chain(choices))))
+            .and_then(|template| template.render(context))
             .map_err(template_error)?;
 
-        let mut source = Source { wgsl: preamble(kernel), buffers: Vec::new() };
-        for line in body.lines() {
+        // WGSL wants directives before any declaration.
+        let (directives, lines): (Vec<_>, Vec<_>) =
+            body.lines().partition(|line| line.starts_with("enable "));
+        let wgsl = format!("{}\n{}", directives.join("\n"), preamble(kernel));
+        let mut source = Source { wgsl, buffers: Vec::new() };
+        for line in lines {
             if let Some(buffer) = declared_buffer(line) {
                 source.buffers.push(buffer);
                 source.wgsl += &format!("@group(0) @binding({}) ", source.buffers.len());

@@ -50,9 +50,34 @@ fn software_variants_match_the_reference() {
 
 #[test]
 fn gpu_variants_match_the_reference() {
-    let Some(mut backend) = open_with(|request| request.profile.software = false) else { return };
+    let change = |request: &mut Request| {
+        request.profile = Profile { software: false, matrix_units: None, ..request.profile };
+    };
+    let Some(mut backend) = open_with(change) else { return };
     cases::assert_all(&mut backend);
     validate_with_naga(&backend, naga::valid::Capabilities::SUBGROUP);
+}
+
+/// Apart from the other variants, since lavapipe takes up to 20 s to compile each of these kernels.
+fn check_matrix_units(filter: &str) {
+    let Some(mut backend) = open_with(|request| request.profile.software = false) else { return };
+    if backend.profile.matrix_units.is_none() {
+        assert!(std::env::var_os("CI").is_none(), "the adapter has no matrix units");
+        return eprintln!("skipped: the adapter has no matrix units");
+    }
+    cases::assert_named(&mut backend, filter);
+    assert!(backend.pipelines.sources().any(|(_, wgsl)| wgsl.contains("coopMultiplyAdd")));
+}
+
+#[test]
+fn matrix_units_score_flash_keys_as_exactly_as_f32() {
+    check_matrix_units("index_score/flash bf16");
+}
+
+#[test]
+#[ignore = "full run"]
+fn matrix_units_score_keys_of_every_format_and_shape() {
+    check_matrix_units("index_score/");
 }
 
 #[test]

@@ -6,14 +6,27 @@
 //! `[block][row]`; its FP8 scales are a word each.
 //!
 //! The bands of a stack's matrices follow each other, and are cut into *shards* that each fit one
-//! binding. A shard may end within a matrix.
+//! binding. A shard may end within a matrix. It holds its bands' values, and then their scales.
 
 use std::ops::Range;
 
 use crate::backend::{DeviceError, Result};
-use crate::ops::{FP8_BLOCK, MXFP4_BLOCK, MatrixData, MatrixShape, WeightFormat};
+use crate::ops::{FP8_BLOCK, MXFP4_BLOCK, Matrix, MatrixData, MatrixShape, WeightFormat};
 
 pub const BAND_ROWS: u32 = 32;
+
+/// The part of a stack that one buffer holds.
+#[derive(Clone)]
+pub struct Shard {
+    pub matrix: Matrix,
+    pub index: usize,
+    pub bands: Range<u32>,
+}
+
+pub fn shards(matrix: Matrix, shard_bytes: u64) -> Vec<Shard> {
+    let bands = Layout::new(matrix.shape, shard_bytes).shards().enumerate();
+    bands.map(|(index, bands)| Shard { matrix, index, bands }).collect()
+}
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -23,7 +36,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(shape: MatrixShape, shard_bytes: u64) -> Self {
-        let band_bytes = shape.row_bytes() * u64::from(BAND_ROWS);
+        let band_bytes = Self { shape, shard_bands: 1 }.band_bytes();
         Self { shape, shard_bands: (shard_bytes / band_bytes.max(1)).max(1) as u32 }
     }
 
@@ -37,17 +50,25 @@ impl Layout {
         (0..total).step_by(each as usize).map(move |first| first..total.min(first + each))
     }
 
-    /// The shard that holds a band of matrix `index`, and the band's place in it.
-    pub fn locate(&self, index: u32, band: u32) -> (usize, u64) {
+    /// The shard that holds a band of matrix `index`, and where its values and its scales start.
+    pub fn locate(&self, index: u32, band: u32) -> (usize, [u64; 2]) {
         let band = index * self.matrix_bands() + band;
-        ((band / self.shard_bands) as usize, (band % self.shard_bands).into())
+        let (shard, place) = (band / self.shard_bands, band % self.shard_bands);
+        let bands = self.shard_bands.min(self.matrix_bands() * self.shape.count - (band - place));
+        let values = |bands: u32| u64::from(bands) * self.band_value_bytes();
+        let scales = values(bands) + u64::from(place) * self.band_scale_bytes();
+        (shard as usize, [values(place), scales])
     }
 
-    pub fn band_value_bytes(&self) -> u64 {
+    pub fn band_bytes(&self) -> u64 {
+        self.band_value_bytes() + self.band_scale_bytes()
+    }
+
+    fn band_value_bytes(&self) -> u64 {
         self.shape.row_bytes() * u64::from(BAND_ROWS)
     }
 
-    pub fn band_scale_bytes(&self) -> u64 {
+    fn band_scale_bytes(&self) -> u64 {
         u64::from(match self.shape.format {
             WeightFormat::Fp8 => self.shape.cols / FP8_BLOCK * 4,
             WeightFormat::Mxfp4 => self.shape.cols / MXFP4_BLOCK * BAND_ROWS,

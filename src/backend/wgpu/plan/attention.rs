@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Planner, row_count};
 use crate::backend::wgpu::launch::{Launch, Resource};
-use crate::backend::wgpu::profile::{CHUNK_KEYS, MAX_HEADS, MAX_THREADS, head_tile};
+use crate::backend::wgpu::profile::{MAX_HEADS, head_tile};
 use crate::ops::{
     Append, Batch, Entries, HADAMARD_BLOCK, Heads, IndexScore, NO_ENTRY, PagedAttention, Pool,
     Retain, Ring, RopeStore, ScoreTile, SparseAttention, TopK,
@@ -59,33 +59,54 @@ impl Planner<'_> {
     pub(super) fn index_score(&self, op: &IndexScore) -> Vec<Launch> {
         let (heads, rows) = (op.weights.width, row_count(&op.tile.rows));
         let format = op.keys.format;
-        let bytes = u64::from(rows) * u64::from(op.queries.row_bytes());
-        let rotated = Resource::Scratch { slot: 0, bytes };
-        let queries = self
-            .by_row("index_score", heads, rows)
-            .stage("queries")
-            .constant("WIDTH", format.width)
-            .constant("ROTATED", format.rotated())
-            .constant("HADAMARD_BLOCK", HADAMARD_BLOCK as u32)
-            .rope(&op.rope)
-            .bind("queries", op.queries)
-            .bind("rotated", rotated);
-        let score = self
-            .striding("index_score", op.batch.context_tokens / op.tile.ratio, rows)
-            .stage("score")
-            .constant("HEADS", head_tile(heads, MAX_HEADS))
-            .constant("HEAD_QUADS", format.width / 4)
-            .pool(&op.keys)
-            .bind("queries", rotated)
-            .bind("head_weights", op.weights);
-        let with_tile =
-            |launch: Launch| score_tile(launch, &op.batch, &op.tile).param("heads", heads);
-        vec![with_tile(queries), with_tile(score)]
+        let keys = op.batch.context_tokens / op.tile.ratio;
+        let queries = |heads| {
+            self.by_row("index_score", heads, rows)
+                .constant("WIDTH", format.width)
+                .constant("ROTATED", format.rotated())
+                .constant("HADAMARD_BLOCK", HADAMARD_BLOCK as u32)
+                .rope(&op.rope)
+                .bind("queries", op.queries)
+        };
+        let scratch = |slot, row_bytes: u32| Resource::Scratch {
+            slot,
+            bytes: u64::from(rows) * u64::from(row_bytes),
+        };
+        let launches = if let Some(work) = self.0.score_tiles(heads, format) {
+            let head_rows = work.head_tiles * work.side;
+            let groups = keys.div_ceil(work.chunk).clamp(1, self.0.spread(rows));
+            let tiles = Launch::new("index_score", [groups, rows, 1])
+                .constant("THREADS", work.threads)
+                .constant("CHUNK", work.chunk)
+                .pool(&op.keys);
+            [queries(head_rows).stage("split"), tiles.stage("tiles")].map(|launch| {
+                launch
+                    .constant("SIDE", work.side)
+                    .constant("HEAD_TILES", work.head_tiles)
+                    .bind("parts", scratch(0, head_rows * format.width * 4))
+                    .bind("factors", scratch(1, head_rows * 4))
+            })
+        } else {
+            let rotated = scratch(0, op.queries.row_bytes());
+            let score = self
+                .striding("index_score", keys, rows)
+                .constant("HEADS", head_tile(heads, MAX_HEADS))
+                .constant("HEAD_QUADS", format.width / 4)
+                .pool(&op.keys)
+                .bind("queries", rotated);
+            [queries(heads).stage("queries").bind("rotated", rotated), score.stage("score")]
+        };
+        let with_tile = |launch: Launch| {
+            score_tile(launch, &op.batch, &op.tile)
+                .param("heads", heads)
+                .bind("head_weights", op.weights)
+        };
+        launches.map(with_tile).into()
     }
 
     pub(super) fn top_k(&self, op: &TopK) -> Launch {
         let launch = Launch::new("top_k", [row_count(&op.tile.rows), 1, 1])
-            .constant("THREADS", MAX_THREADS)
+            .constant("THREADS", self.0.search_threads(op.tile.stride))
             .constant("NO_ENTRY", NO_ENTRY)
             .bind("selected", op.selected);
         score_tile(launch, &op.batch, &op.tile)
@@ -176,12 +197,14 @@ impl Planner<'_> {
                 .stage("attend")
                 .constant("HEADS", work.heads)
                 .constant("SHARES", work.shares)
-                .constant("CHUNK", CHUNK_KEYS)
+                .constant("CHUNK", work.chunk)
+                .constant("KEY_PARTS", work.key_parts)
                 .param("heads_per_key", heads_per_key)
                 .param("splits", work.splits)
                 .float("scale", f64::from(heads.width).powf(-0.5) as f32);
             let merge = merge(self.by_item(attend.kernel.shader, heads.query * quads, groups[2]))
                 .stage("merge")
+                .constant("BATCH", if parts > 4 { 8u32 } else { 1 })
                 .param("parts", parts);
             [attend, merge].map(|launch| {
                 launch

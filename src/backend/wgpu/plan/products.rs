@@ -5,29 +5,28 @@ use std::ops::Range;
 use super::{Planner, row_count};
 use crate::backend::wgpu::launch::{Launch, Resource};
 use crate::backend::wgpu::profile::{MAX_THREADS, Tiling};
-use crate::backend::wgpu::weights::{BAND_ROWS, Layout};
+use crate::backend::wgpu::weights::{BAND_ROWS, Shard, shards};
 use crate::ops::{
-    Batch, Embed, FP8_BLOCK, FeedForward, MXFP4_BLOCK, Matrix, Moe, Over, Project, Route, RouteBy,
-    Routed,
+    Batch, Embed, FeedForward, MAX_EXPERTS_PER_TOKEN, MXFP4_BLOCK, Matrix, Moe, Over, Project,
+    Route, RouteBy, Routed,
 };
 
-/// What a product does besides multiplying.
-#[derive(Clone, Copy)]
+/// The products of one input with several matrices, and what is done besides multiplying.
 struct Product {
-    matrix: Matrix,
+    /// Each matrix, and where its result goes.
+    parts: Vec<(Matrix, Resource)>,
     /// [`Project::groups`].
     runs: u32,
     x: Resource,
     /// The row of `x` that the launch's first input is.
     first_input: u32,
-    out: Resource,
-    /// With a limit, `out` holds gates, which are applied to the result.
+    /// With a limit, the output holds gates, which are applied to the result.
     gate_limit: Option<f32>,
 }
 
 impl Product {
-    fn new(matrix: Matrix, x: impl Into<Resource>, out: impl Into<Resource>) -> Self {
-        Self { matrix, runs: 1, x: x.into(), first_input: 0, out: out.into(), gate_limit: None }
+    fn new(parts: Vec<(Matrix, Resource)>, x: impl Into<Resource>) -> Self {
+        Self { parts, runs: 1, x: x.into(), first_input: 0, gate_limit: None }
     }
 }
 
@@ -38,16 +37,14 @@ impl Planner<'_> {
             .batch(&op.batch)
             .param("first_token", op.first_token)
             .bind("out", op.out);
-        self.for_each_shard(launch, op.table)
+        let shards = self.shards(op.table).into_iter();
+        shards.map(|shard| launch.clone().matrix("table", shard)).collect()
     }
 
     pub(super) fn project(&self, op: &Project) -> Vec<Launch> {
-        let rows = 0..op.batch.capacity(op.over);
-        let part = |&(matrix, out)| {
-            let product = Product { runs: op.groups, ..Product::new(matrix, op.x, out) };
-            self.dense_product(&op.batch, op.over, &rows, 0, product)
-        };
-        op.parts.iter().flat_map(part).collect()
+        let parts = op.parts.iter().map(|&(matrix, out)| (matrix, out.into())).collect();
+        let product = Product { runs: op.groups, ..Product::new(parts, op.x) };
+        self.dense_product(&op.batch, op.over, &(0..op.batch.capacity(op.over)), 0, product)
     }
 
     pub(super) fn route(&self, op: &Route) -> Launch {
@@ -65,6 +62,9 @@ impl Planner<'_> {
     }
 
     pub(super) fn moe(&self, op: &Moe) -> Vec<Launch> {
+        if let Some(launches) = self.moe_by_use(op) {
+            return launches.into();
+        }
         let per_token = op.routed.map_or(1, |routed| routed.per_token);
         let widest = op.shared.gate.shape.rows.max(op.out.width);
         let mut launches = Vec::new();
@@ -84,6 +84,51 @@ impl Planner<'_> {
             }
         }
         launches
+    }
+
+    /// The launches of `include/each_use.wgsl`, if they suit the step and can bind its experts.
+    fn moe_by_use(&self, op: &Moe) -> Option<[Launch; 2]> {
+        let rows = op.batch.max_rows;
+        if !self.0.takes_each_use(rows, op.routed.is_some()) {
+            return None;
+        }
+        let uses = op.routed.map_or(1, |routed| routed.per_token + 1);
+        let (width, bands) = (op.shared.gate.shape.rows, |rows| rows / BAND_ROWS);
+        let hidden = Resource::Scratch { slot: 0, bytes: u64::from(rows * uses * width) * 4 };
+        let stage = |name, groups: [u32; 3], cols: u32| {
+            let slices = self.0.slices(groups.iter().product(), cols / MXFP4_BLOCK, 1);
+            let launch = Launch::new("moe", groups)
+                .stage(name)
+                .constant("TOKENS", 1u32)
+                .constant("UNROLL", 8u32)
+                .constant("SLICES", slices)
+                .constant("ROUTED", op.routed.is_some())
+                .constant("MAX_EXPERTS_PER_TOKEN", MAX_EXPERTS_PER_TOKEN)
+                .batch(&op.batch)
+                .param("uses", uses)
+                .float("limit", op.limit);
+            op.routed.iter().fold(launch, |launch, routed| {
+                launch
+                    .param("experts", routed.logits.width)
+                    .float("scale", routed.scale)
+                    .bind("logits", routed.logits)
+                    .bind("chosen", routed.chosen)
+            })
+        };
+        let mut first = stage("hidden", [uses, bands(width), rows], 2 * op.x.width);
+        let mut second = stage("down", [1, bands(op.out.width), rows], uses * width);
+        let whole = |matrix| <[Shard; 1]>::try_from(self.shards(matrix)).ok().map(|[only]| only);
+        let routed = op.routed.map(|routed| ("routed", routed.experts));
+        for (name, weights) in [("shared", op.shared)].into_iter().chain(routed) {
+            first = first
+                .matrix(&format!("{name}_gate"), whole(weights.gate)?)
+                .matrix(&format!("{name}_up"), whole(weights.up)?);
+            second = second.matrix(&format!("{name}_down"), whole(weights.down)?);
+        }
+        Some([
+            first.bind("x", op.x).bind("out", hidden),
+            second.bind("x", hidden).bind("out", op.out),
+        ])
     }
 
     fn routed_experts(&self, op: &Moe, routed: &Routed, rows: &Range<u32>) -> Vec<Launch> {
@@ -147,46 +192,54 @@ impl Planner<'_> {
         self.product(launch, tiling, product)
     }
 
-    /// Adds what `include/product.wgsl` needs to a launch that has a workgroup for each tile.
-    fn product(&self, mut launch: Launch, tiling: Tiling, product: Product) -> Vec<Launch> {
-        let bands = product.matrix.shape.rows.div_ceil(BAND_ROWS);
-        launch.groups[1] = bands.div_ceil(tiling.bands);
+    /// Adds what `include/product.wgsl` needs to a launch that has a workgroup for each tile, and
+    /// repeats it until all shards are covered. Two of one matrix would bind its output twice.
+    fn product(&self, launch: Launch, tiling: Tiling, product: Product) -> Vec<Launch> {
         let launch = launch
+            .param("runs", product.runs)
+            .param("first_input", product.first_input)
+            .param("gated", product.gate_limit.is_some())
+            .float("limit", product.gate_limit.unwrap_or_default())
+            .bind("x", product.x);
+        let with_output =
+            |&(matrix, out)| self.shards(matrix).into_iter().map(move |shard| (shard, out));
+        let mut parts: Vec<_> = product.parts.iter().flat_map(with_output).collect();
+        parts.sort_by_key(|(shard, _)| shard.index);
+        parts
+            .chunk_by(|(a, _), (b, _)| a.index == b.index)
+            .flat_map(|parts| parts.chunks(self.0.parts_in_launch(tiling)))
+            .map(|parts| self.with_parts(launch.clone(), tiling, parts))
+            .collect()
+    }
+
+    fn with_parts(
+        &self,
+        mut launch: Launch,
+        tiling: Tiling,
+        parts: &[(Shard, Resource)],
+    ) -> Launch {
+        let groups =
+            |(shard, _): &(Shard, _)| shard.matrix.shape.rows.div_ceil(BAND_ROWS * tiling.bands);
+        launch.groups[1] = parts.iter().map(groups).sum();
+        let blocks = parts[0].0.matrix.shape.cols / MXFP4_BLOCK;
+        let slices = match tiling.sliced {
+            true => self.0.slices(launch.groups[0] * launch.groups[1], blocks, tiling.tokens),
+            false => 1,
+        };
+        for (index, (shard, out)) in parts.iter().enumerate() {
+            let name = format!("part{index}");
+            launch = launch.matrix(&name, shard.clone()).bind(&format!("{name}_out"), *out);
+        }
+        launch
             .constant("TOKENS", tiling.tokens)
             .constant("UNROLL", tiling.unroll)
             .constant("BANDS", tiling.bands)
             .constant("TOKEN_THREADS", tiling.token_threads)
-            .constant("SLICES", tiling.slices)
-            .param("matrix_bands", bands)
-            .param("runs", product.runs)
-            .param("run_bands", bands / product.runs)
-            .param("first_input", product.first_input)
-            .param("gated", product.gate_limit.is_some())
-            .float("limit", product.gate_limit.unwrap_or_default())
-            .bind("x", product.x)
-            .bind("out", product.out);
-        self.for_each_shard(launch, product.matrix)
+            .constant("SLICES", slices)
     }
 
-    /// Repeats a launch with what `include/weights.wgsl` needs to read each shard.
-    fn for_each_shard(&self, launch: Launch, Matrix { id, shape }: Matrix) -> Vec<Launch> {
-        let launch = launch
-            .choice("format", format!("{:?}", shape.format))
-            .constant("WEIGHT_BITS", (shape.row_bytes() * 8 / u64::from(shape.cols)) as u32)
-            .constant("BAND_ROWS", BAND_ROWS)
-            .constant("FP8_BLOCK", FP8_BLOCK)
-            .constant("BLOCK_COLS", MXFP4_BLOCK)
-            .param("rows", shape.rows)
-            .param("blocks", shape.cols / MXFP4_BLOCK);
-        let with_shard = |(shard, bands): (usize, Range<u32>)| {
-            launch
-                .clone()
-                .param("first_band", bands.start)
-                .param("shard_bands", bands.end - bands.start)
-                .bind("weights", Resource::Values { matrix: id, shard })
-                .bind("scales", Resource::Scales { matrix: id, shard })
-        };
-        Layout::new(shape, self.0.split_bytes).shards().enumerate().map(with_shard).collect()
+    fn shards(&self, matrix: Matrix) -> Vec<Shard> {
+        shards(matrix, self.0.split_bytes)
     }
 }
 
@@ -200,7 +253,11 @@ fn feed_forward(
 ) -> [Product; 3] {
     let bytes = u64::from(row_count(rows) * uses) * u64::from(weights.gate.shape.rows) * 4;
     let hidden = Resource::Scratch { slot: 0, bytes };
-    let gate = Product { first_input: rows.start, ..Product::new(weights.gate, op.x, hidden) };
-    let up = Product { matrix: weights.up, gate_limit: Some(op.limit), ..gate };
-    [gate, up, Product::new(weights.down, hidden, out)]
+    let inner = |matrix, gate_limit| Product {
+        first_input: rows.start,
+        gate_limit,
+        ..Product::new(vec![(matrix, hidden)], op.x)
+    };
+    let down = Product::new(vec![(weights.down, out)], hidden);
+    [inner(weights.gate, None), inner(weights.up, Some(op.limit)), down]
 }

@@ -6,7 +6,8 @@ use crate::ops::{AddNorm, HyperMix};
 
 impl Planner<'_> {
     pub(super) fn add_norm(&self, op: &AddNorm) -> Launch {
-        self.by_row("add_norm", op.batch.capacity(op.over), 1)
+        Launch::new("add_norm", [op.batch.capacity(op.over), 1, 1])
+            .constant("THREADS", self.0.long_row_threads(op.residual.width / 4))
             .batch(&op.batch)
             .norm(&op.norm)
             .param("over", op.over as u32)
@@ -19,12 +20,13 @@ impl Planner<'_> {
 
     pub(super) fn hyper_mix(&self, op: &HyperMix) -> Vec<Launch> {
         let (results, quads) = (op.batch.capacity(op.over()), op.branch.width / 4);
-        let slices = self.0.mix_slices(quads);
+        let (slices, slice_threads) = self.0.mix_slices(results, quads);
         let part_bytes = u64::from(op.mixes().div_ceil(4) + 1) * 16;
         let parts = Resource::Scratch { slot: 0, bytes: u64::from(results * slices) * part_bytes };
         let head = op.next.is_none();
-        let stage = |name, groups, continues: bool| {
-            self.by_row("hyper_mix", results, groups)
+        let stage = |name, groups, threads: u32, continues: bool| {
+            Launch::new("hyper_mix", [results, groups, 1])
+                .constant("THREADS", threads)
                 .stage(name)
                 .constant("STREAMS", op.stream_count())
                 .constant("MIXES", op.mixes())
@@ -32,23 +34,25 @@ impl Planner<'_> {
                 .constant("CONTINUES", continues)
                 .batch(&op.batch)
                 .param("quads", quads)
-                .param("slices", slices)
+                .constant("SLICES", slices)
                 .bind("streams", op.streams)
                 .bind("branch", op.branch)
                 .bind("parts", parts)
                 .bind_any("previous", op.previous)
         };
-        let project = stage("project", slices, op.previous.is_some()).bind("mixing", op.mix);
-        let collapse = stage("collapse", 1, head && op.previous.is_some())
-            .norm(&op.norm)
-            .param("rounds", op.sinkhorn_rounds)
-            .float("eps", op.eps)
-            .float("pre_scale", op.scale[0])
-            .float("post_scale", op.scale[1])
-            .float("comb_scale", op.scale[2])
-            .bind("base", op.base)
-            .bind("out", op.out)
-            .bind_any("next", op.next);
+        let project =
+            stage("project", slices, slice_threads, op.previous.is_some()).bind("mixing", op.mix);
+        let collapse =
+            stage("collapse", 1, self.0.long_row_threads(quads), head && op.previous.is_some())
+                .norm(&op.norm)
+                .param("rounds", op.sinkhorn_rounds)
+                .float("eps", op.eps)
+                .float("pre_scale", op.scale[0])
+                .float("post_scale", op.scale[1])
+                .float("comb_scale", op.scale[2])
+                .bind("base", op.base)
+                .bind("out", op.out)
+                .bind_any("next", op.next);
         vec![project, collapse]
     }
 }

@@ -2,7 +2,6 @@
 
 use super::Planner;
 use crate::backend::wgpu::launch::Launch;
-use crate::backend::wgpu::profile::MAX_THREADS;
 use crate::ops::{Accept, BARRED, Feed, Mask, NO_TARGET, Penalize, Sample};
 
 impl Planner<'_> {
@@ -39,7 +38,7 @@ impl Planner<'_> {
 
     pub(super) fn sample(&self, op: &Sample) -> Launch {
         Launch::new("sample", [op.batch.max_outputs, 1, 1])
-            .constant("THREADS", MAX_THREADS)
+            .constant("THREADS", self.0.search_threads(op.logits.width))
             .constant("NO_TARGET", NO_TARGET)
             .constant("ALTERNATIVES", Sample::ALTERNATIVES)
             .batch(&op.batch)
