@@ -1,0 +1,222 @@
+//! `weir doctor`: asks a server for its diagnosis, or makes one from its records, and prints it.
+
+use std::{
+    fmt::Write as _,
+    io::Write as _,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use clap::Args;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    endpoint::{Endpoint, EndpointFlags, printable},
+    recording::usual_state_dir,
+};
+use crate::observe::{
+    Timeline, Window,
+    doctor::{self, Incident, Report, State, words},
+    journal::Folder,
+    record::{self, Run},
+};
+
+pub const EXAMPLES: &str = "\
+The exit code is 0 if the server is healthy or has recovered, 3 if overloaded, 4 if degraded, 5 if stuck.
+Without a URL or a folder, it asks the usual port, and if nothing answers there reads the usual folder.
+
+Examples:
+  weir doctor http://router:30000 --since 12h
+  weir doctor --state-dir /var/lib/weir --since 2026-01-31T02:00:00Z --until 2026-01-31T04:00:00Z
+  weir doctor --request chatcmpl-5c1e07a2b6f04d3e9a8b7c6d";
+
+const USUAL_URL: &str = "http://127.0.0.1:30000";
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Args)]
+pub struct DoctorFlags {
+    #[command(flatten)]
+    endpoint: EndpointFlags,
+
+    /// Read the records in this folder instead of asking a server. Repeat for each host's
+    #[arg(long, value_name = "DIR", conflicts_with = "url")]
+    state_dir: Vec<PathBuf>,
+
+    /// Where the window starts: a span before now, such as 15m, or a UTC time [default: an hour
+    /// before its end]
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+
+    /// Where it ends, which then counts as now
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+
+    /// Show this request's timeline instead
+    #[arg(long, value_name = "ID")]
+    request: Option<String>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(flags: &DoctorFlags) -> anyhow::Result<ExitCode> {
+    let window = Window::parse(record::now(), flags.since.as_deref(), flags.until.as_deref());
+    let window = Window { request: flags.request.clone(), ..window.map_err(|why| anyhow!("--{why}"))? };
+    if let Some(id) = &flags.request {
+        let path = format!("/observe/requests/{}", utf8_percent_encode(id, NON_ALPHANUMERIC));
+        let timeline = flags.obtain(&path, window, |runs, _| {
+            Timeline::of(id, runs).context("no request of this id is recorded; --since looks further back")
+        })?;
+        flags.print(&timeline, write_timeline)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let report = flags.obtain("/observe/doctor", window, |runs, window| {
+        ensure!(!runs.is_empty(), "nothing was recorded in this window");
+        Ok(doctor::examine(runs, window))
+    })?;
+    flags.print(&report, write_report)?;
+    Ok(ExitCode::from(match report.state {
+        State::Healthy | State::Recovered => 0,
+        State::Overloaded => 3,
+        State::Degraded => 4,
+        State::Stuck => 5,
+    }))
+}
+
+impl DoctorFlags {
+    /// The server's answer at `path`, or what `examine` makes of the records on this host.
+    fn obtain<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        window: Window,
+        examine: impl Fn(Vec<Run>, &Window) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let from_files = |dirs: &[PathBuf]| {
+            let (runs, window) = self.read(dirs, window)?;
+            examine(runs, &window)
+        };
+        if !self.state_dir.is_empty() {
+            return from_files(&self.state_dir);
+        }
+        let server = Endpoint::new(&self.endpoint, Some(PATIENCE));
+        let ends = [("since", &self.since), ("until", &self.until)].map(|(name, text)| {
+            text.as_ref().map(|text| format!("{name}={}", utf8_percent_encode(text, NON_ALPHANUMERIC)))
+        });
+        let query: Vec<_> = ends.into_iter().flatten().collect();
+        let error = match server.json(&format!("{path}?{}", query.join("&")), None) {
+            Ok(answer) => return serde_json::from_value(answer).context("cannot read the answer"),
+            Err(error) => error,
+        };
+        let Some(dir) = usual_state_dir().filter(|_| server.base == USUAL_URL) else {
+            return Err(error.context("no answer; on the server's host, --state-dir reads its records"));
+        };
+        eprintln!("{error:#}; reading {} instead", dir.display());
+        from_files(&[dir])
+    }
+
+    /// By default, the window goes back far enough to hold the end of the records.
+    fn read(&self, dirs: &[PathBuf], mut window: Window) -> anyhow::Result<(Vec<Run>, Window)> {
+        let unreadable = |dir: &Path| format!("cannot read records in {}", dir.display());
+        let mut last_at = 0;
+        for dir in dirs {
+            last_at = last_at.max(Folder::within(dir).last_at().with_context(|| unreadable(dir))?);
+        }
+        if self.since.is_none() && self.until.is_none() && last_at < window.until {
+            window.since -= window.until - last_at;
+        }
+        let mut runs = Vec::new();
+        for dir in dirs {
+            runs.extend(Folder::within(dir).read(&window, |_| true).with_context(|| unreadable(dir))?);
+        }
+        runs.sort_by(|a, b| a.process.run.cmp(&b.process.run));
+        runs.dedup_by(|a, b| a.process.run == b.process.run);
+        Ok((runs, window))
+    }
+
+    fn print<T: Serialize>(&self, value: &T, write: fn(&mut String, &T)) -> anyhow::Result<()> {
+        let mut text = String::new();
+        match self.json {
+            true => text = serde_json::to_string_pretty(value)? + "\n",
+            false => write(&mut text, value),
+        }
+        // A reader that has seen enough, as `head` does, must not change the exit code.
+        _ = std::io::stdout().write_all(printable(&text).as_bytes());
+        Ok(())
+    }
+}
+
+/// The name of an enum's variant, as in JSON.
+fn name(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().into()
+}
+
+fn write_report(out: &mut String, report: &Report) {
+    _ = writeln!(out, "{}. {}\n", name(report.state).to_uppercase(), report.summary);
+    let width = report.processes.iter().map(|process| process.name.len()).max().unwrap_or(0);
+    for process in &report.processes {
+        _ = writeln!(out, "  {:width$}  {}", process.name, process.summary);
+    }
+    for (number, incident) in (1..).zip(&report.incidents) {
+        write_incident(out, number, incident);
+    }
+    _ = writeln!(out, "\nCache: {}", report.cache.summary);
+    for larger in &report.cache.larger {
+        let hits = words::share(larger.hit_rate, 1.0);
+        _ = writeln!(out, "  --hicache-size {}: {hits}", larger.hicache_size_gb);
+    }
+    let changes = report.changes.iter().map(|c| {
+        let record::Change { setting, from, to } = &c.change;
+        format!("{} {}: {setting} from {from} to {to}", words::time(c.at), c.process)
+    });
+    write_list(out, "\nChanged between starts:", changes);
+    write_list(out, "\nNot known:", report.gaps.iter().cloned());
+    _ = writeln!(out, "\nExamined {} to {}.", words::time(report.since), words::time(report.until));
+}
+
+fn write_incident(out: &mut String, number: usize, incident: &Incident) {
+    let Incident { start, end, cause, summary, .. } = incident;
+    let end = match end {
+        Some(end) => format!("for {}", words::span(end - start)),
+        None => "and going on".into(),
+    };
+    let doubt = if incident.certain { "" } else { " (not certain)" };
+    _ = writeln!(out, "\nIncident {number}: {cause}{doubt}, from {} {end}", words::time(*start));
+    _ = writeln!(out, "  {summary}");
+    write_list(out, "  Evidence:", incident.evidence.iter().cloned());
+    let consequences = incident.consequences.iter();
+    let after = |at| words::span(at - start);
+    write_list(out, "  It led to:", consequences.map(|c| format!("{}, after {}: {}", c.cause, after(c.at), c.summary)));
+    write_list(out, "  Ruled out:", incident.ruled_out.iter().map(|r| format!("{}: {}", r.cause, r.reason)));
+    let advice = incident.advice.iter().map(|advice| match (&advice.setting, &advice.value) {
+        (Some(setting), Some(value)) => format!("Set {setting} to {value}: {}.", advice.reason),
+        _ => advice.reason.clone(),
+    });
+    write_list(out, "  What to do:", advice);
+    if !incident.requests.is_empty() {
+        _ = writeln!(out, "  Requests that it hit: {}", incident.requests.join(", "));
+    }
+}
+
+fn write_list(out: &mut String, title: &str, items: impl ExactSizeIterator<Item = String>) {
+    if items.len() > 0 {
+        _ = writeln!(out, "{title}");
+        items.for_each(|item| _ = writeln!(out, "    - {item}"));
+    }
+}
+
+fn write_timeline(out: &mut String, timeline: &Timeline) {
+    let Timeline { id, cause, events, .. } = timeline;
+    let first_at = events.first().map_or(0, |event| event.at);
+    let cause = cause.map_or("no end is recorded", |cause| cause.name());
+    _ = writeln!(out, "{id}, at {}: {cause}\n", words::time(first_at));
+    let width = events.iter().map(|event| event.process.len()).max().unwrap_or(0);
+    for event in events {
+        let (after, stage) = (event.after_ms, name(event.stage));
+        let line = format!("{after:>8} ms  {:width$}  {stage:11}  {}", event.process, event.detail);
+        _ = writeln!(out, "{}", line.trim_end());
+    }
+}

@@ -1,0 +1,208 @@
+//! The records under examination, on one clock, and the questions that every sign asks of them.
+
+use std::ops::RangeInclusive;
+
+use super::words::time;
+use crate::observe::{
+    Window,
+    record::{Ended, Event, Millis, Run, SECOND, Sample},
+    skew,
+};
+
+/// A process that has recorded nothing for this long is not running.
+pub const SILENCE: Millis = 4 * SECOND;
+
+pub type Span = RangeInclusive<Millis>;
+/// A sample, with the time of its end.
+pub type Timed<'a> = (Millis, &'a Sample);
+
+#[derive(PartialEq, Eq)]
+pub enum Fate {
+    Running,
+    /// By itself, with this error if any.
+    Stopped(Option<String>),
+    /// Killed or frozen.
+    Silent,
+}
+
+/// One run of one process.
+pub struct Subject<'a> {
+    pub run: &'a Run,
+    pub name: String,
+    pub samples: Vec<Timed<'a>>,
+    pub last_at: Millis,
+    pub fate: Fate,
+    pub ahead_ms: Millis,
+}
+
+pub struct Case<'a> {
+    /// In order of starting.
+    pub subjects: Vec<Subject<'a>>,
+    pub since: Millis,
+    pub now: Millis,
+}
+
+impl<'a> Case<'a> {
+    pub fn open(runs: &'a mut Vec<Run>, window: &Window) -> Self {
+        let (ahead, now) = (skew::align(runs), window.until);
+        for run in runs.iter_mut() {
+            run.entries.retain(|entry| entry.at <= now);
+            run.entries.sort_by_key(|entry| entry.at);
+            run.ready_at.take_if(|at| *at > now);
+        }
+        runs.retain(|run| !run.entries.is_empty());
+        runs.sort_by_key(|run| run.started_at);
+        let subject = |run: &'a Run| {
+            let name = run.process.name();
+            let last_at = run.entries.last().map_or(0, |entry| entry.at);
+            let mut stops = run.select(|e| if let Event::Stop(stop) = e { Some(stop) } else { None });
+            let is_replaced = |later: &Run| later.started_at >= last_at && later.process.name() == name;
+            let fate = match stops.next() {
+                Some((_, stop)) => Fate::Stopped(stop.error.clone()),
+                None if now - last_at > SILENCE || runs.iter().any(is_replaced) => Fate::Silent,
+                None => Fate::Running,
+            };
+            let samples = run.select(|e| if let Event::Sample(s) = e { Some(&**s) } else { None });
+            let ahead_ms = ahead.get(&name).copied().unwrap_or(0);
+            Subject { run, name, samples: samples.collect(), last_at, fate, ahead_ms }
+        };
+        Self { subjects: runs.iter().map(subject).collect(), since: window.since, now }
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &Subject<'a>> + Clone {
+        self.subjects.iter().filter(|subject| subject.is_worker())
+    }
+
+    pub fn routers(&self) -> impl Iterator<Item = &Subject<'a>> {
+        self.subjects.iter().filter(|subject| !subject.is_worker())
+    }
+
+    /// The processes that clients talk to.
+    pub fn fronts(&self) -> impl Iterator<Item = &Subject<'a>> + Clone {
+        let is_routed = self.routers().next().is_some();
+        self.subjects.iter().filter(move |subject| subject.is_worker() != is_routed)
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Subject<'a>> {
+        self.subjects.iter().filter(|subject| subject.fate == Fate::Running)
+    }
+
+    pub fn latest(&self) -> impl Iterator<Item = &Subject<'a>> {
+        let is_latest = |subject: &&Subject<'a>| self.successors(subject).next().is_none();
+        self.subjects.iter().filter(is_latest).filter(|subject| subject.last_at >= self.since)
+    }
+
+    pub fn successors<'s>(&'s self, of: &'s Subject) -> impl Iterator<Item = &'s Subject<'a>> {
+        let is_later = |s: &&Subject| s.name == of.name && s.run.started_at > of.run.started_at;
+        self.subjects.iter().filter(is_later)
+    }
+
+    pub fn find_run(&self, run: &str) -> Option<&Subject<'a>> {
+        self.subjects.iter().find(|subject| subject.run.process.run == run)
+    }
+
+    /// Every worker's samples that reach into `span`.
+    pub fn worker_samples(&self, span: &Span) -> impl Iterator<Item = &'a Sample> + Clone {
+        let span = span.clone();
+        self.workers().flat_map(move |worker| worker.during(&span)).map(|&(_, sample)| sample)
+    }
+
+    /// Requests that ended in `span`, as their clients saw them, each with the time of its end.
+    pub fn requests(&self, span: &Span) -> impl Iterator<Item = (Millis, &'a Ended)> {
+        let span = span.clone();
+        let endings = self.fronts().flat_map(move |front| front.endings(&span));
+        endings.filter(|(_, ended)| !ended.request.is_job)
+    }
+
+    pub fn gaps(&self) -> Vec<String> {
+        let mut gaps = Vec::new();
+        for Subject { run, name, samples, .. } in &self.subjects {
+            let unrecorded: u64 = samples.iter().map(|(_, s)| u64::from(s.unrecorded)).sum();
+            if run.unreadable > 0 {
+                gaps.push(format!("{name}: {} stretches of records are unreadable", run.unreadable));
+            }
+            if unrecorded > 0 {
+                gaps.push(format!("{name}: {unrecorded} records came faster than the disk took them"));
+            }
+            if run.is_cut_short {
+                let first = time(run.entries[0].at);
+                gaps.push(format!("{name}: records before {first} were not read; narrow the window"));
+            }
+            if !run.capacity.cards.is_empty() && samples.iter().all(|(_, s)| s.cards.is_empty()) {
+                gaps.push(format!("{name}: NVML gave no readings, so Xid, ECC and throttling are unknown"));
+            }
+        }
+        let linked = self.routers().flat_map(|router| router.run.clocks());
+        let absent = linked.filter(|(at, clock)| *at >= self.since && self.find_run(&clock.run).is_none());
+        let mut absent: Vec<_> = absent.map(|(_, clock)| &clock.run).collect();
+        absent.sort();
+        absent.dedup();
+        if !absent.is_empty() {
+            let runs = absent.len();
+            gaps.push(format!("{runs} of the workers that the router used have no records here"));
+        }
+        gaps
+    }
+}
+
+impl<'a> Subject<'a> {
+    pub fn is_worker(&self) -> bool {
+        !self.run.process.is_router()
+    }
+
+    pub fn last(&self) -> Option<&'a Sample> {
+        self.samples.last().map(|&(_, sample)| sample)
+    }
+
+    /// Whether `at` is the time of the latest sample of a process that still runs.
+    pub fn is_latest(&self, at: Millis) -> bool {
+        self.fate == Fate::Running && self.samples.last().is_some_and(|&(last, _)| last == at)
+    }
+
+    /// The samples that reach into `span`.
+    pub fn during(&self, span: &Span) -> &[Timed<'a>] {
+        let from = self.samples.partition_point(|(at, _)| at < span.start());
+        let to = self.samples.partition_point(|(at, _)| at - SECOND <= *span.end());
+        &self.samples[from..to.max(from)]
+    }
+
+    pub fn endings(&self, span: &Span) -> impl Iterator<Item = (Millis, &'a Ended)> + use<'a> {
+        let entries = &self.run.entries;
+        let from = entries.partition_point(|entry| entry.at < *span.start());
+        let to = entries.partition_point(|entry| entry.at <= *span.end());
+        entries[from..to.max(from)].iter().filter_map(|entry| match &entry.event {
+            Event::Ended(ended) => Some((entry.at, &**ended)),
+            _ => None,
+        })
+    }
+
+    /// A numeric flag, by its snake_case name.
+    pub fn setting(&self, name: &str) -> Option<f64> {
+        self.run.process.settings.get(name)?.as_f64()
+    }
+
+    /// Whether `weir up` started it, and so gave it half of each cache.
+    pub fn is_supervised(&self) -> bool {
+        self.run.process.settings.get("supervised").is_some_and(|value| value == true)
+    }
+
+    /// Prompt tokens that it computes in a millisecond of prefilling.
+    pub fn prefill_speed(&self) -> Option<f64> {
+        // A step that hangs would make the worker look slow.
+        let samples = self.samples.iter().filter(|(_, s)| s.oldest_work_ms < 5 * SECOND || s.done.steps > 0);
+        let (tokens, millis) = samples.fold((0.0, 0.0), |(tokens, millis), (_, s)| {
+            (tokens + f64::from(s.done.prefill_tokens), millis + s.done.prefill_ms as f64)
+        });
+        (tokens > 0.0 && millis > 0.0).then(|| tokens / millis)
+    }
+}
+
+/// Divides `items`, which are in order of time, wherever more than `gap` passes between two.
+pub fn episodes<T>(items: &[(Millis, T)], gap: Millis) -> impl Iterator<Item = &[(Millis, T)]> {
+    items.chunk_by(move |(earlier, _), (later, _)| later - earlier <= gap)
+}
+
+/// The times of an episode's first and last items.
+pub fn bounds<T>(episode: &[(Millis, T)]) -> (Millis, Millis) {
+    (episode[0].0, episode[episode.len() - 1].0)
+}
