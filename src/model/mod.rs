@@ -10,6 +10,7 @@ mod config;
 mod cut;
 mod drafter;
 pub mod files;
+mod halves;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod hub;
 pub mod json;
@@ -27,6 +28,7 @@ pub use self::checkpoint::Checkpoint;
 use self::config::Architecture;
 pub use self::config::Config;
 pub use self::drafter::{Algorithm, Drafter, DrafterBuild, DrafterInputs, Round, Speculation};
+pub use self::halves::{Carried, Halves};
 use self::load::Loader;
 pub use self::load::{Source, Uploads};
 pub use self::state::{Capacity, Span, State, StateShape};
@@ -37,6 +39,12 @@ use crate::ops::{Batch, Encoding, Op, Tensor};
 pub trait Model: Send {
     /// The embedding, if the shard has the first layer, then the shard's layers.
     fn trunk(&self, batch: Batch, state: &State) -> Vec<Op>;
+
+    /// The trunk of the step `whole`, with its rows divided between two batches of at most half a
+    /// step's rows each. `None` if there are no sums over ranks to overlap.
+    fn halves(&self, _halves: [Batch; 2], _whole: Batch, _state: &State) -> Option<Halves> {
+        None
+    }
 
     /// From what the trunk left to the logits of each output. Empty without the last layer.
     fn head(&self, batch: Batch) -> Vec<Op>;

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::Runner;
+use super::halves::MIN_HALVED_ROWS;
 use super::moves::Moves;
 use super::sizing::{self, Settings, gib};
 use super::steps::Steps;
@@ -17,6 +18,7 @@ pub struct Blueprint {
     pub(super) declared: Declared,
     pub(super) capacity: Capacity,
     pub(super) layout: Layout,
+    pub(super) min_halved_rows: u32,
 }
 
 impl Blueprint {
@@ -71,6 +73,7 @@ impl Blueprint {
             declared,
             capacity,
             layout: layout.clone(),
+            min_halved_rows: MIN_HALVED_ROWS,
         };
         Ok(declared.into_iter().map(blueprint).collect())
     }
@@ -89,6 +92,7 @@ impl Blueprint {
             declared: Declared { model, state, uploads },
             capacity,
             layout,
+            min_halved_rows,
         } = self;
         let (weights, before) = (uploads.weight_bytes(), device.allocated_bytes());
         // All ranks hold the same results and the same state, so only the first reports them.
@@ -98,7 +102,7 @@ impl Blueprint {
         let caches = device.allocated_bytes() - before;
         state.fill(&mut *device)?;
         uploads.run(source, &mut *device, progress)?;
-        let steps = Steps::new(&*model, &state, &layout, reports, &mut *device)?;
+        let steps = Steps::new(&*model, &state, &layout, reports, min_halved_rows, &mut *device)?;
         if reports {
             tracing::info!(
                 "each rank holds {} of weights, {} of sequence state and {} of scratch: {} tokens, {} requests, \

@@ -6,6 +6,7 @@
 
 mod blueprint;
 mod drafts;
+mod halves;
 mod moves;
 mod plan;
 mod programs;

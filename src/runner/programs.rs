@@ -61,15 +61,19 @@ impl Buffers {
         })
     }
 
-    fn feed(&self, batch: Batch, first_token: u32, shift: u32) -> Op {
+    pub fn feed(&self, batch: Batch, first_token: u32, shift: u32) -> Op {
         Op::Feed(Feed { batch, cursors: self.cursors, first_token, shift: shift.cast_signed() })
     }
 
-    fn trunk(&self, batch: Batch, model: &dyn Model, state: &State) -> Vec<Op> {
+    /// Completes the step's rows, and the drafter's.
+    pub fn feeds(&self, batch: Batch, model: &dyn Model) -> Vec<Op> {
         let mut ops = vec![self.feed(batch, 0, 0)];
         ops.extend(model.drafter().map(|drafter| self.feed(drafter.inputs().context(batch), 1, 0)));
-        ops.extend(model.trunk(batch, state));
         ops
+    }
+
+    fn trunk(&self, batch: Batch, model: &dyn Model, state: &State) -> Vec<Op> {
+        [self.feeds(batch, model), model.trunk(batch, state)].concat()
     }
 
     fn sample(&self, max_outputs: u32, logits: Tensor) -> Vec<Op> {
@@ -102,7 +106,7 @@ impl Buffers {
 pub struct BySize(Vec<(u32, ProgramId)>);
 
 impl BySize {
-    fn prepare(
+    pub fn prepare(
         sizes: Range<u32>,
         device: &mut dyn Backend,
         ops: impl Fn(u32) -> Vec<Op>,

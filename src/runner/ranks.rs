@@ -67,7 +67,7 @@ impl Ranks {
         Ok(ranks)
     }
 
-    fn spawn(runners: Vec<Runner>) -> Result<Self> {
+    pub(super) fn spawn(runners: Vec<Runner>) -> Result<Self> {
         let ((report, reports), (ended, closed)) = (unbounded(), channel());
         let layout = runners[0].layout.clone();
         let mut commands = Vec::new();

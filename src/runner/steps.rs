@@ -2,6 +2,7 @@
 
 use super::Later;
 use super::drafts::DrafterUploads;
+use super::halves::HalvedPrefill;
 use super::programs::{Buffers, MAX_EDITS, Programs};
 use super::sampling::Sampling;
 use super::upload::{BatchUpload, Upload};
@@ -13,6 +14,7 @@ use crate::ops::{Alternative, BufferId, Edit, Pick, Row, Sample};
 pub struct Steps {
     pub(super) buffers: Buffers,
     programs: Programs,
+    halved: Option<HalvedPrefill>,
     batch: BatchUpload,
     draws: Upload,
     drafter: Option<DrafterUploads>,
@@ -26,11 +28,13 @@ impl Steps {
         state: &State,
         layout: &Layout,
         reports: bool,
+        min_halved_rows: u32,
         device: &mut dyn Backend,
     ) -> Result<Self> {
         let buffers = Buffers::alloc(layout, device)?;
         Ok(Self {
             programs: Programs::prepare(model, state, layout, &buffers, device)?,
+            halved: HalvedPrefill::prepare(model, state, &buffers, min_halved_rows, device)?,
             batch: BatchUpload::to(buffers.batch),
             draws: Upload::at(buffers.draws.at(0)),
             drafter: model.drafter().map(|drafter| DrafterUploads::new(drafter.inputs(), &buffers)),
@@ -69,7 +73,9 @@ impl Steps {
         if rows.iter().all(|row| row.before < self.layout.decode_rows) {
             device.run(self.programs.decode.holding(rows.len()))?;
         } else {
-            device.run(self.programs.prefill.holding(rows.len()))?;
+            if !self.halved.as_mut().map_or(Ok(false), |halved| halved.run(&rows, device))? {
+                device.run(self.programs.prefill.holding(rows.len()))?;
+            }
             if !outputs.is_empty() {
                 device.run(self.programs.head.holding(outputs.len()))?;
             }

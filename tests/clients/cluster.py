@@ -7,6 +7,7 @@ import os
 import random
 import re
 import socket
+import statistics
 import subprocess
 import threading
 import time
@@ -26,6 +27,20 @@ PACE = [
     "--shrink-state",
     "50",
 ]
+GOLDEN_STEPS = 5
+# The limit of tests/oracle/README.md for an FP8 cache, times the logits' standard deviation.
+GOLDEN_LIMIT = 0.07 * 2
+
+
+def median_error(server):
+    """Of the logprobs of the oracle's first greedy tokens, each asked for with a request of its own."""
+    golden, errors = json.loads(Path(TINY_V4, "golden/long.json").read_text()), []
+    for step in range(GOLDEN_STEPS):
+        reply = server.generate(golden["prompt"] + golden["greedy"][:step], 1, return_logprob=True, top_logprobs_num=32)
+        logprobs = {token: logprob for logprob, token, _ in reply["meta_info"]["output_top_logprobs"][0]}
+        errors.append(abs(logprobs[golden["greedy"][step]] - golden["greedy_logprobs"][step]))
+    print("errors against the oracle:", errors)
+    return statistics.median(errors)
 
 
 def eventually(probe, patience=PATIENCE):

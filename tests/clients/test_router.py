@@ -3,14 +3,12 @@
 import json
 import shutil
 import signal
-import statistics
 import sys
-from pathlib import Path
 
 import openai
 import pytest
 
-from cluster import TINY_V4, body, eventually, free_port, prompt
+from cluster import GOLDEN_LIMIT, GOLDEN_STEPS, TINY_V4, body, eventually, free_port, median_error, prompt
 
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = ("--enable-deterministic-inference", "--max-queue-wait", "inf", "--max-total-tokens", 2048)
@@ -64,20 +62,14 @@ def test_a_resumed_stream_keeps_its_seed_penalties_and_grammar(cluster):
 
 @pytest.mark.parametrize(
     ("prefill", "decode"),
-    [(("--tp", 2), ()), pytest.param(("--backend", "cuda"), ("--backend", "wgpu"), marks=pytest.mark.full_run)],
+    [(("--tp", 4), ("--tp", 2)), pytest.param(("--backend", "cuda"), ("--backend", "wgpu"), marks=pytest.mark.full_run)],
     ids=["ranks", "cuda-to-wgsl"],
 )
 def test_the_two_sides_may_differ_in_backend_and_ranks_and_still_match_the_oracle(cluster, prefill, decode):
     flags = (*EXACT, "--max-running-requests", 2, "--chunked-prefill-size", 128, "--watchdog-timeout", "inf")
     _, owner, router = split(cluster, *flags, "--soft-watchdog-timeout", "inf", prefill=prefill, decode=decode)
-    golden, errors = json.loads(Path(TINY_V4, "golden/long.json").read_text()), []
-    for step in range(5):
-        reply = router.generate(golden["prompt"] + golden["greedy"][:step], 1, return_logprob=True, top_logprobs_num=32)
-        logprobs = {token: logprob for logprob, token, _ in reply["meta_info"]["output_top_logprobs"][0]}
-        errors.append(abs(logprobs[golden["greedy"][step]] - golden["greedy_logprobs"][step]))
-    assert eventually(lambda: len(owner.hand_offs()) == len(errors))
-    # The limit of tests/oracle/README.md for an FP8 cache, times the logits' standard deviation.
-    assert statistics.median(errors) < 0.07 * 2, errors
+    assert median_error(router) < GOLDEN_LIMIT
+    assert eventually(lambda: len(owner.hand_offs()) == GOLDEN_STEPS)
 
 
 def test_a_worker_with_other_formats_weights_or_secret_is_refused_with_the_reason(cluster, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster import TINY_V4, eventually, prompt
+from cluster import GOLDEN_LIMIT, TINY_V4, eventually, median_error, prompt
 
 FLAGS = ("--port", 0, "--model-path", TINY_V4, "--max-total-tokens", 1024, "--max-running-requests", 4)
 
@@ -69,3 +69,20 @@ def test_a_worker_that_cannot_start_stops_everything_with_its_reason(cluster):
     assert up.child.wait(60) == 1
     assert "--page-size is 3" in up.log and "worker did not start" in up.log
     eventually(lambda: not any(map(is_running, pids(up))), 10)
+
+
+@pytest.mark.full_run
+def test_eight_cards_become_four_for_prefill_and_four_for_decode_and_match_the_oracle(cluster):
+    cluster.environment["PTXSIM_DEVICES"] = "8"
+    patient = ("--watchdog-timeout", "inf", "--soft-watchdog-timeout", "inf")
+    small = ("--chunked-prefill-size", 128, "--max-running-requests", 1, "--local-prefill-tokens", 0)
+    tiers = ("--enable-hierarchical-cache", "--hicache-size", 0.4)
+    # The simulator's NCCL would win every timing, and leave the cards' own kernel untried.
+    up = cluster.start("up", *FLAGS[:-2], "--backend", "cuda", "--tp", 4, "--all-reduce", "peer", *patient, *small, *tiers)
+    assert len(re.findall(r"go from card to card", up.log)) == 2
+    assert re.findall(r"(prefill|decode) +\| .*joined cards \[(\d), \d, \d, (\d)\]", up.log) in (
+        [("prefill", "0", "3"), ("decode", "4", "7")],
+        [("decode", "4", "7"), ("prefill", "0", "3")],
+    )
+    assert median_error(up) < GOLDEN_LIMIT
+    up.logs(r"decode  \| .*prefilled_by=")

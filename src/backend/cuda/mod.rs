@@ -18,7 +18,7 @@ mod nvrtc;
 mod queue;
 mod rank;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod weights;
 
 use std::sync::Arc;
@@ -48,11 +48,14 @@ pub fn open(first_device: u32, ranks: u32, options: Options) -> Result<Vec<Devic
     if let [card] = &parts.cards[..] {
         return Ok(vec![Box::new(Rank::new(card, parts.compiler, None, parts.target)?)]);
     }
+    let numbers: Vec<_> = parts.cards.iter().map(|card| card.device).collect();
     let (ranks, survey) = group::form(parts)?;
     match (&survey.direct, options.sums) {
         (Err(error), Sums::Peer) => return Err(DeviceError(format!("--all-reduce peer: {error}"))),
-        (Err(_), Sums::Auto) => tracing::warn!("{survey}; `weir selftest` may show why"),
-        _ => tracing::info!("{survey}"),
+        (Err(_), Sums::Auto) => {
+            tracing::warn!("joined cards {numbers:?}: {survey}; see `weir selftest`")
+        }
+        _ => tracing::info!("joined cards {numbers:?}: {survey}"),
     }
     Ok(ranks.into_iter().map(|rank| Box::new(rank) as Device).collect())
 }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::config::{Config, INDEXED_RATIO};
-use crate::model::Build;
 use crate::model::load::Loader;
+use crate::model::{Build, Carried};
 use crate::ops::{BufferId, ScoreTile, Tensor};
 
 /// `streams`, `branch` and the second of the `coefficients` are all that passes between layers.
@@ -48,20 +48,28 @@ pub fn score_stride(context_tokens: u32) -> u32 {
     context_tokens.div_ceil(INDEXED_RATIO).next_multiple_of(4)
 }
 
+fn coefficient_bytes(c: &Config) -> u32 {
+    c.hc_mult * (c.hc_mult + 1) * 4
+}
+
+fn residual(c: &Config, rows: u32, loader: &mut Loader) -> Result<(Tensor, Tensor, [BufferId; 2])> {
+    let mut coefficients = || loader.scratch(rows, coefficient_bytes(c));
+    let coefficients = [coefficients()?, coefficients()?];
+    let streams = loader.tensor(rows, c.hc_mult * c.hidden_size)?;
+    Ok((streams, loader.tensor(rows, c.hidden_size)?, coefficients))
+}
+
 impl Activations {
     pub fn alloc(c: &Config, build: &Build, loader: &mut Loader) -> Result<Self> {
         let (rows, outputs, ranks) = (build.step_rows, build.step_outputs, build.shard.ranks);
         let heads = c.num_attention_heads / ranks * c.head_dim;
-        let coefficient_bytes = c.hc_mult * (c.hc_mult + 1) * 4;
         let scores =
             rows.saturating_mul(score_stride(build.context_tokens)).min(ScoreTile::MAX_SCORES);
+        let (streams, branch, coefficients) = residual(c, rows, loader)?;
         Ok(Self {
-            streams: loader.tensor(rows, c.hc_mult * c.hidden_size)?,
-            branch: loader.tensor(rows, c.hidden_size)?,
-            coefficients: [
-                loader.scratch(rows, coefficient_bytes)?,
-                loader.scratch(rows, coefficient_bytes)?,
-            ],
+            streams,
+            branch,
+            coefficients,
             input: loader.tensor(rows, c.hidden_size)?,
             query: loader.f32_tensor(rows, c.q_lora_rank)?,
             query_normed: loader.tensor(rows, c.q_lora_rank)?,
@@ -85,5 +93,21 @@ impl Activations {
                 .transpose()?,
             logits: loader.f32_tensor(outputs, c.vocab_size)?,
         })
+    }
+
+    /// These, but with `rows` rows of their own for all that outlasts a sublayer.
+    pub fn with_own_residual(self, c: &Config, rows: u32, loader: &mut Loader) -> Result<Self> {
+        let (streams, branch, coefficients) = residual(c, rows, loader)?;
+        Ok(Self { streams, branch, coefficients, ..self })
+    }
+
+    /// The copies that move a layer's result from these to `other`.
+    pub fn carried_to(&self, other: &Self, c: &Config) -> Vec<Carried> {
+        let carried = [
+            (self.streams.buffer, other.streams.buffer, self.streams.row_bytes()),
+            (self.branch.buffer, other.branch.buffer, self.branch.row_bytes()),
+            (self.coefficients[1], other.coefficients[1], coefficient_bytes(c)),
+        ];
+        carried.map(|(from, to, row_bytes)| Carried { from, to, row_bytes }).into()
     }
 }

@@ -7,6 +7,8 @@ mod mtp;
 mod pass;
 mod weights;
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use self::activations::Activations;
@@ -15,6 +17,7 @@ use self::dspark::DSpark;
 use self::mtp::Mtp;
 use self::pass::Pass;
 use self::weights::{Layer, Mixer, Reader};
+use super::halves::{Halves, interleave};
 use super::load::Loader;
 use super::{Algorithm, Build, Drafter, DrafterBuild, Model, Shard, State, StateShape};
 use crate::ops::{Batch, Matrix, Op, RowFormat, Tensor};
@@ -28,6 +31,8 @@ pub struct V4 {
     head: Option<(Mixer, Matrix)>,
     drafter: Option<DrafterWeights>,
     acts: Activations,
+    /// For the second half of a step, if there are other ranks.
+    second_acts: Option<Activations>,
 }
 
 enum DrafterWeights {
@@ -58,6 +63,7 @@ impl V4 {
         let layers = build.shard.layers.clone();
         let (first, last) = (layers.start == 0, layers.end == config.num_hidden_layers);
         let mut reader = Reader { config, build, loader, state };
+        let acts = Activations::alloc(config, build, reader.loader)?;
         Ok(Self {
             config: config.clone(),
             shard: build.shard.clone(),
@@ -73,31 +79,63 @@ impl V4 {
                 .drafter
                 .map(|build| DrafterWeights::declare(&mut reader, build))
                 .transpose()?,
-            acts: Activations::alloc(config, build, loader)?,
+            acts,
+            second_acts: (build.shard.ranks > 1)
+                .then(|| acts.with_own_residual(config, build.step_rows / 2, loader))
+                .transpose()?,
         })
     }
-}
 
-impl Model for V4 {
-    fn trunk(&self, batch: Batch, state: &State) -> Vec<Op> {
-        let mut pass = Pass::new(self, batch);
-        let mut previous = Some(self.acts.coefficients[1]);
-        if self.embedding.is_some() {
+    /// Runs these of the shard's layers, with the embedding if they start at the model's first.
+    fn run_layers(&self, pass: &mut Pass, layers: Range<u32>, state: &State) {
+        let mut previous = Some(pass.acts.coefficients[1]);
+        if layers.start == 0 {
             pass.embed();
             previous = None;
         }
-        for (layer, index) in self.layers.iter().zip(self.shard.layers.clone()) {
+        for index in layers {
+            let layer = &self.layers[(index - self.shard.layers.start) as usize];
             previous = Some(pass.layer(layer, previous, state));
             if let Some(DrafterWeights::DSpark(dspark)) = &self.drafter {
-                pass.ops.extend(dspark.tap(self, batch, index));
+                pass.ops.extend(dspark.tap(self, pass.batch, index));
             }
         }
+    }
+
+    /// The trunk from layer `first` on.
+    fn trunk_from(&self, first: u32, batch: Batch, state: &State) -> Vec<Op> {
+        let mut pass = Pass::new(self, batch);
+        self.run_layers(&mut pass, first..self.shard.layers.end, state);
         match &self.drafter {
             Some(DrafterWeights::Mtp(mtp)) => pass.ops.extend(mtp.absorb(self, batch, state)),
             Some(DrafterWeights::DSpark(d)) => pass.ops.extend(d.absorb(self, batch, state)),
             None => {}
         }
         pass.ops
+    }
+}
+
+impl Model for V4 {
+    fn trunk(&self, batch: Batch, state: &State) -> Vec<Op> {
+        self.trunk_from(self.shard.layers.start, batch, state)
+    }
+
+    fn halves(&self, halves: [Batch; 2], whole: Batch, state: &State) -> Option<Halves> {
+        // A drafter reads rows of the whole step, so the layers that it taps are not halved.
+        let end = match &self.drafter {
+            Some(DrafterWeights::DSpark(_)) => self.config.dspark_target_layer_ids[0],
+            _ => self.shard.layers.end,
+        };
+        // A later pipeline stage would first have to divide the rows that it is given.
+        let second = self.second_acts.filter(|_| self.shard.layers.start == 0 && end > 0)?;
+        let passes = [(halves[0], self.acts), (halves[1], second)].map(|(batch, acts)| {
+            let mut pass = Pass::new(self, batch);
+            pass.acts = acts;
+            self.run_layers(&mut pass, 0..end, state);
+            pass.ops
+        });
+        let carried = second.carried_to(&self.acts, &self.config);
+        Some(Halves { ops: interleave(&passes), carried, rest: self.trunk_from(end, whole, state) })
     }
 
     fn head(&self, batch: Batch) -> Vec<Op> {

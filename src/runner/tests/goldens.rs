@@ -70,6 +70,20 @@ impl Golden {
     }
 }
 
+/// A file of tensors that the oracle wrote.
+pub struct Stored(Vec<u8>);
+
+impl Stored {
+    pub fn read(stem: &Path) -> Self {
+        Self(std::fs::read(stem.with_extension("safetensors")).unwrap())
+    }
+
+    pub fn items<T: bytemuck::Pod>(&self, name: &str) -> Vec<T> {
+        let tensors = safetensors::SafeTensors::deserialize(&self.0).unwrap();
+        bytemuck::pod_collect_to_vec(tensors.tensor(name).unwrap().data())
+    }
+}
+
 /// Runs the oracle's scripts in turn, with `{}` standing for a folder, unless they have filled that
 /// folder before.
 pub fn made_by_oracle(scripts: &[&str]) -> Option<PathBuf> {

@@ -1,9 +1,12 @@
 //! The runner, the models and the backends together, against the oracle and against themselves.
 
+mod deep;
 mod flash;
 mod goldens;
 mod harness;
+mod index_keys;
 mod invariance;
 mod loading;
 mod oracle;
+mod ranks;
 mod state;

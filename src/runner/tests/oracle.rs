@@ -16,23 +16,23 @@ use crate::runner::{Blueprint, Runner, Settings};
 const CHUNKS: [usize; 5] = [37, 2, 1, 256, 131];
 
 #[derive(Clone, Copy)]
-struct Limits {
+pub struct Limits {
     free_median: f32,
     free_max: f32,
-    forced_max: f32,
+    pub forced_max: f32,
     /// A choice may differ from the golden only where that was this near to a tie.
     index_margin: f32,
     expert_margin: f32,
 }
 
-const EXACT: Limits = Limits {
+pub const EXACT: Limits = Limits {
     free_median: 1e-5,
     free_max: 1e-4,
     forced_max: 1e-4,
     index_margin: 1e-4,
     expert_margin: 1e-4,
 };
-const ROUNDED: Limits = Limits {
+pub const ROUNDED: Limits = Limits {
     free_median: 0.07,
     free_max: f32::MAX,
     forced_max: 0.13,
@@ -185,12 +185,12 @@ impl Trial {
     }
 }
 
-fn read<T: bytemuck::Pod>(runner: &mut Runner, buffer: BufferId, count: usize) -> Vec<T> {
+pub fn read<T: bytemuck::Pod>(runner: &mut Runner, buffer: BufferId, count: usize) -> Vec<T> {
     let bytes = read_all(&mut *runner.device, buffer, (count * size_of::<T>()) as u64);
     bytemuck::pod_collect_to_vec(&pollster::block_on(bytes).unwrap())
 }
 
-fn error((got, want): (&[f32], &[f32])) -> f32 {
+pub fn error((got, want): (&[f32], &[f32])) -> f32 {
     let mean = want.iter().sum::<f32>() / want.len() as f32;
     let variance: f32 = want.iter().map(|want| (want - mean).powi(2)).sum();
     (got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum::<f32>() / variance).sqrt()
@@ -211,11 +211,24 @@ fn four_cpu_ranks_match_in_f32() {
     Trial { ranks: 4, ..Trial::tiny() }.check_free(On::Cpu, &exact(), EXACT);
 }
 
-#[test]
-#[ignore = "full run"]
-fn two_cuda_ranks_match_at_default_precision() {
-    Trial { ranks: 2, ..Trial::tiny() }.check(On::Cuda, rounded(), ROUNDED);
+/// A forced run on two ranks and on four: in f32, if the backend has it.
+fn check_ranks(on: On, mut trial: Trial) {
+    let (settings, limits) = if on == On::Cuda { (rounded(), ROUNDED) } else { (exact(), EXACT) };
+    for ranks in [2, 4] {
+        trial.ranks = ranks;
+        trial.check_forced(on, &settings, limits);
+    }
 }
+
+on_backends!(#[ignore = "full run"] tiny_matches_on_several_ranks: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
+    check_ranks(on, Trial::tiny());
+});
+
+on_backends!(#[ignore = "full run"] small_matches_on_several_ranks: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
+    if let Some(trial) = Trial::made("--preset small --seed 1", "--length 400 --new 8") {
+        check_ranks(on, trial);
+    }
+});
 
 #[test]
 fn narrow_index_keys_part_from_the_golden_only_at_near_ties() {

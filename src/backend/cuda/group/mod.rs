@@ -28,14 +28,11 @@ const FORMING_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// A call of NCCL's in a program.
 pub enum Collective {
-    /// An `overlapped` one runs beside what follows, until a `Join`.
     Sum {
         at: Pointer,
         values: u64,
         dtype: Dtype,
-        overlapped: bool,
     },
-    Join,
     Gather {
         from: Pointer,
         to: Pointer,
@@ -48,6 +45,9 @@ pub enum Collective {
         offset: u64,
         run_words: u64,
     },
+    /// It runs beside what follows, until a `Join`.
+    Overlapped(Box<Collective>),
+    Join,
 }
 
 /// One rank's end of the group.
@@ -75,12 +75,12 @@ impl Member {
             first.record(&self.edge).and_then(|()| then.follow(&self.edge))
         };
         match *collective {
-            Collective::Sum { at, values, dtype, overlapped: false } => {
+            Collective::Sum { at, values, dtype } => {
                 nccl.all_reduce(recorder, address(at)?, values, dtype)
             }
-            Collective::Sum { at, values, dtype, overlapped: true } => {
+            Collective::Overlapped(ref call) => {
                 order(recorder, &self.branch)?;
-                nccl.all_reduce(&self.branch, address(at)?, values, dtype)
+                self.record(call, &self.branch, address)
             }
             Collective::Join => order(&self.branch, recorder),
             Collective::Gather { from, to, values, dtype } => {

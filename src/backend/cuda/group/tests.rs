@@ -94,6 +94,19 @@ fn every_method_gives_all_ranks_each_row_of_its_holder() {
 }
 
 #[test]
+fn overlapped_sums_are_done_before_the_next_collective_and_at_the_end_of_a_program() {
+    let Some((mut ranks, _)) = group(2) else { return };
+    let sum_twice = |rank: &mut Rank, index: u32| {
+        let x = Tensor { buffer: filled(rank, &[index as f32, 5.0]), dtype: Dtype::F32, width: 2 };
+        let sum = Op::OverlappedAllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
+        let program = rank.prepare(&[sum.clone(), sum])?;
+        rank.run(program)?;
+        block_on(read_all(rank, x.buffer, 8)).map(|bytes| x.dtype.decode(&bytes))
+    };
+    assert_eq!(on_each(&mut ranks, sum_twice).unwrap(), [[2.0, 20.0]; 2]);
+}
+
+#[test]
 fn a_silent_rank_is_named_by_every_other_and_no_result_is_delivered() {
     for limits in [ONE_SHOT, TWO_SHOT] {
         let Some((mut ranks, mailboxes)) = group(2) else { return };

@@ -24,32 +24,36 @@ struct Message {
     combine: Combine,
 }
 
+/// A sum that is running beside the launches.
+pub struct Overlap {
+    /// The start of the scratch memory is its own meanwhile.
+    pub scratch_bytes: u64,
+    /// What completes it, once NCCL is done.
+    rest: Vec<Command>,
+}
+
 impl Lowering {
     pub fn all_reduce(&mut self, op: &AllReduce) -> Result<()> {
         let &AllReduce { batch, x } = op;
-        let f32 = x.dtype == Dtype::F32;
-        let combine = if f32 { Combine::AddF32 } else { Combine::AddBf16 };
+        let combine = if x.dtype == Dtype::F32 { Combine::AddF32 } else { Combine::AddBf16 };
         let (buffer, row_bytes, rows) = (x.buffer, x.row_bytes(), 0..batch.max_rows);
-        if self.target.ranks == 1
-            || self.sent_directly(Message { batch, buffer, row_bytes, rows, combine })?
-        {
+        let message = Message { batch, buffer, row_bytes, rows, combine };
+        if self.target.ranks == 1 || self.sent_directly(message)? {
             return Ok(());
         }
-        if self.target.deterministic {
-            // NCCL's order of summation depends on a value's place in the message.
-            let kernel = Kernel::new("gathered", 256).named("sum_ranks").with("F32", f32);
-            return self.gather(kernel, batch, batch.max_rows, x, x);
-        }
-        self.nccl_sum(op, false);
-        Ok(())
+        self.nccl_sum(op)
     }
 
     pub fn overlapped_all_reduce(&mut self, op: &AllReduce) -> Result<()> {
-        // A deterministic sum uses scratch memory, which the ops beside it would overwrite.
-        if self.target.ranks == 1 || self.target.deterministic {
-            return self.all_reduce(op);
+        if self.target.ranks == 1 {
+            return Ok(());
         }
-        self.nccl_sum(op, true);
+        let start = self.plan.commands.len();
+        self.nccl_sum(op)?;
+        let mut rest = self.plan.commands.split_off(start);
+        let Command::Collective(call) = rest.remove(0) else { unreachable!("NCCL comes first") };
+        self.collective(Collective::Overlapped(call.into()));
+        self.overlap = Some(Overlap { scratch_bytes: self.scratch_used, rest });
         Ok(())
     }
 
@@ -75,21 +79,26 @@ impl Lowering {
     /// Waits for an overlapped sum, if one is running. Two collectives never run side by side,
     /// since ranks that started them in different orders could wait for each other.
     pub fn finish_overlap(&mut self) {
-        if std::mem::take(&mut self.overlapping) {
-            self.plan.commands.push(Command::Collective(Collective::Join));
+        if let Some(Overlap { rest, .. }) = self.overlap.take() {
+            self.collective(Collective::Join);
+            self.plan.commands.extend(rest);
         }
     }
 
     fn collective(&mut self, collective: Collective) {
-        self.finish_overlap();
         self.plan.commands.push(Command::Collective(collective));
     }
 
-    fn nccl_sum(&mut self, &AllReduce { batch, x }: &AllReduce, overlapped: bool) {
-        let (at, values) =
-            (Pointer::Buffer(x.buffer), u64::from(batch.max_rows) * u64::from(x.width));
-        self.collective(Collective::Sum { at, values, dtype: x.dtype, overlapped });
-        self.overlapping = overlapped;
+    fn nccl_sum(&mut self, &AllReduce { batch, x }: &AllReduce) -> Result<()> {
+        if self.target.deterministic {
+            // NCCL's order of summation depends on a value's place in the message.
+            let kernel = Kernel::new("gathered", 256).named("sum_ranks");
+            let kernel = kernel.with("F32", x.dtype == Dtype::F32);
+            return self.gather(kernel, batch, batch.max_rows, x, x);
+        }
+        let values = u64::from(batch.max_rows) * u64::from(x.width);
+        self.collective(Collective::Sum { at: Pointer::Buffer(x.buffer), values, dtype: x.dtype });
+        Ok(())
     }
 
     /// Launches `peer_sum`, and is true, if that is the best way for a message of this size.
@@ -112,7 +121,6 @@ impl Lowering {
         let group = peers.mailboxes.into_iter().fold(args![batch], |args, at| args.and(at));
         let args = args![group, peers.alarm, buffer, peers.rank, peers.patience, row_pieces];
         let args = args.and(rows.start).and(rows.end).and(count.div_ceil(ranks));
-        self.finish_overlap();
         self.launch(kernel, [(count * row_pieces).div_ceil(Peers::THREADS), 1, 1], args)?;
         Ok(true)
     }

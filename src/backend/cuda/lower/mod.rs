@@ -46,9 +46,12 @@ pub struct Plan {
 impl Plan {
     pub fn new(ops: &[Op], target: Target) -> Result<Self> {
         let mut lowering =
-            Lowering { target, plan: Self::default(), scratch_used: 0, overlapping: false };
+            Lowering { target, plan: Self::default(), scratch_used: 0, overlap: None };
         for op in ops {
-            lowering.scratch_used = 0;
+            if op.is_collective() {
+                lowering.finish_overlap();
+            }
+            lowering.scratch_used = lowering.overlap.as_ref().map_or(0, |sum| sum.scratch_bytes);
             let refuse = |error| DeviceError(format!("CUDA cannot run {}: {error}", op.name()));
             lowering.op(op).map_err(refuse)?;
         }
@@ -69,8 +72,7 @@ struct Lowering {
     plan: Plan,
     /// By the op in hand.
     scratch_used: u64,
-    /// Whether a sum is still running beside the launches.
-    overlapping: bool,
+    overlap: Option<collectives::Overlap>,
 }
 
 impl Lowering {
