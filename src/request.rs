@@ -269,4 +269,33 @@ pub struct Status {
     pub cache_hit_rate: f32,
     /// Since the worker started.
     pub drafts: DraftCounts,
+    pub shedding: Option<Shedding>,
+}
+
+/// Which prompts would be refused now for their wait. They need not even be tokenised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shedding {
+    /// Those with more uncached tokens than this, and no priority.
+    pub above_tokens: u32,
+    /// The sender of a flood, if there is still room for the others.
+    pub only_client: Option<u64>,
+    pub retry_after: Duration,
+    /// Retries should be spread over this much longer.
+    pub spread: Duration,
+}
+
+impl Shedding {
+    /// The prompts that both workers would refuse, if there are any.
+    pub fn common(self, other: Self) -> Option<Self> {
+        let only_client = match (self.only_client, other.only_client) {
+            (Some(one), Some(another)) if one != another => return None,
+            (one, another) => one.or(another),
+        };
+        Some(Self {
+            above_tokens: self.above_tokens.max(other.above_tokens),
+            only_client,
+            retry_after: self.retry_after.min(other.retry_after),
+            spread: self.spread.min(other.spread),
+        })
+    }
 }

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     request::Grammar,
     text::{
-        chat::{Chat, ChatFormat, Effort, Message, Turn},
+        chat::{Chat, ChatFormat, Effort, Message, Prompt, Turn},
         grammar::{Fault, Format, Reply, Tool, ToolChoice},
         tokenizer::Source,
     },
@@ -140,21 +140,24 @@ impl<'a> Conversation<'a> {
         }
     }
 
-    /// The prompt, and whether the output will begin inside the reasoning.
-    pub fn encode(&self) -> Result<(Vec<u32>, bool), ApiError> {
+    fn render(&self) -> Result<Prompt, ApiError> {
         if self.chat.messages.is_empty() {
             return Err(self.messages.invalid("must not be empty"));
         }
         let prompt = self.format()?.render(&self.chat, &self.service.text.tokenizer);
-        let prompt = prompt.map_err(|why| self.messages.invalid(format!("was rejected: {why}")))?;
-        let tokens = options::encode(self.service, &self.messages, &prompt.text, Source::Template)?;
-        Ok((tokens, prompt.in_reasoning))
+        prompt.map_err(|why| self.messages.invalid(format!("was rejected: {why}")))
+    }
+
+    pub fn encode(&self) -> Result<Vec<u32>, ApiError> {
+        options::encode(self.service, &self.messages, &self.render()?.text, Source::Template)
     }
 
     pub fn tasks(&self, mut options: Options) -> Result<Vec<Task>, ApiError> {
         let markup = self.format()?.markup();
         self.check_tools(markup.is_some())?;
-        let (mut prompt, in_reasoning) = self.encode()?;
+        let Prompt { text, in_reasoning } = self.render()?;
+        super::shedding::check(self.service, &options.request, &text, Source::Template)?;
+        let mut prompt = options::encode(self.service, &self.messages, &text, Source::Template)?;
         let reply = Reply {
             format: self.chat.format.as_ref(),
             tools: if markup.is_some() { &self.chat.tools } else { &[] },

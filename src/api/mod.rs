@@ -21,6 +21,7 @@ mod reply;
 mod responses;
 mod routes;
 mod sglang;
+mod shedding;
 #[cfg(test)]
 mod tests;
 mod workers;

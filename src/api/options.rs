@@ -190,12 +190,15 @@ pub fn prompts<'a>(field: &Field<'a>) -> Result<Vec<Field<'a>>, ApiError> {
     }
 }
 
-/// The tokens of one of the [`prompts`].
-pub fn prompt_tokens(service: &Service, prompt: &Field) -> Result<Vec<u32>, ApiError> {
-    match prompt.value.as_str() {
-        Some(text) => encode(service, prompt, text, Source::Framed),
-        None => prompt.token_ids(service.text.vocab),
-    }
+/// The tokens of one of the [`prompts`], for `request`.
+pub fn prompt_tokens(
+    service: &Service,
+    request: &Request,
+    prompt: &Field,
+) -> Result<Vec<u32>, ApiError> {
+    let Some(text) = prompt.value.as_str() else { return prompt.token_ids(service.text.vocab) };
+    super::shedding::check(service, request, text, Source::Framed)?;
+    encode(service, prompt, text, Source::Framed)
 }
 
 fn sampling(service: &Service, fields: &Field) -> Result<Sampling, ApiError> {

@@ -12,7 +12,7 @@ use std::{
 use serde::Serialize;
 
 use crate::{
-    request::{Health, Status},
+    request::{Health, Shedding, Status},
     serve::cache::PageKey,
 };
 
@@ -231,18 +231,29 @@ impl Fleet {
         for (id, entry, status) in reached {
             sum.pool_tokens += status.pool_tokens;
             sum.used_tokens += status.used_tokens;
+            // An owner does not count the tokens that another worker computes for it.
+            sum.queued_tokens += status.queued_tokens;
             if entry.role != Role::Prefill || owners.binary_search(id).is_ok() {
                 sum.max_running_requests += status.max_running_requests;
                 sum.running_requests += status.running_requests;
                 sum.queued_requests += status.queued_requests;
-                sum.queued_tokens += status.queued_tokens;
                 sum.tokens_per_second += status.tokens_per_second;
                 sum.drafts += status.drafts;
                 counted += 1.0;
                 sum.cache_hit_rate += (status.cache_hit_rate - sum.cache_hit_rate) / counted;
             }
         }
-        sum
+        Status { shedding: self.shedding(), ..sum }
+    }
+
+    /// What is refused by every worker that could be asked to compute a long prompt.
+    fn shedding(&self) -> Option<Shedding> {
+        let [owners, helpers] = &self.rosters;
+        let hands_off =
+            |id: &WorkerId| !helpers.is_empty() && self.entries[id].role == Role::Decode;
+        let computing = owners.iter().filter(|id| !hands_off(id)).chain(helpers);
+        let each = computing.map(|id| self.entries[id].status.as_ref()?.shedding);
+        each.reduce(|all, one| all?.common(one?))?
     }
 }
 
@@ -340,6 +351,24 @@ mod tests {
         assert_eq!(without(&[prefill]), (vec![decode], vec![], Health::Ready));
         assert_eq!(without(&[prefill, decode]), (vec![], vec![], Health::Failed));
         assert_eq!(without(&[]), (vec![decode], vec![prefill], Health::Ready));
+    }
+
+    #[test]
+    fn the_fleet_shows_the_prefill_backlog_and_sheds_only_what_every_prefill_worker_would() {
+        let mut fleet = fleet([Role::Prefill, Role::Prefill, Role::Decode]);
+        let mut overload = |id, above_tokens, only_client| {
+            fleet.update(WorkerId(id), |entry| {
+                let status = entry.status.as_mut().unwrap();
+                status.queued_tokens = 1000;
+                status.shedding =
+                    Some(Shedding { above_tokens, only_client, ..Shedding::default() });
+            });
+            let sum = fleet.sum();
+            (sum.queued_tokens, sum.shedding.map(|all| (all.above_tokens, all.only_client)))
+        };
+        assert_eq!(overload(0, 50, Some(7)), (1000, None));
+        assert_eq!(overload(1, 90, None), (2000, Some((90, Some(7)))));
+        assert_eq!(overload(1, 90, Some(8)), (2000, None));
     }
 
     #[test]

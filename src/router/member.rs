@@ -149,7 +149,11 @@ impl Router {
         tokio::spawn(follow_clock(self.recorder.clone(), Arc::downgrade(&connection)));
         loop {
             match receiver.recv().await? {
-                (Report::Answer(number, answer), data) => connection.deliver(number, answer, data),
+                (Report::Answers(answers), mut payload) => {
+                    for (number, answer) in answers {
+                        connection.deliver(number, answer, std::mem::take(&mut payload));
+                    }
+                }
                 (Report::Status(status), _) => self.state().note_status(id, status)?,
                 (Report::Hello(..), _) => bail!("it introduced itself twice"),
             }

@@ -32,7 +32,8 @@ pub enum Report {
     Hello(Model, Status),
     /// Sent on change, before `Cached`, and before any ending that the worker's health has caused.
     Status(Status),
-    Answer(u64, Answer),
+    /// Those that were ready together, such as the tokens of one step. A payload is the first's.
+    Answers(Vec<(u64, Answer)>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +48,14 @@ pub enum Answer {
 }
 
 impl Answer {
+    /// Whether the router chooses a worker on it, and so must know this one's load and health.
+    pub fn leads_to_choice(&self) -> bool {
+        match self {
+            Self::Refused(end) | Self::Event(Event::End(end)) => end.cause.blames_worker(),
+            other => matches!(other, Self::Cached { .. }),
+        }
+    }
+
     pub fn is_last(&self) -> bool {
         matches!(self, Self::Event(Event::End(_)))
             || !matches!(self, Self::Admitted | Self::Event(_))

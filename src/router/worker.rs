@@ -3,8 +3,11 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures_channel::oneshot;
-use futures_util::{FutureExt, StreamExt, future::BoxFuture};
-use tokio::{task::JoinSet, time::interval};
+use futures_util::{
+    FutureExt, StreamExt,
+    stream::{self, BoxStream, SelectAll},
+};
+use tokio::time::interval;
 
 use super::wire::{Answer, Model, Order, Report};
 use crate::{
@@ -15,6 +18,11 @@ use crate::{
 };
 
 const STATUS_EVERY: Duration = Duration::from_millis(100);
+/// Few enough that the router starts on a large step's tokens while the rest are being sent.
+const ANSWERS_PER_FRAME: usize = 128;
+
+/// What is still to be said about one order.
+type Answers = BoxStream<'static, Answer>;
 
 pub struct Worker {
     pub engine: Arc<Engine>,
@@ -29,24 +37,23 @@ impl Worker {
         let Link { sender, mut receiver, .. } = link;
         let mut reported = self.engine.status();
         sender.send(&Report::Hello(self.model.clone(), reported.clone()));
-        let (mut tasks, mut ticks) = (JoinSet::new(), interval(STATUS_EVERY));
-        let mut stoppers: HashMap<u64, oneshot::Sender<Cause>> = HashMap::new();
+        let (mut orders, mut ticks) = (Orders::default(), interval(STATUS_EVERY));
         loop {
             tokio::select! {
                 received = receiver.recv::<(u64, Order)>() => match received {
-                    Err(error) => return error,
-                    Ok(((number, Order::Stop(cause)), _)) => {
-                        _ = stoppers.remove(&number).map(|stopper| stopper.send(cause));
-                    }
                     Ok(((number, order), payload)) => {
-                        let (stopper, stop) = oneshot::channel();
-                        stoppers.insert(number, stopper);
-                        let (engine, sender) = (self.engine.clone(), sender.clone());
-                        let reply = Reply { engine, sender, number };
-                        tasks.spawn(self.obey(order, &payload, reply, stop).map(move |()| number));
+                        self.obey(number, order, &payload, &mut orders, &sender);
                     }
+                    Err(error) => return error,
                 },
-                Some(Ok(number)) = tasks.join_next() => drop(stoppers.remove(&number)),
+                // Without room, the next tick looks again.
+                Some(answers) = orders.next_answers(), if sender.has_room() => {
+                    if answers.iter().any(|(_, answer)| answer.leads_to_choice()) {
+                        reported = self.engine.status();
+                        sender.send(&Report::Status(reported.clone()));
+                    }
+                    sender.send(&Report::Answers(answers));
+                }
                 _ = ticks.tick() => {
                     let status = self.engine.status();
                     if status != reported || status.health != Health::Ready {
@@ -58,80 +65,106 @@ impl Worker {
         }
     }
 
-    fn obey(
-        &self,
-        order: Order,
-        payload: &[u8],
-        reply: Reply,
-        stop: oneshot::Receiver<Cause>,
-    ) -> BoxFuture<'static, ()> {
+    fn obey(&self, number: u64, order: Order, payload: &[u8], orders: &mut Orders, link: &Sender) {
+        let engine = self.engine.clone();
         match order {
             Order::Describe => {
-                let answer = Report::Answer(reply.number, Answer::Described);
-                let description = self.description.clone();
-                async move { reply.sender.send_with(&answer, description) }.boxed()
+                let answer = Report::Answers(vec![(number, Answer::Described)]);
+                link.send_with(&answer, self.description.clone());
             }
             Order::Probe => {
                 let keys = payload.as_chunks().0.iter().copied().map(PageKey).collect();
-                let pages = self.engine.cached_pages(keys);
-                pages.map(move |pages| reply.send(Answer::Cached { pages })).boxed()
+                let answer = engine.cached_pages(keys).map(|pages| Answer::Cached { pages });
+                orders.add(number, answer.into_stream().boxed());
             }
-            Order::Generate(request) => reply.generate(request.into_owned(), stop).boxed(),
+            Order::Generate(request) => {
+                let (stopper, stopped) = oneshot::channel();
+                orders.stoppers.insert(number, stopper);
+                let answers = generate(engine, request.into_owned(), stopped);
+                orders.add(number, answers.flatten_stream().boxed());
+            }
             Order::Flush => {
-                async move { reply.send(Answer::Flushed(reply.engine.flush_cache().await)) }.boxed()
+                let answer = async move { Answer::Flushed(engine.flush_cache().await) };
+                orders.add(number, answer.into_stream().boxed());
             }
             Order::Observe(query) => {
-                let observe = move || {
-                    let json = Arc::new(reply.engine.recorder().answer(&query));
-                    reply.sender.send_with(&Report::Answer(reply.number, Answer::Observed), json);
-                };
-                tokio::task::spawn_blocking(observe).map(drop).boxed()
+                let link = link.clone();
+                tokio::task::spawn_blocking(move || {
+                    let json = Arc::new(engine.recorder().answer(&query));
+                    link.send_with(&Report::Answers(vec![(number, Answer::Observed)]), json);
+                });
             }
-            Order::Stop(_) => async {}.boxed(),
+            Order::Stop(cause) => _ = orders.stoppers.remove(&number).map(|stop| stop.send(cause)),
         }
     }
 }
 
-/// The way back for one order's answers.
-struct Reply {
+/// A link's unfinished orders. One task reads them all, so that a step's tokens share a frame.
+#[derive(Default)]
+struct Orders {
+    answers: SelectAll<BoxStream<'static, (u64, Answer)>>,
+    stoppers: HashMap<u64, oneshot::Sender<Cause>>,
+}
+
+impl Orders {
+    fn add(&mut self, number: u64, answers: Answers) {
+        self.answers.push(answers.map(move |answer| (number, answer)).boxed());
+    }
+
+    /// Waits for an answer, and adds those that are ready too. Safe to cancel.
+    async fn next_answers(&mut self) -> Option<Vec<(u64, Answer)>> {
+        let (mut next, mut answers) = (Some(self.answers.next().await?), Vec::new());
+        while let Some((number, answer)) = next.take() {
+            if answer.is_last() {
+                self.stoppers.remove(&number);
+            }
+            // Scores can take megabytes, and a frame has a limit.
+            let is_large = matches!(answer, Answer::Event(Event::Scored(_)));
+            answers.push((number, answer));
+            if !is_large && answers.len() < ANSWERS_PER_FRAME {
+                next = self.answers.next().now_or_never().flatten();
+            }
+        }
+        Some(answers)
+    }
+}
+
+async fn generate(
     engine: Arc<Engine>,
-    sender: Sender,
-    number: u64,
+    request: Request,
+    mut stopped: oneshot::Receiver<Cause>,
+) -> Answers {
+    let admitted = tokio::select! {
+        _ = &mut stopped => return stream::empty().boxed(),
+        admitted = engine.generate(request) => admitted,
+    };
+    match admitted {
+        Err(ending) => stream::iter([Answer::Refused(ending)]).boxed(),
+        Ok(Generation { events, stop }) => {
+            let stopped = stopped.map(|cause| cause.map(|cause| stop.send(cause)));
+            let events = events.take_until(stopped).map(Answer::Event);
+            stream::iter([Answer::Admitted]).chain(events).boxed()
+        }
+    }
 }
 
-impl Reply {
-    fn send(&self, answer: Answer) {
-        // On these the router chooses a worker, and must know this one's present load and health.
-        let leads_to_choice = match &answer {
-            Answer::Refused(end) | Answer::Event(Event::End(end)) => end.cause.blames_worker(),
-            other => matches!(other, Answer::Cached { .. }),
-        };
-        if leads_to_choice {
-            self.sender.send(&Report::Status(self.engine.status()));
-        }
-        self.sender.send(&Report::Answer(self.number, answer));
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::request::Token;
 
-    async fn generate(self, request: Request, mut stopped: oneshot::Receiver<Cause>) {
-        let Generation { mut events, stop } = tokio::select! {
-            _ = &mut stopped => return,
-            admitted = self.engine.generate(request) => match admitted {
-                Ok(generation) => generation,
-                Err(ending) => return self.send(Answer::Refused(ending)),
-            },
-        };
-        self.send(Answer::Admitted);
-        let forward = async {
-            while let Some(event) = events.next().await {
-                self.send(Answer::Event(event));
-                if !self.sender.has_room() {
-                    self.sender.room().await;
-                }
+    #[test]
+    fn the_tokens_of_one_step_share_frames_and_scores_end_theirs() {
+        let mut orders = Orders::default();
+        let mut frames = |events: Vec<Event>| {
+            for (number, event) in (0..).zip(events) {
+                let answers = stream::iter([Answer::Event(event)]).chain(stream::pending());
+                orders.add(number, answers.boxed());
             }
+            let frames = std::iter::from_fn(|| orders.next_answers().now_or_never().flatten());
+            frames.map(|answers| answers.len()).collect::<Vec<_>>()
         };
-        tokio::select! {
-            () = forward => {}
-            Ok(cause) = stopped => stop.send(cause).unwrap_or_default(),
-        }
+        assert_eq!(frames(vec![Event::Token(Token::default()); 200]), [128, 72]);
+        assert_eq!(frames(vec![Event::Scored(Vec::new()); 3]), [1, 1, 1]);
     }
 }

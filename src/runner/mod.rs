@@ -60,7 +60,11 @@ impl Runner {
                 self.held = Some((ticket, self.steps.forward(&step, state, device)?));
                 return if step.steered { Ok(()) } else { self.sample(&[]) };
             }
-            Work::Export(parts) => return self.moves.export(ticket, &parts, state, device),
+            Work::Export(parts) => {
+                let last = unfinished(&self.computing, &self.held).last();
+                self.moves.export(ticket, &parts, state, last);
+                return Ok(());
+            }
             Work::Import(parts) => return self.moves.import(ticket, parts, state, device),
             Work::Snapshot { slot, tokens, to } => {
                 self.moves.snapshot(state.slot_spans(slot.0, tokens), to, device)?
@@ -89,8 +93,17 @@ impl Runner {
             self.computing.pop_front();
             return Poll::Ready(done.map(|done| (ticket, done)));
         }
-        self.moves.poll(cx, &mut *self.device)
+        let is_unfinished = |work| unfinished(&self.computing, &self.held).any(|t| t == work);
+        self.moves.poll(cx, &mut *self.device, is_unfinished)
     }
+}
+
+/// The steps, snapshots and restores that have yet to finish, oldest first.
+fn unfinished(
+    computing: &VecDeque<(Ticket, Later<Done>)>,
+    held: &Option<(Ticket, Sampling)>,
+) -> impl Iterator<Item = Ticket> {
+    computing.iter().map(|(ticket, _)| *ticket).chain(held.iter().map(|(ticket, _)| *ticket))
 }
 
 impl Executor for Runner {

@@ -40,6 +40,9 @@ struct Job {
     spans: Vec<Span>,
     /// For an import, the part's bytes and where this job's share of them starts.
     source: Option<(Arc<Vec<u8>>, usize)>,
+    /// For an export, the last work that it must see. Ordering the copy queue behind that work would
+    /// make earlier exports, which start a little at a time, wait for it too.
+    after: Option<Ticket>,
 }
 
 struct Move {
@@ -117,13 +120,7 @@ impl Moves {
         }
     }
 
-    pub fn export(
-        &mut self,
-        ticket: Ticket,
-        parts: &[Part],
-        state: &State,
-        device: &mut dyn Backend,
-    ) -> Result<()> {
+    pub fn export(&mut self, ticket: Ticket, parts: &[Part], state: &State, after: Option<Ticket>) {
         let (before, mut exported) = (self.waiting.len(), Vec::new());
         for &part in parts.iter().filter(|_| self.reports) {
             let (spans, size) = self.locate(part, state);
@@ -132,11 +129,11 @@ impl Moves {
                 used: total(&spans) as usize,
                 size: size as usize,
             });
-            self.waiting.extend(split(spans).into_iter().map(|spans| Job { spans, source: None }));
+            let job = |spans| Job { spans, source: None, after };
+            self.waiting.extend(split(spans).into_iter().map(job));
         }
         let jobs_left = self.waiting.len() - before;
         self.moves.push_back(Move { ticket, jobs_left, exported: Some(exported), filling: 0 });
-        device.order(Queue::Compute, Queue::Copy)
     }
 
     pub fn import(
@@ -151,7 +148,8 @@ impl Moves {
             let (spans, size) = self.locate(part, state);
             assert_eq!(bytes.len() as u64, size, "an import has the layout's size");
             let starts = (0..).step_by(STAGING_BYTES as usize);
-            let job = |(spans, start)| Job { spans, source: Some((bytes.clone(), start)) };
+            let job =
+                |(spans, start)| Job { spans, source: Some((bytes.clone(), start)), after: None };
             self.waiting.extend(split(spans).into_iter().zip(starts).map(job));
         }
         self.moves.push_back(Move {
@@ -167,9 +165,10 @@ impl Moves {
         &mut self,
         cx: &mut Context<'_>,
         device: &mut dyn Backend,
+        is_unfinished: impl Fn(Ticket) -> bool,
     ) -> Poll<Result<(Ticket, Done)>> {
         loop {
-            self.launch(device)?;
+            self.launch(device, &is_unfinished)?;
             if let Some(done) = self.moves.pop_front_if(|oldest| oldest.jobs_left == 0) {
                 return Poll::Ready(Ok(done.finish()));
             }
@@ -181,11 +180,16 @@ impl Moves {
     }
 
     /// Starts waiting jobs while there is room in flight.
-    fn launch(&mut self, device: &mut dyn Backend) -> Result<()> {
+    fn launch(
+        &mut self,
+        device: &mut dyn Backend,
+        is_unfinished: impl Fn(Ticket) -> bool,
+    ) -> Result<()> {
         let mut room =
             MAX_BYTES_IN_FLIGHT - self.in_flight.iter().map(|(bytes, _)| bytes).sum::<u64>();
-        while let Some(Job { spans, source }) =
-            self.waiting.pop_front_if(|job| total(&job.spans) <= room)
+        while let Some(Job { spans, source, .. }) = self
+            .waiting
+            .pop_front_if(|job| total(&job.spans) <= room && !job.after.is_some_and(&is_unfinished))
         {
             let (staging, bytes) = (self.staging.at(0), total(&spans));
             room -= bytes;

@@ -6,6 +6,7 @@
 
 mod admission;
 pub mod cache;
+mod lanes;
 pub mod protocol;
 mod queue;
 mod scheduler;

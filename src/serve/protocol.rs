@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::{executor::Layout, request::Ending};
 
 /// Raised whenever the meaning of a message changes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// One link to another worker. A worker that reconnects is a new peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -65,7 +65,7 @@ pub struct Opening {
     pub client: u64,
 }
 
-/// Part of a sequence's state. Pages come in order, each snapshot straight after its page.
+/// Part of a sequence's state. Pages come in order, each snapshot some time after its page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Piece {
     Page(u32),

@@ -42,7 +42,7 @@ pub fn messages(call: &Call) -> Result<Action, ApiError> {
 }
 
 pub fn count_tokens(call: &Call) -> Result<Action, ApiError> {
-    let (tokens, _) = read_conversation(call)?.encode()?;
+    let tokens = read_conversation(call)?.encode()?;
     Action::json(json!({"input_tokens": tokens.len()}))
 }
 

@@ -1,4 +1,4 @@
-//! The accept loop. `warp::serve` sets neither `TCP_NODELAY`, nor a header timeout, nor a limit on
+//! The accept loop. `warp::serve` sets neither `TCP_NODELAY`, nor timeouts, nor a limit on
 //! connections.
 
 use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
@@ -17,6 +17,7 @@ use tokio::{
     sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
+use tokio_io_timeout::TimeoutWriter;
 
 use super::{Remote, Server};
 use crate::api::error::{ApiError, Kind, Shape};
@@ -51,7 +52,9 @@ impl Server {
                     request.extensions_mut().insert(Remote(from));
                     service.call(request)
                 });
-                let connection = http.serve_connection(TokioIo::new(socket), service);
+                let mut socket = TimeoutWriter::new(socket);
+                socket.set_timeout(Some(self.guards.write_timeout));
+                let connection = http.serve_connection(TokioIo::new(Box::pin(socket)), service);
                 tokio::spawn(async move {
                     let mut connection = pin!(connection.with_upgrades());
                     tokio::select! {

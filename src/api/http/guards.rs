@@ -31,6 +31,8 @@ pub struct Guards {
     /// Also how long an idle connection is kept.
     pub header_timeout: Duration,
     pub body_timeout: Duration,
+    /// How long a client may take none of its response.
+    pub write_timeout: Duration,
 }
 
 /// A secret, held as its hash: it cannot be printed, and hashes compare in constant time.
@@ -53,6 +55,7 @@ impl Default for Guards {
             max_connections: 4096,
             header_timeout: Duration::from_secs(30),
             body_timeout: Duration::from_secs(60),
+            write_timeout: Duration::from_secs(60),
         }
     }
 }

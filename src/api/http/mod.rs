@@ -143,13 +143,12 @@ impl Server {
             let (method, body) = (verb.as_str(), Field::root(&json));
             let call = Call { service, method, path: &path, body, query: &query, client };
             let action = match pairing::is_prefill_copy(&call) {
-                true => Action::Reply(reply::json(&serde_json::json!({}))),
-                false => (route.handler)(&call)?,
+                true => Ok(Action::Reply(reply::json(&serde_json::json!({})))),
+                false => (route.handler)(&call),
             };
-            Ok::<_, ApiError>((
-                action,
-                service.settings.throttles.unwrap_or(pairing::is_paired(&call)),
-            ))
+            let throttles = service.settings.throttles.unwrap_or(pairing::is_paired(&call));
+            let action = if throttles { action.map_err(ApiError::throttled) } else { action };
+            action.map(|action| (action, throttles))
         };
         let (action, throttles) = if method == Method::GET {
             handle(service, &[])?

@@ -43,7 +43,7 @@ pub fn completions(call: &Call) -> Result<Action, ApiError> {
     let tokenizer = service.text.tokenizer.clone();
     let (mut tasks, mut cursors) = (Vec::new(), Vec::new());
     for prompt in options::prompts(&body.get("prompt"))? {
-        let mut tokens = options::prompt_tokens(service, &prompt)?;
+        let mut tokens = options::prompt_tokens(service, &options.request, &prompt)?;
         options.add_tasks(service, &prompt, &mut tokens, &mut tasks)?;
         let text = || match prompt.value.as_str() {
             Some(text) => text.into(),

@@ -44,7 +44,8 @@ pub fn generate(call: &Call) -> Result<Action, ApiError> {
         options.read_top_logprobs(&field("top_logprobs_num")?)?;
         let mut tokens = match input.path.as_str() {
             "text" => {
-                prompt.required_text().and_then(|_| options::prompt_tokens(service, prompt))?
+                prompt.required_text()?;
+                options::prompt_tokens(service, &options.request, prompt)?
             }
             _ => prompt.token_ids(service.text.vocab)?,
         };

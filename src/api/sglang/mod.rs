@@ -34,7 +34,7 @@ pub fn tokenize(call: &Call) -> Result<Action, ApiError> {
     let source = if framed { Source::Framed } else { Source::Bare };
     let encode = |text: &Field| options::encode(service, text, text.required_text()?, source);
     let lists = if prompt.is_absent() {
-        vec![openai::read_conversation(call)?.encode()?.0]
+        vec![openai::read_conversation(call)?.encode()?]
     } else {
         prompt.one_or_many(MAX_CHOICES)?.iter().map(encode).collect::<Result<_, _>>()?
     };

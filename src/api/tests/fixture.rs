@@ -15,7 +15,9 @@ use ureq::http::{self, Response};
 
 use crate::{
     api::{Guards, Server, Service, Settings},
-    request::{CachedTokens, Cause, Ending, Event, Generate, Generation, Request, Status, Token},
+    request::{
+        CachedTokens, Cause, Ending, Event, Generate, Generation, Request, Shedding, Status, Token,
+    },
     text::{
         ModelText,
         fixtures::{tiny, tiny_dir, tokens},
@@ -52,6 +54,7 @@ pub struct Setup {
     pub guards: Guards,
     pub settings: Settings,
     pub context_tokens: u32,
+    pub shedding: Option<Shedding>,
 }
 
 impl Default for Setup {
@@ -62,6 +65,7 @@ impl Default for Setup {
             guards: Guards::default(),
             settings: Settings::new("tiny"),
             context_tokens: 8192,
+            shedding: None,
         }
     }
 }
@@ -74,6 +78,7 @@ impl Setup {
         let model = Arc::new(Scripted {
             script: Box::new(script),
             context_tokens: self.context_tokens,
+            shedding: self.shedding,
             requests: Mutex::default(),
             causes: Arc::default(),
         });
@@ -230,6 +235,7 @@ impl Served {
 pub struct Scripted {
     script: Script,
     context_tokens: u32,
+    shedding: Option<Shedding>,
     requests: Mutex<Vec<Request>>,
     causes: Arc<Mutex<Vec<Cause>>>,
 }
@@ -264,7 +270,7 @@ impl Generate for Scripted {
     fn status(&self) -> Status {
         let load = Status { running_requests: 2, queued_requests: 1, ..Status::default() };
         let tokens = Status { pool_tokens: 1000, used_tokens: 250, queued_tokens: 50, ..load };
-        Status { context_tokens: self.context_tokens, ..tokens }
+        Status { context_tokens: self.context_tokens, shedding: self.shedding, ..tokens }
     }
 
     /// Every request that was made counts as active until it has been stopped.

@@ -5,9 +5,12 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::fixture::*;
-use crate::api::{
-    Guards, Key,
-    routes::{Access, ROUTES},
+use crate::{
+    api::{
+        Guards, Key,
+        routes::{Access, ROUTES},
+    },
+    request::Shedding,
 };
 
 const HEALTH: &str = "GET /health HTTP/1.1\r\nhost: x\r\n\r\n";
@@ -125,6 +128,47 @@ fn slow_headers_and_slow_bodies_time_out() {
     );
     let served = guarded(Guards { body_timeout: soon, ..Guards::default() });
     assert_eq!(served.status_line(&(half_a_head + "\r\n{")), "HTTP/1.1 408");
+}
+
+#[test]
+fn a_client_that_never_reads_loses_its_connection() {
+    let guards = Guards {
+        write_timeout: Duration::from_millis(50),
+        header_timeout: Duration::from_secs(3600),
+        max_connections: 1,
+        ..Guards::default()
+    };
+    let served = guarded(guards);
+    // Far more than the sockets' buffers hold.
+    let _deaf = served.connect(&"GET /openapi.json HTTP/1.1\r\nhost: x\r\n\r\n".repeat(1000));
+    eventually(|| served.status_line(HEALTH) == "HTTP/1.1 200");
+}
+
+#[test]
+fn under_overload_only_long_new_text_is_refused_before_it_is_tokenised() {
+    let (retry_after, spread) = (Duration::from_secs(3), Duration::from_secs(4));
+    let shedding = Some(Shedding { above_tokens: 1500, only_client: None, retry_after, spread });
+    let served = Setup { shedding, context_tokens: 1 << 16, ..Setup::default() }.serve(|_| say(""));
+    let text: String = (0..2000).map(|n| format!("word {n} ")).collect();
+    let bodies = |text: &str, priority: i32| {
+        let messages = json!([{"role": "user", "content": text}]);
+        [
+            (COMPLETIONS, "prompt", text.into()),
+            (GENERATE, "text", text.into()),
+            (CHAT, "messages", messages),
+        ]
+        .map(|(path, field, prompt)| (path, json!({field: prompt, "priority": priority})))
+    };
+    for (path, body) in bodies(&text, 0) {
+        let reply = served.send("POST", path, &[], &body.to_string());
+        let wait_ms: u32 = reply.headers()["retry-after-ms"].to_str().unwrap().parse().unwrap();
+        assert!(reply.status() == 503 && (3000..=7000).contains(&wait_ms), "{reply:?}");
+    }
+    assert!(served.requests().is_empty());
+    // A short prompt, an urgent one, and then the same as text that is known.
+    for (path, body) in [bodies("Hello", 0), bodies(&text, 1), bodies(&text, 0)].concat() {
+        served.ok(path, &body);
+    }
 }
 
 #[test]

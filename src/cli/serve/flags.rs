@@ -118,6 +118,10 @@ pub struct HttpFlags {
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     body_timeout: Duration,
 
+    /// Close a connection whose client has taken none of its response for this long
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    write_timeout: Duration,
+
     /// Send a keep-alive when a stream has been silent for this long
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     sse_keep_alive_interval: Duration,
@@ -218,6 +222,7 @@ impl HttpFlags {
             max_connections: self.max_connections as usize,
             header_timeout: self.header_timeout,
             body_timeout: self.body_timeout,
+            write_timeout: self.write_timeout,
         })
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Action, RequestId, Scheduler};
+use super::{Action, InFlight, RequestId, Scheduler};
 use crate::{
-    request::{Ending, Health, Status},
+    request::{Ending, Health, Shedding, Status},
     serve::{
         admission::{Demand, Outlook},
         cache::{Fate, common_pages},
@@ -35,7 +35,8 @@ impl Scheduler {
         let uncached_tokens = self.estimate_uncached(&sequence);
         let prefill = prefill.filter(|_| self.should_hand_off(&sequence, uncached_tokens));
         let local_tokens = if prefill.is_some() { 0 } else { uncached_tokens };
-        self.admission.judge(&self.outlook(place), &self.demand(&sequence, local_tokens))?;
+        let (outlook, own) = (self.outlook(place), self.demand(&sequence, local_tokens));
+        self.admission.judge(now, &outlook, &own)?;
         match prefill {
             Some(peer) => self.open_job(peer, &mut sequence),
             None => self.actions.push_back(Action::Admitted(id)),
@@ -99,12 +100,23 @@ impl Scheduler {
                 as f32,
             cache_hit_rate: self.hit_rate.get().unwrap_or(0.0) as f32,
             drafts: self.drafts,
+            shedding: self.shedding(),
         }
     }
 
-    /// What a prompt of one step's length would wait, if it came now and went last.
+    fn shedding(&self) -> Option<Shedding> {
+        if !self.admission.may_shed(self.queued_tokens()) {
+            return None;
+        }
+        let shedding = self.admission.shedding(&self.outlook(Place::last()))?;
+        // If this is a prefill worker, it never sees the prompts that their owners compute.
+        let above_tokens = shedding.above_tokens.max(self.hand_off.local_prefill_tokens);
+        Some(Shedding { above_tokens, ..shedding })
+    }
+
+    /// What a prompt too long to pass any other would wait, if it came now and went last.
     pub fn predicted_wait(&self) -> Duration {
-        let own = Demand { prefill_tokens: self.layout.step_rows, output_tokens: 0, pages: 1 };
+        let own = Demand { prefill_tokens: u32::MAX, pages: 1, ..Demand::default() };
         self.admission.predict(&self.outlook(Place::last()), &own)
     }
 
@@ -126,7 +138,8 @@ impl Scheduler {
     pub(super) fn demand(&self, sequence: &Sequence, prefill_tokens: u32) -> Demand {
         let output_tokens = sequence.likely_output(self.admission.expected_output());
         let pages = (sequence.len() + output_tokens).div_ceil(self.layout.page_tokens);
-        Demand { prefill_tokens, output_tokens, pages }
+        let (priority, client) = (sequence.priority, sequence.client);
+        Demand { prefill_tokens, output_tokens, pages, priority, client }
     }
 
     fn outlook(&self, place: Place) -> Outlook {
@@ -138,7 +151,12 @@ impl Scheduler {
             })
             .collect();
         let ahead = self.queue.iter().take_while(|(other, _)| **other < place);
+        let rows_in_flight = self.in_flight.iter().map(|(_, work)| match work {
+            InFlight::Step(step) => step.prefill_rows,
+            _ => 0,
+        });
         Outlook {
+            rows_in_flight: rows_in_flight.sum(),
             free_slots: self.layout.slots as usize - running.len(),
             running,
             ahead: ahead.map(|(_, w)| self.demand(&w.sequence, w.uncached_tokens)).collect(),

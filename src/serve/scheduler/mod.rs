@@ -19,6 +19,7 @@ mod drafts;
 mod gauges;
 mod hand_off;
 mod plan;
+mod prompts;
 mod running;
 mod start;
 
@@ -205,10 +206,11 @@ impl Scheduler {
             self.steer_if_due();
             self.start_waiting();
             self.load_prefixes();
-            // Before the step is planned, because an export waits for all work submitted earlier.
+            // An export waits for all work submitted earlier, so none is left until after a step.
             self.move_pieces();
             while self.plan_step() {
                 self.steer_if_due();
+                self.move_pieces();
             }
             if self.out_of_pages {
                 self.park_one();

@@ -1,10 +1,9 @@
 //! Planning a step, before the one in flight has finished.
 //!
-//! Every decoding sequence gets a row, and one for each draft that it is worth. Prompts share the rest: the most senior may take half, and
-//! the others go shortest first, so that neither a huge prompt nor a stream of small ones starves
-//! the other. The work for a decoding sequence does not depend on its length.
+//! Every decoding sequence gets a row, and one for each draft that it is worth. Prompts share the
+//! rest. The work for a decoding sequence does not depend on its length.
 
-use std::cmp::Reverse;
+use std::ops::Sub;
 
 use super::{
     Action, InFlight, PlannedStep, Scheduler, StepPart, drafts,
@@ -29,9 +28,17 @@ struct Sketch {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Budget {
-    rows: u32,
-    outputs: u32,
+pub struct Budget {
+    pub rows: u32,
+    pub outputs: u32,
+}
+
+impl Sub for Budget {
+    type Output = Self;
+
+    fn sub(self, used: Self) -> Self {
+        Self { rows: self.rows - used.rows, outputs: self.outputs - used.outputs }
+    }
 }
 
 impl Running {
@@ -47,7 +54,7 @@ impl Running {
         (self.planned + 1 + drafts.min(self.drafts.available)).min(self.sequence.limit - 1)
     }
 
-    fn wants_prefill_rows(&self) -> bool {
+    pub(super) fn wants_prefill_rows(&self) -> bool {
         self.stage == Stage::Computing && self.planned < self.prefill_end
     }
 
@@ -59,13 +66,13 @@ impl Running {
     }
 
     /// Where the next chunk ends, if it may use `budget`.
-    fn chunk_end(&self, budget: Budget) -> u32 {
+    pub(super) fn chunk_end(&self, budget: Budget) -> u32 {
         let cut = self.cuts.range(self.planned + 1..).next().map_or(u32::MAX, |(&at, _)| at);
         let affordable = (self.planned + budget.rows).min(self.first_output_row() + budget.outputs);
         self.prefill_end.min(cut).min(affordable)
     }
 
-    fn chunk_cost(&self, end: u32) -> Budget {
+    pub(super) fn chunk_cost(&self, end: u32) -> Budget {
         Budget { rows: end - self.planned, outputs: end.saturating_sub(self.first_output_row()) }
     }
 
@@ -85,7 +92,9 @@ impl Scheduler {
         let mut sketch = Sketch { left, ..Sketch::default() };
         self.add_decoding(&mut sketch);
         let rows_for_prefill = sketch.left.rows;
-        self.add_chunks(&mut sketch);
+        for (slot, end) in self.divide_among_prompts(sketch.left) {
+            self.add_rows(&mut sketch, slot, end);
+        }
         let Sketch { step, parts, snapshots, left } = sketch;
         if parts.is_empty() {
             return false;
@@ -127,29 +136,6 @@ impl Scheduler {
         for (slot, length) in decoding.into_iter().zip(lengths) {
             self.add_rows(sketch, slot, self.slots[slot].decode_end(length));
         }
-    }
-
-    fn add_chunks(&mut self, sketch: &mut Sketch) {
-        let mut prefilling = self.slots.select(Running::wants_prefill_rows);
-        let Some(&senior) = prefilling.iter().min_by_key(|&&slot| self.slots[slot].seniority())
-        else {
-            return;
-        };
-        prefilling.retain(|&slot| slot != senior);
-        prefilling.sort_by_key(|&slot| {
-            let Running { sequence, prefill_end, planned, .. } = &self.slots[slot];
-            (Reverse(sequence.priority), prefill_end - planned, sequence.id)
-        });
-
-        let Budget { rows, outputs } = sketch.left;
-        let half = Budget { rows: rows.div_ceil(2), outputs: outputs.div_ceil(2) };
-        let reserved = self.slots[senior].chunk_cost(self.slots[senior].chunk_end(half));
-        for slot in prefilling {
-            let rows = sketch.left.rows - reserved.rows;
-            let outputs = sketch.left.outputs - reserved.outputs;
-            self.add_rows(sketch, slot, self.slots[slot].chunk_end(Budget { rows, outputs }));
-        }
-        self.add_rows(sketch, senior, self.slots[senior].chunk_end(sketch.left));
     }
 
     /// Adds a sequence's rows up to `wanted_end`, or as many of them as memory allows.

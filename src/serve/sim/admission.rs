@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{ROW_TIME, STEP_TIME, Sim, model, prompt, request};
 use crate::{
     request::{Cause, Request},
-    serve::{Config, Limits},
+    serve::{Config, Limits, RequestId},
 };
 
 fn limited(slots: u32, limits: Limits) -> Sim {
@@ -45,7 +45,7 @@ fn a_flood_from_one_client_does_not_shut_out_another() {
 
 #[test]
 fn an_idle_worker_admits_the_longest_prompt_and_then_short_ones_beside_it() {
-    let limits = Limits { queue_wait: Duration::from_millis(100), ..Limits::NONE };
+    let limits = Limits { queue_wait: Duration::from_millis(500), ..Limits::NONE };
     let mut sim = limited(4, limits);
     sim.ask(request(prompt(0, 100), 5));
     sim.send(request(prompt(1, 900), 32_000));
@@ -116,4 +116,83 @@ fn a_burst_of_long_prompts_keeps_the_saturated_rate_and_the_wait_budget() {
 #[test]
 fn a_burst_of_long_replies_keeps_the_saturated_rate_and_the_wait_budget() {
     overload(4, 4, 60, ROW_TIME * 4 + STEP_TIME * 62 / 4);
+}
+
+/// A worker with slots to spare and a wait budget of 3 s, which has measured its speed.
+fn warmed_up(step_rows: u32) -> Sim {
+    let limits = Limits { queue_wait: Duration::from_secs(3), ..Limits::NONE };
+    let mut sim =
+        Sim::new(model::layout(4096, 32, step_rows), Config { limits, ..Config::default() });
+    sim.ask(request(prompt(u64::MAX, 400), 2));
+    sim
+}
+
+/// The seconds until a request's first token, without those of its own rows.
+fn wait_of(sim: &Sim, id: RequestId) -> f64 {
+    let record = &sim.clients[&id].record;
+    let rows = f64::from(record.prompt_tokens);
+    let own =
+        ROW_TIME.mul_f64(rows) + STEP_TIME.mul_f64(rows / f64::from(sim.device.layout.step_rows));
+    (record.first_token_at.unwrap() - record.arrived_at).saturating_sub(own).as_secs_f64()
+}
+
+/// Offers one prompt of each length in turn, every 100 ms for 12 s. Returns those admitted.
+fn offer(sim: &mut Sim, lengths: &[usize]) -> Vec<RequestId> {
+    let start = sim.now;
+    let arrive = |(arrival, &length): (u32, &usize)| {
+        run_to(sim, start + Duration::from_millis(100) * arrival);
+        sim.try_send(request(prompt(arrival.into(), length), 1)).ok()
+    };
+    let admitted = (0..120).zip(lengths.iter().cycle()).filter_map(arrive).collect();
+    sim.drain();
+    admitted
+}
+
+#[test]
+fn later_arrivals_do_not_stretch_a_wait_much_beyond_the_budget() {
+    // Prompts of half the budget, in small steps and in steps that could hold several; then a mix.
+    for (step_rows, lengths) in
+        [(64, &[1500][..]), (4096, &[1500]), (64, &[1500, 40, 300, 700, 90])]
+    {
+        let mut sim = warmed_up(step_rows);
+        let admitted = offer(&mut sim, lengths);
+        let longest = admitted.iter().map(|&id| wait_of(&sim, id)).fold(0.0, f64::max);
+        assert!((2.0..3.75).contains(&longest), "{longest} s for {lengths:?} in {step_rows} rows");
+    }
+}
+
+#[test]
+fn short_prompts_still_pass_a_line_that_is_out_of_time() {
+    let mut sim = warmed_up(64);
+    let admitted = offer(&mut sim, &[1500, 1500, 8]);
+    let short = admitted.iter().filter(|id| sim.clients[id].record.prompt_tokens == 8);
+    let waits: Vec<_> = short.map(|&id| wait_of(&sim, id)).collect();
+    assert!(waits.len() == 40 && waits.iter().all(|&wait| wait < 0.5), "{waits:?}");
+}
+
+#[test]
+fn clients_that_are_refused_together_return_apart_and_are_all_admitted() {
+    let mut sim = warmed_up(64);
+    let job = |topic| request(prompt(topic, 500), 1);
+    let refused_at = sim.now;
+    let refusal = |topic| Some((topic, sim.try_send(job(topic)).err()?.retry_after?));
+    let refusals: Vec<_> = (0..16).filter_map(refusal).collect();
+    assert!(refusals.len() >= 9, "{refusals:?}");
+    for (topic, retry_after) in refusals {
+        run_to(&mut sim, refused_at + retry_after);
+        sim.send(job(topic));
+    }
+}
+
+#[test]
+fn a_flood_of_long_prompts_from_one_client_leaves_room_for_another_and_sheds_only_its_own() {
+    let mut sim = warmed_up(64);
+    let job = |topic, client| Request { client, ..request(prompt(topic, 500), 1) };
+    assert_eq!(sim.scheduler.status().shedding, None);
+    assert!((0..20).any(|topic| sim.try_send(job(topic, 7)).is_err()));
+    let shedding = sim.scheduler.status().shedding.unwrap();
+    assert_eq!((shedding.above_tokens, shedding.only_client), (125, Some(7)));
+    assert!(sim.try_send(Request { client: 7, ..request(prompt(30, 126), 1) }).is_err());
+    assert!((40..60).take_while(|&topic| sim.try_send(job(topic, topic)).is_ok()).count() > 0);
+    assert_eq!(sim.scheduler.status().shedding.unwrap().only_client, None);
 }

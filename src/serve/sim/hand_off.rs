@@ -167,7 +167,8 @@ fn pages_stream_while_the_prompt_is_still_being_computed() {
     while cluster.prefill_rows()[PREFILL] < 400 {
         assert!(cluster.step());
     }
-    assert!(cluster.pages_moved[1] >= 90, "{:?}", cluster.pages_moved);
+    // All but the four of the last step.
+    assert_eq!(cluster.pages_moved[1], 96);
 }
 
 #[test]
@@ -203,8 +204,9 @@ fn a_link_that_breaks_at_any_moment_costs_only_what_had_not_arrived() {
         cluster.cut(0);
         cluster.drain();
         assert_eq!(cluster.workers[OWNER].clients[&id].cause, Some(Cause::Length));
-        // It resumes from the last snapshot among the pages, and one comes every 32 tokens.
-        assert!(cluster.prefill_rows()[OWNER] <= 101 - arrived + 32, "at moment {moment}");
+        // It resumes from the last snapshot among the pages. One comes every 32 tokens, behind the
+        // pages of the two steps that were in flight.
+        assert!(cluster.prefill_rows()[OWNER] <= 101 - arrived + 32 + 2 * 16, "at moment {moment}");
     }
 }
 

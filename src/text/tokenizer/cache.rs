@@ -47,6 +47,11 @@ impl ChunkCache {
         Ok(())
     }
 
+    pub fn contains(&self, chunk: &str, escaped: bool) -> bool {
+        let (key, generations) = ((blake3::hash(chunk.as_bytes()), escaped), self.lock());
+        generations.young.contains_key(&key) || generations.old.contains_key(&key)
+    }
+
     fn lock(&self) -> MutexGuard<'_, Generations> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -77,6 +77,12 @@ pub enum Source {
     Template,
 }
 
+impl Source {
+    fn escapes(self, chunk: &str) -> bool {
+        self == Self::Template && chunk.contains(ESCAPE)
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum EncodeError {
     /// The count is extrapolated from the part that was encoded.
@@ -188,7 +194,7 @@ impl Tokenizer {
                 let estimate = ids.len() as u64 * text.len() as u64 / done_bytes as u64;
                 return Err(EncodeError::TooLong(estimate as usize));
             }
-            let escaped = source == Source::Template && chunk.contains(ESCAPE);
+            let escaped = source.escapes(chunk);
             self.cache
                 .extend(&mut ids, chunk, escaped, || self.encode_chunk(chunk, escaped))
                 .map_err(|error| EncodeError::Failed(error.to_string()))?;
@@ -198,6 +204,12 @@ impl Tokenizer {
             Source::Framed => [&self.frame.0[..], &ids, &self.frame.1].concat(),
             Source::Bare | Source::Template => ids,
         })
+    }
+
+    /// How much of `text` has not been encoded lately, which is far quicker to learn than to encode.
+    pub fn new_bytes(&self, text: &str, source: Source) -> usize {
+        let is_new = |chunk: &&str| !self.cache.contains(chunk, source.escapes(chunk));
+        self.chunks(text).filter(is_new).map(str::len).sum()
     }
 
     /// The text of `ids`, taken as the start of a text.

@@ -33,8 +33,6 @@ const LINK_DELAY: Duration = Duration::from_micros(200);
 const MEDIAN_PROMPT: usize = 142_000;
 const LONGEST_PROMPT: usize = (512 << 10) - REPLY_TOKENS as usize;
 const REPLY_TOKENS: u32 = 300;
-/// A refused client waits as long as it is told to, and up to this much longer.
-const RETRY_JITTER: Duration = Duration::from_secs(60);
 const DECODE: usize = 0;
 const PREFILL: usize = 1;
 const LINK: PeerId = PeerId(0);
@@ -63,19 +61,20 @@ pub fn run(flags: &BurstFlags) -> anyhow::Result<()> {
     )?;
     writeln!(
         out,
-        "admission  completed  of saturation  refused  timed out  longest prompt  longest first token  idle after"
+        "admission  completed  of saturation  refused  timed out  longest prompt  longest first token  longest wait  idle after"
     )?;
     for (name, limits) in [("on", Limits::USUAL), ("off", Limits::NONE)] {
         let tally = burst(flags, limits);
         let Tally { completed, refused, timed_out, longest_prompt, .. } = tally;
-        let (share, first, idle) = (
+        let (share, first, wait, idle) = (
             100.0 * tally.saturation(flags),
             tally.longest_first_token.as_secs_f64(),
+            tally.longest_wait_seconds,
             tally.idle_after.as_secs_f64(),
         );
         writeln!(
             out,
-            "{name:9}  {completed:9}  {share:12.1}%  {refused:7}  {timed_out:9}  {longest_prompt:14}  {first:17.1} s  {idle:8.2} s"
+            "{name:9}  {completed:9}  {share:12.1}%  {refused:7}  {timed_out:9}  {longest_prompt:14}  {first:17.1} s  {wait:10.1} s  {idle:8.2} s"
         )?;
     }
     Ok(())
@@ -89,6 +88,8 @@ struct Tally {
     refused: u32,
     timed_out: u32,
     longest_first_token: Duration,
+    /// For a first token, without the request's own prefill.
+    longest_wait_seconds: f64,
     idle_after: Duration,
 }
 
@@ -225,9 +226,7 @@ impl World {
             _ => return,
         }
         if self.timeout.is_some() {
-            let pause =
-                ending.retry_after.map(|wait| wait + RETRY_JITTER.mul_f64(self.random.f64()));
-            self.expect(self.now + pause.unwrap_or_default(), next);
+            self.expect(self.now + ending.retry_after.unwrap_or_default(), next);
         }
     }
 
@@ -262,9 +261,11 @@ impl World {
                 self.expect(at, Happening::Heard(1 - worker, message, bytes));
             }
             Action::Send(id, Event::Token(_)) => {
-                let sent_at = self.open.get_mut(&id).and_then(|(_, sent_at)| sent_at.take());
-                let waited = sent_at.map_or(Duration::ZERO, |sent_at| now - sent_at);
+                let Some((prompt, sent_at)) = self.open.get_mut(&id) else { return };
+                let waited = sent_at.take().map_or(Duration::ZERO, |sent_at| now - sent_at);
+                let wait = waited.as_secs_f64() - prompt.length as f64 / PREFILL_TOKENS_PER_SECOND;
                 self.tally.longest_first_token = self.tally.longest_first_token.max(waited);
+                self.tally.longest_wait_seconds = self.tally.longest_wait_seconds.max(wait);
             }
             Action::End(id, ending, _) if worker == DECODE => {
                 let (prompt, _) = self.open.remove(&id).expect("one ending for a request");
@@ -335,6 +336,10 @@ mod tests {
         let tally = burst(&flags, Limits::USUAL);
         assert!(tally.saturation(&flags) >= 0.95 && tally.timed_out == 0, "{tally:?}");
         assert!(tally.idle_after < Duration::from_secs(2), "{tally:?}");
+        assert!(
+            tally.longest_wait_seconds < 1.5 * Limits::USUAL.queue_wait.as_secs_f64(),
+            "{tally:?}"
+        );
         assert!(hand_off_cost() < 0.05);
     }
 }

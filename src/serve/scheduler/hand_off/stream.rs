@@ -23,15 +23,15 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Outbound {
     next_page: u32,
-    /// Whether the snapshot after the last page sent has yet to be considered.
-    snapshot_due: bool,
+    /// The first page whose snapshot, if it has one, has yet to be sent.
+    next_snapshot: u32,
     /// In tokens.
     end: u32,
 }
 
 impl Outbound {
     pub fn new(next_page: u32, end: u32) -> Self {
-        Self { next_page, snapshot_due: false, end }
+        Self { next_page, next_snapshot: next_page, end }
     }
 }
 
@@ -79,26 +79,27 @@ impl Scheduler {
     }
 
     /// Returns whether the stream moved on.
+    ///
+    /// A page is exported straight behind the step that fills it, so it travels during the next one.
+    /// A snapshot can be pinned only once it has been taken, and later pages do not wait for that.
     fn export_next(&mut self, slot: SlotId, mut outbound: Outbound) -> bool {
         let page_tokens = self.layout.page_tokens;
         let running = &mut self.slots[slot];
-        let Outbound { next_page, snapshot_due, end } = outbound;
-        let sent = next_page * page_tokens;
-        let (piece, part) = if snapshot_due {
-            if running.computed < sent || running.cuts.contains_key(&sent) {
-                return false;
-            }
-            outbound.snapshot_due = false;
-            let key = &running.sequence.keys()[next_page as usize - 1];
-            let is_last = sent + page_tokens > end;
+        let Outbound { next_page, next_snapshot, end } = outbound;
+        let (sent, boundary) = (next_page * page_tokens, (next_snapshot + 1) * page_tokens);
+        let owes_snapshot = self.cache.needs_snapshots() && boundary <= sent.min(end);
+        let is_settled = running.computed >= boundary && !running.cuts.contains_key(&boundary);
+        let (piece, part) = if owes_snapshot && is_settled {
+            outbound.next_snapshot += 1;
+            let key = &running.sequence.keys()[next_snapshot as usize];
+            let is_last = boundary + page_tokens > end;
             let snapshot = self.cache.hold_snapshot(&mut running.lease, key, is_last);
-            (Piece::Snapshot(next_page), snapshot.map(Part::Snapshot))
+            (Piece::Snapshot(next_snapshot + 1), snapshot.map(Part::Snapshot))
         } else if sent < end {
-            if running.computed < end.min(sent + page_tokens) {
+            if running.planned < end.min(sent + page_tokens) {
                 return false;
             }
             outbound.next_page += 1;
-            outbound.snapshot_due = self.cache.needs_snapshots() && sent + page_tokens <= end;
             (Piece::Page(next_page), Some(Part::Page(running.lease.table()[next_page as usize])))
         } else {
             let carries_slot = running.sequence.record.is_job && self.layout.slot_bytes > 0;
@@ -111,7 +112,7 @@ impl Scheduler {
             } else {
                 running.in_flight > 0
             };
-            if is_busy || running.computed < end {
+            if is_busy || owes_snapshot || running.planned < end {
                 return false;
             }
             (Piece::Last, carries_slot.then_some(Part::Slot { slot, tokens: end }))
@@ -175,9 +176,7 @@ impl Scheduler {
         let is_due = match piece {
             Piece::Page(index) => index == pages && index < total_pages && size == page_bytes,
             Piece::Snapshot(after) => {
-                after == pages
-                    && (1..=rows / page_tokens).contains(&after)
-                    && size == snapshot_bytes
+                (1..=pages.min(rows / page_tokens)).contains(&after) && size == snapshot_bytes
             }
             Piece::Last if is_owner => pages == total_pages && size == slot_bytes,
             Piece::Last => size == 0,
