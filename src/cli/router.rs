@@ -58,6 +58,10 @@ pub struct RouterFlags {
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     decode: Vec<Address>,
 
+    /// Take every address of each worker's name as a worker, and look the names up again this often
+    #[arg(long, value_name = "SECONDS", value_parser = serve::seconds)]
+    dns_discovery_interval: Option<Duration>,
+
     /// Exit if no worker has answered after this long
     #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
     worker_startup_timeout_secs: u32,
@@ -125,7 +129,14 @@ pub fn run(flags: &RouterFlags, settings: &Settings) -> anyhow::Result<()> {
         let trust = flags.peers.trust()?;
         let mut gateway =
             Gateway::open(&flags.http, trust, flags.config(), &flags.recording, settings).await?;
-        workers.into_iter().for_each(|(address, role)| gateway.router.add(address, role));
+        match flags.dns_discovery_interval {
+            Some(interval) => {
+                drop(tokio::spawn(gateway.router.clone().discover(workers, interval)))
+            }
+            None => {
+                workers.into_iter().for_each(|(address, role)| gateway.router.add(address, role))
+            }
+        }
         let patience = Duration::from_secs(flags.worker_startup_timeout_secs.into());
         tokio::select! {
             started = timeout(patience, gateway.start(settings)) => {
@@ -181,7 +192,7 @@ impl Gateway {
         settings.flags.entry("model_path").or_insert(model.model_path.into());
         self.front.server.start_serving(Service::over_router(self.router.clone(), text, settings));
         self.router.record_as_ready();
-        self.front.log_ready();
+        self.front.announce_ready(self.router.clone());
         Ok(())
     }
 

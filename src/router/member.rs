@@ -87,6 +87,11 @@ impl Router {
         true
     }
 
+    pub(super) fn is_linked_to(&self, address: &Address) -> bool {
+        let state = self.state();
+        state.find(address).and_then(|id| state.connection(id)).is_some()
+    }
+
     /// Drops every link at once.
     pub fn remove_all(&self) {
         let mut state = self.state();

@@ -2,9 +2,10 @@
 //!
 //! Each request goes to one worker, which owns it to its end and may have another compute its
 //! prompt. `fleet` and `progress` decide, without I/O; `relay` carries one request; `member` and
-//! `connection` keep a link to each worker, whose other end is `worker`.
+//! `connection` keep a link to each worker, whose other end is `worker`; `discovery` follows names.
 
 mod connection;
+mod discovery;
 mod fleet;
 mod member;
 mod observe;

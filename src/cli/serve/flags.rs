@@ -204,6 +204,7 @@ impl HttpFlags {
     pub fn begin_grace(&self) -> Duration {
         let grace = self.shutdown_grace_period_secs;
         tracing::info!("stopping: requests have {grace} s to finish, or until a second signal");
+        super::systemd::stopping();
         Duration::from_secs(grace.into())
     }
 

@@ -4,8 +4,8 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{sync::watch, task::JoinSet, time::timeout};
 
-use super::{flags::HttpFlags, host};
-use crate::api::Server;
+use super::{flags::HttpFlags, host, systemd};
+use crate::{api::Server, request::Generate};
 
 /// How long the last words of ended requests get to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -44,7 +44,8 @@ impl Front {
         Ok(())
     }
 
-    pub fn log_ready(&self) {
+    pub fn announce_ready(&self, behind: Arc<dyn Generate>) {
+        systemd::ready(behind);
         tracing::info!("the console is at http://{}/", self.addresses[0]);
         tracing::info!("ready at http://{}", self.addresses[0]);
     }

@@ -5,6 +5,7 @@ mod flags;
 mod front;
 mod host;
 mod peers;
+mod systemd;
 
 use std::{
     path::{Path, PathBuf},
@@ -180,7 +181,7 @@ async fn serve(
     if flags.supervised {
         host::report_address(front.addresses[0])?;
     } else {
-        front.log_ready();
+        front.announce_ready(engine.clone());
     }
 
     let mut failure = tokio::select! {

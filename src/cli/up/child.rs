@@ -39,6 +39,8 @@ impl Child {
     pub fn spawn(recipe: &Recipe) -> anyhow::Result<Self> {
         let mut command = Command::new(&recipe.program);
         command.args(&recipe.args).envs(recipe.secret.iter().map(|s| ("WEIR_PEER_SECRET", s)));
+        // Only the supervisor speaks to systemd.
+        command.env_remove("NOTIFY_SOCKET");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // A terminal's Ctrl-C must reach only the supervisor, which drains the router first.
         #[cfg(unix)]

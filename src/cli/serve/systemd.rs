@@ -1,0 +1,40 @@
+//! What a service of `Type=notify` tells systemd. Without its socket, nothing is sent.
+
+use std::sync::Arc;
+
+use crate::request::Generate;
+
+/// Says that the server is ready, and from then on feeds the watchdog, if there is one.
+///
+/// A stuck device is left to the engine's own watchdog, which can name the work. systemd's catches
+/// what that cannot: a process that no longer runs its tasks, or that hangs on its way out.
+pub fn ready(server: Arc<dyn Generate>) {
+    #[cfg(unix)]
+    {
+        use sd_notify::NotifyState;
+        notify(NotifyState::Ready);
+        let Some(patience) = sd_notify::watchdog_enabled() else { return };
+        let server = Arc::downgrade(&server);
+        tokio::spawn(async move {
+            // The status takes the lock that requests need, so a deadlock there is noticed too.
+            while server.upgrade().map(|server| server.status()).is_some() {
+                notify(NotifyState::Watchdog);
+                tokio::time::sleep(patience / 3).await;
+            }
+        });
+    }
+    #[cfg(not(unix))]
+    drop(server);
+}
+
+pub fn stopping() {
+    #[cfg(unix)]
+    notify(sd_notify::NotifyState::Stopping);
+}
+
+#[cfg(unix)]
+fn notify(state: sd_notify::NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
