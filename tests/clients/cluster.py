@@ -13,6 +13,10 @@ import threading
 import time
 from pathlib import Path
 
+from gpu_host import oracle
+from gpu_host.job import Job
+from gpu_host.server import Server
+
 TINY_V4 = str(Path(__file__).parents[1] / "data/tiny-v4")
 # Only a broken server takes this long.
 PATIENCE = 120
@@ -27,20 +31,18 @@ PACE = [
     "--shrink-state",
     "50",
 ]
-GOLDEN_STEPS = 5
-# The limit of tests/oracle/README.md for an FP8 cache, times the logits' standard deviation.
-GOLDEN_LIMIT = 0.07 * 2
 
 
-def median_error(server):
-    """Of the logprobs of the oracle's first greedy tokens, each asked for with a request of its own."""
-    golden, errors = json.loads(Path(TINY_V4, "golden/long.json").read_text()), []
-    for step in range(GOLDEN_STEPS):
-        reply = server.generate(golden["prompt"] + golden["greedy"][:step], 1, return_logprob=True, top_logprobs_num=32)
-        logprobs = {token: logprob for logprob, token, _ in reply["meta_info"]["output_top_logprobs"][0]}
-        errors.append(abs(logprobs[golden["greedy"][step]] - golden["greedy_logprobs"][step]))
-    print("errors against the oracle:", errors)
-    return statistics.median(errors)
+def follows_the_oracle(server):
+    """Checks the 32 likeliest tokens at each decoded position of the golden reply.
+
+    Returns how many requests that took: the reply is taken up again wherever it leaves the golden one.
+    """
+    reference = oracle.read_golden(Path(TINY_V4), Path(TINY_V4, "golden/long"), oracle.PRESETS[0])
+    errors = oracle.decode_errors(Server(server.port, Job(server.log_path, time.monotonic() + 3600)), reference)
+    print(f"{len(errors)} positions: median error {statistics.median(errors):.3f}, maximum {max(errors):.3f}")
+    assert len(errors) >= 32 and statistics.median(errors) < oracle.ROUNDED_LIMITS["median"], errors
+    return len(reference.tokens) - reference.prompt_length - len(errors)
 
 
 def eventually(probe, patience=PATIENCE):

@@ -207,7 +207,7 @@ def test_a_long_prefill_is_healthy_and_a_stuck_step_is_not(cluster):
 def test_garbage_closes_only_its_own_connection(cluster, alone):
     split = Split(cluster)
     stream = split.router.stream(prompt(1, 600), 100)
-    for garbage in random.Random(0).randbytes(200), b"weir\x01\0\0\0" + bytes(200):
+    for garbage in random.Random(0).randbytes(200), b"weir\x02\0\0\0" + bytes(200):
         with socket.create_connection(("127.0.0.1", split.decode.port), timeout=60) as stranger:
             stranger.sendall(b"GET /weir/link HTTP/1.1\r\nconnection: upgrade\r\nupgrade: weir-link\r\n\r\n")
             assert b" 101 " in stranger.recv(4096)

@@ -8,7 +8,7 @@ import sys
 import openai
 import pytest
 
-from cluster import GOLDEN_LIMIT, GOLDEN_STEPS, TINY_V4, body, eventually, free_port, median_error, prompt
+from cluster import TINY_V4, body, eventually, follows_the_oracle, free_port, prompt
 
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = ("--enable-deterministic-inference", "--max-queue-wait", "inf", "--max-total-tokens", 2048)
@@ -68,8 +68,8 @@ def test_a_resumed_stream_keeps_its_seed_penalties_and_grammar(cluster):
 def test_the_two_sides_may_differ_in_backend_and_ranks_and_still_match_the_oracle(cluster, prefill, decode):
     flags = (*EXACT, "--max-running-requests", 2, "--chunked-prefill-size", 128, "--watchdog-timeout", "inf")
     _, owner, router = split(cluster, *flags, "--soft-watchdog-timeout", "inf", prefill=prefill, decode=decode)
-    assert median_error(router) < GOLDEN_LIMIT
-    assert eventually(lambda: len(owner.hand_offs()) == GOLDEN_STEPS)
+    requests = follows_the_oracle(router)
+    assert eventually(lambda: len(owner.hand_offs()) == requests)
 
 
 def test_a_worker_with_other_formats_weights_or_secret_is_refused_with_the_reason(cluster, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster import GOLDEN_LIMIT, TINY_V4, eventually, median_error, prompt
+from cluster import TINY_V4, eventually, follows_the_oracle, prompt
 
 FLAGS = ("--port", 0, "--model-path", TINY_V4, "--max-total-tokens", 1024, "--max-running-requests", 4)
 
@@ -84,5 +84,5 @@ def test_eight_cards_become_four_for_prefill_and_four_for_decode_and_match_the_o
         [("prefill", "0", "3"), ("decode", "4", "7")],
         [("decode", "4", "7"), ("prefill", "0", "3")],
     )
-    assert median_error(up) < GOLDEN_LIMIT
+    follows_the_oracle(up)
     up.logs(r"decode  \| .*prefilled_by=")
