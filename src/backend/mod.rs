@@ -4,6 +4,7 @@
 //! `write`, `copy`, `read`, `order` and `fence` are called; they submit now and complete later,
 //! and allocate no device memory.
 
+mod bands;
 pub mod cases;
 pub mod cpu;
 #[cfg(not(target_arch = "wasm32"))]

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 
 use super::matrix::Weights;
 use super::memory::{Memory, row_of};
-use super::residual::sigmoid;
 use super::simd::add_scaled;
 use crate::ops::{FeedForward, Moe, Over, Route, RouteBy, Routed, score_rank};
 
@@ -41,13 +40,14 @@ pub fn route(op: &Route, memory: &Memory) {
 }
 
 pub fn moe(op: &Moe, memory: &Memory, weights: &Weights) {
-    let x = memory.load(&op.x, memory.live(&op.batch, Over::Rows));
-    let mut out = match &op.routed {
-        Some(routed) => mix_routed(op, routed, &x, memory, weights),
-        None => vec![0.0; x.len()],
-    };
-    add_scaled(&mut out, 1.0, &feed_forward(&op.shared, 0, &x, op.limit, weights));
-    memory.store(&op.out, &out);
+    let rows = memory.live(&op.batch, Over::Rows);
+    let x = memory.view(&op.x, rows);
+    memory.fill(&op.out, rows, |out| {
+        feed_forward(&op.shared, 0, &x, op.limit, weights, out);
+        if let Some(routed) = &op.routed {
+            add_scaled(out, 1.0, &mix_routed(op, routed, &x, memory, weights));
+        }
+    });
 }
 
 fn mix_routed(
@@ -68,8 +68,8 @@ fn mix_routed(
     for routes in routes.chunk_by(|&a, &b| chosen[a] == chosen[b]) {
         let inputs: Vec<_> =
             routes.iter().map(|route| row_of(x, hidden, route / per_token)).collect();
-        let out =
-            feed_forward(&routed.experts, chosen[routes[0]], &inputs.concat(), op.limit, weights);
+        let (expert, mut out) = (chosen[routes[0]], vec![0.0; routes.len() * hidden as usize]);
+        feed_forward(&routed.experts, expert, &inputs.concat(), op.limit, weights, &mut out);
         for (&route, result) in routes.iter().zip(out.chunks(hidden as usize)) {
             results[route] = result.to_vec();
         }
@@ -94,11 +94,11 @@ fn feed_forward(
     x: &[f32],
     limit: f32,
     weights: &Weights,
-) -> Vec<f32> {
-    let (gate, up) = (weights.multiply(block.gate, index, x), weights.multiply(block.up, index, x));
-    let activate = |(gate, up): (&f32, &f32)| {
-        let gate = gate.min(limit);
-        gate * sigmoid(gate) * up.clamp(-limit, limit)
-    };
-    weights.multiply(block.down, index, &gate.iter().zip(&up).map(activate).collect::<Vec<_>>())
+    out: &mut [f32],
+) {
+    let inner = block.gate.shape;
+    let mut hidden = vec![0.0; x.len() / inner.cols as usize * inner.rows as usize];
+    weights.multiply((block.gate, index), x, None, &mut hidden);
+    weights.multiply((block.up, index), x, Some(limit), &mut hidden);
+    weights.multiply((block.down, index), &hidden, None, out);
 }

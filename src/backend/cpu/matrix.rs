@@ -1,33 +1,65 @@
-//! Weights, kept as the checkpoint has them, and the ops that multiply by them.
+//! Weights, and the ops that multiply by them.
 
 use std::ops::Range;
 
-use super::memory::{Memory, row_of};
-use super::simd::{Aligned, Expand, PANEL_ROWS, Panel};
-use super::threads;
+use super::Variant;
+use super::memory::Memory;
+use super::plain::Plain;
+use super::tuned::Banded;
 use crate::backend::Result;
-use crate::ops::number::{e2m1, e4m3, e8m0};
-use crate::ops::{Embed, Matrix, MatrixData, MatrixShape, Project, WeightFormat, decode_bf16};
+use crate::ops::{Embed, Matrix, MatrixData, MatrixShape, Project};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Products {
-    Plain,
-    Tuned,
+/// The `count` matrices of a [`Matrix`], in either variant's arrangement.
+pub trait Stack: Send + Sync {
+    fn bytes(&self) -> u64;
+
+    fn write(&mut self, index: u32, data: MatrixData<'_>);
+
+    /// A row of the first matrix, which has no scales.
+    fn row(&self, row: usize, out: &mut [f32]);
+
+    /// Writes the product's [outputs](Product::outputs).
+    fn multiply(&self, product: &Product<'_>, out: &mut [f32]);
+}
+
+/// Some rows of matrix `index` of a stack, times each input.
+pub struct Product<'a> {
+    pub index: u32,
+    /// It starts on a band.
+    pub rows: Range<usize>,
+    /// The matrix's rows, and so the length of a row of the output.
+    all_rows: usize,
+    /// An input starts every `stride` values.
+    x: &'a [f32],
+    stride: usize,
+    /// With a limit, the output holds a feed-forward block's gates, and gets its hidden values.
+    pub gate_limit: Option<f32>,
+}
+
+impl<'a> Product<'a> {
+    /// An input's values, and whatever follows them.
+    pub fn input(&self, input: usize) -> &'a [f32] {
+        &self.x[input * self.stride..]
+    }
+
+    /// Where in `out` each input's results go.
+    pub fn outputs<'o>(&self, out: &'o mut [f32]) -> impl Iterator<Item = &'o mut [f32]> {
+        out.chunks_mut(self.all_rows).map(|out| &mut out[self.rows.clone()])
+    }
 }
 
 pub struct Weights {
-    products: Products,
-    /// For each [`Matrix`], its `count` matrices end to end, each as values and then scales.
-    stacks: Vec<Box<[u8]>>,
+    pub variant: Variant,
+    stacks: Vec<Box<dyn Stack>>,
 }
 
 impl Weights {
-    pub fn new(products: Products) -> Self {
-        Self { products, stacks: Vec::new() }
+    pub fn new(variant: Variant) -> Self {
+        Self { variant, stacks: Vec::new() }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.stacks.iter().map(|stack| stack.len() as u64).sum()
+        self.stacks.iter().map(|stack| stack.bytes()).sum()
     }
 
     pub fn clear(&mut self) {
@@ -35,108 +67,28 @@ impl Weights {
     }
 
     pub fn create(&mut self, shape: MatrixShape) -> Result<Matrix> {
-        self.stacks.push(super::zeroed(shape.bytes())?);
+        self.stacks.push(match self.variant {
+            Variant::Plain => Box::new(Plain::new(shape)?),
+            Variant::Tuned => Box::new(Banded::new(shape)?),
+        });
         Ok(Matrix { id: self.stacks.len() as u32 - 1, shape })
     }
 
     pub fn write(&mut self, matrix: Matrix, index: u32, data: MatrixData<'_>) {
-        let bytes = &mut self.stacks[matrix.id as usize][span(matrix.shape, index)];
-        let (values, scales) = bytes.split_at_mut(matrix.shape.value_bytes() as usize);
-        values.copy_from_slice(data.values);
-        scales.copy_from_slice(data.scales);
+        self.stacks[matrix.id as usize].write(index, data);
     }
 
-    fn view(&self, matrix: Matrix, index: u32) -> View<'_> {
-        let bytes = &self.stacks[matrix.id as usize][span(matrix.shape, index)];
-        let (values, scales) = bytes.split_at(matrix.shape.value_bytes() as usize);
-        View { shape: matrix.shape, values, scales }
-    }
-
-    /// Each row of `x` times matrix `index` of the stack.
-    pub fn multiply(&self, matrix: Matrix, index: u32, x: &[f32]) -> Vec<f32> {
-        self.multiply_rows(self.view(matrix, index), 0..matrix.shape.rows as usize, x)
-    }
-
-    fn multiply_rows(&self, weights: View<'_>, rows: Range<usize>, x: &[f32]) -> Vec<f32> {
-        let cols = weights.shape.cols as usize;
-        let x = Aligned::copied(x);
-        let panels = threads::map(rows.len().div_ceil(PANEL_ROWS), |panel| {
-            let first = rows.start + panel * PANEL_ROWS;
-            let rows = PANEL_ROWS.min(rows.end - first);
-            let panel = Panel { weights: &weights, first, rows, cols, x: x.values() };
-            if self.products == Products::Tuned {
-                panel.multiply()
-            } else {
-                multiply_plainly(panel)
-            }
-        });
-        let inputs = x.values().len() / cols;
-        let mut out = Vec::with_capacity(inputs * rows.len() + PANEL_ROWS);
-        for input in 0..inputs {
-            panels.iter().for_each(|panel| out.extend_from_slice(&panel[input]));
-            out.truncate((input + 1) * rows.len());
-        }
-        out
-    }
-}
-
-fn span(shape: MatrixShape, index: u32) -> Range<usize> {
-    let bytes = (shape.value_bytes() + shape.scale_bytes()) as usize;
-    index as usize * bytes..(index as usize + 1) * bytes
-}
-
-fn multiply_plainly(panel: Panel<'_, View<'_>>) -> Vec<[f32; PANEL_ROWS]> {
-    let mut out = vec![[0.0; PANEL_ROWS]; panel.x.len() / panel.cols];
-    let mut weights = vec![0.0; panel.cols];
-    for row in 0..panel.rows {
-        panel.weights.expand(panel.first + row, &mut weights);
-        for (x, out) in panel.x.chunks(panel.cols).zip(&mut out) {
-            let terms = weights.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x));
-            out[row] = terms.sum::<f64>() as f32;
-        }
-    }
-    out
-}
-
-#[derive(Clone, Copy)]
-struct View<'a> {
-    shape: MatrixShape,
-    values: &'a [u8],
-    scales: &'a [u8],
-}
-
-impl Expand for View<'_> {
-    #[inline(always)]
-    fn expand(&self, row: usize, out: &mut [f32]) {
-        let codes = row_of(self.values, self.shape.row_bytes() as u32, row);
-        match self.shape.format {
-            WeightFormat::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(codes),
-            WeightFormat::Bf16 => decode_bf16(codes, out),
-            WeightFormat::F16 => {
-                for (value, code) in out.iter_mut().zip(codes.as_chunks().0) {
-                    *value = half::f16::from_le_bytes(*code).to_f32();
-                }
-            }
-            WeightFormat::Fp8 => {
-                for (value, &code) in out.iter_mut().zip(codes) {
-                    *value = e4m3(code);
-                }
-            }
-            WeightFormat::Mxfp4 => {
-                for (pair, &code) in out.as_chunks_mut().0.iter_mut().zip(codes) {
-                    *pair = [e2m1(code), e2m1(code >> 4)];
-                }
-            }
-        }
-        if let Some((block_rows, block_cols)) = self.shape.scale_block() {
-            let scales =
-                row_of(self.scales, self.shape.cols / block_cols, row / block_rows as usize);
-            for (block, &scale) in out.chunks_exact_mut(block_cols as usize).zip(scales) {
-                for run in block.as_chunks_mut::<32>().0 {
-                    run.iter_mut().for_each(|value| *value *= e8m0(scale));
-                }
-            }
-        }
+    /// Each row of `x` times matrix `index` of the stack. See [`Product::gate_limit`].
+    pub fn multiply(
+        &self,
+        (matrix, index): (Matrix, u32),
+        x: &[f32],
+        gate_limit: Option<f32>,
+        out: &mut [f32],
+    ) {
+        let (all_rows, stride) = (matrix.shape.rows as usize, matrix.shape.cols as usize);
+        let product = Product { index, rows: 0..all_rows, all_rows, x, stride, gate_limit };
+        self.stacks[matrix.id as usize].multiply(&product, out);
     }
 }
 
@@ -146,25 +98,24 @@ pub fn embed(op: &Embed, memory: &Memory, weights: &Weights) {
     for (row, out) in rows.iter().zip(out.chunks_mut(op.out.width as usize)) {
         let index = row.token.wrapping_sub(op.first_token);
         if index < op.table.shape.rows {
-            weights.view(op.table, 0).expand(index as usize, out);
+            weights.stacks[op.table.id as usize].row(index as usize, out);
         }
     }
     memory.store(&op.out, &out);
 }
 
 pub fn project(op: &Project, memory: &Memory, weights: &Weights) {
-    let inputs = memory.live(&op.batch, op.over);
-    let (x, groups) = (memory.load(&op.x, inputs), op.groups as usize);
-    for (matrix, out) in &op.parts {
-        let (rows, cols) = (matrix.shape.rows / op.groups, matrix.shape.cols);
-        let group_result = |group: usize| {
-            let x: Vec<_> = (0..inputs).map(|r| row_of(&x, cols, r * groups + group)).collect();
-            let rows = group * rows as usize..(group + 1) * rows as usize;
-            weights.multiply_rows(weights.view(*matrix, 0), rows, &x.concat())
-        };
-        let results: Vec<_> = (0..groups).map(group_result).collect();
-        let runs =
-            (0..inputs * groups).map(|run| row_of(&results[run % groups], rows, run / groups));
-        memory.store(out, &runs.collect::<Vec<_>>().concat());
+    let (inputs, groups) = (memory.live(&op.batch, op.over), op.groups as usize);
+    let (x, stride) = (memory.view(&op.x, inputs), op.x.width as usize);
+    for (matrix, out) in op.parts.iter().filter(|_| inputs > 0) {
+        let all_rows = matrix.shape.rows as usize;
+        memory.fill(out, inputs, |out| {
+            for group in 0..groups {
+                let rows = all_rows / groups * group..all_rows / groups * (group + 1);
+                let x = &x[stride / groups * group..];
+                let product = Product { index: 0, rows, all_rows, x, stride, gate_limit: None };
+                weights.stacks[matrix.id as usize].multiply(&product, out);
+            }
+        });
     }
 }

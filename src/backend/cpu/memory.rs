@@ -1,12 +1,12 @@
 //! Buffers, and typed views of the batch, tensors, pools and rings in them.
 
 use std::cell::{Ref, RefCell, RefMut};
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use bytemuck::Pod;
 
 use crate::backend::Result;
-use crate::ops::{Batch, BufferId, Over, Pool, Ring, Row, Tensor};
+use crate::ops::{Batch, BufferId, Dtype, Over, Pool, Ring, Row, Tensor};
 
 /// Each buffer is borrowed on its own, which also checks that an op's buffers are distinct.
 #[derive(Default)]
@@ -63,10 +63,28 @@ impl Memory {
         tensor.dtype.decode(&self.read(tensor.buffer)[..bytes])
     }
 
+    /// The same without a copy, where the tensor is f32.
+    pub fn view(&self, tensor: &Tensor, rows: usize) -> Box<dyn Deref<Target = [f32]> + '_> {
+        if tensor.dtype != Dtype::F32 {
+            return Box::new(self.load(tensor, rows));
+        }
+        Box::new(Ref::map(self.read(tensor.buffer), |all| &all[..rows * tensor.width as usize]))
+    }
+
     /// Replaces a tensor's first rows, rounding to its type.
     pub fn store(&self, tensor: &Tensor, values: &[f32]) {
         let bytes = tensor.dtype.encode(values);
         self.write(tensor.buffer)[..bytes.len()].copy_from_slice(&bytes);
+    }
+
+    /// Lets `change` work on a tensor's first `rows` rows, in place where it is f32.
+    pub fn fill(&self, tensor: &Tensor, rows: usize, change: impl FnOnce(&mut [f32])) {
+        if tensor.dtype == Dtype::F32 {
+            return change(&mut self.write(tensor.buffer)[..rows * tensor.width as usize]);
+        }
+        let mut values = self.load(tensor, rows);
+        change(&mut values);
+        self.store(tensor, &values);
     }
 }
 
@@ -80,6 +98,7 @@ pub fn row_of<T>(items: &[T], width: u32, index: usize) -> &[T] {
 }
 
 /// The bytes of a slot's row `index` in a pool's buffer.
+#[inline]
 pub fn pool_row(pool: &Pool, table: &[u32], slot: u32, index: u32) -> Range<usize> {
     let page = row_of(table, pool.table_stride, slot as usize)[(index / pool.page_rows) as usize];
     let row = page as usize * pool.page_rows as usize + (index % pool.page_rows) as usize;

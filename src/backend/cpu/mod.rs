@@ -10,13 +10,15 @@ mod index;
 mod matrix;
 mod memory;
 mod paged;
+mod plain;
 mod residual;
 mod sample;
 mod simd;
 mod state;
 mod threads;
+mod tuned;
 
-use self::matrix::{Products, Weights};
+use self::matrix::Weights;
 use self::memory::Memory;
 use self::threads::Threads;
 use super::exchange::Exchange;
@@ -27,13 +29,20 @@ use crate::ops::{
 
 /// One backend for each rank. They divide the machine's cores.
 pub fn open(ranks: u32) -> Result<Vec<Device>> {
-    let open = |exchange| Ok(Box::new(Cpu::new(Products::Tuned, exchange, ranks)?) as Device);
+    let open = |exchange| Ok(Box::new(Cpu::new(Variant::Tuned, exchange, ranks)?) as Device);
     Exchange::group(ranks).into_iter().map(open).collect()
 }
 
 /// The backend that others are checked against: its products are plain loops that sum in f64.
 pub fn reference() -> Result<Device> {
-    Ok(Box::new(Cpu::new(Products::Plain, Exchange::group(1).remove(0), 1)?))
+    Ok(Box::new(Cpu::new(Variant::Plain, Exchange::group(1).remove(0), 1)?))
+}
+
+/// Which code does the products and Llama-family attention: [`plain`] loops, or [`tuned`] ones.
+#[derive(Clone, Copy, PartialEq)]
+enum Variant {
+    Plain,
+    Tuned,
 }
 
 struct Cpu {
@@ -46,7 +55,7 @@ struct Cpu {
 }
 
 impl Cpu {
-    fn new(products: Products, exchange: Exchange, ranks: u32) -> Result<Self> {
+    fn new(variant: Variant, exchange: Exchange, ranks: u32) -> Result<Self> {
         let threads = Threads::new(ranks)?;
         let caps = Caps {
             backend: "cpu",
@@ -55,7 +64,7 @@ impl Cpu {
             memory_bytes: None,
             max_buffer_bytes: isize::MAX as u64,
         };
-        let (memory, weights) = (Memory::default(), Weights::new(products));
+        let (memory, weights) = (Memory::default(), Weights::new(variant));
         Ok(Self { caps, threads, memory, weights, programs: Vec::new(), exchange })
     }
 }
@@ -73,7 +82,7 @@ fn execute(op: &Op, memory: &Memory, weights: &Weights, exchange: &Exchange) -> 
         Op::TopK(op) => index::top_k(op, memory),
         Op::SparseAttention(op) => attention::sparse_attention(op, memory),
         Op::RopeStore(op) => paged::rope_store(op, memory),
-        Op::PagedAttention(op) => paged::paged_attention(op, memory),
+        Op::PagedAttention(op) => paged::paged_attention(op, memory, weights.variant),
         Op::Route(op) => experts::route(op, memory),
         Op::Moe(op) => experts::moe(op, memory, weights),
         Op::Penalize(op) => sample::penalize(op, memory),

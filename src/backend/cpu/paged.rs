@@ -4,7 +4,8 @@ use super::attention::{attend, decode_rows};
 use super::memory::{Memory, pool_row, row_of};
 use super::simd::add_scaled;
 use super::state::angles;
-use super::threads;
+use super::tuned::History;
+use super::{Variant, threads};
 use crate::ops::{Heads, PagedAttention, RopeStore, RowFormat};
 
 pub fn rope_store(op: &RopeStore, memory: &Memory) {
@@ -30,22 +31,49 @@ pub fn rope_store(op: &RopeStore, memory: &Memory) {
     memory.store(&op.queries, &queries);
 }
 
-pub fn paged_attention(op: &PagedAttention, memory: &Memory) {
-    let (rows, Heads { query, kv, width }) = (memory.rows(&op.batch), op.heads);
-    let queries = memory.load(&op.queries, rows.len());
-    let (table, pool) = (memory.read(op.pool.table), memory.read(op.pool.buffer));
-    let (table, pool): (&[u32], &[u8]) = (&table, &pool);
-    let format = RowFormat::new(op.pool.format.encoding, width);
+/// The rows of a prompt that share one reading of its keys.
+const SHARING_ROWS: usize = 64;
 
-    let out = threads::map(rows.len() * kv as usize, |group| {
-        let (row, head) = (&rows[group / kv as usize], group % kv as usize);
-        let history = |head: usize| {
-            let stored = (0..=row.position).map(|p| &pool[pool_row(&op.pool, table, row.slot, p)]);
-            decode_rows(format, stored.map(|stored| row_of(stored, format.bytes(), head)))
+pub fn paged_attention(op: &PagedAttention, memory: &Memory, variant: Variant) {
+    let (rows, Heads { query, kv, width }) = (memory.rows(&op.batch), op.heads);
+    let queries = memory.view(&op.queries, rows.len());
+    let (table, pool) = (memory.read(op.pool.table), memory.read(op.pool.buffer));
+    let (queries, table, pool): (&[f32], &[u32], &[u8]) = (&queries, &table, &pool);
+    let format = RowFormat::new(op.pool.format.encoding, width);
+    let (kv, group_width) = (kv as usize, query / kv * width);
+
+    // A task is one key head for a run of one sequence's rows.
+    let indices: Vec<_> = (0..rows.len()).collect();
+    let sequences = indices.chunk_by(|_, &next| rows[next].before > 0);
+    let runs: Vec<_> = sequences.flat_map(|indices| indices.chunks(SHARING_ROWS)).collect();
+    let results = threads::map(runs.len() * kv, |task| {
+        let (run, head) = (runs[task / kv], task % kv);
+        let last = rows[run[run.len() - 1]];
+        let stored = |position| {
+            let stored = &pool[pool_row(&op.pool, table, last.slot, position)];
+            (row_of(stored, format.bytes(), head), row_of(stored, format.bytes(), kv + head))
         };
-        let (keys, values) = (history(head), history(kv as usize + head));
-        let queries = row_of(&queries, query / kv * width, group).chunks(width as usize);
-        queries.flat_map(|query| attend(query, &keys, &values, None)).collect::<Vec<_>>()
+        let history: Vec<_> = (0..last.position + 1).map(stored).collect();
+        let queries = run.iter().flat_map(|&index| {
+            let seen = rows[index].position as usize + 1;
+            let group = row_of(queries, group_width, index * kv + head);
+            group.chunks(width as usize).map(move |query| (query, seen))
+        });
+        if variant == Variant::Tuned {
+            return History::new(format, &history).attend(&queries.collect::<Vec<_>>());
+        }
+        let keys = decode_rows(format, history.iter().map(|&(key, _)| key));
+        let values = decode_rows(format, history.iter().map(|&(_, value)| value));
+        let one = |(query, seen)| attend(query, &keys[..seen * width as usize], &values, None);
+        queries.flat_map(one).collect()
     });
-    memory.store(&op.out, &out.concat());
+    memory.fill(&op.out, rows.len(), |out| {
+        for (task, results) in results.iter().enumerate() {
+            for (index, result) in runs[task / kv].iter().zip(results.chunks(group_width as usize))
+            {
+                out[(index * kv + task % kv) * result.len()..][..result.len()]
+                    .copy_from_slice(result);
+            }
+        }
+    });
 }

@@ -31,15 +31,21 @@ pub fn add_norm(op: &AddNorm, memory: &Memory) {
     let rows = memory.live(&op.batch, Over::Rows);
     let mut residual = memory.load(&op.branch, rows);
     if !op.first {
-        add_scaled(&mut residual, 1.0, &memory.load(&op.residual, rows));
+        add_scaled(&mut residual, 1.0, &memory.view(&op.residual, rows));
     }
     if op.over == Over::Rows {
-        memory.store(&op.residual, &residual);
+        memory.fill(&op.residual, rows, |stored| stored.copy_from_slice(&residual));
     }
-    let weight = memory.read(op.norm.weight);
-    let normed = |row| normalize(row_of(&residual, op.out.width, row), &weight, op.norm.eps);
-    let out: Vec<_> = memory.sources(&op.batch, op.over).into_iter().map(normed).collect();
-    memory.store(&op.out, &out.concat());
+    let (weight, sources) = (memory.read(op.norm.weight), memory.sources(&op.batch, op.over));
+    memory.fill(&op.out, sources.len(), |out| {
+        for (&row, out) in sources.iter().zip(out.chunks_mut(op.out.width as usize)) {
+            out.copy_from_slice(&normalize(
+                row_of(&residual, op.out.width, row),
+                &weight,
+                op.norm.eps,
+            ));
+        }
+    });
 }
 
 pub fn hyper_mix(op: &HyperMix, memory: &Memory) {

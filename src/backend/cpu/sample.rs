@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::memory::{Memory, row_of};
+use super::simd::{sum_exp, vectorized};
 use super::threads;
 use crate::ops::{
     Accept, Alternative, BARRED, Cursor, Draw, Edit, Feed, Mask, NO_TARGET, Over, Penalize, Pick,
@@ -78,12 +79,12 @@ pub fn sample(op: &Sample, memory: &Memory) {
 }
 
 fn pick(logits: &[f32], draw: &Draw, position: u32) -> (Pick, Vec<Alternative>) {
-    if logits.iter().any(|z| !z.is_finite()) {
+    if !logits.iter().fold(true, |finite, z| finite & z.is_finite()) {
         return (Pick { token: 0, logprob: 0.0, non_finite: 1 }, Vec::new());
     }
     let best = likeliest(logits, draw.top_logprobs.max(1) as usize);
     let max = logits[best[0] as usize];
-    let log_total = logits.iter().map(|z| f64::from((z - max).exp())).sum::<f64>().ln() as f32;
+    let log_total = sum_exp(logits, max).ln() as f32;
     let logprob = |token: u32| logits[token as usize] - max - log_total;
     let token = match draw.target {
         NO_TARGET if draw.temperature == 0.0 => best[0],
@@ -97,7 +98,16 @@ fn pick(logits: &[f32], draw: &Draw, position: u32) -> (Pick, Vec<Alternative>) 
 
 fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
     let order = |&token: &u32| (Reverse(score_rank(logits[token as usize])), token);
+    // The best of each of `count` runs is at least the floor, so the likeliest all are too.
+    let floor = vectorized(
+        #[inline(always)]
+        || {
+            let runs = logits.chunks_exact(logits.len() / count);
+            runs.filter_map(|run| run.iter().map(|&z| score_rank(z)).max()).min().unwrap_or(0)
+        },
+    );
     let mut tokens: Vec<_> = (0..logits.len() as u32).collect();
+    tokens.retain(|&token| score_rank(logits[token as usize]) >= floor);
     tokens.select_nth_unstable_by_key(count - 1, order);
     tokens.truncate(count);
     tokens.sort_unstable_by_key(order);

@@ -1,131 +1,12 @@
-//! The tuned inner loops. Nothing here decides what an op means.
-//!
-//! A dot product's summation order depends only on its length and the CPU, never on the tile that
-//! it is computed in.
+//! Small loops that are compiled for each instruction set. Nothing here decides what an op means,
+//! and the order of a sum depends only on its length and the CPU.
 
-use bytemuck::{Pod, Zeroable};
 use pulp::{Arch, Simd, WithSimd};
 
-/// Weight rows that are expanded at a time: enough to reuse inputs, few enough to stay in L2.
-pub const PANEL_ROWS: usize = 32;
-const TILE_ROWS: usize = 4;
-
-#[repr(C, align(64))]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct CacheLine([f32; 16]);
-
-/// Values that start on a cache line, so that no vector load straddles two.
-pub struct Aligned(Vec<CacheLine>);
-
-impl Aligned {
-    /// `len` is a multiple of 16.
-    pub fn zeroed(len: usize) -> Self {
-        Self(vec![CacheLine::zeroed(); len / 16])
-    }
-
-    pub fn copied(values: &[f32]) -> Self {
-        Self(bytemuck::pod_collect_to_vec(values))
-    }
-
-    pub fn values(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.0)
-    }
-
-    fn values_mut(&mut self) -> &mut [f32] {
-        bytemuck::cast_slice_mut(&mut self.0)
-    }
-}
-
-/// A source of weight rows. Implementations are inlined, to be compiled for each instruction set.
-pub trait Expand {
-    fn expand(&self, row: usize, values: &mut [f32]);
-}
-
-/// Multiplies each row of `x` by the weight rows `first..first + rows`, at most [`PANEL_ROWS`].
-pub struct Panel<'a, W> {
-    pub weights: &'a W,
-    pub first: usize,
-    pub rows: usize,
-    /// A multiple of 32.
-    pub cols: usize,
-    pub x: &'a [f32],
-}
-
-impl<W: Expand> Panel<'_, W> {
-    pub fn multiply(self) -> Vec<[f32; PANEL_ROWS]> {
-        Arch::new().dispatch(self)
-    }
-}
-
-impl<W: Expand> WithSimd for Panel<'_, W> {
-    type Output = Vec<[f32; PANEL_ROWS]>;
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> Self::Output {
-        let Self { weights, first, rows, cols, x } = self;
-        let mut out = vec![[0.0; PANEL_ROWS]; x.len() / cols];
-        // With few inputs nothing is reused, and a smaller pass stays in L1.
-        let pass_rows = if out.len() <= 4 { TILE_ROWS } else { PANEL_ROWS };
-        let mut panel = Aligned::zeroed(pass_rows * cols);
-        for start in (0..rows).step_by(pass_rows) {
-            let count = pass_rows.min(rows - start);
-            for (row, values) in panel.values_mut().chunks_exact_mut(cols).take(count).enumerate() {
-                weights.expand(first + start + row, values);
-            }
-            let panel = &panel.values()[..count.next_multiple_of(TILE_ROWS) * cols];
-            let mut done = 0;
-            while done < out.len() {
-                let (x, out) = (&x[done * cols..], &mut out[done..]);
-                done += match out.len() {
-                    6.. if S::REGISTER_COUNT >= 32 => {
-                        strip::<S, 6>(simd, panel, x, cols, out, start)
-                    }
-                    3.. => strip::<S, 3>(simd, panel, x, cols, out, start),
-                    _ => strip::<S, 1>(simd, panel, x, cols, out, start),
-                };
-            }
-        }
-        out
-    }
-}
-
-/// Multiplies the first `N` rows of `x` by every row of `panel`, and returns `N`.
+/// Runs loops that the compiler can vectorise. `work` and all that it calls must be inlined.
 #[inline(always)]
-fn strip<S: Simd, const N: usize>(
-    simd: S,
-    panel: &[f32],
-    x: &[f32],
-    cols: usize,
-    out: &mut [[f32; PANEL_ROWS]],
-    start: usize,
-) -> usize {
-    let x: [_; N] = vector_rows::<S, N>(x, cols);
-    for (tile, weights) in panel.chunks_exact(TILE_ROWS * cols).enumerate() {
-        let weights = vector_rows::<S, TILE_ROWS>(weights, cols);
-        let mut sums = [[simd.splat_f32s(0.0); TILE_ROWS]; N];
-        for k in 0..weights[0].len() {
-            for i in 0..N {
-                for j in 0..TILE_ROWS {
-                    sums[i][j] = simd.mul_add_e_f32s(x[i][k], weights[j][k], sums[i][j]);
-                }
-            }
-        }
-        for i in 0..N {
-            for j in 0..TILE_ROWS {
-                out[i][start + tile * TILE_ROWS + j] = simd.reduce_sum_f32s(sums[i][j]);
-            }
-        }
-    }
-    N
-}
-
-#[inline(always)]
-fn vector_rows<S: Simd, const N: usize>(values: &[f32], cols: usize) -> [&[S::f32s]; N] {
-    let mut rows = [&[][..]; N];
-    for (index, row) in rows.iter_mut().enumerate() {
-        *row = S::as_simd_f32s(&values[index * cols..][..cols]).0;
-    }
-    rows
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    Arch::new().dispatch(work)
 }
 
 /// `a · b`, for a length that is a multiple of 16.
@@ -151,8 +32,58 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// `sum += factor · values`.
 pub fn add_scaled(sum: &mut [f32], factor: f32, values: &[f32]) {
-    Arch::new().dispatch(
+    vectorized(
         #[inline(always)]
         || sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value),
     );
+}
+
+/// `e^x` without a branch or a call, within two steps of f32. It is 0 below -87 and `e^88` above 88.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    /// Adding it rounds to a whole number, which is then the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    /// `ln 2` in two parts, the first so short that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+    let clamped = x.clamp(-87.0, 88.0);
+    let shifted = clamped * std::f32::consts::LOG2_E + ROUNDER;
+    let power = shifted - ROUNDER;
+    let rest = clamped - power * LN_2[0] - power * LN_2[1];
+    let mut series = 1.0 / 5040.0;
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series * rest + 1.0 / factorial;
+    }
+    let value = series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { value }
+}
+
+/// `Σ e^(logit - top)`.
+pub fn sum_exp(logits: &[f32], top: f32) -> f64 {
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut totals = [0.0; 64];
+            for logits in logits.chunks(totals.len()) {
+                for (total, logit) in totals.iter_mut().zip(logits) {
+                    *total += f64::from(exp(logit - top));
+                }
+            }
+            totals.iter().sum()
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_within_two_steps_and_keeps_nan() {
+        for x in (-87_000..=88_000).map(|thousandths| thousandths as f32 / 1000.0) {
+            let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() <= 2.0 * f64::from(f32::EPSILON), "{x}: {error}");
+        }
+        assert_eq!([f32::NEG_INFINITY, -88.0, 0.0].map(exp), [0.0, 0.0, 1.0]);
+        assert!(exp(f32::NAN).is_nan() && exp(f32::MAX).is_finite());
+    }
 }

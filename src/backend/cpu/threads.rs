@@ -1,9 +1,13 @@
 //! Parallel loops: a thread pool for each rank, or plain loops in a browser.
 
-pub use imp::{Threads, map};
+pub use imp::{Threads, count, for_each, map};
 
 #[cfg(not(target_arch = "wasm32"))]
 mod imp {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::time::{Duration, Instant};
+
     use rayon::prelude::*;
 
     use crate::backend::{DeviceError, Result};
@@ -28,8 +32,41 @@ mod imp {
 
         /// Runs `work` inside the pool, where [`map`] finds its threads already awake.
         pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-            self.0.install(work)
+            self.0.install(|| {
+                let (done, leader) =
+                    (Arc::new(AtomicBool::new(false)), rayon::current_thread_index());
+                let finished = done.clone();
+                rayon::spawn_broadcast(move |thread| {
+                    if Some(thread.index()) != leader {
+                        stay_awake(&finished);
+                    }
+                });
+                let result = work();
+                done.store(true, Ordering::Relaxed);
+                result
+            })
         }
+    }
+
+    /// Takes work until the program is done. A decode step's loops last tens of microseconds, about
+    /// as long as waking a thread does. A long wait, as for another rank, is not worth a core.
+    fn stay_awake(done: &AtomicBool) {
+        const PATIENCE: Duration = Duration::from_micros(300);
+        let mut busy_at = Instant::now();
+        while !done.load(Ordering::Relaxed) && busy_at.elapsed() < PATIENCE {
+            match rayon::yield_now() {
+                Some(rayon::Yield::Executed) => busy_at = Instant::now(),
+                _ => std::hint::spin_loop(),
+            }
+        }
+    }
+
+    pub fn count() -> usize {
+        rayon::current_num_threads()
+    }
+
+    pub fn for_each<T: Send>(tasks: Vec<T>, run: impl Fn(T) + Sync) {
+        tasks.into_par_iter().with_max_len(1).for_each(&run);
     }
 
     pub fn map<T: Send>(count: usize, item: impl Fn(usize) -> T + Sync) -> Vec<T> {
@@ -54,6 +91,14 @@ mod imp {
         pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
             work()
         }
+    }
+
+    pub fn count() -> usize {
+        1
+    }
+
+    pub fn for_each<T>(tasks: Vec<T>, run: impl Fn(T)) {
+        tasks.into_iter().for_each(run);
     }
 
     pub fn map<T>(count: usize, item: impl Fn(usize) -> T) -> Vec<T> {

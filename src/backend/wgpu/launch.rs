@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::weights::{BAND_ROWS, Shard};
+use super::weights::Shard;
+use crate::backend::bands::BAND_ROWS;
 use crate::ops::{
     Batch, BufferId, FP8_BLOCK, MXFP4_BLOCK, Norm, Pool, Ring, Rope, RowFormat, Tensor,
 };

@@ -7,7 +7,7 @@ use super::launch::{Resource, SCRATCH_SLOTS};
 use super::profile::Profile;
 use super::stream::Stream;
 use super::weights::Layout;
-use crate::backend::{DeviceError, Place, Result};
+use crate::backend::{DeviceError, Place, Result, bands};
 use crate::ops::{BufferId, Matrix, MatrixData, MatrixShape};
 
 pub struct Memory {
@@ -98,8 +98,8 @@ impl Memory {
         for band in 0..layout.matrix_bands() {
             let (shard, [values, scales]) = layout.locate(index, band);
             let shard = self.shard(matrix.id, shard)?;
-            stream.write(shard, values, &layout.pack_values(data, band))?;
-            stream.write(shard, scales, &layout.pack_scales(data, band))?;
+            stream.write(shard, values, &bands::values(matrix.shape, data, band))?;
+            stream.write(shard, scales, &bands::scales(matrix.shape, data, band))?;
         }
         Ok(())
     }

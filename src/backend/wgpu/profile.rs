@@ -1,6 +1,6 @@
 //! What a device is like, and the kernel variants that follow from it. All of it is pure.
 
-use super::weights::BAND_ROWS;
+use crate::backend::bands::BAND_ROWS;
 use crate::ops::{Encoding, RowFormat};
 
 /// The most invocations in a workgroup that every WebGPU device allows.

@@ -1,19 +1,16 @@
 //! How matrices lie on the device.
 //!
-//! A *band* is 32 rows, the last of a matrix padded with zeros. Within a band the rows' 32-bit
-//! words are interleaved, `[word][row]`, so one 16-byte load gives an invocation the same columns
-//! of four rows, and eight invocations read 128 adjacent bytes. A band's MXFP4 scales are bytes,
-//! `[block][row]`; its FP8 scales are a word each.
+//! They are in [bands](crate::backend::bands), so one 16-byte load gives an invocation the same
+//! columns of four rows, and eight invocations read 128 adjacent bytes.
 //!
 //! The bands of a stack's matrices follow each other, and are cut into *shards* that each fit one
 //! binding. A shard may end within a matrix. It holds its bands' values, and then their scales.
 
 use std::ops::Range;
 
+use crate::backend::bands::{self, BAND_ROWS};
 use crate::backend::{DeviceError, Result};
-use crate::ops::{FP8_BLOCK, MXFP4_BLOCK, Matrix, MatrixData, MatrixShape, WeightFormat};
-
-pub const BAND_ROWS: u32 = 32;
+use crate::ops::{Matrix, MatrixData, MatrixShape};
 
 /// The part of a stack that one buffer holds.
 #[derive(Clone)]
@@ -69,11 +66,7 @@ impl Layout {
     }
 
     fn band_scale_bytes(&self) -> u64 {
-        u64::from(match self.shape.format {
-            WeightFormat::Fp8 => self.shape.cols / FP8_BLOCK * 4,
-            WeightFormat::Mxfp4 => self.shape.cols / MXFP4_BLOCK * BAND_ROWS,
-            _ => 0,
-        })
+        bands::scale_bytes(self.shape) as u64
     }
 
     /// Whether `data` can be matrix `index`.
@@ -87,31 +80,4 @@ impl Layout {
             "{values} bytes of values and {scales} of scales cannot be matrix {index} of {shape:?}"
         )))
     }
-
-    pub fn pack_values(&self, data: MatrixData<'_>, band: u32) -> Vec<u8> {
-        interleave::<4>(data.values, self.shape.row_bytes() as usize, band)
-    }
-
-    pub fn pack_scales(&self, data: MatrixData<'_>, band: u32) -> Vec<u8> {
-        let Some((block_rows, block_cols)) = self.shape.scale_block() else { return Vec::new() };
-        let row_bytes = (self.shape.cols / block_cols) as usize;
-        if block_rows == 1 {
-            return interleave::<1>(data.scales, row_bytes, band);
-        }
-        let row = &data.scales[(band * BAND_ROWS / block_rows) as usize * row_bytes..][..row_bytes];
-        row.iter().flat_map(|&scale| u32::from(scale).to_le_bytes()).collect()
-    }
-}
-
-/// Transposes one band of `rows`, in units of `N` bytes.
-fn interleave<const N: usize>(rows: &[u8], row_bytes: usize, band: u32) -> Vec<u8> {
-    const ROWS: usize = BAND_ROWS as usize;
-    let mut packed = vec![[[0; N]; ROWS]; row_bytes / N];
-    let rows = rows.chunks_exact(row_bytes).skip(band as usize * ROWS).take(ROWS);
-    for (index, row) in rows.enumerate() {
-        for (column, unit) in packed.iter_mut().zip(row.as_chunks().0) {
-            column[index] = *unit;
-        }
-    }
-    packed.into_flattened().into_flattened()
 }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::{Planner, row_count};
+use crate::backend::bands::BAND_ROWS;
 use crate::backend::wgpu::launch::{Launch, Resource};
 use crate::backend::wgpu::profile::{MAX_THREADS, Tiling};
-use crate::backend::wgpu::weights::{BAND_ROWS, Shard, shards};
+use crate::backend::wgpu::weights::{Shard, shards};
 use crate::ops::{
     Batch, Embed, FeedForward, MAX_EXPERTS_PER_TOKEN, MXFP4_BLOCK, Matrix, Moe, Over, Project,
     Route, RouteBy, Routed,

@@ -1,0 +1,303 @@
+//! One band of weights times a tile of inputs. Weights are widened in registers.
+
+use std::iter;
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+use pulp::{Arch, Simd, WithSimd};
+
+use crate::backend::bands::BAND_ROWS;
+use crate::ops::number::{e2m1, e4m3, e8m0};
+use crate::ops::{FP8_BLOCK, WeightFormat};
+
+/// A band's rows, and also the columns of a block.
+pub const LINE: usize = BAND_ROWS as usize;
+/// The most inputs in a tile.
+pub const MAX_TILE: usize = 12;
+/// Sums start anew after so many blocks, which keeps the rounding error of long rows low.
+const SUMMED_BLOCKS: usize = 4;
+
+/// One input's values for a block of columns, or its results for a band.
+pub type Line = [f32; LINE];
+/// The same word of each row of a band.
+pub type Words = [u32; LINE];
+
+#[derive(Clone, Copy)]
+pub struct Band<'a> {
+    pub format: WeightFormat,
+    pub words: &'a [Words],
+    pub scales: &'a [u8],
+}
+
+/// Cuts inputs into tiles whose sums fit the CPU's registers, beside what widening needs.
+pub fn tiles(mut inputs: Range<usize>, format: WeightFormat) -> impl Iterator<Item = Range<usize>> {
+    struct Registers;
+
+    impl WithSimd for Registers {
+        type Output = usize;
+
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            S::REGISTER_COUNT
+        }
+    }
+
+    let simple = matches!(format, WeightFormat::F32 | WeightFormat::Bf16);
+    let sums = Arch::new().dispatch(Registers).max(16) / 4 * if simple { 3 } else { 2 };
+    iter::from_fn(move || {
+        let size = [MAX_TILE, 8, 6, 4, 3, 2, 1]
+            .into_iter()
+            .find(|&size| size <= inputs.len().min(sums / 2))?;
+        inputs.start += size;
+        Some(inputs.start - size..inputs.start)
+    })
+}
+
+/// Appends a tile of inputs as `[block][input]`, the last block padded with zeros.
+pub fn pack<'a>(
+    packed: &mut Vec<Line>,
+    tile: Range<usize>,
+    cols: usize,
+    input: impl Fn(usize) -> &'a [f32],
+) {
+    for first in (0..cols).step_by(LINE) {
+        packed.extend(tile.clone().map(|index| {
+            let values = &input(index)[first..cols];
+            values.first_chunk().copied().unwrap_or_else(|| padded(values))
+        }));
+    }
+}
+
+fn padded(values: &[f32]) -> Line {
+    let mut line = [0.0; LINE];
+    line[..values.len()].copy_from_slice(values);
+    line
+}
+
+impl Band<'_> {
+    /// `out[i] = self · x[i]`, over as many blocks as the packed tile `x` has.
+    pub fn multiply(self, x: &[Line], out: &mut [Line]) {
+        match self.format {
+            WeightFormat::F32 => Arch::new().dispatch(Product(F32, self, x, out)),
+            WeightFormat::F16 => Arch::new().dispatch(Product(F16, self, x, out)),
+            WeightFormat::Bf16 => Arch::new().dispatch(Product(Bf16, self, x, out)),
+            WeightFormat::Fp8 => Arch::new().dispatch(Product(Fp8, self, x, out)),
+            WeightFormat::Mxfp4 => Arch::new().dispatch(Product(Mxfp4, self, x, out)),
+        }
+    }
+}
+
+/// A [`WeightFormat`], as a type for which the loop is compiled.
+trait Format {
+    /// The weights in a word.
+    const COLUMNS: usize;
+
+    fn widen(word: u32, column: usize) -> f32;
+
+    #[inline(always)]
+    fn scales(_scales: &[u8], _block: usize) -> Line {
+        [1.0; LINE]
+    }
+}
+
+struct F32;
+struct F16;
+struct Bf16;
+struct Fp8;
+struct Mxfp4;
+
+impl Format for F32 {
+    const COLUMNS: usize = 1;
+
+    #[inline(always)]
+    fn widen(word: u32, _: usize) -> f32 {
+        f32::from_bits(word)
+    }
+}
+
+impl Format for F16 {
+    const COLUMNS: usize = 2;
+
+    /// `half` would branch, and so keep the loop from using vectors.
+    #[inline(always)]
+    fn widen(word: u32, column: usize) -> f32 {
+        let code = word >> (16 * column);
+        let fields = code & 0x7fff;
+        let bias = if fields >= 0x7c00 { 255 - 31 } else { 127 - 15 };
+        let normal = f32::from_bits((fields << 13) + (bias << 23));
+        let magnitude = if fields < 0x400 { fields as i32 as f32 * e8m0(127 - 24) } else { normal };
+        f32::from_bits(magnitude.to_bits() | (code & 0x8000) << 16)
+    }
+}
+
+impl Format for Bf16 {
+    const COLUMNS: usize = 2;
+
+    #[inline(always)]
+    fn widen(word: u32, column: usize) -> f32 {
+        f32::from_bits(if column == 0 { word << 16 } else { word & 0xffff_0000 })
+    }
+}
+
+impl Format for Fp8 {
+    const COLUMNS: usize = 4;
+
+    #[inline(always)]
+    fn widen(word: u32, column: usize) -> f32 {
+        e4m3((word >> (8 * column)) as u8)
+    }
+
+    #[inline(always)]
+    fn scales(scales: &[u8], block: usize) -> Line {
+        [e8m0(scales[block * LINE / FP8_BLOCK as usize * 4]); LINE]
+    }
+}
+
+impl Format for Mxfp4 {
+    const COLUMNS: usize = 8;
+
+    #[inline(always)]
+    fn widen(word: u32, column: usize) -> f32 {
+        e2m1((word >> (4 * column)) as u8)
+    }
+
+    #[inline(always)]
+    fn scales(scales: &[u8], block: usize) -> Line {
+        let mut line = [0.0; LINE];
+        for (scale, &code) in line.iter_mut().zip(&scales.as_chunks::<LINE>().0[block]) {
+            *scale = e8m0(code);
+        }
+        line
+    }
+}
+
+struct Product<'a, F>(F, Band<'a>, &'a [Line], &'a mut [Line]);
+
+impl<F: Format> WithSimd for Product<'_, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self(_, band, x, out) = self;
+        out.fill([0.0; LINE]);
+        // A narrow vector needs more sums in flight than two rows of them give a lone input.
+        match out.len() {
+            1 if const { S::F32_LANES <= 8 } => strips::<S, F, 1, 4>(simd, band, x, out),
+            1 => strips::<S, F, 1, 2>(simd, band, x, out),
+            2 => strips::<S, F, 2, 2>(simd, band, x, out),
+            3 => strips::<S, F, 3, 2>(simd, band, x, out),
+            4 => strips::<S, F, 4, 2>(simd, band, x, out),
+            6 => strips::<S, F, 6, 2>(simd, band, x, out),
+            8 if const { S::REGISTER_COUNT >= 32 } => strips::<S, F, 8, 2>(simd, band, x, out),
+            12 if const { S::REGISTER_COUNT >= 32 } => strips::<S, F, 12, 2>(simd, band, x, out),
+            size => unreachable!("`tiles` makes no tile of {size}"),
+        }
+    }
+}
+
+/// Takes the band in strips of `V` vectors of rows, with a register for each and each of `N` inputs.
+#[inline(always)]
+fn strips<S: Simd, F: Format, const N: usize, const V: usize>(
+    simd: S,
+    band: Band<'_>,
+    x: &[Line],
+    out: &mut [Line],
+) {
+    let (x, block_words) = (x.as_chunks::<N>().0, LINE / F::COLUMNS);
+    for strip in 0..LINE / (V * S::F32_LANES) {
+        for first in (0..x.len()).step_by(SUMMED_BLOCKS) {
+            let mut sums = [[S::f32s::zeroed(); V]; N];
+            for (block, x) in x.iter().enumerate().skip(first).take(SUMMED_BLOCKS) {
+                let words = &band.words[block * block_words..][..block_words];
+                let scales = F::scales(band.scales, block);
+                for (word, words) in words.iter().enumerate() {
+                    // The CPU's own prefetching stops at the end of a page.
+                    prefetch(words.as_ptr().wrapping_byte_add(4096));
+                    for column in 0..F::COLUMNS {
+                        let weights = widen::<S, F, V>(words, &scales, strip, column);
+                        for i in 0..N {
+                            let value = simd.splat_f32s(x[i][word * F::COLUMNS + column]);
+                            for v in 0..V {
+                                sums[i][v] = simd.mul_add_e_f32s(weights[v], value, sums[i][v]);
+                            }
+                        }
+                    }
+                }
+            }
+            for (out, sums) in out[..N].iter_mut().zip(sums) {
+                let totals = &mut S::as_mut_simd_f32s(out).0[strip * V..][..V];
+                for v in 0..V {
+                    totals[v] = simd.add_f32s(totals[v], sums[v]);
+                }
+            }
+        }
+    }
+}
+
+/// Asks for the 128 bytes at any address to be cached.
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in [0, 64] {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has the instruction, and it cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(_address.cast::<i8>().wrapping_add(offset)) };
+    }
+}
+
+#[inline(always)]
+fn widen<S: Simd, F: Format, const V: usize>(
+    words: &Words,
+    scales: &Line,
+    strip: usize,
+    column: usize,
+) -> [S::f32s; V] {
+    let mut weights = [S::f32s::zeroed(); V];
+    let lanes: &mut [f32] = bytemuck::cast_slice_mut(&mut weights);
+    let first = strip * lanes.len();
+    for (lane, weight) in lanes.iter_mut().enumerate() {
+        *weight = F::widen(words[first + lane], column) * scales[first + lane];
+    }
+    weights
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_code_is_widened_exactly() {
+        for code in 0..=u16::MAX {
+            let want = half::f16::from_bits(code).to_f32();
+            for got in [F16::widen(code.into(), 0), F16::widen(u32::from(code) << 16 | 7, 1)] {
+                assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{code}");
+            }
+        }
+    }
+
+    /// The case table reaches only the widest instructions of the machine that runs it.
+    #[test]
+    fn narrower_instructions_give_the_same_product() {
+        fn check<S: Simd>(simd: S) {
+            // Small whole numbers, so that no order of sums rounds.
+            let value = |seed: usize| (seed * 7 % 13) as f32 - 6.0;
+            let weight = |row: usize, col: usize| value(row * 5 + col * 3);
+            let words: Vec<Words> = (0..5 * LINE)
+                .map(|col| std::array::from_fn(|row| weight(row, col).to_bits()))
+                .collect();
+            let band = Band { format: WeightFormat::F32, words: &words, scales: &[] };
+            let values: Vec<_> = (0..words.len() + 6).map(value).collect();
+            for size in [1, 2, 3, 4, 6] {
+                let (mut x, mut out) = (Vec::new(), vec![[f32::NAN; LINE]; size]);
+                pack(&mut x, 0..size, words.len(), |input| &values[input..]);
+                simd.vectorize(Product(F32, band, &x, &mut out));
+                for (input, row) in (0..size).flat_map(|i| (0..LINE).map(move |row| (i, row))) {
+                    let terms = (0..words.len()).map(|col| weight(row, col) * values[input + col]);
+                    assert_eq!(out[input][row], terms.sum::<f32>(), "{simd:?}, {size} inputs");
+                }
+            }
+        }
+        check(pulp::Scalar);
+        #[cfg(target_arch = "x86_64")]
+        pulp::x86::V3::try_new().into_iter().for_each(check);
+    }
+}

@@ -1,0 +1,11 @@
+//! The fast products and attention, which the case table holds to the plain ones.
+//!
+//! All of it rests on one loop, in [`kernel`]. Each of its sums runs over the columns in order and
+//! in one lane, so a result's bits depend on the CPU but never on the tile or the thread.
+
+mod attention;
+mod kernel;
+mod stack;
+
+pub use self::attention::History;
+pub use self::stack::Banded;
