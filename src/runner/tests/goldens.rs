@@ -1,5 +1,6 @@
 //! The oracle's checkpoints and reference outputs, and a model that can be made to follow them.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -87,9 +88,21 @@ impl Stored {
 /// Runs the oracle's scripts in turn, with `{}` standing for a folder, unless they have filled that
 /// folder before.
 pub fn made_by_oracle(scripts: &[&str]) -> Option<PathBuf> {
-    let Some(python) = std::env::var_os("WEIR_ORACLE_PYTHON") else {
-        return lacking("the oracle's Python, which `tests/run --full` provides");
-    };
+    match std::env::var_os("WEIR_ORACLE_PYTHON") {
+        Some(python) => made_with(&python, scripts),
+        None => lacking("the oracle's Python, which `tests/run --full` provides"),
+    }
+}
+
+/// A checkpoint from `make_checkpoint.py`, which needs no torch.
+pub fn checkpoint(options: &str) -> Option<PathBuf> {
+    match std::env::var_os("WEIR_PYTHON") {
+        Some(python) => made_with(&python, &[&format!("make_checkpoint.py {{}} {options}")]),
+        None => lacking("a Python with numpy and ml_dtypes, which `tests/run` provides"),
+    }
+}
+
+fn made_with(python: &OsStr, scripts: &[&str]) -> Option<PathBuf> {
     let oracle = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/oracle");
     let mut hasher = blake3::Hasher::new();
     for script in scripts {
@@ -105,7 +118,7 @@ pub fn made_by_oracle(scripts: &[&str]) -> Option<PathBuf> {
     if !dir.join("complete").exists() {
         for script in scripts {
             let arguments = script.split(' ').map(|word| word.replace("{}", dir.to_str().unwrap()));
-            let status = Command::new(&python)
+            let status = Command::new(python)
                 .arg("-B")
                 .args(arguments)
                 .current_dir(&oracle)

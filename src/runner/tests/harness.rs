@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use crate::backend::wgpu::Adapters;
 use crate::backend::{self, Device, Options, Sums};
 use crate::executor::{
-    Done, Executor, Input, Output, PageId, Sequence, SlotId, Step, Ticket, Work,
+    Done, Executor, Input, Output, PageId, Sequence, SlotId, Steering, Step, Ticket, Work,
 };
-use crate::model::{Checkpoint, Config, Source};
+use crate::model::{Algorithm, Checkpoint, Config, Source};
 use crate::ops::Encoding;
 use crate::request::{Sampling, Token};
 use crate::runner::{Blueprint, Ranks, Settings};
@@ -61,6 +61,12 @@ pub fn rounded() -> Settings {
 
 pub fn exact() -> Settings {
     Settings { kv: Encoding::F32, index_keys: Encoding::F32, ..rounded() }
+}
+
+/// `settings` with the drafter of the checkpoint in `dir`, at its usual length.
+pub fn drafting(dir: &Path, algorithm: Algorithm, settings: Settings) -> Settings {
+    let speculation = Config::read(dir).unwrap().speculation(algorithm, None).unwrap();
+    Settings { speculation: Some(speculation), ..settings }
 }
 
 pub fn draw(
@@ -154,6 +160,13 @@ impl<E: Executor> Drive for E {}
 /// Sampling that is sensitive to every logit, with alternatives to compare.
 pub fn warm(seed: u64) -> Sampling {
     Sampling { temperature: 1.0, top_p: 0.95, seed, top_logprobs: 4, ..Sampling::default() }
+}
+
+/// Steering that allows one token of a vocabulary of `vocab`.
+pub fn forcing(sequence: u32, sample: u32, token: u32, vocab: u32) -> Steering {
+    let mut allowed = vec![0; vocab.div_ceil(32) as usize];
+    allowed[token as usize / 32] = 1 << (token % 32);
+    Steering { sequence, sample, edits: Vec::new(), allowed: Some(allowed) }
 }
 
 /// Tests of one name on several backends.

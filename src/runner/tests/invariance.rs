@@ -1,6 +1,6 @@
 //! What must not change a sequence's tokens or their logprobs, down to the last bit.
 
-use super::harness::{Drive, On, known, on_backends, rounded, start, text, tiny, warm};
+use super::harness::{Drive, On, forcing, known, on_backends, rounded, start, text, tiny, warm};
 use crate::executor::{Done, Executor, Input, LogitEdit, Steering, Step, Ticket, Work};
 use crate::request::{Sampling, Token};
 use crate::runner::{Ranks, Settings};
@@ -47,11 +47,9 @@ on_backends!(steering_reaches_its_own_row_only: cpu = Cpu, wgpu = Wgpu, cuda = C
     let free = ranks.generate(0, (0, &prompt), 1, greedy).remove(0);
     let sequences = (0..3).map(|slot| ranks.sequence(slot, known(0, &prompt, true), greedy)).collect();
     ranks.submit(Ticket(0), Work::Step(Step { sequences, steered: true, drafts: 0 }));
-    let mut only_token_70 = vec![0; 12];
-    only_token_70[2] = 1 << 6;
     ranks.steer(vec![
         Steering { sequence: 0, edits: vec![LogitEdit { token: 383, repetition: 1.0, add: 100.0 }], ..Steering::default() },
-        Steering { sequence: 2, allowed: Some(only_token_70), ..Steering::default() },
+        forcing(2, 0, 70, 384),
     ]);
     let Done::Step(outputs) = ranks.wait() else { panic!("not a step") };
     let certain = |id| Token { id, logprob: 0.0, top: Vec::new() };

@@ -1,6 +1,7 @@
 //! The runner, the models and the backends together, against the oracle and against themselves.
 
 mod deep;
+mod drafters;
 mod flash;
 mod goldens;
 mod harness;
@@ -9,4 +10,5 @@ mod invariance;
 mod loading;
 mod oracle;
 mod ranks;
+mod speculation;
 mod state;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::harness::{Drive, On, exact, on_backends, rounded, start, text, tiny, warm};
+use super::harness::{Drive, On, drafting, exact, on_backends, rounded, start, text, tiny, warm};
 use crate::backend::read_all;
 use crate::backend::{Piece, Queue};
 use crate::executor::{Done, Executor, Part, SlotId, SnapshotId, Work};
-use crate::model::{self, Capacity, Checkpoint, Config, Shard, Source, State};
+use crate::model::{self, Algorithm, Capacity, Checkpoint, Config, Shard, Source, State};
 use crate::ops::{Batch, BatchHeader, Op, Row};
 use crate::request::Sampling;
 use crate::runner::Ranks;
@@ -55,8 +55,10 @@ on_backends!(moved_state_resumes_with_the_same_bits: cpu = Cpu, wgpu = Wgpu, cud
 #[test]
 fn state_moves_between_backends_rank_counts_and_ring_sizes() {
     let Some(wgpu) = On::Wgpu.open(1, false) else { return };
-    let mut from = start(&tiny(), &exact(), On::Cpu.open(2, false).unwrap());
-    let mut to = start(&tiny(), &exact(), wgpu);
+    let mut settings = drafting(&tiny(), Algorithm::Mtp, exact());
+    let mut to = start(&tiny(), &settings, wgpu);
+    settings.speculation.as_mut().unwrap().drafts = 1;
+    let mut from = start(&tiny(), &settings, On::Cpu.open(2, false).unwrap());
     assert_eq!(from.layout().fingerprint, to.layout().fingerprint);
     let prompt = text(7, 260);
     for tokens in [1, 6, 127, 128, 255, 257] {

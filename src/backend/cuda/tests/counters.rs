@@ -23,19 +23,14 @@ struct Counted {
 
 impl Counted {
     fn run(device: &mut dyn Backend, cases: &[Case], name: &str) -> Self {
-        let read = || {
-            let text = fs::read(env::var_os("PTXSIM_STATS").unwrap()).unwrap();
-            serde_json::from_slice(&text).unwrap()
-        };
         let case = cases.iter().find(|case| case.name == name).expect(name);
         let (program, cost) = case.prepare(device).unwrap();
-        // ptxsim brings its file up to date whenever the host waits.
         pollster::block_on(device.fence(Queue::Compute)).unwrap();
-        let before = read();
+        let before = counts();
         device.run(program).unwrap();
         device.clear().unwrap();
         let counted =
-            Self { before, after: read(), needed_bytes: cost.bytes, planner: Planner::of(case) };
+            Self { before, after: counts(), needed_bytes: cost.bytes, planner: Planner::of(case) };
         let conflicts = counted.ratio("shared_bank_conflicts", "shared_accesses");
         eprintln!(
             "{name}: {} blocks, {:.1}% mma, {:.1}% bank conflicts",
@@ -74,7 +69,14 @@ impl Counted {
     }
 }
 
-fn counting() -> bool {
+/// The counters as they stood when the host last waited.
+pub fn counts() -> Value {
+    let text = fs::read(env::var_os("PTXSIM_STATS").unwrap()).unwrap();
+    serde_json::from_slice(&text).unwrap()
+}
+
+/// Runs the calling test again in a process that counts, and is true only there.
+pub fn counting() -> bool {
     let folder = tempfile::tempdir().unwrap();
     alone_under_ptxsim(|child| child.env("PTXSIM_STATS", folder.path().join("stats.json")))
 }

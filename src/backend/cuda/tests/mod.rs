@@ -14,6 +14,7 @@ use std::process::Command;
 use bytemuck::Pod;
 use pollster::block_on;
 
+pub use self::counters::{counting, counts};
 use super::open;
 use crate::backend::{Backend, Device, Options, Queue, cases};
 use crate::ops::{Batch, BatchHeader, BufferId, Op, Row};

@@ -1,0 +1,215 @@
+//! Both drafters' drafts, and their logprobs, against the oracle's.
+//!
+//! A mistake in a drafter changes no output, so only this can find one.
+
+use std::mem::offset_of;
+
+use fastrand::Rng;
+
+use super::goldens::checkpoint;
+use super::harness::{Drive, On, drafting, draw, exact, forcing, on_backends, rounded, tiny};
+use super::oracle::read;
+use crate::backend::Queue;
+use crate::executor::{Executor, Input, Sequence, SlotId, SnapshotId, Step, Ticket, Work};
+use crate::model::Algorithm;
+use crate::ops::{Cursor, Pick};
+use crate::request::Sampling;
+use crate::runner::Runner;
+
+/// The ends of the chunks of a prompt: within a window, longer than one, and short. A sequence
+/// decodes where none is left to do.
+const CHUNKS: [&[usize]; 2] = [&[1, 0, 0, 0, 40, 42, 205, 240], &[131, 0, 0, 256, 262]];
+/// Both sequences stop here, with room for drafts before the end of the text.
+const END: usize = 275;
+
+/// What `tests/oracle/drafts.py` writes. Entry `t` starts from token `t + 1`.
+#[derive(serde::Deserialize)]
+struct Golden {
+    tokens: Vec<u32>,
+    drafts: Vec<Vec<u32>>,
+    logprobs: Vec<Vec<f32>>,
+}
+
+/// One sequence's part in a step.
+#[derive(Clone, Copy)]
+struct Move {
+    slot: u32,
+    /// The rows that are kept.
+    start: usize,
+    end: usize,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Chunk {
+        sample: bool,
+    },
+    /// With this many wrong drafts after the right ones.
+    Decode {
+        wrong: usize,
+    },
+}
+
+/// Leads one rank along the golden text, by steering every sample and planting every draft.
+struct Follower<'a> {
+    runner: Runner,
+    golden: &'a Golden,
+    /// For each draft whose predecessors were right, its logprob's error, or `None` if it is wrong.
+    errors: Vec<Option<f32>>,
+}
+
+impl Follower<'_> {
+    fn follow(mut self) -> Vec<Option<f32>> {
+        let most = self.runner.layout().decode_rows as usize - 1;
+        let (mut rng, mut positions, mut steps_past_boundary) = (Rng::with_seed(1), [0, 0], 0);
+        for step in 0.. {
+            let unfinished = (0..2).filter(|&index| positions[index] < END);
+            let next = |index: usize| {
+                let (slot, start) = (2 - index as u32, positions[index]);
+                let chunk_end = |step| CHUNKS[index].get(step).copied().filter(|&end| end > 0);
+                let (right, wrong) = (rng.usize(..=most), rng.usize(..=most));
+                let sample = chunk_end(step + 1).is_none() || step % 2 == 1;
+                let (end, kind) = match chunk_end(step) {
+                    Some(end) => (end, Kind::Chunk { sample }),
+                    None => (start + 1 + right, Kind::Decode { wrong: wrong.min(most - right) }),
+                };
+                Move { slot, start, end, kind }
+            };
+            let moves: Vec<_> = unfinished.map(next).collect();
+            if moves.is_empty() {
+                break;
+            }
+            self.step(&moves, [most, most, 0, most, 1][step % 5]);
+            moves.iter().for_each(|moved| positions[2 - moved.slot as usize] = moved.end);
+            // As late as the scheduler takes it.
+            steps_past_boundary += usize::from(positions[0] >= 256);
+            if steps_past_boundary == 2 {
+                self.runner.finish(Work::Snapshot {
+                    slot: SlotId(2),
+                    tokens: 256,
+                    to: SnapshotId(0),
+                });
+            }
+        }
+        self.runner.finish(Work::Restore { from: SnapshotId(0), slot: SlotId(2), tokens: 256 });
+        self.step(
+            &[Move { slot: 2, start: 256, end: 257, kind: Kind::Chunk { sample: true } }],
+            most,
+        );
+        self.errors
+    }
+
+    fn step(&mut self, moves: &[Move], drafts: usize) {
+        let sequences = moves.iter().map(|&moved| self.sequence(moved)).collect();
+        let step = Step { sequences, steered: true, drafts: drafts as u32 };
+        self.runner.submit(Ticket(0), Work::Step(step));
+        let (mut steering, mut sampled_ends) = (Vec::new(), Vec::new());
+        for (&Move { start, end, kind, .. }, index) in moves.iter().zip(0..) {
+            let rows = match kind {
+                Kind::Chunk { sample: false } => continue,
+                Kind::Chunk { sample: true } => end - 1..end,
+                Kind::Decode { wrong } => start..end + wrong,
+            };
+            let vocab = self.runner.layout().vocab;
+            let force = |(row, sample): (usize, u32)| {
+                forcing(index, sample, self.golden.tokens[row + 1], vocab)
+            };
+            steering.extend(rows.zip(0..).map(force));
+            sampled_ends.push(end);
+        }
+        let (outputs, sampled) = (steering.len(), sampled_ends.len());
+        self.runner.steer(steering);
+        self.runner.wait();
+
+        let picks = self.runner.steps.buffers.picks;
+        let picks = read::<Pick>(&mut self.runner, picks, outputs + drafts * sampled);
+        for (place, end) in sampled_ends.into_iter().enumerate() {
+            for number in 0..drafts {
+                let got = picks[outputs + number * sampled + place];
+                let is_right = got.token == self.golden.drafts[end - 1][number];
+                let error = (got.logprob - self.golden.logprobs[end - 1][number]).abs();
+                self.errors.push(is_right.then_some(error));
+                if !is_right {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn sequence(&mut self, Move { slot, start, end, kind }: Move) -> Sequence {
+        let tokens = &self.golden.tokens;
+        let input = match kind {
+            Kind::Chunk { sample } => Input::Known {
+                position: start as u32,
+                tokens: tokens[start..end].to_vec(),
+                score: Vec::new(),
+                sample,
+                next: (!sample).then_some(tokens[end]),
+            },
+            Kind::Decode { wrong } => {
+                let planted = |position: usize| tokens[position] ^ u32::from(position >= end);
+                let drafts: Vec<_> = (start + 1..end + wrong).map(planted).collect();
+                let offset = slot as usize * size_of::<Cursor>() + offset_of!(Cursor, tokens) + 4;
+                let place = self.runner.steps.buffers.cursors.at(offset as u64);
+                self.runner
+                    .device
+                    .write(Queue::Compute, place, bytemuck::cast_slice(&drafts))
+                    .unwrap();
+                Input::Continue { drafts: drafts.len() as u32 }
+            }
+        };
+        self.runner.sequence(slot, input, Sampling::default())
+    }
+}
+
+/// In f32 every draft must be the oracle's. CUDA rounds, which flips near ties.
+fn check(algorithm: Algorithm, on: On, ranks: u32) {
+    let (dir, name) = match algorithm {
+        Algorithm::Mtp => (Some(tiny()), "golden/drafts-mtp.json"),
+        Algorithm::DSpark => (checkpoint("--drafter dspark"), "golden/drafts-dspark.json"),
+    };
+    let Some((dir, devices)) = dir.zip(on.open(ranks, false)) else { return };
+    let golden: &Golden = &crate::model::json::read(&tiny().join(name)).unwrap();
+    let settings = drafting(&dir, algorithm, if on == On::Cuda { rounded() } else { exact() });
+    let (blueprints, source) = draw(&dir, &settings, devices).unwrap();
+    let results: Vec<_> = std::thread::scope(|scope| {
+        let source = &source;
+        let threads = blueprints.into_iter().map(|blueprint| {
+            scope.spawn(move || {
+                let runner = blueprint.build(source, &|_| ()).unwrap();
+                Follower { runner, golden, errors: Vec::new() }.follow()
+            })
+        });
+        threads.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    assert!(results.iter().all(|rank| *rank == results[0]), "the ranks' drafts differ");
+
+    let mut errors: Vec<_> = results[0].iter().flatten().copied().collect();
+    errors.sort_by(f32::total_cmp);
+    let (right, all) = (errors.len(), results[0].len());
+    let (median, max) = (errors[right / 2], errors[right - 1]);
+    eprintln!(
+        "{algorithm:?} on {on:?}: {right} of {all} drafts, median {median:.1e}, maximum {max:.1e}"
+    );
+    assert!(all >= 40);
+    match on {
+        On::Cuda => assert!(right * 10 >= all * 8 && median < 0.07),
+        _ => assert!(right == all && max < 1e-4),
+    }
+}
+
+on_backends!(mtp_matches: cpu = Cpu, wgpu = Wgpu => |on| check(Algorithm::Mtp, on, 1));
+
+on_backends!(dspark_matches: cpu = Cpu, wgpu = Wgpu => |on| check(Algorithm::DSpark, on, 1));
+
+#[test]
+fn both_match_on_several_cpu_ranks() {
+    check(Algorithm::Mtp, On::Cpu, 2);
+    check(Algorithm::DSpark, On::Cpu, 4);
+}
+
+on_backends!(#[ignore = "full run"] both_match_on_two_ranks: wgpu = Wgpu, cuda = Cuda => |on| {
+    check(Algorithm::Mtp, on, 2);
+    check(Algorithm::DSpark, on, 2);
+});

@@ -1,0 +1,178 @@
+//! What speculation must not change, and what a speculative step may ask of a driver.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use super::goldens::checkpoint;
+use super::harness::{
+    Drive, On, drafting, forcing, known, on_backends, rounded, start, text, tiny,
+};
+use crate::backend::cuda::tests::{counting, counts};
+use crate::executor::{Done, Executor, Input, LogitEdit, Sequence, Steering, Step, Ticket, Work};
+use crate::model::{Algorithm, Config};
+use crate::request::{Sampling, Token};
+use crate::runner::{Ranks, Settings};
+
+/// A checkpoint whose drafter is often right.
+fn guessable(algorithm: Algorithm) -> Option<PathBuf> {
+    checkpoint(match algorithm {
+        Algorithm::Mtp => "--embed-gain 5",
+        Algorithm::DSpark => "--drafter dspark --embed-gain 8",
+    })
+}
+
+/// So hot that the noise decides most samples, and so most drafts if they have the same noise.
+fn hot(seed: u64) -> Sampling {
+    Sampling { temperature: 12.0, seed, top_logprobs: 3, ..Sampling::default() }
+}
+
+/// Runs a sequence for each sampling, with all drafts. Every step is queued before any result is
+/// read, so only the device knows the drafts and the positions. Returns each step's tokens.
+fn speculate(
+    ranks: &mut Ranks,
+    prompt: &[u32],
+    samplings: &[Sampling],
+    steps: usize,
+) -> Vec<Vec<Vec<Token>>> {
+    let drafts = ranks.layout().decode_rows - 1;
+    for step in 0..steps {
+        let input = if step == 0 { known(0, prompt, true) } else { Input::Continue { drafts } };
+        let sequence = |(&sampling, slot)| ranks.sequence(slot, input.clone(), sampling);
+        let sequences = samplings.iter().zip(0..).map(sequence).collect();
+        ranks.submit(Ticket(step as u64), Work::Step(Step { sequences, steered: false, drafts }));
+    }
+    let mut made = vec![Vec::new(); samplings.len()];
+    for _ in 0..steps {
+        let Done::Step(outputs) = ranks.wait() else { panic!("not a step") };
+        made.iter_mut().zip(outputs).for_each(|(made, output)| made.push(output.tokens));
+    }
+    made
+}
+
+fn check_unchanged(
+    algorithm: Algorithm,
+    on: On,
+    ranks: u32,
+    (prompt_tokens, steps): (usize, usize),
+) {
+    let Some((dir, devices)) = guessable(algorithm).zip(on.open(ranks, true)) else { return };
+    let settings = Settings { slots: Some(2), ..rounded() };
+    let mut speculative = start(&dir, &drafting(&dir, algorithm, settings.clone()), devices);
+    let mut plain = start(&dir, &settings, on.open(ranks, true).unwrap());
+    let samplings = [Sampling { top_logprobs: 3, ..Sampling::default() }, hot(9)];
+    let prompt = text(4, prompt_tokens);
+    let got = speculate(&mut speculative, &prompt, &samplings, steps);
+    let lengths: Vec<Vec<_>> =
+        got.iter().map(|steps| steps[1..].iter().map(Vec::len).collect()).collect();
+    eprintln!("{algorithm:?} on {on:?}: greedy and hot steps gave {lengths:?} tokens");
+    let longest = got.iter().map(|steps| steps.concat().len()).max().unwrap();
+    for (got, want) in got.iter().zip(speculate(&mut plain, &prompt, &samplings, longest)) {
+        assert_eq!(got.concat(), want.concat()[..got.concat().len()]);
+    }
+    let all = speculative.layout().decode_rows as usize;
+    assert!(lengths.iter().all(|steps| steps.iter().any(|&tokens| tokens > 1)), "none accepted");
+    assert!(lengths.concat().iter().any(|&tokens| tokens < all), "none rejected");
+}
+
+// The new tokens cross the end of a ratio-128 entry, which a wrong draft may write first.
+on_backends!(greedy_and_seeded_output_keep_every_bit: cpu = Cpu, wgpu = Wgpu => |on| {
+    check_unchanged(Algorithm::Mtp, on, 1, (121, 7));
+    check_unchanged(Algorithm::DSpark, on, 1, (121, 7));
+});
+
+#[test]
+fn greedy_and_seeded_output_keep_every_bit_on_cuda() {
+    check_unchanged(Algorithm::Mtp, On::Cuda, 1, (5, 5));
+    check_unchanged(Algorithm::DSpark, On::Cuda, 1, (5, 4));
+}
+
+on_backends!(#[ignore = "full run"] two_ranks_keep_every_bit: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
+    check_unchanged(Algorithm::Mtp, on, 2, (121, 7));
+    check_unchanged(Algorithm::DSpark, on, 2, (121, 7));
+});
+
+#[test]
+fn every_draft_is_drawn_with_the_noise_that_will_judge_it() {
+    for algorithm in [Algorithm::Mtp, Algorithm::DSpark] {
+        let Some(dir) = guessable(algorithm) else { return };
+        let settings = drafting(&dir, algorithm, rounded());
+        let mut ranks = start(&dir, &settings, On::Cpu.open(1, false).unwrap());
+        let noise = |seed| Sampling { temperature: 1e5, ..hot(seed) };
+        for steps in speculate(&mut ranks, &[7], &[noise(1), noise(2)], 4) {
+            assert!(steps[1..].iter().all(|tokens| tokens.len() as u32 == settings.decode_rows()));
+        }
+    }
+}
+
+#[test]
+fn speculative_samples_follow_the_models_distribution() {
+    const DRAWS: u64 = 800;
+    const TEMPERATURE: f32 = 3.0;
+    let Some(dir) = guessable(Algorithm::Mtp) else { return };
+    let speculation = Config::read(&dir).unwrap().speculation(Algorithm::Mtp, Some(1)).ok();
+    let settings =
+        Settings { slots: Some(16), pool_tokens: Some(16_384), speculation, ..rounded() };
+    let mut ranks = start(&dir, &settings, On::Cpu.open(1, false).unwrap());
+    let chance = |token: &Token| {
+        let weight = |logprob: f32| (logprob / TEMPERATURE).exp();
+        weight(token.logprob) / token.top.iter().map(|&(_, logprob)| weight(logprob)).sum::<f32>()
+    };
+    // Each run of three tokens, with its chance and its count.
+    let (mut runs, mut accepted) = (BTreeMap::<Vec<u32>, (f32, f32)>::new(), 0);
+    for first in (0..DRAWS).step_by(16) {
+        let sampling = |seed| Sampling { temperature: TEMPERATURE, top_k: 3, ..hot(seed) };
+        let samplings: Vec<_> = (first..first + 16).map(sampling).collect();
+        for steps in speculate(&mut ranks, &[7], &samplings, 3) {
+            accepted += steps[1].len() as u64 - 1;
+            let run = &steps.concat()[..3];
+            let ids = run.iter().map(|token| token.id).collect();
+            runs.entry(ids).or_insert((run.iter().map(chance).product(), 0.0)).1 += 1.0;
+        }
+    }
+    assert!((DRAWS / 10..DRAWS * 9 / 10).contains(&accepted), "{accepted} drafts were accepted");
+    let squares = runs.values().map(|(chance, count)| count * count / (chance * DRAWS as f32));
+    let chi_squared = squares.sum::<f32>() - DRAWS as f32;
+    eprintln!("chi-squared {chi_squared:.1} over {} runs, {accepted} drafts accepted", runs.len());
+    // With 26 degrees of freedom, one honest sampler in a thousand passes 54.1.
+    assert!(runs.len() <= 27 && chi_squared < 54.1);
+}
+
+/// The growth of ptxsim's counts of graph launches, waits, plain launches, allocations and uploads
+/// in the second of two like decode steps, for each rank.
+fn steady_step(ranks: &mut Ranks, rank_count: u64, is_constrained: bool) -> [u64; 5] {
+    let (drafts, vocab) = (ranks.layout().decode_rows - 1, ranks.layout().vocab);
+    let sampling = Sampling { top_logprobs: 0, ..hot(1) };
+    ranks.step_drafting(vec![ranks.sequence(0, known(0, &[7], true), sampling)], drafts);
+    let mut step = || {
+        let sequence = ranks.sequence(0, Input::Continue { drafts }, sampling);
+        let sequences = vec![Sequence { pages: Vec::new(), ..sequence }];
+        ranks.submit(Ticket(0), Work::Step(Step { sequences, steered: is_constrained, drafts }));
+        if is_constrained {
+            let edits = vec![LogitEdit { token: 9, repetition: 1.1, add: 0.0 }];
+            let row = |sample| Steering { edits: edits.clone(), ..forcing(0, sample, 9, vocab) };
+            ranks.steer((0..=drafts).map(row).collect());
+        }
+        ranks.wait();
+        let host = &counts()["host"];
+        ["graph_launches", "syncs", "launches", "allocations", "h2d_copies"]
+            .map(|name| host[name].as_u64().unwrap())
+    };
+    let (before, after) = (step(), step());
+    std::array::from_fn(|index| (after[index] - before[index]).div_ceil(rank_count))
+}
+
+#[test]
+fn a_steady_decode_step_is_two_graph_launches_and_one_wait_on_each_rank() {
+    let Some(dspark) = counting().then(|| checkpoint("--drafter dspark")).flatten() else { return };
+    let plain = Settings { slots: Some(1), step_rows: Some(16), ..rounded() };
+    for (dir, settings) in [
+        (tiny(), plain.clone()),
+        (tiny(), drafting(&tiny(), Algorithm::Mtp, plain.clone())),
+        (dspark.clone(), drafting(&dspark, Algorithm::DSpark, plain)),
+    ] {
+        let Some(devices) = On::Cuda.open(2, false) else { return };
+        let mut ranks = start(&dir, &settings, devices);
+        assert_eq!(steady_step(&mut ranks, 2, false), [2, 1, 0, 0, 0], "{settings:?}");
+        assert_eq!(steady_step(&mut ranks, 2, true), [3, 1, 0, 0, 2], "{settings:?}");
+    }
+}
