@@ -133,7 +133,7 @@ impl Report {
             self.concurrency().map(|(context, requests)| format!("{context:10}{requests:18}")),
         );
         lines.push(format!(
-            "\nDecode limits, modelled from {} GB/s of memory traffic alone:",
+            "\nDecode limits without drafts, modelled from {} GB/s of memory traffic alone:",
             self.gb_s
         ));
         lines.push("   context  requests  tokens a second".into());

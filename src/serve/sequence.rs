@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     executor::{Layout, Steering},
-    request::{CachedTokens, Cause, DraftCounts, Ending, Request, Sampling},
+    request::{CachedTokens, Cause, Ending, Request, Sampling},
 };
 
 /// A request that this worker can run.
@@ -42,7 +42,6 @@ pub struct Record {
     pub prompt_tokens: u32,
     pub generated_tokens: u32,
     pub cached: CachedTokens,
-    pub drafts: DraftCounts,
     pub times_parked: u32,
     /// It is a prefill for another worker's request.
     pub is_job: bool,

@@ -11,7 +11,7 @@ use crate::{
         reply::unix_time,
         routes::{Action, Call},
     },
-    request::{Health, Status},
+    request::{DraftCounts, Health, Status},
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -93,7 +93,7 @@ pub fn legacy_load(call: &Call) -> Result<Action, ApiError> {
 }
 
 fn load(status: &Status) -> Value {
-    json!({
+    let mut load = json!({
         "dp_rank": 0,
         "num_running_reqs": status.running_requests,
         "num_waiting_reqs": status.queued_requests,
@@ -105,5 +105,11 @@ fn load(status: &Status) -> Value {
         "token_usage": status.used_tokens as f64 / status.pool_tokens.max(1) as f64,
         "gen_throughput": status.tokens_per_second,
         "cache_hit_rate": status.cache_hit_rate,
-    })
+    });
+    if let DraftCounts { rounds: rounds @ 1.., verified, accepted } = status.drafts {
+        load["num_verified_drafts"] = verified.into();
+        load["num_accepted_drafts"] = accepted.into();
+        load["avg_spec_accept_length"] = (1.0 + accepted as f64 / rounds as f64).into();
+    }
+    load
 }

@@ -175,7 +175,9 @@ fn check(algorithm: Algorithm, on: On, ranks: u32) {
     let (blueprints, source) = draw(&dir, &settings, devices).unwrap();
     let results: Vec<_> = std::thread::scope(|scope| {
         let source = &source;
-        let threads = blueprints.into_iter().map(|blueprint| {
+        let threads = blueprints.into_iter().map(|mut blueprint| {
+            // Several ranks then run the longer chunks in halves.
+            blueprint.min_halved_rows = 64;
             scope.spawn(move || {
                 let runner = blueprint.build(source, &|_| ()).unwrap();
                 Follower { runner, golden, errors: Vec::new() }.follow()

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::harness::{Drive, On, lacking, rounded, text, tiny};
 use crate::backend::{Device, tally};
-use crate::model::{Checkpoint, Config, Source};
+use crate::model::{Algorithm, Checkpoint, Config, Source};
 use crate::request::Sampling;
 use crate::runner::{Blueprint, Plan, Ranks, Settings};
 
@@ -21,19 +21,64 @@ fn cards(count: u32) -> Vec<Device> {
     (0..count).map(|_| tally::open("RTX PRO 6000", 95 << 30)).collect()
 }
 
-fn plan(config: &Config, source: &Source, ranks: u32) -> anyhow::Result<Plan> {
-    let settings = Settings {
+/// The deployment's settings, with a drafter at its usual length.
+fn settings(config: &Config, drafter: Option<Algorithm>) -> Settings {
+    Settings {
         context_tokens: Some(524_288),
         pool_tokens: None,
         slots: None,
         step_rows: None,
+        speculation: drafter.map(|algorithm| config.speculation(algorithm, None).unwrap()),
         ..rounded()
-    };
-    Blueprint::draw(config, source, &settings, cards(ranks))?.remove(0).plan(&[(1, 2048)])
+    }
 }
 
-/// Writes every tensor of the release's table into one sparse file.
-fn write_sparse_checkpoint(table: &str, path: &Path) {
+fn plan_with(
+    config: &Config,
+    source: &Source,
+    settings: &Settings,
+    ranks: u32,
+) -> anyhow::Result<Plan> {
+    Blueprint::draw(config, source, settings, cards(ranks))?.remove(0).plan(&[(1, 2048)])
+}
+
+fn plan(config: &Config, source: &Source, ranks: u32) -> anyhow::Result<Plan> {
+    plan_with(config, source, &settings(config, None), ranks)
+}
+
+/// The config of the release that has this drafter.
+fn config_with(release: &Path, drafter: Algorithm) -> Config {
+    let name = if drafter == Algorithm::Mtp { "config.json" } else { "config-0731.json" };
+    Config::from_json(crate::model::json::read(&release.join(name)).unwrap()).unwrap()
+}
+
+/// The 0731 release's table, from the original's: three layers like MTP's, and DSpark's own tensors.
+fn dspark_table(original: &str) -> String {
+    let (mtp, main): (Vec<_>, Vec<_>) =
+        original.lines().partition(|line| line.starts_with("mtp.0."));
+    let mut lines: Vec<_> = main.into_iter().map(str::to_owned).collect();
+    for rest in mtp.iter().map(|line| &line["mtp.0.".len()..]) {
+        let layers = match rest.split(['.', '\t']).next().unwrap() {
+            "e_proj" | "h_proj" | "enorm" | "hnorm" => 0..0,
+            "norm" | "hc_head_fn" | "hc_head_base" | "hc_head_scale" => 2..3,
+            _ => 0..3,
+        };
+        lines.extend(layers.map(|layer| format!("mtp.{layer}.{rest}")));
+    }
+    let own = [
+        "mtp.0.main_proj.weight - F8_E4M3 4096x12288 1 50331648",
+        "mtp.0.main_proj.scale - F8_E8M0 32x96 1 3072",
+        "mtp.0.main_norm.weight - BF16 4096 1 8192",
+        "mtp.2.markov_head.markov_w1.weight - BF16 129280x256 1 66191360",
+        "mtp.2.markov_head.markov_w2.weight - BF16 129280x256 1 66191360",
+        "mtp.2.confidence_head.proj.weight - BF16 1x4352 1 8704",
+    ];
+    lines.extend(own.map(|line| line.replace(' ', "\t")));
+    lines.join("\n")
+}
+
+/// Writes every tensor of a release's table into one sparse file, given their published totals.
+fn write_sparse_checkpoint(table: &str, totals: (usize, u64), path: &Path) {
     let (mut header, mut end) = (Map::new(), 0);
     for line in table.lines().skip(1) {
         let [name, layers, dtype, shape, count, bytes] = line.split('\t').collect::<Vec<_>>()[..]
@@ -63,7 +108,7 @@ fn write_sparse_checkpoint(table: &str, path: &Path) {
             }
         }
     }
-    assert_eq!((header.len(), end), (69_187, 159_609_485_896));
+    assert_eq!((header.len(), end), totals);
     let (header, mut file) =
         (Value::Object(header).to_string(), std::fs::File::create(path).unwrap());
     file.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
@@ -74,20 +119,49 @@ fn write_sparse_checkpoint(table: &str, path: &Path) {
 #[ignore = "full run"]
 fn the_releases_tensors_are_accepted_and_weigh_what_dummy_ones_do() {
     let Some(release) = release() else { return };
-    let (config, dir) = (Config::read(&release).unwrap(), tempfile::tempdir().unwrap());
-    let table = std::fs::read_to_string(release.join("tensors.tsv")).unwrap();
-    write_sparse_checkpoint(&table, &dir.path().join("model.safetensors"));
-    let sources = [Source::Checkpoint(Checkpoint::open(dir.path()).unwrap()), Source::Dummy];
-    let [real, dummy] = sources.map(|source| plan(&config, &source, 4).unwrap().bytes.weights);
-    assert_eq!(real, dummy);
+    let original = std::fs::read_to_string(release.join("tensors.tsv")).unwrap();
+    for (drafter, table, totals) in [
+        (Algorithm::DSpark, dspark_table(&original), (72_317, 166_878_536_440)),
+        (Algorithm::Mtp, original, (69_187, 159_609_485_896)),
+    ] {
+        let (config, dir) = (config_with(&release, drafter), tempfile::tempdir().unwrap());
+        write_sparse_checkpoint(&table, totals, &dir.path().join("model.safetensors"));
+        let sources = [Source::Checkpoint(Checkpoint::open(dir.path()).unwrap()), Source::Dummy];
+        let settings = settings(&config, Some(drafter));
+        let [real, dummy] =
+            sources.map(|source| plan_with(&config, &source, &settings, 4).unwrap());
+        assert_eq!(real.bytes.weights, dummy.bytes.weights);
+    }
+}
+
+#[test]
+fn a_drafter_is_paid_for_out_of_the_pool_or_by_a_larger_share_of_the_card() {
+    let Some(release) = release() else { return };
+    // By hand from the tensor tables, the drafters add 0.9 and 2.9 GB to a card's 40.0.
+    for (drafter, weights, share) in
+        [(Algorithm::Mtp, 409.0, 0.85), (Algorithm::DSpark, 429.0, 0.87)]
+    {
+        let config = config_with(&release, drafter);
+        let [usual, larger] = [0.83, share].map(|memory_fraction| {
+            let settings = Settings { memory_fraction, ..settings(&config, Some(drafter)) };
+            let plan = plan_with(&config, &Source::Dummy, &settings, 4).unwrap();
+            let used = (plan.bytes.total() - plan.bytes.activations) as f64 / (95u64 << 30) as f64;
+            assert!((-1e-3..1e-4).contains(&(used - memory_fraction)), "{used} of the card");
+            assert_eq!(((plan.bytes.weights as f64 / 1e8).round(), plan.slots), (weights, 256));
+            plan.kv_tokens
+        });
+        assert!(
+            usual > 7_200_000 && larger >= 8_000_000,
+            "{drafter:?}: {usual} and {larger} tokens"
+        );
+    }
 }
 
 #[test]
 fn four_cards_hold_eight_million_tokens_of_either_release() {
     let Some(release) = release() else { return };
-    for name in ["config.json", "config-0731.json"] {
-        let config =
-            Config::from_json(crate::model::json::read(&release.join(name)).unwrap()).unwrap();
+    for config in [Algorithm::Mtp, Algorithm::DSpark].map(|drafter| config_with(&release, drafter))
+    {
         let Plan { bytes, kv_tokens, slots, decode, .. } =
             plan(&config, &Source::Dummy, 4).unwrap();
         assert!(kv_tokens >= 8_000_000 && slots == 256, "{kv_tokens} tokens in {slots} slots");

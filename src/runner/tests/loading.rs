@@ -1,12 +1,17 @@
-//! Checkpoints and settings that must be refused, by name, before any weights are read.
+//! Checkpoints and settings that must be refused, by name, before any weights are read, and how
+//! ranks load those that are not.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::harness::{On, draw, rounded, tiny};
-use crate::runner::Settings;
+use crate::model::{Algorithm, Config};
+use crate::runner::{Blueprint, Ranks, Settings};
 
 const SHARD: &str = "model-00003-of-00007.safetensors";
 
@@ -156,4 +161,63 @@ fn the_fingerprint_follows_weights_constants_and_formats_but_not_layout() {
         fingerprint(&tiny(), &Settings { kv: crate::ops::Encoding::Bf16, ..rounded() }).unwrap(),
         original
     );
+}
+
+#[test]
+fn a_drafter_that_the_model_lacks_or_describes_badly_is_refused_by_name() {
+    let dspark = json!({
+        "dspark_block_size": 5, "dspark_markov_rank": 256, "dspark_noise_token_id": 2,
+        "dspark_target_layer_ids": [1, 2, 3], "compress_ratios": [0, 4, 128, 4, 0, 0, 0],
+    });
+    let ask = |algorithm, drafts, changes: &[&Value]| {
+        let mut config: Value = crate::model::json::read(&tiny().join("config.json")).unwrap();
+        for (key, value) in changes.iter().flat_map(|change| change.as_object().unwrap()) {
+            config[key] = value.clone();
+        }
+        let found = Config::from_json(config).unwrap().speculation(algorithm, drafts);
+        found.map(|found| (found.drafts, found.block_rows)).map_err(|error| error.to_string())
+    };
+    let lengths = [None, Some(2), Some(7)].map(|drafts| ask(Algorithm::DSpark, drafts, &[&dspark]));
+    assert_eq!(lengths, [Ok((5, 5)), Ok((2, 5)), Ok((7, 7))]);
+    for (refusal, cause) in [
+        (ask(Algorithm::DSpark, None, &[]), "drafter is EAGLE"),
+        (ask(Algorithm::Mtp, None, &[&dspark]), "drafter is DSPARK"),
+        (ask(Algorithm::Mtp, None, &[&json!({"num_nextn_predict_layers": 0})]), "no drafter"),
+        (ask(Algorithm::Mtp, Some(0), &[]), "1 to 15 drafts"),
+        (ask(Algorithm::Mtp, Some(16), &[]), "1 to 15 drafts"),
+    ] {
+        assert!(refusal.as_ref().is_err_and(|why| why.contains(cause)), "{refusal:?}");
+    }
+    for (key, value) in [
+        ("dspark_target_layer_ids", json!([2, 4])),
+        ("dspark_target_layer_ids", json!([2, 2])),
+        ("dspark_noise_token_id", json!(384)),
+        ("dspark_markov_rank", json!(100)),
+        ("dspark_block_size", json!(16)),
+        ("compress_ratios", json!([0, 4, 128, 4])),
+        ("compress_ratios", json!([0, 4, 128, 4, 4])),
+    ] {
+        let refusal = ask(Algorithm::DSpark, None, &[&dspark, &json!({key: value})]);
+        assert!(refusal.as_ref().is_err_and(|why| why.contains(key)), "{refusal:?}");
+    }
+}
+
+#[test]
+fn ranks_load_their_own_shares_side_by_side_and_report_every_byte() {
+    let shares = |ranks| draw(&tiny(), &rounded(), On::Cpu.open(ranks, false).unwrap()).unwrap();
+    let (whole, (blueprints, source)) = (shares(1).0[0].upload_bytes(), shares(4));
+    let expected: Vec<_> = blueprints.iter().map(Blueprint::upload_bytes).collect();
+    let (loaded, began) = (Mutex::new(HashMap::new()), Condvar::new());
+    let progress = |bytes| {
+        let mut loaded = loaded.lock().unwrap();
+        *loaded.entry(std::thread::current().id()).or_insert(0) += bytes;
+        began.notify_all();
+        let patience = Duration::from_secs(120);
+        let waited = began.wait_timeout_while(loaded, patience, |loaded| loaded.len() < 4);
+        assert!(!waited.unwrap().1.timed_out(), "a rank loads before the others have begun");
+    };
+    Ranks::start(blueprints, &source, &progress).unwrap();
+    assert_eq!(loaded.into_inner().unwrap().into_values().collect::<Vec<u64>>(), expected);
+    // The compressors and the indexer, which every rank holds, are a large part of so small a model.
+    assert!(expected[0] < whole / 2, "{} of {whole} bytes", expected[0]);
 }

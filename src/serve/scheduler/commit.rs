@@ -84,10 +84,8 @@ impl Scheduler {
         let running = &mut self.slots[part.slot];
         running.planned -= part.drafts - accepted;
         running.drafts.observe(part.drafts, accepted);
-        let counts =
+        self.drafts +=
             DraftCounts { rounds: 1, verified: part.drafts.into(), accepted: accepted.into() };
-        running.sequence.record.drafts += counts;
-        self.drafts += counts;
     }
 
     /// One at a time, so that a step's later tokens never outlive a stop. Fails if the grammar does.

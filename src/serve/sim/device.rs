@@ -73,6 +73,7 @@ pub struct Device {
     pub inject_nan: bool,
     /// Rows computed from known tokens.
     pub prefill_rows: u64,
+    pub has_accepted_steered_draft: bool,
 }
 
 impl Device {
@@ -88,6 +89,7 @@ impl Device {
             ordered_done: 0,
             inject_nan: false,
             prefill_rows: 0,
+            has_accepted_steered_draft: false,
             layout,
         }
     }
@@ -286,6 +288,7 @@ impl Device {
         let (seed, unsteered) = (sequence.sampling.seed, Steering::default());
         for (row, sample) in (first_sampled..tokens.len()).zip(0..) {
             let steering = steerings.iter().find(|steering| steering.sample == sample);
+            self.has_accepted_steered_draft |= sample > 0 && steering.is_some();
             state = states[row];
             let token = state.sample(seed, steering.unwrap_or(&&unsteered));
             slot.cursor = vec![token.id];

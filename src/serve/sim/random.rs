@@ -163,15 +163,12 @@ fn run(seed: u64, coverage: &mut Coverage) {
             coverage.cancelled += u32::from(client.cause == Some(Cause::ClientGone));
             coverage.non_finite += u32::from(client.cause == Some(Cause::NonFiniteLogits));
             coverage.parked += client.record.times_parked.min(1);
-            let accepted = client.record.drafts.accepted > 0;
-            let Request { grammar, penalties, .. } = &client.request;
-            let is_steered = grammar.is_some() || penalties.frequency > 0.0;
-            coverage.accepted_drafts += u32::from(accepted);
-            coverage.accepted_steered_drafts += u32::from(accepted && is_steered);
             coverage.device_hits += cached.device.min(1);
             coverage.host_hits += cached.host.min(1);
             coverage.disk_hits += cached.storage.min(1);
         }
+        coverage.accepted_drafts += sim.scheduler.status().drafts.accepted.min(1) as u32;
+        coverage.accepted_steered_drafts += u32::from(sim.device.has_accepted_steered_draft);
         if random.u8(..4) > 0 { sim.restart() } else { sim.crash() }
     }
 }
