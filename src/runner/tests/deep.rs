@@ -47,8 +47,9 @@ fn import_state(runner: &mut Runner, file: &Stored, settings: &Settings, pages: 
 
     let window = stored_rows(&file.items("window"), kv);
     let [of_4, of_index, of_128] = ["tail.4", "tail.index", "tail.128"].map(|t| file.items(t));
-    let bytes =
+    let mut bytes =
         [&window, &window, &of_4, &of_index, &window, &of_128].map(|ring| &ring[..]).concat();
+    bytes.resize(runner.layout().slot_bytes as usize, 0);
     let slot = Part::Slot { slot: SlotId(0), tokens: runner.layout().context_tokens - 4 };
     runner.finish(Work::Import(vec![(slot, Arc::new(bytes))]));
 }

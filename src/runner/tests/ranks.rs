@@ -1,7 +1,9 @@
 //! What several ranks do that one does not: divide the indexer, overlap their sums, and fail.
 
 use std::future::poll_fn;
+use std::path::Path;
 
+use super::goldens::made_by_oracle;
 use super::harness::{Drive, On, draw, known, on_backends, rounded, text, tiny, warm};
 use crate::backend::tally;
 use crate::executor::{Executor, Input, Output, Step, Ticket, Work};
@@ -11,8 +13,13 @@ use crate::runner::programs::Buffers;
 use crate::runner::{Blueprint, Ranks, Settings};
 
 /// Prefills of odd and even sizes beside a decoding sequence, cut inside and between sequences.
-fn mixed_steps(on: On, settings: &Settings, min_halved_rows: u32) -> Option<Vec<Output>> {
-    let (mut blueprints, source) = draw(&tiny(), settings, on.open(2, true)?).unwrap();
+fn mixed_steps(
+    on: On,
+    dir: &Path,
+    settings: &Settings,
+    min_halved_rows: u32,
+) -> Option<Vec<Output>> {
+    let (mut blueprints, source) = draw(dir, settings, on.open(2, true)?).unwrap();
     blueprints.iter_mut().for_each(|blueprint| blueprint.min_halved_rows = min_halved_rows);
     let mut ranks = Ranks::start(blueprints, &source, &|_| ()).unwrap();
     let (prompt, drafts) = (text(3, 140), ranks.layout().decode_rows - 1);
@@ -30,20 +37,28 @@ fn mixed_steps(on: On, settings: &Settings, min_halved_rows: u32) -> Option<Vec<
     Some(steps.into_iter().flat_map(run).collect())
 }
 
-fn assert_halves_change_no_bit(on: On, speculation: Option<Speculation>) {
+fn assert_halves_change_no_bit(on: On, dir: &Path, speculation: Option<Speculation>) {
     let settings = Settings { slots: Some(2), step_rows: Some(64), speculation, ..rounded() };
-    let Some(whole) = mixed_steps(on, &settings, u32::MAX) else { return };
-    assert_eq!(format!("{:?}", mixed_steps(on, &settings, 48).unwrap()), format!("{whole:?}"));
+    let Some(whole) = mixed_steps(on, dir, &settings, u32::MAX) else { return };
+    assert_eq!(format!("{:?}", mixed_steps(on, dir, &settings, 48).unwrap()), format!("{whole:?}"));
 }
 
 #[test]
 fn a_step_in_halves_has_the_bits_and_the_drafts_of_a_whole_one() {
     let mtp = Speculation { algorithm: Algorithm::Mtp, drafts: 2, block_rows: 1 };
-    assert_halves_change_no_bit(On::Cpu, Some(mtp));
+    assert_halves_change_no_bit(On::Cpu, &tiny(), Some(mtp));
+}
+
+#[test]
+#[ignore = "full run"]
+fn halves_end_where_dspark_begins_to_tap_and_change_no_bit() {
+    let Some(dir) = made_by_oracle(&["make_checkpoint.py {} --drafter dspark"]) else { return };
+    let dspark = Speculation { algorithm: Algorithm::DSpark, drafts: 2, block_rows: 5 };
+    assert_halves_change_no_bit(On::Cpu, &dir, Some(dspark));
 }
 
 on_backends!(#[ignore = "full run"] halves_change_no_bit: wgpu = Wgpu, cuda = Cuda => |on| {
-    assert_halves_change_no_bit(on, None);
+    assert_halves_change_no_bit(on, &tiny(), None);
 });
 
 /// What `ops` makes of each of two ranks' models, and of the batch at its largest.
