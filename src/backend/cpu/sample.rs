@@ -106,8 +106,8 @@ fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
             runs.filter_map(|run| run.iter().map(|&z| score_rank(z)).max()).min().unwrap_or(0)
         },
     );
-    let mut tokens: Vec<_> = (0..logits.len() as u32).collect();
-    tokens.retain(|&token| score_rank(logits[token as usize]) >= floor);
+    let above = logits.iter().zip(0..).filter(|&(&z, _)| score_rank(z) >= floor);
+    let mut tokens: Vec<_> = above.map(|(_, token)| token).collect();
     tokens.select_nth_unstable_by_key(count - 1, order);
     tokens.truncate(count);
     tokens.sort_unstable_by_key(order);

@@ -6,8 +6,9 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 use pulp::{Arch, Simd, WithSimd};
 
+use super::formats::{Bf16, F16, F32, Format, Fp8, Mxfp4};
 use crate::backend::bands::BAND_ROWS;
-use crate::ops::number::{e2m1, e4m3, e8m0};
+use crate::backend::cpu::simd::vectorized;
 use crate::ops::{FP8_BLOCK, WeightFormat};
 
 /// A band's rows, and also the columns of a block.
@@ -15,7 +16,7 @@ pub const LINE: usize = BAND_ROWS as usize;
 /// The most inputs in a tile.
 pub const MAX_TILE: usize = 12;
 /// Sums start anew after so many blocks, which keeps the rounding error of long rows low.
-const SUMMED_BLOCKS: usize = 4;
+const SUMMED_BLOCKS: usize = FP8_BLOCK as usize / LINE;
 
 /// One input's values for a block of columns, or its results for a band.
 pub type Line = [f32; LINE];
@@ -59,14 +60,26 @@ pub fn pack<'a>(
     cols: usize,
     input: impl Fn(usize) -> &'a [f32],
 ) {
-    for first in (0..cols).step_by(LINE) {
-        packed.extend(tile.clone().map(|index| {
-            let values = &input(index)[first..cols];
-            values.first_chunk().copied().unwrap_or_else(|| padded(values))
-        }));
+    let mut inputs = [&[][..]; MAX_TILE];
+    for (values, index) in inputs.iter_mut().zip(tile.clone()) {
+        *values = &input(index)[..cols];
     }
+    vectorized(
+        #[inline(always)]
+        || {
+            for first in (0..cols).step_by(LINE) {
+                for values in &inputs[..tile.len()] {
+                    match values[first..].first_chunk() {
+                        Some(line) => packed.push(*line),
+                        None => packed.push(padded(&values[first..])),
+                    }
+                }
+            }
+        },
+    );
 }
 
+#[cold]
 fn padded(values: &[f32]) -> Line {
     let mut line = [0.0; LINE];
     line[..values.len()].copy_from_slice(values);
@@ -83,90 +96,6 @@ impl Band<'_> {
             WeightFormat::Fp8 => Arch::new().dispatch(Product(Fp8, self, x, out)),
             WeightFormat::Mxfp4 => Arch::new().dispatch(Product(Mxfp4, self, x, out)),
         }
-    }
-}
-
-/// A [`WeightFormat`], as a type for which the loop is compiled.
-trait Format {
-    /// The weights in a word.
-    const COLUMNS: usize;
-
-    fn widen(word: u32, column: usize) -> f32;
-
-    #[inline(always)]
-    fn scales(_scales: &[u8], _block: usize) -> Line {
-        [1.0; LINE]
-    }
-}
-
-struct F32;
-struct F16;
-struct Bf16;
-struct Fp8;
-struct Mxfp4;
-
-impl Format for F32 {
-    const COLUMNS: usize = 1;
-
-    #[inline(always)]
-    fn widen(word: u32, _: usize) -> f32 {
-        f32::from_bits(word)
-    }
-}
-
-impl Format for F16 {
-    const COLUMNS: usize = 2;
-
-    /// `half` would branch, and so keep the loop from using vectors.
-    #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        let code = word >> (16 * column);
-        let fields = code & 0x7fff;
-        let bias = if fields >= 0x7c00 { 255 - 31 } else { 127 - 15 };
-        let normal = f32::from_bits((fields << 13) + (bias << 23));
-        let magnitude = if fields < 0x400 { fields as i32 as f32 * e8m0(127 - 24) } else { normal };
-        f32::from_bits(magnitude.to_bits() | (code & 0x8000) << 16)
-    }
-}
-
-impl Format for Bf16 {
-    const COLUMNS: usize = 2;
-
-    #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        f32::from_bits(if column == 0 { word << 16 } else { word & 0xffff_0000 })
-    }
-}
-
-impl Format for Fp8 {
-    const COLUMNS: usize = 4;
-
-    #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        e4m3((word >> (8 * column)) as u8)
-    }
-
-    #[inline(always)]
-    fn scales(scales: &[u8], block: usize) -> Line {
-        [e8m0(scales[block * LINE / FP8_BLOCK as usize * 4]); LINE]
-    }
-}
-
-impl Format for Mxfp4 {
-    const COLUMNS: usize = 8;
-
-    #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        e2m1((word >> (4 * column)) as u8)
-    }
-
-    #[inline(always)]
-    fn scales(scales: &[u8], block: usize) -> Line {
-        let mut line = [0.0; LINE];
-        for (scale, &code) in line.iter_mut().zip(&scales.as_chunks::<LINE>().0[block]) {
-            *scale = e8m0(code);
-        }
-        line
     }
 }
 
@@ -208,7 +137,7 @@ fn strips<S: Simd, F: Format, const N: usize, const V: usize>(
             let mut sums = [[S::f32s::zeroed(); V]; N];
             for (block, x) in x.iter().enumerate().skip(first).take(SUMMED_BLOCKS) {
                 let words = &band.words[block * block_words..][..block_words];
-                let scales = F::scales(band.scales, block);
+                let scales = F::row_scales(band.scales, block);
                 for (word, words) in words.iter().enumerate() {
                     // The CPU's own prefetching stops at the end of a page.
                     prefetch(words.as_ptr().wrapping_byte_add(4096));
@@ -223,10 +152,11 @@ fn strips<S: Simd, F: Format, const N: usize, const V: usize>(
                     }
                 }
             }
+            let scale = simd.splat_f32s(F::sum_scale(band.scales, first));
             for (out, sums) in out[..N].iter_mut().zip(sums) {
                 let totals = &mut S::as_mut_simd_f32s(out).0[strip * V..][..V];
                 for v in 0..V {
-                    totals[v] = simd.add_f32s(totals[v], sums[v]);
+                    totals[v] = simd.mul_add_e_f32s(sums[v], scale, totals[v]);
                 }
             }
         }
@@ -263,16 +193,6 @@ fn widen<S: Simd, F: Format, const V: usize>(
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn every_f16_code_is_widened_exactly() {
-        for code in 0..=u16::MAX {
-            let want = half::f16::from_bits(code).to_f32();
-            for got in [F16::widen(code.into(), 0), F16::widen(u32::from(code) << 16 | 7, 1)] {
-                assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{code}");
-            }
-        }
-    }
 
     /// The case table reaches only the widest instructions of the machine that runs it.
     #[test]

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::formats::recode;
 use super::kernel::{Band, LINE, Line, MAX_TILE, Words, pack, tiles};
 use crate::backend::Result;
 use crate::backend::bands::{self, BAND_ROWS};
@@ -76,8 +77,8 @@ struct Task<'a> {
 fn tasks<'a>(product: &Product<'_>, out: &'a mut [f32]) -> Vec<Task<'a>> {
     let (rows, bands) = (product.rows.len(), product.rows.len().div_ceil(LINE));
     let mut rest: Vec<_> = product.outputs(out).collect();
-    // Several tasks a thread, so that one slow thread holds up little.
-    let runs = (4 * threads::count()).div_ceil(rest.len().div_ceil(TASK_INPUTS).max(1)).min(bands);
+    // Two tasks a thread, so that a slow thread holds up less. Each packs its inputs anew.
+    let runs = (2 * threads::count()).div_ceil(rest.len().div_ceil(TASK_INPUTS).max(1)).min(bands);
     let mut tasks = Vec::new();
     for (group, rest) in rest.chunks_mut(TASK_INPUTS).enumerate() {
         for run in 0..runs {
@@ -122,9 +123,11 @@ impl Stack for Banded {
         let shape = self.shape;
         for band in 0..shape.rows.div_ceil(BAND_ROWS) {
             let (words, scales) = self.locate(index, band as usize);
-            bytemuck::cast_slice_mut(&mut self.storage[words])
-                .copy_from_slice(&bands::values(shape, data, band));
-            self.scales[scales].copy_from_slice(&bands::scales(shape, data, band));
+            let values = bytemuck::cast_slice_mut(&mut self.storage[words]);
+            let scales = &mut self.scales[scales];
+            values.copy_from_slice(&bands::values(shape, data, band));
+            scales.copy_from_slice(&bands::scales(shape, data, band));
+            recode(shape.format, values, scales);
         }
     }
 
