@@ -64,7 +64,7 @@ impl Mtp {
             normed: reader.loader.tensor(rows * n, hidden)?,
             normed_header: reader.loader.upload(&[BatchHeader::default()])?,
             spare: reader.loader.f32_tensor(rows, hidden)?,
-            adding: reader.loader.upload(&adding.repeat(rows as usize))?,
+            adding: reader.loader.scratch_of(rows, bytemuck::cast_slice(&adding))?,
         })
     }
 

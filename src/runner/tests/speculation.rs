@@ -104,15 +104,14 @@ fn every_draft_is_drawn_with_the_noise_that_will_judge_it() {
     }
 }
 
-#[test]
-fn speculative_samples_follow_the_models_distribution() {
+fn check_distribution(on: On) {
     const DRAWS: u64 = 800;
     const TEMPERATURE: f32 = 3.0;
-    let Some(dir) = guessable(Algorithm::Mtp) else { return };
+    let Some((dir, devices)) = guessable(Algorithm::Mtp).zip(on.open(1, false)) else { return };
     let speculation = Config::read(&dir).unwrap().speculation(Algorithm::Mtp, Some(1)).ok();
     let settings =
         Settings { slots: Some(16), pool_tokens: Some(16_384), speculation, ..rounded() };
-    let mut ranks = start(&dir, &settings, On::Cpu.open(1, false).unwrap());
+    let mut ranks = start(&dir, &settings, devices);
     let chance = |token: &Token| {
         let weight = |logprob: f32| (logprob / TEMPERATURE).exp();
         weight(token.logprob) / token.top.iter().map(|&(_, logprob)| weight(logprob)).sum::<f32>()
@@ -136,6 +135,10 @@ fn speculative_samples_follow_the_models_distribution() {
     // With 26 degrees of freedom, one honest sampler in a thousand passes 54.1.
     assert!(runs.len() <= 27 && chi_squared < 54.1);
 }
+
+on_backends!(samples_follow_the_models_distribution: cpu = Cpu => check_distribution);
+
+on_backends!(#[ignore = "full run"] samples_of_a_gpu_follow_it_too: wgpu = Wgpu => check_distribution);
 
 /// The growth of ptxsim's counts of graph launches, waits, plain launches, allocations and uploads
 /// in the second of two like decode steps, for each rank.

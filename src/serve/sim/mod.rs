@@ -10,6 +10,7 @@ mod hand_off;
 pub mod model;
 mod random;
 mod scheduling;
+mod speculation;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -69,7 +70,7 @@ impl Transcript {
     fn end(&mut self, cause: Cause, layout: &Layout) {
         assert!(self.cause.replace(cause).is_none(), "a second ending");
         let solo = model::solo(&self.request, layout);
-        if matches!(cause, Cause::StopToken | Cause::Length) {
+        if matches!(cause, Cause::StopToken | Cause::Length | Cause::GrammarFailed) {
             assert_eq!(
                 (&self.scored, &self.tokens, cause),
                 (&solo.scored, &solo.tokens, solo.cause)

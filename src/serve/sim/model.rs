@@ -110,7 +110,9 @@ pub fn solo(request: &Request, layout: &Layout) -> Solo {
     let mut last = request.generated.last().copied();
     let is_stop = |last: Option<u32>| last.is_some_and(|id| request.stop_tokens.contains(&id));
     while !is_stop(last) && request.generated.len() + solo.tokens.len() < room as usize {
-        let steering = steerer.next(&request.stop_tokens, VOCAB).unwrap();
+        let Ok(steering) = steerer.next(&request.stop_tokens, VOCAB) else {
+            return Solo { cause: Cause::GrammarFailed, ..solo };
+        };
         let token = state.sample(request.sampling.seed, &steering);
         state.advance(token.id, layout);
         steerer.advance(token.id).unwrap();
