@@ -56,7 +56,7 @@ enum Said {
 }
 
 /// How to generate one reply.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Wishes {
     thinking: bool,
     max_tokens: Option<u32>,
@@ -125,7 +125,12 @@ impl Model {
         let settings = settings(&config, context_tokens, float32);
         let devices = vec![open_device().await?];
         let blueprint = Blueprint::draw(&config, &source, &settings, devices)?.remove(0);
-        Ok(Self { text, driver: Driver::new(blueprint.build(&source, &|_| {})?) })
+        let mut model = Self { text, driver: Driver::new(blueprint.build(&source, &|_| {})?) };
+        // A browser compiles, and finds that memory has run out, only after the calls have returned.
+        let first =
+            model.sequence(vec![0], &Wishes { max_tokens: Some(1), ..Wishes::default() })?;
+        model.driver.run(first, |_| {}, || false).await.context("the first step failed")?;
+        Ok(model)
     }
 
     fn render(&self, said: Vec<Said>, thinking: bool) -> Result<Vec<u32>> {

@@ -7,5 +7,6 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let [wasm, folder] = &arguments[..] else { bail!("usage: weir-bindgen WASM FOLDER") };
     let mut bindgen = Bindgen::new();
-    bindgen.input_path(wasm).web(true)?.typescript(true).remove_name_section(true).generate(folder)
+    bindgen.web(true)?.typescript(true).omit_default_module_path(false).remove_name_section(true);
+    bindgen.input_path(wasm).generate(folder)
 }

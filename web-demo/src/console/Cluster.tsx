@@ -32,7 +32,7 @@ function Topology({ processes }: { processes: Process[] }) {
           )}
           <div class="column">
             {members.map((process) => (
-              <ProcessCard key={process.address} process={process} />
+              <ProcessCard key={process.address ?? process.name} process={process} />
             ))}
           </div>
         </>
@@ -73,10 +73,10 @@ function Charts({ live: { now, processes }, span }: { live: Live; span: number }
     });
   const endings = [
     front("finished", "--good", "finished"),
-    front("refused", "--warn", "refused"),
+    front("refused", "--amber", "refused"),
     front("failed", "--bad", "failed"),
   ];
-  const load = [front("running", "--accent", "running"), front("queued", "--warn", "queued")];
+  const load = [front("running", "--accent", "running"), front("queued", "--amber", "queued")];
   const output = [front("generated", "--accent", "output_tokens_per_second")];
   return (
     <div class="charts">

@@ -27,7 +27,7 @@ function Tier({ name, used, capacity }: { name: string; used: number; capacity: 
 }
 
 function Gauges({ load, hasTiers }: { load: Load; hasTiers: boolean }) {
-  const waiting = load.queued > 0 ? `${exact(load.queued)}, longest ${duration(load.longest_wait_ms)}` : "0";
+  const waiting = exact(load.queued) + (load.longest_wait_ms > 0 ? `, longest ${duration(load.longest_wait_ms)}` : "");
   const cached = load.evictable_tokens > 0 ? ` + ${count(load.evictable_tokens)} cached` : "";
   return (
     <dl class="gauges">
@@ -47,12 +47,12 @@ function Gauges({ load, hasTiers }: { load: Load; hasTiers: boolean }) {
 }
 
 export function ProcessCard({ process }: { process: Process }) {
-  const { name, role, address, error, health, load, cards } = process;
+  const { name, role, error, health, load, cards } = process;
   return (
     <section class={`card process ${role}`} aria-label={name}>
       <header class="row">
         <h2>{role === "regular" ? "Worker" : words(role)}</h2>
-        <small class="name">{name === role ? address : name}</small>
+        <small class="name">{name.replace(`${role}@`, "")}</small>
         <Badge tone={error ? "bad" : HEALTH_TONES[health]}>{error ? "Unreachable" : words(health)}</Badge>
       </header>
       {error ? (
@@ -69,8 +69,8 @@ export function ProcessCard({ process }: { process: Process }) {
             </small>
           ))}
           <small class="totals">
-            Expected wait {duration(Math.round(load.predicted_wait_ms))} · Cache hits {percent(load.cache_hit_rate)} ·
-            RAM {bytes(process.resident_bytes)}
+            {role !== "router" && `Expected wait ${duration(Math.round(load.predicted_wait_ms))} · `}
+            Cache hits {percent(load.cache_hit_rate)} · RAM {bytes(process.resident_bytes)}
           </small>
         </>
       )}

@@ -5,7 +5,7 @@ import { useEffect, useRef, useState } from "preact/hooks";
 import { duration, exact, words } from "../shared/format";
 import { Badge, Problem, submitting } from "../shared/parts";
 import { usePoll } from "./api";
-import { type Timeline, timelineLink, timelineRoute } from "./observe";
+import { type Timeline, shortName, timelineLink, timelineRoute } from "./observe";
 
 const WHOLE_ENDINGS = ["stop_token", "stop_string", "length"];
 
@@ -41,7 +41,7 @@ function Waterfall({ timeline }: { timeline: Timeline }) {
           return (
             <li key={index}>
               <span>
-                {words(stage)} <small>{process}</small>
+                {words(stage)} <small title={process}>{shortName(process)}</small>
               </span>
               <div class="track" aria-hidden="true">
                 <i style={style} />

@@ -5,7 +5,7 @@ import { createParser } from "eventsource-parser";
 import { type Job, type Reply, type Settings, type Turn, type Usage, numberIn } from "../shared/chat/conversation";
 import { reasonOf } from "../shared/format";
 import { call, get } from "./api";
-import { type Timeline, timelineLink, timelineRoute } from "./observe";
+import { type Timeline, shortName, timelineLink, timelineRoute } from "./observe";
 
 interface Delta {
   role?: string;
@@ -104,7 +104,7 @@ async function* events(response: Response): AsyncGenerator<string> {
 async function findPath(id: string, job: Job) {
   const timeline = await get<Timeline>(timelineRoute(id)).catch(() => undefined);
   const processes = timeline?.events.map(({ process }) => process);
-  job.edit((reply) => (reply.path = processes && [...new Set(processes)]));
+  job.edit((reply) => (reply.path = processes && [...new Set(processes)].map(shortName)));
 }
 
 export async function complete(job: Job) {

@@ -89,5 +89,8 @@ export interface Timeline {
   events: { at: number; after_ms: number; process: string; stage: string; detail: string }[];
 }
 
+/** A process is named `role@host:port`. */
+export const shortName = (process: string) => process.replace(/@.*/, "");
+
 export const timelineRoute = (id: string) => `observe/requests/${encodeURIComponent(id)}`;
 export const timelineLink = (id: string) => `#incidents/${encodeURIComponent(id)}`;

@@ -4,7 +4,7 @@ import { useState } from "preact/hooks";
 
 import { bytes, duration, flops, percent } from "../shared/format";
 import { Badge, Bar, Check, Problem, submitting } from "../shared/parts";
-import { type Plan, type Row, type Run, hasRun, useKernelRun } from "./kernelRun";
+import { type Plan, type Row, type Run, byKernel, hasRun, useKernelRun } from "./kernelRun";
 import type { Speed } from "./worker";
 
 const failures = (rows: Row<unknown>[]) => rows.filter(({ reason }) => reason !== undefined).length;
@@ -77,7 +77,6 @@ function Results({ gpu, run }: { gpu: string; run: Run }) {
   const { state, checks, benchmarks } = run;
   const rows = [...checks, ...benchmarks];
   const [done, failed] = [checks.filter(hasRun).length, failures(checks)];
-  const kernels = Map.groupBy(checks, ({ name }) => name.split("/")[0] ?? "");
   return (
     <>
       <section class="card">
@@ -99,7 +98,7 @@ function Results({ gpu, run }: { gpu: string; run: Run }) {
         <section class="card" aria-label="Errors">
           <h2>Largest errors</h2>
           <div>
-            {[...kernels].map(([name, rows]) => (
+            {[...byKernel(checks)].map(([name, rows]) => (
               <Kernel key={name} name={name} rows={rows} />
             ))}
           </div>
@@ -117,7 +116,7 @@ function Results({ gpu, run }: { gpu: string; run: Run }) {
 }
 
 export function GpuTest({ gpu }: { gpu: string }) {
-  const [plan, setPlan] = useState<Plan>({ filter: "", measures: true });
+  const [plan, setPlan] = useState<Plan>({ filter: "", isQuick: false, measures: true });
   const { run, start, stop } = useKernelRun();
   const isRunning = run?.state === "running";
   return (
@@ -126,7 +125,7 @@ export function GpuTest({ gpu }: { gpu: string }) {
         <h2 class="headline">Test my GPU</h2>
         <p class="muted">
           Runs each of Weir's WGSL kernels, DeepSeek-V4's attention, experts and indexer among them, and compares its
-          output with the CPU reference on identical inputs. No model is downloaded.
+          output with the CPU reference on identical inputs.
         </p>
         <div class="row controls">
           <button class={isRunning ? "" : "primary"}>{isRunning ? "Stop" : "Run the tests"}</button>
@@ -135,6 +134,11 @@ export function GpuTest({ gpu }: { gpu: string }) {
             placeholder="All cases, or only: moe, attention"
             value={plan.filter}
             onInput={(event) => setPlan({ ...plan, filter: event.currentTarget.value })}
+          />
+          <Check
+            label="One case of each kernel"
+            checked={plan.isQuick}
+            onChange={(isQuick) => setPlan({ ...plan, isQuick })}
           />
           <Check
             label="Measure speeds"

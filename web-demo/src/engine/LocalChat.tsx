@@ -9,7 +9,7 @@ import { bytes, exact } from "../shared/format";
 import { type Loaded, Loader } from "./Loader";
 import type { Thread } from "./thread";
 
-async function respond(thread: Thread, gpu: string, { turns, settings, signal, edit, grow }: Job) {
+async function respond(thread: Thread, { turns, settings, signal, edit, grow }: Job) {
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
   const messages = [...system, ...turns.map(({ role, content }) => ({ role, content }))];
   const wishes = {
@@ -23,12 +23,12 @@ async function respond(thread: Thread, gpu: string, { turns, settings, signal, e
   const add = proxy((part: "reasoning" | "content", text: string) => grow((reply) => (reply[part] += text)));
   const { tokens, cached, cause, promptTokens } = await thread.ask((engine) => engine.chat(messages, wishes, add));
   edit((reply) => {
-    Object.assign(reply, { tokens, path: [gpu], usage: { promptTokens, outputTokens: tokens.length, cached } });
+    Object.assign(reply, { tokens, usage: { promptTokens, outputTokens: tokens.length, cached } });
     if (cause === "length") reply.state = "cut";
   });
 }
 
-export function LocalChat({ gpu }: { gpu: string }) {
+export function LocalChat() {
   const [model, setModel] = useState<Loaded>();
   if (!model) return <Loader onLoaded={setModel} />;
   const { name, thread, thinks, contextTokens, progress } = model;
@@ -57,7 +57,7 @@ export function LocalChat({ gpu }: { gpu: string }) {
       </div>
       <Chat
         name={`local:${name}`}
-        respond={(job) => respond(thread, gpu, job)}
+        respond={(job) => respond(thread, job)}
         abilities={{ thinks, takesExtra: false }}
         welcome={welcome}
       />

@@ -9,6 +9,8 @@ import type { Speed } from "./worker";
 export interface Plan {
   /** Only cases whose name contains one of these words, if there are any. */
   filter: string;
+  /** Only one small case of each kernel. */
+  isQuick: boolean;
   measures: boolean;
 }
 
@@ -29,6 +31,15 @@ export interface Run {
 
 export const hasRun = (row: Row<unknown>) => row.result !== undefined || row.reason !== undefined;
 
+export const byKernel = <T extends Row<unknown>>(rows: T[]) =>
+  Map.groupBy(rows, ({ name }) => name.split("/")[0] ?? "");
+
+/** The cases named "odd" have the small, awkward shapes. */
+const oneOfEach = (rows: Row<never>[]) =>
+  [...byKernel(rows).values()].flatMap(
+    (cases) => cases.find(({ name }) => /odd.* (few|one)$/.test(name)) ?? cases.slice(0, 1),
+  );
+
 async function carryOut(run: Run, thread: Thread, plan: Plan, show: () => void) {
   const wanted = plan.filter
     .split(",")
@@ -37,7 +48,7 @@ async function carryOut(run: Run, thread: Thread, plan: Plan, show: () => void) 
   const rows = (names: string[]) =>
     names.filter((name) => wanted.length === 0 || wanted.some((word) => name.includes(word))).map((name) => ({ name }));
   const cases = await thread.ask((engine) => engine.cases());
-  run.checks = rows(cases.checks);
+  run.checks = plan.isQuick ? oneOfEach(rows(cases.checks)) : rows(cases.checks);
   run.benchmarks = plan.measures ? rows(cases.benchmarks) : [];
   if (run.checks.length + run.benchmarks.length === 0) throw new Error(`No case's name contains "${plan.filter}".`);
 

@@ -51,7 +51,7 @@ function NoWebGpu() {
 
 const gpu = await findGpu();
 const views: View[] = [
-  { id: "chat", title: "Chat", render: () => (gpu ? <LocalChat gpu={gpu} /> : <NoWebGpu />) },
+  { id: "chat", title: "Chat", render: () => (gpu ? <LocalChat /> : <NoWebGpu />) },
   { id: "test", title: "Test my GPU", render: () => (gpu ? <GpuTest gpu={gpu} /> : <NoWebGpu />) },
 ];
 render(

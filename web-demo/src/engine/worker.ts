@@ -35,16 +35,14 @@ let model: Model | undefined;
 let kernels: Kernels | undefined;
 let isStopped = false;
 
-const start = () => init({ module_or_path: new URL("weir_bg.wasm", import.meta.url) });
-
 async function openKernels(): Promise<Kernels> {
-  await start();
+  await init();
   return (kernels ??= await Kernels.open());
 }
 
 const engine = {
   async load(origin: Origin, options: LoadOptions, report: (progress: Progress) => void) {
-    await start();
+    await init();
     for await (const [name, bytes] of readAll(origin, report)) {
       mount(name, bytes);
       if (name === "config.json") checkConfig();

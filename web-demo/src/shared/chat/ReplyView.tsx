@@ -91,12 +91,12 @@ export function ReplyView(props: {
       {content && <Markdown text={content} />}
       {calls.length > 0 && <Calls calls={calls} onResults={isLast && state === "done" ? props.onResults : undefined} />}
       <Problem>{reply.error}</Problem>
+      {state === "stopped" && <Badge tone="plain">Stopped</Badge>}
+      {state === "cut" && <Badge tone="warn">Reached the token limit</Badge>}
       <footer>
-        {state === "stopped" && <Badge tone="plain">Stopped</Badge>}
-        {state === "cut" && <Badge tone="warn">Reached the token limit</Badge>}
         <Facts reply={reply} />
         {isLast && state !== "streaming" && (
-          <button class="quiet small" onClick={props.onRetry}>
+          <button class="small" onClick={props.onRetry}>
             Try again
           </button>
         )}

@@ -11,7 +11,7 @@ export const USUAL_SETTINGS: Settings = {
   system: "",
   temperature: "",
   topP: "",
-  maxTokens: "1024",
+  maxTokens: "",
   seed: "",
   thinking: false,
   extra: "",
