@@ -66,10 +66,22 @@ need_oracle() {
     export WEIR_ORACLE_PYTHON=$cache/oracle/bin/python
 }
 
+need_npm() {
+    has npm || install_system_package npm npm npm
+}
+
+# Setting WEIR_CHROMIUM beforehand runs the tests in another build.
+need_chromium() {
+    [[ -n ${WEIR_CHROMIUM-} ]] && return
+    has chromium || has chromium-browser || install_system_package chromium chromium chromium
+    WEIR_CHROMIUM=$(command -v chromium || command -v chromium-browser)
+    export WEIR_CHROMIUM
+}
+
 need_node_packages() {
     [[ -f tests/clients/package.json ]] || return 0
     [[ tests/clients/node_modules -nt tests/clients/package.json ]] && return
-    has npm || install_system_package npm npm npm
+    need_npm
     (cd tests/clients && npm install --no-save --prefer-offline --no-audit --no-fund --loglevel=error)
     touch tests/clients/node_modules
 }

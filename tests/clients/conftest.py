@@ -1,4 +1,4 @@
-"""Starts the built binary, which WEIR_BIN names, on a free loopback port."""
+"""Starts the built binary, which WEIR_BIN names, on a free loopback port, and Chromium for the web pages."""
 
 import contextlib
 import os
@@ -7,8 +7,9 @@ import subprocess
 import time
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
-from cluster import Cluster
+from cluster import PATIENCE, Cluster
 
 
 def pytest_configure(config):
@@ -21,11 +22,41 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in slow]
 
 
+def provided(variable):
+    if not os.environ.get(variable):
+        (pytest.fail if "CI" in os.environ else pytest.skip)(f"{variable} is not set; tests/run sets it")
+    return os.environ[variable]
+
+
 @pytest.fixture(scope="session")
 def binary():
-    if not os.environ.get("WEIR_BIN"):
-        (pytest.fail if "CI" in os.environ else pytest.skip)("WEIR_BIN is not set; tests/run sets it")
-    return os.environ["WEIR_BIN"]
+    return provided("WEIR_BIN")
+
+
+@pytest.fixture(scope="session")
+def web_dist():
+    return provided("WEIR_WEB_DIST")
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """Headless, with WebGPU on SwiftShader, which runs on the CPU."""
+    program = provided("WEIR_CHROMIUM")
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--enable-unsafe-webgpu"])
+
+
+@pytest.fixture
+def page(chromium):
+    """A tab in a fresh profile. An uncaught exception or a breach of the content policy fails the test."""
+    with chromium.new_context(viewport={"width": 1280, "height": 800}) as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        yield page
+    assert not faults
 
 
 @pytest.fixture
