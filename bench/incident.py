@@ -24,6 +24,7 @@ from typing import Any
 TINY_V4 = Path(__file__).parents[1] / "tests/data/tiny-v4"
 OVERLOAD = 10
 RETRIES = 2
+SATURATION_SECONDS = 10
 NO_ADMISSION = ["--max-queue-wait=inf", f"--max-queued-requests={10**9}", f"--max-queued-tokens={10**15}"]
 GAUGES = ["num_running_reqs", "num_waiting_reqs", "num_waiting_uncached_tokens", "num_used_tokens"]
 
@@ -90,6 +91,9 @@ class Burst:
     failures: int = 0
     backlog: list[tuple[float, int]] = field(default_factory=list)
     seconds_to_idle: float = 0
+    # Of the prefill worker: the share of the time in steps, and their speed against that before the burst.
+    busy_share: float = 0
+    relative_speed: float = 0
 
     def now(self) -> float:
         return time.monotonic() - self.start
@@ -123,18 +127,29 @@ async def watch_backlog(port: int, burst: Burst) -> None:
         await asyncio.sleep(0.5)
 
 
-async def saturated_rate(port: int, prompts: Prompts, requests: int) -> float:
-    """Requests a second with three always in flight, which keeps the prefill worker busy."""
+async def device_work(port: int) -> tuple[float, float]:
+    """The seconds that a worker has spent in steps, and the prompt tokens that it has computed."""
+    page = (await call(port, "GET /metrics"))[2].decode()
+    seconds, tokens = (
+        sum(map(float, re.findall(rf"^{name}\b.* (\S+)$", page, re.MULTILINE)))
+        for name in ("weir_step_seconds_sum", "weir_prefill_tokens_total")
+    )
+    return seconds, tokens
+
+
+async def saturated_rate(port: int, prompts: Prompts) -> float:
+    """Requests a second with two always in flight, which keeps the prefill worker busy."""
     finished: list[float] = []
+    end = time.monotonic() + SATURATION_SECONDS
 
     async def keep_asking() -> None:
-        for _ in range(requests // 3):
+        while time.monotonic() < end or len(finished) < 6:
             status, _, reply = await call(port, "POST /generate", prompts.new())
             if status != 200:
                 raise SystemExit(f"a request failed without overload: {reply!r}")
             finished.append(time.monotonic())
 
-    await asyncio.gather(*(keep_asking() for _ in range(3)))
+    await asyncio.gather(*(keep_asking() for _ in range(2)))
     return rate_of(finished)
 
 
@@ -144,6 +159,7 @@ def rate_of(completions: list[float]) -> float:
 
 
 async def replay(ports: list[int], prompts: Prompts, rate: float, options: argparse.Namespace) -> Burst:
+    seconds_before, tokens_before = await device_work(ports[1])
     burst, arrivals, due = Burst(), random.Random(1), 0.0
     tasks = [asyncio.create_task(watch_backlog(ports[0], burst))]
     while (due := due + arrivals.expovariate(OVERLOAD * rate)) < options.seconds:
@@ -157,6 +173,10 @@ async def replay(ports: list[int], prompts: Prompts, rate: float, options: argpa
         while any(map((await load(port)).get, GAUGES)):
             await asyncio.sleep(0.02)
     burst.seconds_to_idle = burst.now() - ended
+    seconds, tokens = await device_work(ports[1])
+    burst.busy_share = (seconds - seconds_before) / burst.now()
+    if tokens_before:
+        burst.relative_speed = (tokens - tokens_before) / (seconds - seconds_before) / (tokens_before / seconds_before)
     return burst
 
 
@@ -175,6 +195,8 @@ def report(name: str, burst: Burst, rate: float, options: argparse.Namespace) ->
     settled = sum(at > options.patience for at in burst.completions) / (options.seconds - options.patience)
     print(f"admission {name}: {settled / rate:.0%} of the saturated rate; {len(burst.completions)} completed")
     print(f"  admitted and then failed or timed out: {burst.failures}; idle after {burst.seconds_to_idle:.2f} s")
+    if burst.relative_speed:
+        print(f"  the prefill worker: busy {burst.busy_share:.0%} of the time, at {burst.relative_speed:.0%} of its speed")
     if times := sorted(1000 * seconds for seconds in burst.refusal_seconds):
         median, tail = (times[len(times) * percent // 100] for percent in (50, 99))
         print(f"  {len(times)} refusals: median {median:.1f} ms, 99% {tail:.1f} ms, slowest {times[-1]:.1f} ms")
@@ -205,6 +227,7 @@ def main() -> None:
     parser.add_argument("--output-tokens", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=60, help="the length of the burst")
     parser.add_argument("--patience", type=float, default=10, help="seconds until a client gives up")
+    parser.add_argument("--only-on", action="store_true", help="leave out the run without admission")
     parser.add_argument("--plot", type=Path, help="a file for the plot, which needs matplotlib")
     parser.add_argument("flags", nargs="*", help="after --, flags for both workers")
     options = parser.parse_args()
@@ -213,13 +236,14 @@ def main() -> None:
     with deployment(options, [f"--max-queue-wait={options.patience / 2}"]) as ports:
         split, alone = asyncio.run(first_token_seconds(ports, Prompts(options.prompt_tokens, 1)))
         print(f"first token: {alone:.3f} s on one worker, {split:.3f} s split ({split / alone - 1:+.1%})")
-        rate = asyncio.run(saturated_rate(ports[0], prompts, 24))
+        rate = asyncio.run(saturated_rate(ports[0], prompts))
         print(f"saturated: {rate:.2f} requests a second")
         bursts["on"] = asyncio.run(replay(ports, prompts, rate, options))
         report("on", bursts["on"], rate, options)
-    with deployment(options, NO_ADMISSION) as ports:
-        bursts["off"] = asyncio.run(replay(ports, prompts, rate, options))
-        report("off", bursts["off"], rate, options)
+    if not options.only_on:
+        with deployment(options, NO_ADMISSION) as ports:
+            bursts["off"] = asyncio.run(replay(ports, prompts, rate, options))
+            report("off", bursts["off"], rate, options)
     if options.plot:
         plot(bursts, rate, options)
 

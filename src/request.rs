@@ -285,6 +285,17 @@ pub struct Shedding {
 }
 
 impl Shedding {
+    pub fn covers(&self, client: u64, uncached_tokens: usize) -> bool {
+        uncached_tokens > self.above_tokens as usize && self.only_client.is_none_or(|c| c == client)
+    }
+
+    /// `chance`, from 0 to 1, places the retry within the spread.
+    pub fn refusal(&self, chance: f64) -> Ending {
+        let detail = "the predicted wait for a long prompt exceeds --max-queue-wait";
+        let retry_after = Some(self.retry_after + self.spread.mul_f64(chance));
+        Ending { retry_after, ..Ending::new(Cause::Overloaded, detail) }
+    }
+
     /// The prompts that both workers would refuse, if there are any.
     pub fn common(self, other: Self) -> Option<Self> {
         let only_client = match (self.only_client, other.only_client) {

@@ -62,6 +62,8 @@ pub struct Outlook {
     pub queued_tokens: u64,
     /// Prompt rows in the steps that have been submitted, which nothing can pass.
     pub rows_in_flight: u32,
+    /// The prompt rows of the step that is running, and how long it has run.
+    pub running_step: Option<(u32, Duration)>,
     pub free_slots: usize,
     pub pool_pages: u32,
     pub available_pages: u32,
@@ -243,7 +245,14 @@ impl Admission {
         let output: f64 = outlook.others().map(|other| f64::from(other.output_tokens)).sum();
         // Those that start before it decode side by side.
         let batch = (others - departures as f64 + 1.0).max(outlook.running.len() as f64);
-        self.prefill_seconds(rows) + self.decode_seconds(leaving * output / batch)
+        self.seconds_left(outlook, rows) + self.decode_seconds(leaving * output / batch)
+    }
+
+    /// The time for `rows`, which begin with those of the step that is running.
+    fn seconds_left(&self, outlook: &Outlook, rows: f64) -> f64 {
+        let (step_rows, elapsed) = outlook.running_step.unwrap_or_default();
+        let done = elapsed.as_secs_f64().min(self.prefill_seconds(step_rows.into()));
+        (self.prefill_seconds(rows) - done).max(0.0)
     }
 
     fn decode_seconds(&self, steps: f64) -> f64 {
@@ -328,7 +337,8 @@ impl Admission {
 
     /// The prompts of priority 0 that [`Self::judge`] is sure to refuse for their wait.
     pub fn shedding(&self, outlook: &Outlook) -> Option<Shedding> {
-        let excess = self.prefill_seconds(outlook.rows_in_line(0) * self.stretch()) - self.budget();
+        let excess =
+            self.seconds_left(outlook, outlook.rows_in_line(0) * self.stretch()) - self.budget();
         let in_lane = self.budget_rows() / f64::from(NARROW_LANE - 1);
         (excess > 0.0).then(|| Shedding {
             above_tokens: (outlook.longest_ahead(0) / PASSING_RATIO).min(in_lane as u32),

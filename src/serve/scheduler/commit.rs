@@ -1,5 +1,7 @@
 //! Accepting finished work, and the two ways out of a slot: ending and parking.
 
+use std::time::Duration;
+
 use super::{
     Action, InFlight, PlannedStep, Scheduler, StepPart,
     running::{Running, Stage},
@@ -32,9 +34,14 @@ impl Scheduler {
         }
     }
 
+    /// How long the oldest step in flight has been running.
+    pub(super) fn age_of(&self, step: &PlannedStep) -> Duration {
+        self.now.saturating_sub(step.submitted_at.max(self.last_step_at))
+    }
+
     fn commit_step(&mut self, step: PlannedStep, outputs: Vec<Output>) {
         assert_eq!(outputs.len(), step.parts.len(), "one output for each sequence");
-        let took = self.now.saturating_sub(step.submitted_at.max(self.last_step_at));
+        let took = self.age_of(&step);
         let sampled = step.parts.iter().zip(&outputs).filter(|(part, _)| part.samples);
         let samples: usize =
             sampled.map(|(part, output)| output.tokens.len() - part.scores as usize).sum();

@@ -151,12 +151,14 @@ impl Scheduler {
             })
             .collect();
         let ahead = self.queue.iter().take_while(|(other, _)| **other < place);
-        let rows_in_flight = self.in_flight.iter().map(|(_, work)| match work {
-            InFlight::Step(step) => step.prefill_rows,
-            _ => 0,
+        let steps = self.in_flight.iter().filter_map(|(_, work)| match work {
+            InFlight::Step(step) => Some(step),
+            _ => None,
         });
+        let running_step = steps.clone().next().map(|step| (step.prefill_rows, self.age_of(step)));
         Outlook {
-            rows_in_flight: rows_in_flight.sum(),
+            rows_in_flight: steps.map(|step| step.prefill_rows).sum(),
+            running_step,
             free_slots: self.layout.slots as usize - running.len(),
             running,
             ahead: ahead.map(|(_, w)| self.demand(&w.sequence, w.uncached_tokens)).collect(),

@@ -196,3 +196,12 @@ fn a_flood_of_long_prompts_from_one_client_leaves_room_for_another_and_sheds_onl
     assert!((40..60).take_while(|&topic| sim.try_send(job(topic, topic)).is_ok()).count() > 0);
     assert_eq!(sim.scheduler.status().shedding.unwrap().only_client, None);
 }
+
+#[test]
+fn what_has_passed_of_a_long_step_is_no_longer_waited_for() {
+    let mut sim = warmed_up(4096);
+    sim.send(request(prompt(0, 3500), 1));
+    assert!(sim.try_send(request(prompt(1, 1000), 1)).is_err());
+    sim.now += Duration::from_secs(1);
+    sim.send(request(prompt(1, 1000), 1));
+}

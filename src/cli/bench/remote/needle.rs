@@ -47,7 +47,7 @@ pub struct PromptFlags {
     #[arg(long, value_name = "ROUTE", default_value = "completions")]
     pub route: Route,
 
-    /// Prompt lengths, which are met to within about 1%
+    /// Prompt lengths, which are met only roughly
     #[arg(long, value_name = "TOKENS,..", value_delimiter = ',', default_value = "2000,8000,32000,128000", value_parser = value_parser!(u32).range(64..=1 << 24))]
     pub lengths: Vec<u32>,
 

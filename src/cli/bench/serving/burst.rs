@@ -200,6 +200,12 @@ impl World {
     }
 
     fn send(&mut self, prompt: Prompt) {
+        // As the router does, before it would tokenise the prompt.
+        let shedding = self.workers[PREFILL].scheduler.status().shedding;
+        if let Some(shedding) = shedding.filter(|shedding| shedding.covers(0, prompt.length)) {
+            let refusal = shedding.refusal(self.random.f64());
+            return self.ended(prompt, &refusal);
+        }
         let sequence = sequence(&self.layout, prompt.topic, prompt.length, REPLY_TOKENS);
         match self.workers[DECODE].scheduler.admit(self.now, sequence, self.prefill) {
             Ok(id) => {
