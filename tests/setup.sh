@@ -86,6 +86,17 @@ need_node_packages() {
     touch tests/clients/node_modules
 }
 
+# For deploy/. Without helm or micromamba, the chart's tests say that they were skipped.
+need_deployment_tools() {
+    has systemd-analyze || install_system_package systemd systemd systemd
+    [[ -z $(env LD_PRELOAD=libnss_wrapper.so true 2>&1) ]] ||
+        install_system_package libnss-wrapper nss_wrapper nss_wrapper
+    if ! has helm && { [[ -f $cache/helm/installed ]] || has micromamba; }; then
+        install_conda_packages "$cache/helm" kubernetes-helm
+        export PATH=$PATH:$cache/helm/bin
+    fi
+}
+
 need_rust_component() {
     cargo "$1" --version >/dev/null 2>&1 || rustup component add "$2"
 }
