@@ -101,7 +101,8 @@ def test_stop_ends_the_request_and_a_refusal_is_explained_and_a_reload_keeps_the
 
 
 def test_every_view_fits_a_narrow_window_and_follows_the_theme(console):
-    say(console, "w" * 60)
+    configure(console, Max_tokens=1)
+    ask(console, "w" * 40)
     console.set_viewport_size({"width": 360, "height": 640})
     for view, landmark in {"Cluster": "Traffic", "Incidents": "Processes", "Chat": "Settings"}.items():
         console.get_by_role("link", name=view, exact=True).press("Enter")
@@ -120,10 +121,13 @@ def test_every_view_fits_a_narrow_window_and_follows_the_theme(console):
 
 def test_a_killed_worker_appears_as_an_incident(console, up):
     console.get_by_role("link", name="Incidents").click()
-    expect(console.get_by_text("No incident in the last")).to_be_visible()
+    timeline = console.get_by_role("group", name="Timeline")
+    expect(timeline).to_contain_text("prefill")
+    mark = timeline.get_by_role("button", name="Worker lost on prefill")
+    assert mark.count() == 0
     os.kill(int(up.logs(r"started the prefill worker pid=(\d+)")[1]), signal.SIGKILL)
-    console.get_by_role("group", name="Timeline").get_by_role("button", name="prefill").first.press("Enter")
-    expect(console.locator("article:focus")).to_contain_text(re.compile("SIGKILL|killed", re.IGNORECASE))
+    mark.first.press("Enter")
+    expect(console.locator("article:focus").get_by_role("heading")).to_contain_text(["Worker lost", "Evidence"])
 
 
 def test_a_burst_appears_in_the_charts(page, cluster):

@@ -9,11 +9,14 @@ import { type Incident, timelineLink } from "./observe";
 export const incidentId = ({ start, process, cause }: Incident) => `incident-${start}-${process}-${cause}`;
 export const incidentTone = ({ end }: Incident): Tone => (end === null ? "bad" : "warn");
 
-function List({ title, items }: { title: string; items: ComponentChildren[] }) {
+/** The doctor puts commands between backticks. */
+const withCode = (text: string) => text.split("`").map((piece, index) => (index % 2 ? <code>{piece}</code> : piece));
+
+function List({ title, items, kind }: { title: string; items: ComponentChildren[]; kind?: string }) {
   return items.length === 0 ? null : (
     <>
       <h3>{title}</h3>
-      <ul>
+      <ul class={kind}>
         {items.map((item, index) => (
           <li key={index}>{item}</li>
         ))}
@@ -27,7 +30,7 @@ export function IncidentCard({ incident }: { incident: Incident }) {
     incident;
   const changes = advice.map(({ setting, value, reason }) => (
     <>
-      {setting && <code>{[setting, value].join(" ").trim()}</code>} {reason}
+      {setting && <code>{[setting, value].join(" ").trim()}</code>} {withCode(reason)}
     </>
   ));
   return (
@@ -49,11 +52,12 @@ export function IncidentCard({ incident }: { incident: Incident }) {
       </header>
       <p>{summary}</p>
       <div class="account">
-        <List title="Evidence" items={evidence} />
+        <List title="Evidence" items={evidence.map(withCode)} />
         <List title="What followed" items={consequences.map(({ at, summary }) => `${clock(at)} ${summary}`)} />
         <List title="What to change" items={changes} />
         <List
           title="Requests"
+          kind="ids"
           items={requests.map((id) => (
             <a href={timelineLink(id)}>{id}</a>
           ))}

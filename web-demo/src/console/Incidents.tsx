@@ -25,7 +25,7 @@ function Lanes({ diagnosis: { since, until, processes, incidents, changes } }: {
   const place = (at: number) => (100 * (Math.max(at, since) - since)) / (until - since);
   return (
     <div class="lanes" role="group" aria-label="Timeline">
-      {[...names].map((name) => (
+      {[...names].sort().map((name) => (
         <>
           <small class="name">{name}</small>
           <div class="lane">
@@ -98,7 +98,7 @@ function Background({ diagnosis: { processes, cache, changes, gaps } }: { diagno
 
 /** `request` is the id in the page's address, still encoded. */
 export function Incidents({ request }: { request: string }) {
-  const [period, setPeriod] = useState<keyof typeof PERIODS>("15m");
+  const [period, setPeriod] = useState<keyof typeof PERIODS>("1h");
   const { data: diagnosis, error } = usePoll<Diagnosis>(`observe/doctor?since=${period}`, 5000);
   return (
     <div class="page">
@@ -123,7 +123,7 @@ export function Incidents({ request }: { request: string }) {
           ))}
         </div>
         <div class="column">
-          <RequestStages key={request} encodedId={request} />
+          <RequestStages key={request} encodedId={request} since={period} />
           {diagnosis && <Background diagnosis={diagnosis} />}
         </div>
       </div>

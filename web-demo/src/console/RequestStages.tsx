@@ -17,14 +17,16 @@ function decoded(id: string): string {
   }
 }
 
+/** Each bar is the time that a process took to reach the stage from its previous one. */
 function Waterfall({ timeline }: { timeline: Timeline }) {
   const { cause, events } = timeline;
+  const isWhole = cause !== null && WHOLE_ENDINGS.includes(cause);
   const wholeMs = Math.max(1, ...events.map(({ after_ms }) => after_ms));
   return (
     <>
       <div class="row">
-        <Badge tone={cause === null ? "plain" : WHOLE_ENDINGS.includes(cause) ? "good" : "warn"}>
-          {words(cause ?? "running")}
+        <Badge tone={cause === null ? "plain" : isWhole ? "good" : "warn"}>
+          {isWhole ? "Finished" : words(cause ?? "running")}
         </Badge>
         <small>
           {exact(timeline.prompt_tokens)} prompt tokens · {exact(timeline.cached_tokens)} cached ·{" "}
@@ -33,13 +35,13 @@ function Waterfall({ timeline }: { timeline: Timeline }) {
       </div>
       <ol class="stages">
         {events.map(({ after_ms, process, stage, detail }, index) => {
-          const fromMs = events[index - 1]?.after_ms ?? 0;
+          const fromMs = events.slice(0, index).findLast((event) => event.process === process)?.after_ms ?? after_ms;
           const style = {
             marginLeft: `min(${(100 * fromMs) / wholeMs}%, 100% - 3px)`,
             width: `${(100 * (after_ms - fromMs)) / wholeMs}%`,
           };
           return (
-            <li key={index}>
+            <li key={index} data-role={shortName(process)}>
               <span>
                 {words(stage)} <small title={process}>{shortName(process)}</small>
               </span>
@@ -56,11 +58,15 @@ function Waterfall({ timeline }: { timeline: Timeline }) {
   );
 }
 
-export function RequestStages({ encodedId }: { encodedId: string }) {
+/** `since` is how far back to look. */
+export function RequestStages({ encodedId, since }: { encodedId: string; since: string }) {
   const id = decoded(encodedId);
   const [typed, setTyped] = useState(id);
   const [hasEnded, setEnded] = useState(false);
-  const { data: timeline, error } = usePoll<Timeline>(id && !hasEnded ? timelineRoute(id) : null, 2000);
+  const { data: timeline, error } = usePoll<Timeline>(
+    id && !hasEnded ? `${timelineRoute(id)}?since=${since}` : null,
+    2000,
+  );
   useEffect(() => setEnded(Boolean(timeline?.cause)), [timeline]);
   const card = useRef<HTMLElement>(null);
   useEffect(() => {

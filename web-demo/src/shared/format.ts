@@ -38,6 +38,7 @@ export function clock(unixMs: number): string {
 }
 
 /** `worker_lost` as "Worker lost". */
-export const words = (name: string) => name.charAt(0).toUpperCase() + name.slice(1).replace(/[_-]/g, " ");
+export const words = (name: string) =>
+  name.replace(/[_-]/g, " ").replace(/\b(gpu|kv)\b|^./g, (letters) => letters.toUpperCase());
 
 export const reasonOf = (error: unknown) => (error instanceof Error ? error.message : String(error));
