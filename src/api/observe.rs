@@ -16,6 +16,7 @@ use super::{
 use crate::{
     observe::{
         MAX_LIVE_SECONDS, Recorder, Timeline, Window,
+        doctor::examine,
         record::{self, Run},
     },
     router::Router,
@@ -91,6 +92,13 @@ pub fn live(call: &Call) -> Result<Action, ApiError> {
         }
         Ok(reply::json(&json!({"now": record::now(), "processes": processes})))
     })
+}
+
+pub fn doctor(call: &Call) -> Result<Action, ApiError> {
+    let window = window(call)?;
+    let report = Source::of(call)
+        .examine(window.clone(), move |runs| Ok(reply::json(&json!(examine(runs, &window)))));
+    later(report)
 }
 
 pub fn request(call: &Call) -> Result<Action, ApiError> {

@@ -108,6 +108,7 @@ pub const ROUTES: &[Route] = &[
     route(&["DELETE"], &["/workers/{id}"], workers::remove).access(Access::Admin),
     route(GET, &["/metrics"], observe::metrics).access(Access::Open),
     route(GET, &["/observe/live"], observe::live).access(Access::Admin),
+    route(GET, &["/observe/doctor"], observe::doctor).access(Access::Admin),
     route(GET, &["/observe/requests/{id}"], observe::request).access(Access::Admin),
     route(GET, &["/openapi.json"], openapi).access(Access::Open),
     route(GET, &["/"], console::page).access(Access::Open),

@@ -65,11 +65,13 @@ pub struct DoctorFlags {
 
 pub fn run(flags: &DoctorFlags) -> anyhow::Result<ExitCode> {
     let window = Window::parse(record::now(), flags.since.as_deref(), flags.until.as_deref());
-    let window = Window { request: flags.request.clone(), ..window.map_err(|why| anyhow!("--{why}"))? };
+    let window =
+        Window { request: flags.request.clone(), ..window.map_err(|why| anyhow!("--{why}"))? };
     if let Some(id) = &flags.request {
         let path = format!("/observe/requests/{}", utf8_percent_encode(id, NON_ALPHANUMERIC));
         let timeline = flags.obtain(&path, window, |runs, _| {
-            Timeline::of(id, runs).context("no request of this id is recorded; --since looks further back")
+            Timeline::of(id, runs)
+                .context("no request of this id is recorded; --since looks further back")
         })?;
         flags.print(&timeline, write_timeline)?;
         return Ok(ExitCode::SUCCESS);
@@ -104,7 +106,8 @@ impl DoctorFlags {
         }
         let server = Endpoint::new(&self.endpoint, Some(PATIENCE));
         let ends = [("since", &self.since), ("until", &self.until)].map(|(name, text)| {
-            text.as_ref().map(|text| format!("{name}={}", utf8_percent_encode(text, NON_ALPHANUMERIC)))
+            text.as_ref()
+                .map(|text| format!("{name}={}", utf8_percent_encode(text, NON_ALPHANUMERIC)))
         });
         let query: Vec<_> = ends.into_iter().flatten().collect();
         let error = match server.json(&format!("{path}?{}", query.join("&")), None) {
@@ -112,7 +115,9 @@ impl DoctorFlags {
             Err(error) => error,
         };
         let Some(dir) = usual_state_dir().filter(|_| server.base == USUAL_URL) else {
-            return Err(error.context("no answer; on the server's host, --state-dir reads its records"));
+            return Err(
+                error.context("no answer; on the server's host, --state-dir reads its records")
+            );
         };
         eprintln!("{error:#}; reading {} instead", dir.display());
         from_files(&[dir])
@@ -130,7 +135,9 @@ impl DoctorFlags {
         }
         let mut runs = Vec::new();
         for dir in dirs {
-            runs.extend(Folder::within(dir).read(&window, |_| true).with_context(|| unreadable(dir))?);
+            runs.extend(
+                Folder::within(dir).read(&window, |_| true).with_context(|| unreadable(dir))?,
+            );
         }
         runs.sort_by(|a, b| a.process.run.cmp(&b.process.run));
         runs.dedup_by(|a, b| a.process.run == b.process.run);
@@ -189,8 +196,16 @@ fn write_incident(out: &mut String, number: usize, incident: &Incident) {
     write_list(out, "  Evidence:", incident.evidence.iter().cloned());
     let consequences = incident.consequences.iter();
     let after = |at| words::span(at - start);
-    write_list(out, "  It led to:", consequences.map(|c| format!("{}, after {}: {}", c.cause, after(c.at), c.summary)));
-    write_list(out, "  Ruled out:", incident.ruled_out.iter().map(|r| format!("{}: {}", r.cause, r.reason)));
+    write_list(
+        out,
+        "  It led to:",
+        consequences.map(|c| format!("{}, after {}: {}", c.cause, after(c.at), c.summary)),
+    );
+    write_list(
+        out,
+        "  Ruled out:",
+        incident.ruled_out.iter().map(|r| format!("{}: {}", r.cause, r.reason)),
+    );
     let advice = incident.advice.iter().map(|advice| match (&advice.setting, &advice.value) {
         (Some(setting), Some(value)) => format!("Set {setting} to {value}: {}.", advice.reason),
         _ => advice.reason.clone(),

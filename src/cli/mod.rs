@@ -4,6 +4,7 @@ mod backends;
 mod bench;
 mod chat;
 mod device;
+mod doctor;
 mod endpoint;
 mod logging;
 mod numa;
@@ -43,6 +44,9 @@ enum Command {
     /// Serve the API over running workers, with the SGLang router's flags
     #[command(after_help = router::EXAMPLES)]
     Router(Box<router::RouterFlags>),
+    /// Say whether a server is stuck, what has happened to it, why, and what to change
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(doctor::DoctorFlags),
     /// Chat with a running server in the terminal
     Chat(chat::ChatFlags),
     /// Work out a model's memory, capacity and speed limits from its config alone
@@ -59,7 +63,7 @@ pub fn main() -> ExitCode {
     let result = run();
     recording::stop(&result);
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => match error.downcast::<clap::Error>() {
             Ok(usage) => usage.exit(),
             Err(error) => {
@@ -70,7 +74,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run() -> anyhow::Result<()> {
+fn run() -> anyhow::Result<ExitCode> {
     let command = Cli::command()
         .mut_subcommand("up", sglang::accept_flags)
         .mut_subcommand("serve", sglang::accept_flags)
@@ -82,7 +86,8 @@ fn run() -> anyhow::Result<()> {
         Command::Router(flags) => flags.log.start(),
         _ => logging::LogFlags::default().start(),
     }
-    match command {
+    let done = match command {
+        Command::Doctor(flags) => return doctor::run(&flags),
         Command::Serve(flags) => serve::run(*flags, &settings),
         Command::Up(flags) => up::run(&flags, &settings),
         Command::Router(flags) => router::run(&flags, &settings),
@@ -90,5 +95,6 @@ fn run() -> anyhow::Result<()> {
         Command::Plan(flags) => plan::run(&flags),
         Command::Selftest(flags) => selftest::run(&flags),
         Command::Bench(bench) => bench.run(),
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }

@@ -95,7 +95,7 @@ impl RecordingFlags {
 }
 
 /// Records how the command has ended, if it was one that records.
-pub fn stop(result: &anyhow::Result<()>) {
+pub fn stop<T>(result: &anyhow::Result<T>) {
     if let Some(recorder) = RECORDER.get() {
         recorder.stop(result.as_ref().err().map(|error| format!("{error:#}")));
     }

@@ -65,7 +65,7 @@ pub fn decode(bytes: &[u8]) -> impl Iterator<Item = Option<Entry>> {
     pieces(bytes).map(decode_one)
 }
 
-fn pieces(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+fn pieces(bytes: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     bytes.split(|&byte| byte == SEPARATOR || byte == b'\n').filter(|piece| !piece.is_empty())
 }
 
@@ -132,6 +132,13 @@ impl Folder {
         let mut parts: Vec<_> = entries.filter_map(|entry| Part::of(&entry)).collect();
         parts.sort_by_key(|part| part.first_at);
         Ok(parts)
+    }
+
+    /// The time of the newest file's last record, or 0 if there is none.
+    pub fn last_at(&self) -> io::Result<Millis> {
+        let Some(part) = self.parts()?.pop() else { return Ok(0) };
+        let bytes = fs::read(part.path)?;
+        Ok(pieces(&bytes).rev().find_map(decode_one).map_or(part.first_at, |entry| entry.at))
     }
 
     /// The last start of the process that `process` succeeds.

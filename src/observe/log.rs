@@ -24,7 +24,9 @@ fn is_summarised(cause: Cause, in_this_second: u32) -> bool {
 }
 
 pub fn ending(process: &Process, ending: &Ending, request: &Passage, in_this_second: u32) {
-    if !tells_of(process, ending.cause) || is_summarised(ending.cause, in_this_second) {
+    // A request that is refused before it has been read has no id, and reaches no worker.
+    let is_news = tells_of(process, ending.cause) || request.id.is_empty();
+    if !is_news || is_summarised(ending.cause, in_this_second) {
         return;
     }
     let (id, cause, prompt_tokens) = (&request.id, ending.cause.name(), request.prompt_tokens);

@@ -5,6 +5,7 @@
 //! read those records, and do no I/O.
 
 mod cards;
+pub mod doctor;
 pub mod journal;
 mod live;
 mod log;
@@ -16,6 +17,8 @@ mod recorder;
 mod reuse;
 mod scribe;
 mod skew;
+#[cfg(test)]
+mod tests;
 mod timeline;
 mod watched;
 

@@ -40,8 +40,11 @@ impl Timeline {
                 Event::Ended(ended) => stages(entry.at, ended, run.process.is_router()),
                 _ => Vec::new(),
             });
-            events.extend(stages.map(|(at, stage, detail)| Moment {
-                at,
+            // An admission is noted by a task that may wake after the scheduler has gone on.
+            let stages: Vec<_> = stages.collect();
+            let started = stages.iter().filter(|s| s.1 == StageKind::Started).map(|s| s.0).max();
+            events.extend(stages.into_iter().map(|(at, stage, detail)| Moment {
+                at: started.filter(|_| stage == StageKind::Admitted).map_or(at, |s| s.min(at)),
                 after_ms: 0,
                 process: run.process.name(),
                 stage,

@@ -29,7 +29,8 @@ pub struct Reuse<'a>(pub Vec<(Millis, Turn<'a>)>);
 
 impl<'a> Reuse<'a> {
     pub fn of(case: &'a Case<'a>) -> Self {
-        let endings = || case.workers().flat_map(|w| w.run.endings().map(move |e| (w, e.0, &e.1.request)));
+        let endings =
+            || case.workers().flat_map(|w| w.run.endings().map(move |e| (w, e.0, &e.1.request)));
         let spared = |job: &Passage, worker: &Subject| {
             job.cached_tokens() + job.received_pages * worker.run.capacity.page_tokens
         };
@@ -82,7 +83,8 @@ impl<'a> Turn<'a> {
         let missed = request.reusable_tokens.saturating_sub(cached);
         // A prefix that would have fitted easily was lost for another reason, such as an edit far
         // from any snapshot. So was a short tail.
-        let lacked_room = request.reuse_bytes > held_bytes / 2 && missed > request.reusable_tokens / 4;
+        let lacked_room =
+            request.reuse_bytes > held_bytes / 2 && missed > request.reusable_tokens / 4;
         let workers = if owner.is_supervised() { 2.0 } else { 1.0 };
         Self {
             owner,
@@ -98,7 +100,11 @@ impl<'a> Turn<'a> {
         let device = gigabytes(self.owner.run.capacity.device_bytes);
         match self.owner.last().map_or(0, |sample| sample.load.host_capacity_bytes) {
             0 => format!("{} has {device} on the device and no host cache", self.owner.name),
-            host => format!("{} has {device} on the device and {} on the host", self.owner.name, gigabytes(host)),
+            host => format!(
+                "{} has {device} on the device and {} on the host",
+                self.owner.name,
+                gigabytes(host)
+            ),
         }
     }
 }

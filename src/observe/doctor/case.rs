@@ -55,8 +55,10 @@ impl<'a> Case<'a> {
         let subject = |run: &'a Run| {
             let name = run.process.name();
             let last_at = run.entries.last().map_or(0, |entry| entry.at);
-            let mut stops = run.select(|e| if let Event::Stop(stop) = e { Some(stop) } else { None });
-            let is_replaced = |later: &Run| later.started_at >= last_at && later.process.name() == name;
+            let mut stops =
+                run.select(|e| if let Event::Stop(stop) = e { Some(stop) } else { None });
+            let is_replaced =
+                |later: &Run| later.started_at >= last_at && later.process.name() == name;
             let fate = match stops.next() {
                 Some((_, stop)) => Fate::Stopped(stop.error.clone()),
                 None if now - last_at > SILENCE || runs.iter().any(is_replaced) => Fate::Silent,
@@ -102,13 +104,19 @@ impl<'a> Case<'a> {
     }
 
     /// Every worker's samples that reach into `span`.
-    pub fn worker_samples(&self, span: &Span) -> impl Iterator<Item = &'a Sample> + Clone {
+    pub fn worker_samples<'s>(
+        &'s self,
+        span: &Span,
+    ) -> impl Iterator<Item = &'a Sample> + Clone + use<'a, 's> {
         let span = span.clone();
         self.workers().flat_map(move |worker| worker.during(&span)).map(|&(_, sample)| sample)
     }
 
     /// Requests that ended in `span`, as their clients saw them, each with the time of its end.
-    pub fn requests(&self, span: &Span) -> impl Iterator<Item = (Millis, &'a Ended)> {
+    pub fn requests<'s>(
+        &'s self,
+        span: &Span,
+    ) -> impl Iterator<Item = (Millis, &'a Ended)> + use<'a, 's> {
         let span = span.clone();
         let endings = self.fronts().flat_map(move |front| front.endings(&span));
         endings.filter(|(_, ended)| !ended.request.is_job)
@@ -119,21 +127,31 @@ impl<'a> Case<'a> {
         for Subject { run, name, samples, .. } in &self.subjects {
             let unrecorded: u64 = samples.iter().map(|(_, s)| u64::from(s.unrecorded)).sum();
             if run.unreadable > 0 {
-                gaps.push(format!("{name}: {} stretches of records are unreadable", run.unreadable));
+                gaps.push(format!(
+                    "{name}: {} stretches of records are unreadable",
+                    run.unreadable
+                ));
             }
             if unrecorded > 0 {
-                gaps.push(format!("{name}: {unrecorded} records came faster than the disk took them"));
+                gaps.push(format!(
+                    "{name}: {unrecorded} records came faster than the disk took them"
+                ));
             }
             if run.is_cut_short {
                 let first = time(run.entries[0].at);
-                gaps.push(format!("{name}: records before {first} were not read; narrow the window"));
+                gaps.push(format!(
+                    "{name}: records before {first} were not read; narrow the window"
+                ));
             }
             if !run.capacity.cards.is_empty() && samples.iter().all(|(_, s)| s.cards.is_empty()) {
-                gaps.push(format!("{name}: NVML gave no readings, so Xid, ECC and throttling are unknown"));
+                gaps.push(format!(
+                    "{name}: NVML gave no readings, so Xid, ECC and throttling are unknown"
+                ));
             }
         }
         let linked = self.routers().flat_map(|router| router.run.clocks());
-        let absent = linked.filter(|(at, clock)| *at >= self.since && self.find_run(&clock.run).is_none());
+        let absent =
+            linked.filter(|(at, clock)| *at >= self.since && self.find_run(&clock.run).is_none());
         let mut absent: Vec<_> = absent.map(|(_, clock)| &clock.run).collect();
         absent.sort();
         absent.dedup();
@@ -189,7 +207,8 @@ impl<'a> Subject<'a> {
     /// Prompt tokens that it computes in a millisecond of prefilling.
     pub fn prefill_speed(&self) -> Option<f64> {
         // A step that hangs would make the worker look slow.
-        let samples = self.samples.iter().filter(|(_, s)| s.oldest_work_ms < 5 * SECOND || s.done.steps > 0);
+        let samples =
+            self.samples.iter().filter(|(_, s)| s.oldest_work_ms < 5 * SECOND || s.done.steps > 0);
         let (tokens, millis) = samples.fold((0.0, 0.0), |(tokens, millis), (_, s)| {
             (tokens + f64::from(s.done.prefill_tokens), millis + s.done.prefill_ms as f64)
         });

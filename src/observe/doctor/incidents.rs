@@ -38,7 +38,9 @@ fn can_cause(earlier: &Sign, later: &Sign) -> bool {
         (GpuFault, GpuFault) | (StepStuck, StepStuck) => is_same_place && is_near(AFTERMATH),
         // Long throttling does not explain a death.
         (GpuFault, StepStuck | WorkerLost) => {
-            is_same_place && (earlier.is_acute || later.start <= earlier.start + AFTERMATH) && is_near(AFTERMATH)
+            is_same_place
+                && (earlier.is_acute || later.start <= earlier.start + AFTERMATH)
+                && is_near(AFTERMATH)
         }
         (StepStuck, WorkerLost) => is_same_place && is_near(3 * SECOND),
         (_, GpuFault | StepStuck | WorkerLost) => false,
@@ -49,7 +51,9 @@ fn can_cause(earlier: &Sign, later: &Sign) -> bool {
         // Losing a worker, or a burst, pushes other prefixes out. Timeouts and stalls do not.
         (ClientTimeout | TransferStalled | Unknown, CacheThrash) => false,
         // Clients that give up try again.
-        (ClientTimeout, later) => matches!(later, ClientTimeout | PrefillBacklog) && is_near(3 * SECOND),
+        (ClientTimeout, later) => {
+            matches!(later, ClientTimeout | PrefillBacklog) && is_near(3 * SECOND)
+        }
         (Unknown, later) => later == Unknown && is_near(AFTERMATH),
         _ => is_near(AFTERMATH),
     }
@@ -67,7 +71,8 @@ pub fn assemble(case: &Case, reuse: &Reuse, mut signs: Vec<Sign>) -> Vec<Inciden
         }
     }
     let seen: Vec<_> = groups.iter().flatten().map(|s| (s.fault, s.start..=s.end)).collect();
-    let mut incidents: Vec<_> = groups.into_iter().map(|g| write_up(case, reuse, g, &seen)).collect();
+    let mut incidents: Vec<_> =
+        groups.into_iter().map(|g| write_up(case, reuse, g, &seen)).collect();
     incidents.sort_by_key(|incident| incident.start);
     incidents
 }
@@ -75,9 +80,12 @@ pub fn assemble(case: &Case, reuse: &Reuse, mut signs: Vec<Sign>) -> Vec<Inciden
 /// The driver may take many seconds to notice the fault that has hung a step.
 fn blame_cards_for_hangs(signs: &mut [Sign]) {
     let hangs = signs.iter().filter(|sign| sign.fault == Fault::StepStuck);
-    let hangs: Vec<_> = hangs.map(|hang| (hang.process.clone(), hang.start..=hang.end + 2 * SECOND)).collect();
+    let hangs: Vec<_> =
+        hangs.map(|hang| (hang.process.clone(), hang.start..=hang.end + 2 * SECOND)).collect();
     for sign in signs.iter_mut().filter(|sign| sign.fault == Fault::GpuFault && sign.is_acute) {
-        let during = |(process, span): &&(String, Span)| *process == sign.process && span.contains(&sign.start);
+        let during = |(process, span): &&(String, Span)| {
+            *process == sign.process && span.contains(&sign.start)
+        };
         if let Some((_, span)) = hangs.iter().find(during) {
             sign.start = *span.start();
         }
@@ -147,7 +155,8 @@ fn toll(case: &Case, span: &Span) -> Option<String> {
 fn victims(case: &Case, span: &Span) -> Vec<String> {
     let until = span.end() + AFTERMATH;
     let requests = case.requests(&(*span.start()..=until));
-    let mut hit: Vec<_> = requests.filter(|(at, e)| at - e.request.total_ms <= *span.end()).collect();
+    let mut hit: Vec<_> =
+        requests.filter(|(at, e)| at - e.request.total_ms <= *span.end()).collect();
     hit.sort_by_key(|(_, e)| (Outcome::of(e.cause) == Outcome::Finished, -e.request.total_ms));
     hit.into_iter().take(MAX_REQUESTS).map(|(_, ended)| ended.request.id.clone()).collect()
 }

@@ -101,7 +101,9 @@ fn describe(case: &Case, subject: &Subject) -> ProcessNow {
             let health = format!("{:?}", last.health.unwrap_or(Health::Ready)).to_lowercase();
             let (used, pool) = (count(load.used_tokens), count(load.pool_tokens));
             let (running, queued) = (load.running, load.queued);
-            format!("{health}, up {up}; {running} running, {queued} queued, {used} of {pool} tokens in use")
+            format!(
+                "{health}, up {up}; {running} running, {queued} queued, {used} of {pool} tokens in use"
+            )
         }
         (Fate::Running, _) => "starting".into(),
     };

@@ -124,7 +124,11 @@ pub struct Advice {
 
 impl Advice {
     pub fn set(setting: &str, value: impl ToString, reason: impl Into<String>) -> Self {
-        Self { setting: Some(setting.into()), value: Some(value.to_string()), reason: reason.into() }
+        Self {
+            setting: Some(setting.into()),
+            value: Some(value.to_string()),
+            reason: reason.into(),
+        }
     }
 
     pub fn act(reason: impl Into<String>) -> Self {

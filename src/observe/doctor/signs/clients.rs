@@ -25,10 +25,12 @@ pub type Timeout<'a> = (Millis, (&'a Subject<'a>, &'a Passage));
 /// In order of time.
 pub fn timeouts<'a>(case: &'a Case<'a>) -> Vec<Timeout<'a>> {
     let gone = case.fronts().flat_map(|front| {
-        let gone = front.run.endings().filter(|(_, e)| e.cause == Cause::ClientGone && !e.request.is_job);
+        let gone =
+            front.run.endings().filter(|(_, e)| e.cause == Cause::ClientGone && !e.request.is_job);
         gone.map(move |(at, ended)| (at, (front, &ended.request)))
     });
-    let mut gone: Vec<Timeout> = gone.filter(|(_, (_, r))| r.total_ms >= SHORTEST_TIMEOUT).collect();
+    let mut gone: Vec<Timeout> =
+        gone.filter(|(_, (_, r))| r.total_ms >= SHORTEST_TIMEOUT).collect();
     gone.sort_by_key(|(at, _)| *at);
     let mut timeouts = Vec::new();
     for episode in episodes(&gone, GAP) {
@@ -44,7 +46,8 @@ pub fn timeouts<'a>(case: &'a Case<'a>) -> Vec<Timeout<'a>> {
 
 /// Whether far more left at this age than at ages around it.
 fn stands_out(age: Millis, others: &[Timeout]) -> bool {
-    let within = |slack| others.iter().filter(|(_, (_, r))| (r.total_ms - age).abs() <= slack).count();
+    let within =
+        |slack| others.iter().filter(|(_, (_, r))| (r.total_ms - age).abs() <= slack).count();
     let (same, similar) = (within(50 + age / 100), within(age / 2));
     same >= FEWEST && same >= 2 * (similar - same.min(similar))
 }
@@ -62,20 +65,23 @@ fn describe(case: &Case, episode: &[Timeout]) -> Sign {
     let (clients, age) = (ages.len(), ages[ages.len() / 2]);
     let summary = format!("{clients} clients left {} after asking.", span(age));
     let mut sign = Sign::new(Fault::ClientTimeout, front, start..=end, summary).unless_quiet(case);
-    let answered = episode.iter().filter(|(_, (_, request))| request.first_token_ms.is_some()).count();
+    let answered =
+        episode.iter().filter(|(_, (_, request))| request.first_token_ms.is_some()).count();
     sign.evidence.push(format!(
         "{answered} of them were being given tokens, and {} had yet to get their first.",
         clients - answered
     ));
     if end - start < 200 {
         sign.is_certain = false;
-        sign.evidence.push("They also came and left together, so one client may have been stopped.".into());
+        sign.evidence
+            .push("They also came and left together, so one client may have been stopped.".into());
     }
     let finished = case.requests(&(case.since..=case.now));
     let finished = finished.filter(|(_, ended)| Outcome::of(ended.cause) == Outcome::Finished);
     let longest = peak(finished.map(|(_, ended)| ended.request.total_ms));
     let seconds = round_up((4 * age).max(2 * longest) as f64 / 1e3).ceil();
-    let reason = "in seconds, in the client and in any proxy. Streamed replies also carry keep-alives";
+    let reason =
+        "in seconds, in the client and in any proxy. Streamed replies also carry keep-alives";
     sign.advice.push(Advice::set("the clients' timeout", seconds, reason));
     sign
 }

@@ -41,7 +41,9 @@ pub fn find(case: &Case) -> Vec<Sign> {
 }
 
 fn name(card: Option<&Card>) -> String {
-    card.map_or("its device".into(), |card| format!("{} at PCI {} ({})", card.uuid, card.pci, card.name))
+    card.map_or("its device".into(), |card| {
+        format!("{} at PCI {} ({})", card.uuid, card.pci, card.name)
+    })
 }
 
 /// From NVIDIA's table of Xid errors.
@@ -87,7 +89,8 @@ fn device_error(worker: &Subject, at: Millis, why: &str) -> Sign {
     }
     if why.contains("panicked") {
         sign.is_certain = false;
-        sign.evidence.push("A panic is more likely a bug in Weir than a fault of the device.".into());
+        sign.evidence
+            .push("A panic is more likely a bug in Weir than a fault of the device.".into());
     }
     sign
 }
@@ -127,10 +130,13 @@ fn non_finite(case: &Case, worker: &Subject) -> Vec<Sign> {
     let spoiled: Vec<_> = spoiled.collect();
     let sign = |episode: &[_]| {
         let ((start, end), requests) = (bounds(episode), episode.len());
-        let summary = format!("{requests} requests on {} got logits that were not finite.", worker.name);
+        let summary =
+            format!("{requests} requests on {} got logits that were not finite.", worker.name);
         Sign {
             is_certain: false,
-            evidence: vec!["The records cannot tell a card, a kernel and the weights apart.".into()],
+            evidence: vec![
+                "The records cannot tell a card, a kernel and the weights apart.".into(),
+            ],
             advice: vec![Advice::act("Run `weir selftest`, and check the checkpoint's files.")],
             ..Sign::new(Fault::Unknown, worker, start..=end, summary).unless_quiet(case)
         }

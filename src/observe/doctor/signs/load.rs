@@ -69,7 +69,8 @@ pub fn find<'a>(case: &'a Case<'a>, timeouts: &[Timeout]) -> Vec<Sign> {
     let mut found = Vec::new();
     for Strain { worker, seconds } in &strains {
         for fault in KINDS {
-            let seconds: Vec<_> = seconds.iter().copied().filter(|(_, p)| p.fault == fault).collect();
+            let seconds: Vec<_> =
+                seconds.iter().copied().filter(|(_, p)| p.fault == fault).collect();
             for episode in episodes(&seconds, GAP).filter_map(harmful_part) {
                 let sign = overload::describe(case, worker, episode, timeouts);
                 found.push((sign.unless_quiet(case), episode.len()));
@@ -84,7 +85,8 @@ pub fn find<'a>(case: &'a Case<'a>, timeouts: &[Timeout]) -> Vec<Sign> {
     };
     let passing: Vec<_> = found.iter().map(is_passing).collect();
     let lasting = found.into_iter().zip(passing).filter(|(_, is_passing)| !is_passing);
-    let brief = episodes(&unexplained, GAP).map(|e| overload::describe_brief(case, e).unless_quiet(case));
+    let brief =
+        episodes(&unexplained, GAP).map(|e| overload::describe_brief(case, e).unless_quiet(case));
     lasting.map(|((sign, _), _)| sign).chain(brief).collect()
 }
 
@@ -95,14 +97,18 @@ fn blame_harm<'a>(
     timeouts: &[Timeout],
 ) -> Vec<(Millis, &'a Subject<'a>)> {
     let mut unexplained = Vec::new();
-    for worker in case.workers() {
+    for process in &case.subjects {
         // A request waits on its owner, or on a worker that prefills for it.
-        let is_involved = |w: &Subject| w.name == worker.name || w.run.process.role == "prefill";
-        for &(at, sample) in &worker.samples {
+        let is_involved = |worker: &Subject| {
+            worker.name == process.name
+                || worker.run.process.role == "prefill"
+                || !process.is_worker()
+        };
+        for &(at, sample) in &process.samples {
             let has_refused = sample.ended(|outcome| outcome == Outcome::Refused) > 0;
             let has_waited = sample.load.longest_wait_ms >= LONG_WAIT;
             if (has_refused || has_waited) && !blame(strains, at, 0, is_involved) && has_refused {
-                unexplained.push((at, worker));
+                unexplained.push((at, process));
             }
         }
     }
@@ -111,7 +117,8 @@ fn blame_harm<'a>(
         blame(strains, *at, request.total_ms / 3, |_| true);
     }
     for (_, pressure) in strains.iter_mut().flat_map(|strain| &mut strain.seconds) {
-        pressure.is_blamed |= pressure.fault == Fault::PrefillBacklog && pressure.wait_ms >= LONG_WAIT;
+        pressure.is_blamed |=
+            pressure.fault == Fault::PrefillBacklog && pressure.wait_ms >= LONG_WAIT;
     }
     unexplained.sort_by_key(|(at, _)| *at);
     unexplained
@@ -119,26 +126,39 @@ fn blame_harm<'a>(
 
 /// Puts harm down to the worst pressure at its time. While a device prefills without a pause, more
 /// memory or slots would finish no request sooner.
-fn blame(strains: &mut [Strain], at: Millis, least_wait: Millis, is_involved: impl Fn(&Subject) -> bool) -> bool {
+fn blame(
+    strains: &mut [Strain],
+    at: Millis,
+    least_wait: Millis,
+    is_involved: impl Fn(&Subject) -> bool,
+) -> bool {
     let near = strains.iter_mut().filter(|strain| is_involved(strain.worker)).flat_map(|strain| {
         let from = strain.seconds.partition_point(|(when, _)| *when < at - 1500);
         strain.seconds[from..].iter_mut().take_while(|(when, _)| *when <= at + 1500)
     });
     let worst = near.map(|(_, pressure)| pressure).filter(|p| p.wait_ms >= least_wait);
-    let worst = worst.max_by_key(|p| (p.fault == Fault::PrefillBacklog && prefill_share(p.sample) >= 0.9, p.wait_ms));
+    let worst = worst.max_by_key(|p| {
+        (p.fault == Fault::PrefillBacklog && prefill_share(p.sample) >= 0.9, p.wait_ms)
+    });
     worst.map(|pressure| pressure.is_blamed = true).is_some()
 }
 
 /// From where the wait began to build up to the first harm, until it had died down after the last.
-fn harmful_part<'a, 'b>(episode: &'a [(Millis, Pressure<'b>)]) -> Option<&'a [(Millis, Pressure<'b>)]> {
+fn harmful_part<'a, 'b>(
+    episode: &'a [(Millis, Pressure<'b>)],
+) -> Option<&'a [(Millis, Pressure<'b>)]> {
     let parks: u32 = episode.iter().map(|(_, pressure)| pressure.sample.done.parks).sum();
     let is_harmful = |(_, p): &(Millis, Pressure)| {
-        p.is_blamed || p.fault == Fault::KvPoolExhausted && parks >= MANY_PARKS && p.sample.done.parks > 0
+        p.is_blamed
+            || p.fault == Fault::KvPoolExhausted && parks >= MANY_PARKS && p.sample.done.parks > 0
     };
-    let (first, last) = (episode.iter().position(is_harmful)?, episode.iter().rposition(is_harmful)?);
-    let calm = |harm: usize| move |(_, p): &(Millis, Pressure)| p.wait_ms < episode[harm].1.wait_ms / 8;
+    let (first, last) =
+        (episode.iter().position(is_harmful)?, episode.iter().rposition(is_harmful)?);
+    let calm =
+        |harm: usize| move |(_, p): &(Millis, Pressure)| p.wait_ms < episode[harm].1.wait_ms / 8;
     let from = episode[..first].iter().rposition(calm(first)).map_or(0, |index| index + 1);
-    let to = episode[last..].iter().position(calm(last)).map_or(episode.len(), |index| last + index);
+    let to =
+        episode[last..].iter().position(calm(last)).map_or(episode.len(), |index| last + index);
     Some(&episode[from..to])
 }
 
@@ -151,26 +171,36 @@ pub fn covered(episode: &[(Millis, Pressure)]) -> Span {
 pub fn absence(fault: Fault, case: &Case, span: &Span) -> String {
     let samples = case.worker_samples(span);
     let loads = samples.clone().map(|sample| &sample.load);
-    let fullest = |part: fn(&Sample) -> f64| share(samples.clone().map(part).fold(0.0, f64::max), 1.0);
+    let fullest =
+        |part: fn(&Sample) -> f64| share(samples.clone().map(part).fold(0.0, f64::max), 1.0);
     match fault {
         Fault::PrefillBacklog => {
             let busiest = case.workers().map(|worker| {
                 let samples = worker.during(span);
-                samples.iter().map(|(_, s)| prefill_share(s)).sum::<f64>() / samples.len().max(1) as f64
+                samples.iter().map(|(_, s)| prefill_share(s)).sum::<f64>()
+                    / samples.len().max(1) as f64
             });
-            let (busiest, queued) = (busiest.fold(0.0, f64::max), peak(loads.map(|l| l.queued_tokens)));
-            format!("no worker spent over {} of the time on prompts; at most {} tokens waited", share(busiest, 1.0), count(queued))
+            let (busiest, queued) =
+                (busiest.fold(0.0, f64::max), peak(loads.map(|l| l.queued_tokens)));
+            format!(
+                "no worker spent over {} of the time on prompts; at most {} tokens waited",
+                share(busiest, 1.0),
+                count(queued)
+            )
         }
         Fault::KvPoolExhausted => {
             let usage = fullest(|s| s.load.used_tokens as f64 / s.load.pool_tokens.max(1) as f64);
             let why = match peak(loads.map(|load| load.waiting_for_memory)) {
                 0 => "no request waited for memory",
-                _ => "requests waited for memory only briefly, or for what prompts in prefill had reserved",
+                _ => {
+                    "requests waited for memory only briefly, or for what prompts in prefill had reserved"
+                }
             };
             format!("the pool was at most {usage} full; {why}")
         }
         _ => {
-            let usage = fullest(|s| f64::from(s.load.running) / f64::from(s.load.max_running.max(1)));
+            let usage =
+                fullest(|s| f64::from(s.load.running) / f64::from(s.load.max_running.max(1)));
             format!("at most {usage} of slots were taken, and decoding did not hold the queue up")
         }
     }

@@ -31,7 +31,8 @@ pub fn find(case: &Case) -> Vec<Sign> {
 fn exit_status<'a>(case: &Case<'a>, subject: &Subject) -> Option<&'a str> {
     let process = &subject.run.process;
     let next_start = case.successors(subject).next().map_or(Millis::MAX, |s| s.run.started_at);
-    let supervisors = case.routers().filter(|router| router.run.process.instance == process.instance);
+    let supervisors =
+        case.routers().filter(|router| router.run.process.instance == process.instance);
     let mut entries = supervisors.flat_map(|router| &router.run.entries);
     entries.find_map(|entry| match &entry.event {
         Event::Exited(exit) if exit.role == process.role => {
@@ -45,8 +46,11 @@ fn exit_status<'a>(case: &Case<'a>, subject: &Subject) -> Option<&'a str> {
 fn removal(case: &Case, subject: &Subject) -> Option<Millis> {
     case.routers().find_map(|router| {
         let mut links = router.run.links();
-        let (_, lost) = links.find(|(_, l)| l.change == LinkChange::Lost && l.run == subject.run.process.run)?;
-        links.find(|(_, l)| l.change == LinkChange::Removed && l.address == lost.address).map(|(at, _)| at)
+        let (_, lost) = links
+            .find(|(_, l)| l.change == LinkChange::Lost && l.run == subject.run.process.run)?;
+        links
+            .find(|(_, l)| l.change == LinkChange::Removed && l.address == lost.address)
+            .map(|(at, _)| at)
     })
 }
 
@@ -65,12 +69,14 @@ fn death(case: &Case, subject: &Subject) -> Option<Sign> {
     // A supervisor takes a worker off the list only to put its successor on.
     let end = back_at.or_else(|| removal(case, subject).filter(|_| !subject.is_supervised()));
     let is_abandoned = subject.is_supervised() && case.running().next().is_none();
-    let mut sign = Sign::new(Fault::WorkerLost, subject, subject.last_at..=end.unwrap_or(case.now), summary);
+    let mut sign =
+        Sign::new(Fault::WorkerLost, subject, subject.last_at..=end.unwrap_or(case.now), summary);
     sign.is_ongoing = end.is_none() && !is_abandoned;
     sign.halts = !subject.is_worker();
     sign.is_certain = subject.fate != Fate::Silent || exit.is_some() || has_successor;
     if !sign.is_certain {
-        let doubt = "It was killed or is frozen, unless this folder is a copy made then (see --until).";
+        let doubt =
+            "It was killed or is frozen, unless this folder is a copy made then (see --until).";
         sign.evidence.push(doubt.into());
     }
     sign.evidence.extend(last_words(subject));
@@ -79,7 +85,8 @@ fn death(case: &Case, subject: &Subject) -> Option<Sign> {
             sign.evidence.push(format!("A restart failed: {error}"));
         }
     }
-    sign.evidence.extend(back_at.map(|at| format!("It served again after {}.", span(at - sign.start))));
+    sign.evidence
+        .extend(back_at.map(|at| format!("It served again after {}.", span(at - sign.start))));
     sign.advice = after_a_death(subject);
     Some(sign)
 }
@@ -88,7 +95,9 @@ fn last_words(subject: &Subject) -> Option<String> {
     let last = subject.last()?;
     let (running, queued) = (last.load.running, last.load.queued);
     let memory = gigabytes(last.resident_bytes);
-    Some(format!("It last had {running} requests running, {queued} queued, and {memory} of host memory."))
+    Some(format!(
+        "It last had {running} requests running, {queued} queued, and {memory} of host memory."
+    ))
 }
 
 fn after_a_death(subject: &Subject) -> Vec<Advice> {
@@ -103,7 +112,11 @@ fn after_a_death(subject: &Subject) -> Vec<Advice> {
     let held = subject.last().map_or(0, |last| last.load.host_bytes);
     if held > 0 {
         let size = round_up(0.8 * workers * held as f64 / 1e9);
-        advice.push(Advice::set("--hicache-size", size, "if it did: that is a fifth less than the cache held"));
+        advice.push(Advice::set(
+            "--hicache-size",
+            size,
+            "if it did: that is a fifth less than the cache held",
+        ));
     }
     advice
 }
@@ -111,10 +124,13 @@ fn after_a_death(subject: &Subject) -> Vec<Advice> {
 fn freezes(subject: &Subject) -> Vec<Sign> {
     let frozen = subject.samples.iter().filter(|(_, s)| s.span_ms > SILENCE && s.health.is_some());
     let sign = |&(at, sample): &(Millis, &Sample)| {
-        let summary = format!("{} was frozen for {}, and then went on.", subject.name, span(sample.span_ms));
+        let summary =
+            format!("{} was frozen for {}, and then went on.", subject.name, span(sample.span_ms));
         let suspects = "Look for SIGSTOP, a debugger, swapping, a paused virtual machine, or a hung --state-dir.";
         Sign {
-            evidence: vec!["Even its recorder's thread, which waits for no step, did not run.".into()],
+            evidence: vec![
+                "Even its recorder's thread, which waits for no step, did not run.".into(),
+            ],
             advice: vec![Advice::act(suspects)],
             ..Sign::new(Fault::WorkerLost, subject, at - sample.span_ms..=at, summary)
         }
@@ -138,19 +154,32 @@ fn lost_link(case: &Case, router: &Subject, at: Millis, link: &Link) -> Option<S
         _ => Fault::WorkerLost,
     };
     let summary = format!("{} lost the worker at {}: {}.", router.name, link.address, link.why);
-    let mut sign = Sign::new(fault, worker.unwrap_or(router), start..=end.unwrap_or(router.last_at), summary);
+    let mut sign =
+        Sign::new(fault, worker.unwrap_or(router), start..=end.unwrap_or(router.last_at), summary);
     sign.is_ongoing = end.is_none() && router.fate == Fate::Running;
     sign.halts = fault == Fault::StepStuck;
-    let ran_on = |w: &Subject| w.during(&(start..=at)).iter().all(|(_, s)| s.span_ms < SILENCE) && w.last_at > at + SECOND;
+    let ran_on = |w: &Subject| {
+        w.during(&(start..=at)).iter().all(|(_, s)| s.span_ms < SILENCE) && w.last_at > at + SECOND
+    };
     match worker {
         None => {
             (sign.process, sign.is_certain) = (link.address.clone(), fault == Fault::StepStuck);
             sign.evidence.push("Its records are not here, so they cannot say why.".into());
             sign.advice.push(Advice::act("Run `weir doctor --state-dir` on that worker's host."));
         }
-        Some(worker) if fault == Fault::WorkerLost && ran_on(worker) && link.health != Some(Health::Failed) => {
-            sign.evidence.push("The worker kept running, so the fault is in the network between them.".into());
-            sign.advice.push(Advice::set("--peer-timeout", 3.0 * patience, "to ride out short outages"));
+        Some(worker)
+            if fault == Fault::WorkerLost
+                && ran_on(worker)
+                && link.health != Some(Health::Failed) =>
+        {
+            sign.evidence.push(
+                "The worker kept running, so the fault is in the network between them.".into(),
+            );
+            sign.advice.push(Advice::set(
+                "--peer-timeout",
+                3.0 * patience,
+                "to ride out short outages",
+            ));
         }
         // Its own records tell it better.
         Some(_) => sign.start += SECOND.min(sign.end - sign.start),

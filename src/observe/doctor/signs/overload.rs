@@ -20,7 +20,7 @@ use crate::{
 
 type Episode<'a> = [(Millis, Pressure<'a>)];
 
-/// The requests that workers turned away.
+/// The requests that were turned away.
 struct Refusals {
     count: u32,
     /// An estimate: in a flood only some are recorded, and retries count again.
@@ -30,10 +30,12 @@ struct Refusals {
 
 impl Refusals {
     fn during(case: &Case, when: &Span) -> Self {
-        let count = case.worker_samples(when).map(|s| s.ended(|o| o == Outcome::Refused)).sum();
+        let samples = case.fronts().flat_map(|front| front.during(when));
+        let count = samples.map(|(_, s)| s.ended(|o| o == Outcome::Refused)).sum();
         let wider = when.start() - SECOND..=when.end() + SECOND;
-        let endings = case.workers().flat_map(|worker| worker.endings(&wider));
-        let refused: Vec<_> = endings.filter(|(_, ended)| ended.cause == Cause::Overloaded).collect();
+        let endings = case.requests(&wider);
+        let refused: Vec<_> =
+            endings.filter(|(_, ended)| ended.cause == Cause::Overloaded).collect();
         let tokens: f64 = refused.iter().map(|(_, e)| f64::from(e.request.prompt_tokens)).sum();
         Self {
             count,
@@ -43,7 +45,7 @@ impl Refusals {
     }
 
     fn evidence(&self) -> Option<String> {
-        self.last_reason.as_ref().map(|why| format!("Workers refused requests: {why}."))
+        self.last_reason.as_ref().map(|why| format!("Requests were refused: {why}."))
     }
 }
 
@@ -74,12 +76,17 @@ fn longest_wait(episode: &Episode) -> Millis {
 fn backlog(sign: &mut Sign, case: &Case, worker: &Subject, episode: &Episode, refusals: &Refusals) {
     let when = covered(episode);
     let samples = || worker.during(&when).iter().map(|(_, sample)| sample);
-    let (lasted, prefilling) = samples().fold((0, 0), |(all, part), s| (all + s.span_ms, part + s.done.prefill_ms));
+    let (lasted, prefilling) =
+        samples().fold((0, 0), |(all, part), s| (all + s.span_ms, part + s.done.prefill_ms));
     let queued = peak(samples().map(|sample| sample.load.queued_tokens));
     let speed = worker.prefill_speed().unwrap_or(0.0) * 1e3;
     sign.summary = format!("Prompts came faster than {} could compute them.", worker.name);
     sign.evidence = vec![
-        format!("Up to {} prompt tokens waited, {} of work.", count(queued), span(longest_wait(episode))),
+        format!(
+            "Up to {} prompt tokens waited, {} of work.",
+            count(queued),
+            span(longest_wait(episode))
+        ),
         format!(
             "It never stopped: {} of its time went to prompts, at {} tokens a second.",
             share(prefilling as f64, lasted as f64),
@@ -91,31 +98,46 @@ fn backlog(sign: &mut Sign, case: &Case, worker: &Subject, episode: &Episode, re
     let capacity = (speed * lasted as f64 / 1e3).max(1.0);
     let still_queued = episode[episode.len() - 1].1.sample.load.queued_tokens as f64;
     let needed = (peers as f64 + (refusals.prompt_tokens + still_queued) / capacity).ceil();
-    let reason = format!("instead of {peers}, to keep up if such load is usual; retries count again in this");
-    sign.advice.push(Advice::set(&format!("{} workers", worker.run.process.role), needed.max(peers as f64 + 1.0), reason));
+    let reason = format!(
+        "instead of {peers}, to keep up if such load is usual; retries count again in this"
+    );
+    sign.advice.push(Advice::set(
+        &format!("{} workers", worker.run.process.role),
+        needed.max(peers as f64 + 1.0),
+        reason,
+    ));
 }
 
 /// The bound that refused requests, at a value that would have admitted them.
 fn longer_queue(worker: &Subject, episode: &Episode, refusals: &Refusals) -> Option<Advice> {
     let loads = || episode.iter().map(|(_, pressure)| &pressure.sample.load);
     let reason = refusals.last_reason.as_deref()?;
-    let wait = (longest_wait(episode) as f64 + refusals.prompt_tokens / worker.prefill_speed()?) / 1e3;
+    let wait =
+        (longest_wait(episode) as f64 + refusals.prompt_tokens / worker.prefill_speed()?) / 1e3;
     let (flag, value) = [
         ("--max-queued-requests", f64::from(peak(loads().map(|l| l.queued)) + refusals.count)),
-        ("--max-queued-tokens", peak(loads().map(|l| l.queued_tokens)) as f64 + refusals.prompt_tokens),
+        (
+            "--max-queued-tokens",
+            peak(loads().map(|l| l.queued_tokens)) as f64 + refusals.prompt_tokens,
+        ),
         ("--max-queue-wait", wait),
     ]
     .into_iter()
     .find(|(flag, _)| reason.contains(flag))?;
-    let reason = format!("to queue such a burst instead, if clients will wait {}", span((wait * 1e3) as Millis));
+    let reason = format!(
+        "to queue such a burst instead, if clients will wait {}",
+        span((wait * 1e3) as Millis)
+    );
     Some(Advice::set(flag, round_up(value).ceil(), reason))
 }
 
 fn pool(sign: &mut Sign, worker: &Subject, episode: &Episode) {
     let loads = || episode.iter().map(|(_, pressure)| &pressure.sample.load);
-    let (wanted, pool) = (peak(loads().map(|l| l.wanted_tokens)), peak(loads().map(|l| l.pool_tokens)));
+    let (wanted, pool) =
+        (peak(loads().map(|l| l.wanted_tokens)), peak(loads().map(|l| l.pool_tokens)));
     let parks: u32 = episode.iter().map(|(_, pressure)| pressure.sample.done.parks).sum();
-    sign.summary = format!("The KV pool of {} could not hold the requests that it had admitted.", worker.name);
+    sign.summary =
+        format!("The KV pool of {} could not hold the requests that it had admitted.", worker.name);
     sign.evidence = vec![
         format!("They needed up to {} tokens, and the pool has {}.", count(wanted), count(pool)),
         format!(
@@ -125,7 +147,11 @@ fn pool(sign: &mut Sign, worker: &Subject, episode: &Episode) {
         ),
     ];
     let size = round_up(wanted.max(pool + pool / 4) as f64);
-    sign.advice.push(Advice::set("--max-total-tokens", size, "if the device has room: `weir plan` says"));
+    sign.advice.push(Advice::set(
+        "--max-total-tokens",
+        size,
+        "if the device has room: `weir plan` says",
+    ));
     let fraction = worker.setting("mem_fraction_static").filter(|&fraction| fraction < 0.9);
     if fraction.is_some() && !worker.run.capacity.cards.is_empty() && !worker.is_supervised() {
         sign.advice.push(Advice::set("--mem-fraction-static", 0.9, "to make that room"));
@@ -135,14 +161,21 @@ fn pool(sign: &mut Sign, worker: &Subject, episode: &Episode) {
 fn slots(sign: &mut Sign, worker: &Subject, episode: &Episode) {
     let loads = || episode.iter().map(|(_, pressure)| &pressure.sample.load);
     let (slots, queued) = (peak(loads().map(|l| l.max_running)), peak(loads().map(|l| l.queued)));
-    let fullest = share(peak(loads().map(|l| l.used_tokens)) as f64, peak(loads().map(|l| l.pool_tokens)) as f64);
+    let fullest = share(
+        peak(loads().map(|l| l.used_tokens)) as f64,
+        peak(loads().map(|l| l.pool_tokens)) as f64,
+    );
     sign.summary = format!("All {slots} slots of {} were decoding.", worker.name);
     sign.evidence = vec![format!(
         "Up to {queued} requests waited for one, for up to {}, with the pool at most {fullest} full.",
         span(longest_wait(episode))
     )];
     let wanted = (slots + queued).next_power_of_two().min(4096);
-    sign.advice.push(Advice::set("--max-running-requests", wanted, "each stream will then be slower"));
+    sign.advice.push(Advice::set(
+        "--max-running-requests",
+        wanted,
+        "each stream will then be slower",
+    ));
 }
 
 /// Refusals by a queue that came and went between two samples.
@@ -153,11 +186,16 @@ pub fn describe_brief(case: &Case, episode: &[(Millis, &Subject)]) -> Sign {
         .fold((0, 0), |(busy, part), s| (busy + s.done.busy_ms, part + s.done.prefill_ms));
     let fault = if 2 * prefilling > busy { Fault::PrefillBacklog } else { Fault::Unknown };
     let summary = format!("{} refused requests, but no sample caught a queue.", worker.name);
-    let work = format!("{} of the devices' work at the time was on prompts.", share(prefilling as f64, busy as f64));
+    let work = format!(
+        "{} of the devices' work at the time was on prompts.",
+        share(prefilling as f64, busy as f64)
+    );
     Sign {
         is_certain: false,
         evidence: Refusals::during(case, &when).evidence().into_iter().chain([work]).collect(),
-        advice: vec![Advice::act("If such short bursts are usual, raise the bound that the refusal names.")],
+        advice: vec![Advice::act(
+            "If such short bursts are usual, raise the bound that the refusal names.",
+        )],
         ..Sign::new(fault, worker, when, summary)
     }
 }

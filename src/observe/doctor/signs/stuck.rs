@@ -58,7 +58,12 @@ pub fn find(case: &Case) -> Vec<Sign> {
                 let waited = worker.setting("watchdog_timeout").unwrap_or(0.0) * 1e3;
                 // After the sign from its samples, which has more to say.
                 let start = entry.at - waited as Millis + SECOND;
-                signs.push(Sign::new(Fault::StepStuck, worker, start.min(entry.at)..=entry.at, summary));
+                signs.push(Sign::new(
+                    Fault::StepStuck,
+                    worker,
+                    start.min(entry.at)..=entry.at,
+                    summary,
+                ));
             }
         }
     }
@@ -69,8 +74,10 @@ pub fn find(case: &Case) -> Vec<Sign> {
 fn hung_samples<'a>(worker: &Subject<'a>) -> Vec<(Millis, (&'a Sample, Option<f64>))> {
     let (mut finished, mut so_far, mut hung) = (History::default(), History::default(), Vec::new());
     for &(at, sample) in worker.samples.iter().filter(|(_, s): &&Timed| s.span_ms < SILENCE) {
-        let (age, expected) = (sample.oldest_work_ms, finished.expected_ms(sample.oldest_work_rows));
-        let is_late = expected.is_some_and(|ms| age >= SHORTEST_HANG && age as f64 > TIMES_EXPECTED * ms);
+        let (age, expected) =
+            (sample.oldest_work_ms, finished.expected_ms(sample.oldest_work_rows));
+        let is_late =
+            expected.is_some_and(|ms| age >= SHORTEST_HANG && age as f64 > TIMES_EXPECTED * ms);
         if is_late || sample.health == Some(Health::Stuck) && age > 0 {
             hung.push((at, (sample, expected)));
             so_far = finished;
@@ -95,7 +102,10 @@ fn hang(worker: &Subject, episode: &[(Millis, (&Sample, Option<f64>))]) -> Sign 
     let held = sample.load.running + sample.load.queued;
     let evidence = vec![
         match expected {
-            Some(ms) => format!("From its earlier steps it should have taken under {}.", span(ms as Millis + 1)),
+            Some(ms) => format!(
+                "From its earlier steps it should have taken under {}.",
+                span(ms as Millis + 1)
+            ),
             None => "No earlier step shows how long it should take: it may only be slow.".into(),
         },
         format!("The process itself kept running, with {held} requests waiting for that work."),
@@ -109,8 +119,11 @@ fn hang(worker: &Subject, episode: &[(Millis, (&Sample, Option<f64>))]) -> Sign 
         ("soft_watchdog_timeout", 1.0, "so that routers move its requests sooner"),
         ("watchdog_timeout", 3.0, "so that it is restarted sooner"),
     ] {
-        let shorter = enough.map(|s| s * times).filter(|&s| worker.setting(flag).is_none_or(|now| s < now));
-        advice.extend(shorter.map(|s| Advice::set(&format!("--{}", flag.replace('_', "-")), s, reason)));
+        let shorter =
+            enough.map(|s| s * times).filter(|&s| worker.setting(flag).is_none_or(|now| s < now));
+        advice.extend(
+            shorter.map(|s| Advice::set(&format!("--{}", flag.replace('_', "-")), s, reason)),
+        );
     }
     Sign {
         is_ongoing: worker.is_latest(end),

@@ -24,14 +24,15 @@ fn misses<'a, 'b>(turns: &'a [(Millis, Turn<'b>)]) -> impl Iterator<Item = &'a T
 pub fn find(case: &Case, reuse: &Reuse) -> Vec<Sign> {
     let turns = &reuse.0;
     // Each with the arrival of the first miss among its neighbours.
-    let thrashing = (0..turns.len()).filter(|&i| turns[i].1.missed_tokens > 0).filter_map(|index| {
-        let recent = &turns[(index + 1).saturating_sub(NEIGHBOURS)..=index];
-        let recent = &recent[recent.iter().position(|(_, turn)| turn.missed_tokens > 0)?..];
-        let Sums { prompt, cached, missed } = Sums::of(recent);
-        let is_most = 2 * missed >= prompt - cached && 5 * missed >= prompt;
-        let first = misses(recent).map(|turn| turn.arrived_at).min()?;
-        (is_most && misses(recent).count() >= FEWEST_MISSES).then_some((turns[index].0, first))
-    });
+    let thrashing =
+        (0..turns.len()).filter(|&i| turns[i].1.missed_tokens > 0).filter_map(|index| {
+            let recent = &turns[(index + 1).saturating_sub(NEIGHBOURS)..=index];
+            let recent = &recent[recent.iter().position(|(_, turn)| turn.missed_tokens > 0)?..];
+            let Sums { prompt, cached, missed } = Sums::of(recent);
+            let is_most = 2 * missed >= prompt - cached && 5 * missed >= prompt;
+            let first = misses(recent).map(|turn| turn.arrived_at).min()?;
+            (is_most && misses(recent).count() >= FEWEST_MISSES).then_some((turns[index].0, first))
+        });
     let thrashing: Vec<_> = thrashing.collect();
     let signs = episodes(&thrashing, GAP).filter_map(|episode| {
         let (start, end) = (episode[0].1, bounds(episode).1);
@@ -44,15 +45,20 @@ fn describe(turns: &[(Millis, Turn)], when: Span) -> Option<Sign> {
     let Sums { prompt, cached, missed } = Sums::of(turns);
     let (first, best) = (misses(turns).next()?, larger_caches(turns).pop()?);
     let wasted = share(missed as f64, (prompt - cached) as f64);
-    let summary = format!("{wasted} of prefill went to prefixes that had been cached, and evicted.");
-    let (requests, all, hits) = (misses(turns).count(), turns.len(), share(cached as f64, prompt as f64));
+    let summary =
+        format!("{wasted} of prefill went to prefixes that had been cached, and evicted.");
+    let (requests, all, hits) =
+        (misses(turns).count(), turns.len(), share(cached as f64, prompt as f64));
     let reason = format!(
         "with --enable-hierarchical-cache; about {} would have been cached instead of {hits}",
         share(best.hit_rate, 1.0)
     );
     Some(Sign {
         evidence: vec![
-            format!("{requests} of {all} requests came back for {} tokens that had gone.", count(missed)),
+            format!(
+                "{requests} of {all} requests came back for {} tokens that had gone.",
+                count(missed)
+            ),
             format!("{}.", first.describe_cache()),
         ],
         advice: vec![Advice::set("--hicache-size", best.hicache_size_gb, reason)],
@@ -63,5 +69,6 @@ fn describe(turns: &[(Millis, Turn)], when: Span) -> Option<Sign> {
 pub fn absence(reuse: &Reuse, span: &Span) -> Option<String> {
     let Sums { prompt, cached, missed } = Sums::of(reuse.between(*span.start(), *span.end()));
     let (computed, missed) = (count(prompt - cached), count(missed));
-    (prompt > 0).then(|| format!("of {computed} uncached prompt tokens, {missed} had been cached before"))
+    (prompt > 0)
+        .then(|| format!("of {computed} uncached prompt tokens, {missed} had been cached before"))
 }

@@ -23,12 +23,14 @@ fn is_stalled(case: &Case, (at, sample): Timed) -> bool {
         let samples = case.worker_samples(&(at - wait(sample)..=at));
         peak(samples.map(|s| s.done.longest_step_ms.max(s.oldest_work_ms)))
     };
-    wait(sample) >= SHORTEST_STALL && wait(sample) >= SHORTEST_STALL + STEPS_TO_DELIVER * longest_step()
+    wait(sample) >= SHORTEST_STALL
+        && wait(sample) >= SHORTEST_STALL + STEPS_TO_DELIVER * longest_step()
 }
 
 /// One that was sent to a worker just as it stopped is no fault of the link.
 fn has_broken(case: &Case, (at, sample): Timed) -> bool {
-    let has_just_left = |w: &Subject| w.fate == Fate::Stopped(None) && (w.last_at - at).abs() < SILENCE;
+    let has_just_left =
+        |w: &Subject| w.fate == Fate::Stopped(None) && (w.last_at - at).abs() < SILENCE;
     sample.done.failed_hand_offs > 0 && !case.workers().any(has_just_left)
 }
 
@@ -54,17 +56,24 @@ fn stall(case: &Case, worker: &Subject, episode: &[Timed]) -> Sign {
         true => format!("A hand-off on {} made no progress for {}.", worker.name, span(longest)),
         false => format!("{failures} hand-offs to {} broke.", worker.name),
     };
-    let mut sign = Sign::new(Fault::TransferStalled, worker, start..=end, summary).unless_quiet(case);
+    let mut sign =
+        Sign::new(Fault::TransferStalled, worker, start..=end, summary).unless_quiet(case);
     sign.halts = worker.is_latest(end) && is_stalled(case, episode[episode.len() - 1]);
     if let Some((_, last)) = episode.iter().rfind(|(_, sample)| sample.done.failed_hand_offs > 0) {
         let why = &last.done.hand_off_failure;
-        sign.evidence.push(format!("{failures} prompts were prefilled by their owner instead ({why})."));
+        sign.evidence
+            .push(format!("{failures} prompts were prefilled by their owner instead ({why})."));
     }
-    let is_other = |other: &&Subject| other.name != worker.name && !other.during(&(first..=end)).is_empty();
+    let is_other =
+        |other: &&Subject| other.name != worker.name && !other.during(&(first..=end)).is_empty();
     sign.is_certain = case.workers().any(|other| is_other(&other));
     sign.evidence.push(match sign.is_certain {
-        true => "Both workers were running and neither was stuck, so the fault is between them.".into(),
-        false => "The other worker's records are not here, so it may have been at fault itself.".into(),
+        true => {
+            "Both workers were running and neither was stuck, so the fault is between them.".into()
+        }
+        false => {
+            "The other worker's records are not here, so it may have been at fault itself.".into()
+        }
     });
     let reason = "on the decode workers, to avoid hand-offs until the link is mended";
     sign.advice = vec![
@@ -78,5 +87,7 @@ pub fn absence(case: &Case, when: &Span) -> String {
     let endings = case.workers().flat_map(|worker| worker.endings(when));
     let delivered = endings.filter(|(_, ended)| ended.request.prefilled_by.is_some()).count();
     let longest = span(peak(case.worker_samples(when).map(|s| s.load.delivery_wait_ms)));
-    format!("{delivered} hand-offs were delivered and none broke; computed pages were seen waiting {longest} at most")
+    format!(
+        "{delivered} hand-offs were delivered and none broke; computed pages were seen waiting {longest} at most"
+    )
 }

@@ -1,0 +1,182 @@
+//! The recorder's files: their format, their bound, and what damage costs.
+
+use std::{fs, path::Path};
+
+use proptest::prelude::*;
+
+use super::{
+    Timeline, Window,
+    doctor::{State, examine},
+    journal::{Folder, Journal, decode, encode},
+    merge_metrics,
+    record::*,
+};
+use crate::request::Cause;
+
+fn everything() -> Window {
+    Window { since: 0, until: now() + SECOND, request: None }
+}
+
+/// Written by `weir up` 0.1.0, whose decode worker was killed during the request `moved`.
+fn sample_folder() -> Folder {
+    Folder::within(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/state"))
+}
+
+fn sample_window(request: Option<&str>) -> Window {
+    let until = sample_folder().last_at().unwrap() + 60 * SECOND;
+    Window { since: 0, until, request: request.map(Into::into) }
+}
+
+fn sample_entries() -> Vec<Entry> {
+    let runs = sample_folder().read(&sample_window(None), |_| true).unwrap();
+    runs.into_iter().flat_map(|run| run.entries).collect()
+}
+
+#[test]
+fn records_of_the_first_format_are_still_read_and_diagnosed() {
+    let runs = sample_folder().read(&sample_window(None), |_| true).unwrap();
+    assert_eq!(runs.iter().map(|run| run.unreadable).collect::<Vec<_>>(), [0; 4]);
+    let report = examine(runs, &sample_window(None));
+    assert_eq!(report.state, State::Recovered);
+    let [incident] = &report.incidents[..] else { panic!("{report:#?}") };
+    assert_eq!(
+        (incident.cause.to_string(), &*incident.process),
+        ("worker_lost".into(), "decode@sample")
+    );
+    assert!(incident.summary.contains("SIGKILL") && incident.requests == ["moved"]);
+
+    let runs = sample_folder().read(&sample_window(Some("moved")), |_| true).unwrap();
+    let timeline = Timeline::of("moved", runs).unwrap();
+    assert_eq!((timeline.cause, timeline.prompt_tokens), (Some(Cause::Length), 40));
+    assert!(timeline.events.iter().any(|event| event.stage == StageKind::Moved));
+}
+
+/// A field that had been renamed would be read as missing, and so be left out here.
+#[test]
+fn every_field_of_the_first_format_is_still_known() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/state/recorder-v1");
+    for file in fs::read_dir(folder).unwrap() {
+        for line in fs::read_to_string(file.unwrap().path()).unwrap().lines() {
+            let stored: serde_json::Value = serde_json::from_str(&line[1..]).unwrap();
+            let entry = decode(line.as_bytes()).next().unwrap().unwrap();
+            assert_holds(&serde_json::json!(entry.event), &stored[2]);
+        }
+    }
+}
+
+fn assert_holds(whole: &serde_json::Value, part: &serde_json::Value) {
+    match part.as_object() {
+        Some(fields) => fields.iter().for_each(|(name, value)| assert_holds(&whole[name], value)),
+        None => assert_eq!(whole, part),
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Damage {
+    Overwrite(Vec<u8>),
+    Zero(usize),
+    Truncate,
+}
+
+fn damage() -> impl Strategy<Value = Damage> {
+    let byte = prop_oneof![any::<u8>(), Just(b'\n'), Just(0x1e), b'0'..=b'9'];
+    prop_oneof![
+        4 => prop::collection::vec(byte, 1..40).prop_map(Damage::Overwrite),
+        1 => (1..2000usize).prop_map(Damage::Zero),
+        1 => Just(Damage::Truncate),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 128, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn damage_costs_only_the_records_that_it_touches(
+        harms in prop::collection::vec((any::<prop::sample::Index>(), damage()), 0..6),
+    ) {
+        let (entries, mut clean, mut places) = (sample_entries(), Vec::new(), Vec::new());
+        for entry in &entries {
+            let start = clean.len();
+            encode(entry, &mut clean);
+            places.push(start..clean.len());
+        }
+        let mut bytes = clean.clone();
+        for (index, harm) in harms {
+            let at = index.index(bytes.len() + 1);
+            match harm {
+                Damage::Overwrite(new) => bytes[at..].iter_mut().zip(new).for_each(|(b, n)| *b = n),
+                Damage::Zero(count) => bytes[at..].iter_mut().take(count).for_each(|b| *b = 0),
+                Damage::Truncate => bytes.truncate(at),
+            }
+        }
+        let read: Vec<_> = decode(&bytes).flatten().collect();
+        for (entry, place) in entries.iter().zip(places) {
+            prop_assert!(bytes.get(place.clone()) != clean.get(place) || read.contains(entry));
+        }
+        prop_assert!(read.iter().all(|entry| entries.contains(entry)), "a record was made up");
+    }
+
+    #[test]
+    fn any_part_of_the_records_can_be_diagnosed(seed: u64, kept in 0.0..1.0, has_heads: bool) {
+        let mut runs = sample_folder().read(&sample_window(None), |_| true).unwrap();
+        let mut random = fastrand::Rng::with_seed(seed);
+        for run in &mut runs {
+            run.entries.retain(|_| random.f64() < kept);
+            if !has_heads {
+                (run.capacity, run.ready_at) = Default::default();
+            }
+        }
+        let report = examine(runs, &sample_window(None));
+        prop_assert!(report.incidents.iter().all(|i| i.cause.to_string() == "worker_lost"));
+    }
+}
+
+#[test]
+fn the_folder_stays_within_its_size_and_the_newest_records_keep_their_process() {
+    let dir = tempfile::tempdir().unwrap();
+    let (folder, budget) = (Folder::within(dir.path()), 100_000);
+    let process = Process { run: "r".into(), role: "decode".into(), pid: 7, ..Process::default() };
+    let mut journal = Journal::new(folder.clone(), budget, &process);
+    journal.add(&Entry { at: 1, event: Event::Start(Box::new(process)) });
+    for at in 2..5000 {
+        journal.add(&Entry {
+            at,
+            event: Event::Sample(Box::new(Sample { span_ms: at, ..Sample::default() })),
+        });
+        journal.flush(at).unwrap();
+    }
+    let files = fs::read_dir(dir.path().join("recorder-v1")).unwrap();
+    let bytes: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    assert!((budget * 8 / 10..=budget).contains(&bytes), "{bytes}");
+    let [run] = &folder.read(&everything(), |_| true).unwrap()[..] else { panic!("one run") };
+    assert_eq!((run.process.pid, run.started_at), (7, 1));
+    let times: Vec<_> = run.entries.iter().map(|entry| entry.at).collect();
+    assert_eq!(times, (5000 - times.len() as Millis..5000).collect::<Vec<_>>());
+
+    fs::remove_dir_all(dir.path().join("recorder-v1")).unwrap();
+    journal.add(&Entry { at: 5000, event: Event::Stop(Stop::default()) });
+    journal.flush(5000).unwrap();
+    assert_eq!(folder.last_at().unwrap(), 5000);
+}
+
+#[test]
+fn a_window_takes_spans_and_times_and_refuses_nonsense() {
+    let ends =
+        |since, until| Window::parse(10_000 * SECOND, since, until).map(|w| (w.since, w.until));
+    assert_eq!(ends(None, None), Ok((6400 * SECOND, 10_000 * SECOND)));
+    assert_eq!(ends(Some("1970-01-01T00:00:05Z"), Some("1m 40s")), Ok((5 * SECOND, 9900 * SECOND)));
+    assert_eq!(ends(Some("500years"), None), Ok((0, 10_000 * SECOND)));
+    assert!(ends(Some("yesterday"), None).unwrap_err().starts_with("since must be a span"));
+    assert!(ends(Some("1m"), Some("2m")).is_err());
+}
+
+#[test]
+fn merged_metrics_describe_each_family_once() {
+    let page = |role| {
+        format!("# HELP a A.\n# TYPE a gauge\na{{r=\"{role}\"}} 1\n# HELP {role} B.\n{role} 2\n")
+    };
+    assert_eq!(
+        merge_metrics(&[page("p"), page("d")]),
+        "# HELP a A.\n# TYPE a gauge\na{r=\"p\"} 1\na{r=\"d\"} 1\n# HELP d B.\nd 2\n# HELP p B.\np 2\n"
+    );
+}
