@@ -97,6 +97,22 @@ need_deployment_tools() {
     fi
 }
 
+# Unpacked rather than installed, since Debian's package would start a service.
+need_prometheus() {
+    local prefix=$cache/prometheus
+    has promtool && has prometheus && return
+    if [[ ! -f $prefix/installed ]]; then
+        has apt-get || { echo "warning: the monitoring tests need prometheus and promtool on the PATH" >&2; return; }
+        echo "unpacking Prometheus into $prefix" >&2
+        rm -rf "$prefix" && mkdir -p "$prefix"
+        as_root apt-get update -qq
+        (cd "$prefix" && apt-get download -qq prometheus && { apt-get download -qq promtool 2>/dev/null || true; })
+        for package in "$prefix"/*.deb; do dpkg-deb --extract "$package" "$prefix" && rm "$package"; done
+        touch "$prefix/installed"
+    fi
+    export PATH=$PATH:$prefix/usr/bin
+}
+
 need_rust_component() {
     cargo "$1" --version >/dev/null 2>&1 || rustup component add "$2"
 }
