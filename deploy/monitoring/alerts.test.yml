@@ -102,7 +102,6 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'sglang:num_decode_prealloc_queue_reqs{instance="a",engine_type="decode"}', values: 0x9 3x9}
-      - {series: 'sglang:token_usage{instance="a",engine_type="decode"}', values: 0.95x19}
     alert_rule_test:
       - {eval_time: 6m, alertname: WeirPoolExhausted}
       - {eval_time: 9m, alertname: WeirPoolExhausted}

@@ -60,7 +60,7 @@ groups:
           summary: "Requests wait long at the {{ $labels.engine_type }} worker of {{ $labels.instance }}"
 
       - alert: WeirPoolExhausted
-        expr: sglang:num_decode_prealloc_queue_reqs > 0 and sglang:token_usage > 0.8
+        expr: sglang:num_decode_prealloc_queue_reqs > 0
         for: 5m
         labels: {severity: warning}
         annotations:

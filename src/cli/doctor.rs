@@ -35,6 +35,8 @@ Examples:
 
 const USUAL_URL: &str = "http://127.0.0.1:30000";
 const PATIENCE: Duration = Duration::from_secs(15);
+/// For a sign of life from a server on this host, whose folder can be read instead.
+const LOCAL_PATIENCE: Duration = Duration::from_millis(1500);
 
 #[derive(Args)]
 pub struct DoctorFlags {
@@ -42,7 +44,7 @@ pub struct DoctorFlags {
     endpoint: EndpointFlags,
 
     /// Read the records in this folder instead of asking a server. Repeat for each host's
-    #[arg(long, value_name = "DIR", conflicts_with = "url")]
+    #[arg(long, value_name = "DIR")]
     state_dir: Vec<PathBuf>,
 
     /// Where the window starts: a span before now, such as 15m, or a UTC time [default: an hour
@@ -110,14 +112,19 @@ impl DoctorFlags {
                 .map(|text| format!("{name}={}", utf8_percent_encode(text, NON_ALPHANUMERIC)))
         });
         let query: Vec<_> = ends.into_iter().flatten().collect();
-        let error = match server.json(&format!("{path}?{}", query.join("&")), None) {
+        let is_local = server.base == USUAL_URL;
+        let probe = || Endpoint::new(&self.endpoint, Some(LOCAL_PATIENCE)).model().map(drop);
+        let alive = if is_local { probe() } else { Ok(()) };
+        let error = match alive
+            .and_then(|()| server.json(&format!("{path}?{}", query.join("&")), None))
+        {
             Ok(answer) => return serde_json::from_value(answer).context("cannot read the answer"),
             Err(error) => error,
         };
-        let Some(dir) = usual_state_dir().filter(|_| server.base == USUAL_URL) else {
-            return Err(
-                error.context("no answer; on the server's host, --state-dir reads its records")
-            );
+        let Some(dir) = usual_state_dir().filter(|_| is_local) else {
+            return Err(error.context(
+                "the server gave no diagnosis (on its host, --state-dir reads its records)",
+            ));
         };
         eprintln!("{error:#}; reading {} instead", dir.display());
         from_files(&[dir])

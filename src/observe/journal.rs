@@ -176,7 +176,7 @@ impl Folder {
             }
             unread -= part.bytes;
         }
-        let mut runs: Vec<_> = runs.into_values().filter(|run| !run.entries.is_empty()).collect();
+        let mut runs: Vec<_> = runs.into_values().filter(|run| run.last_at() >= since).collect();
         runs.sort_by_key(|run| run.started_at);
         Ok(runs)
     }

@@ -1,7 +1,9 @@
 //! The log's lines about requests and load. Silence never has to be interpreted: a process says so
 //! when it is idle, and when it is working.
 
-use super::record::{Change, Millis, Outcome, Passage, Process, SECOND, Sample};
+use std::collections::BTreeMap;
+
+use super::record::{Change, Millis, Outcome, Passage, SECOND, Sample};
 use crate::request::{Cause, Ending};
 
 /// Beyond this many in a second, requests that did not finish share a line for each cause.
@@ -14,21 +16,31 @@ pub fn change(Change { setting, from, to }: &Change) {
     tracing::info!(from, to, "{setting} has changed since the last start");
 }
 
-/// A router leaves it to the worker to tell of an ending that a worker saw.
-fn tells_of(process: &Process, cause: Cause) -> bool {
-    !process.is_router() || cause.blames_worker()
-}
+/// How many endings of each cause there have been to tell of, in this second.
+#[derive(Default)]
+pub struct Bursts(BTreeMap<Cause, u32>);
 
-fn is_summarised(cause: Cause, in_this_second: u32) -> bool {
-    in_this_second > MAX_LINES_PER_SECOND && Outcome::of(cause) != Outcome::Finished
-}
-
-pub fn ending(process: &Process, ending: &Ending, request: &Passage, in_this_second: u32) {
-    // A request that is refused before it has been read has no id, and reaches no worker.
-    let is_news = tells_of(process, ending.cause) || request.id.is_empty();
-    if !is_news || is_summarised(ending.cause, in_this_second) {
-        return;
+impl Bursts {
+    /// Counts an ending, and says whether it gets a line of its own.
+    pub fn has_room_for(&mut self, cause: Cause) -> bool {
+        if Outcome::of(cause) == Outcome::Finished {
+            return true;
+        }
+        let count = self.0.entry(cause).or_default();
+        *count = count.saturating_add(1);
+        *count <= MAX_LINES_PER_SECOND
     }
+
+    pub fn summarise(self) {
+        for (cause, count) in self.0.into_iter().filter(|(_, count)| *count > MAX_LINES_PER_SECOND)
+        {
+            let (cause, requests) = (cause.name(), count - MAX_LINES_PER_SECOND);
+            tracing::info!(cause, requests, "more requests ended so in the last second");
+        }
+    }
+}
+
+pub fn ending(ending: &Ending, request: &Passage) {
     let (id, cause, prompt_tokens) = (&request.id, ending.cause.name(), request.prompt_tokens);
     let detail = Some(ending.detail.as_str()).filter(|detail| !detail.is_empty());
     if request.was_refused {
@@ -64,13 +76,7 @@ pub struct Pulse {
 }
 
 impl Pulse {
-    pub fn beat(&mut self, process: &Process, sample: &Sample) {
-        for (&cause, &count) in &sample.endings {
-            if tells_of(process, cause) && is_summarised(cause, count) {
-                let (cause, requests) = (cause.name(), count - MAX_LINES_PER_SECOND);
-                tracing::info!(cause, requests, "more requests ended so in the last second");
-            }
-        }
+    pub fn beat(&mut self, sample: &Sample) {
         if sample.health.is_none() {
             return;
         }

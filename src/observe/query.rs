@@ -121,6 +121,6 @@ fn newest(mut runs: Vec<Run>) -> Vec<Run> {
         run.is_cut_short |= excess > 0;
         room -= run.entries.len();
     }
-    runs.retain(|run| !run.entries.is_empty());
+    runs.retain(|run| !run.entries.is_empty() || !run.is_cut_short);
     runs
 }

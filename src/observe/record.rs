@@ -431,6 +431,12 @@ impl Run {
         }
     }
 
+    /// The time of the last thing that is known of it.
+    pub fn last_at(&self) -> Millis {
+        let last = self.entries.last().map(|entry| entry.at);
+        last.max(self.ready_at).unwrap_or(self.started_at)
+    }
+
     /// The entries that `pick` makes something of, with their times.
     pub fn select<'a, T>(
         &'a self,

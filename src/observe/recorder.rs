@@ -53,6 +53,7 @@ pub(super) struct State {
     pub capacity: Capacity,
     /// The latest samples, oldest first.
     pub recent: VecDeque<(Millis, Sample)>,
+    pub bursts: log::Bursts,
     show_due: Duration,
 }
 
@@ -169,19 +170,28 @@ impl Recorder {
 
     /// A worker's admitted request or job has ended. `now` is on the scheduler's clock.
     pub fn ended(&self, record: Record, ending: &Ending, now: Duration) {
-        self.end(ending, Passage::of(&record, now), record.keys);
+        let request = Passage::of(&record, now);
+        self.log(ending, &request);
+        self.end(ending, request, record.keys);
     }
 
     pub fn refused(&self, id: String, prompt_tokens: u32, ending: &Ending) {
         let request = Passage { id, prompt_tokens, was_refused: true, ..Passage::default() };
+        self.log(ending, &request);
         self.end(ending, request, Vec::new());
+    }
+
+    pub(super) fn log(&self, ending: &Ending, request: &Passage) {
+        let has_room = self.state().bursts.has_room_for(ending.cause);
+        if has_room {
+            log::ending(ending, request);
+        }
     }
 
     pub(super) fn end(&self, ending: &Ending, request: Passage, keys: Vec<PageKey>) {
         let ended = Box::new(Ended::new(ending, request));
         let in_this_second = self.state().meter.ended(&ended);
         self.metrics.ended(&ended);
-        log::ending(&self.process, ending, &ended.request, in_this_second);
         if !ended.request.was_refused || in_this_second <= MAX_REFUSALS_PER_SECOND {
             self.send(Message::Ended(record::now(), ended, keys));
         }

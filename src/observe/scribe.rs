@@ -113,10 +113,12 @@ impl Scribe {
             state.recent.pop_front();
         }
         state.recent.push_back((at, sample.clone()));
+        let bursts = std::mem::take(&mut state.bursts);
         drop(state);
         self.sample_due = recorder.uptime() + SAMPLE_EVERY;
         recorder.metrics.sampled(&sample, &steps);
-        self.pulse.beat(&recorder.process, &sample);
+        bursts.summarise();
+        self.pulse.beat(&sample);
         self.add(&Entry { at, event: Event::Sample(Box::new(sample)) });
     }
 

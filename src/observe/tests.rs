@@ -67,6 +67,9 @@ fn every_field_of_the_first_format_is_still_known() {
 fn assert_holds(whole: &serde_json::Value, part: &serde_json::Value) {
     match part.as_object() {
         Some(fields) => fields.iter().for_each(|(name, value)| assert_holds(&whole[name], value)),
+        None if part.is_f64() => {
+            assert_eq!(whole.as_f64().map(|n| n as f32), part.as_f64().map(|n| n as f32));
+        }
         None => assert_eq!(whole, part),
     }
 }

@@ -61,7 +61,12 @@ impl Watched {
 
     fn end(&mut self, ending: &Ending) {
         if let Some(request) = self.request.take() {
-            self.recorder.end(ending, Passage { total_ms: self.age(), ..request }, Vec::new());
+            let request = Passage { total_ms: self.age(), ..request };
+            // Any other ending is in the log of the worker that saw it.
+            if ending.cause.blames_worker() {
+                self.recorder.log(ending, &request);
+            }
+            self.recorder.end(ending, request, Vec::new());
         }
     }
 }

@@ -128,17 +128,17 @@ def test_replacing_the_workers_is_no_incident_and_idleness_is_logged(cluster):
 
 @pytest.mark.full_run
 def test_long_replies_in_a_small_pool_exhaust_it(cluster):
-    site = Operated(cluster, "--max-total-tokens", 1024, "--max-queued-requests", 2)
-    with traffic(10, asking(site.up, 16, 400)):
+    site = Operated(cluster, "--max-total-tokens", 384, "--max-queued-requests", 2)
+    with traffic(10, asking(site.up, 16, 150)):
         site.incident("kv_pool_exhausted", "overloaded")
     incident = site.recovered("kv_pool_exhausted")
-    assert incident["process"] == "decode@test" and int(advised(incident, "--max-total-tokens")) > 1024
+    assert incident["process"] == "decode@test" and int(advised(incident, "--max-total-tokens")) > 384
 
 
 @pytest.mark.full_run
 def test_more_streams_than_slots_exhaust_them(cluster):
     site = Operated(cluster, "--max-running-requests", 2, "--max-queued-requests", 2)
-    with traffic(8, asking(site.up, 8, 300)):
+    with traffic(8, asking(site.up, 8, 150)):
         site.incident("slots_exhausted", "overloaded")
     assert int(advised(site.recovered("slots_exhausted"), "--max-running-requests")) >= 4
 

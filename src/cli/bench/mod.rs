@@ -3,6 +3,7 @@
 mod api;
 mod kernels;
 mod paced;
+mod recorder;
 mod remote;
 mod router;
 mod serving;
@@ -28,6 +29,8 @@ pub enum Bench {
     Burst(serving::burst::BurstFlags),
     /// The router alone: the delay that it adds to a token, and its cost with many workers
     Router(router::RouterFlags),
+    /// The flight recorder alone: its cost to a worker with a full batch
+    Recorder(recorder::RecorderFlags),
     /// A worker whose model is a clock, to measure overload and routing at a GPU's pace
     #[command(args_override_self = true)]
     Worker(Box<paced::PacedFlags>),
@@ -44,6 +47,7 @@ impl Bench {
             Self::Scheduler(flags) => serving::scheduler::run(&flags),
             Self::Burst(flags) => serving::burst::run(&flags),
             Self::Router(flags) => router::run(&flags),
+            Self::Recorder(flags) => recorder::run(&flags),
             Self::Worker(flags) => paced::run(*flags),
         }
     }

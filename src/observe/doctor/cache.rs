@@ -7,7 +7,10 @@ use super::{
     report::{CacheOutlook, LargerCache},
     words::{count, gigabytes, round_up, share},
 };
-use crate::observe::record::{Millis, Passage};
+use crate::{
+    observe::record::{Millis, Passage},
+    serve::cache::BOOKKEEPING_BYTES,
+};
 
 /// A host cache keeps a twelfth aside, and evicts by class, not quite in order of last use.
 const MARGIN: f64 = 1.25;
@@ -86,13 +89,15 @@ impl<'a> Turn<'a> {
         let lacked_room =
             request.reuse_bytes > held_bytes / 2 && missed > request.reusable_tokens / 4;
         let workers = if owner.is_supervised() { 2.0 } else { 1.0 };
+        let page_bytes = owner.run.capacity.page_bytes.max(1) as f64;
+        let margin = MARGIN * (1.0 + BOOKKEEPING_BYTES as f64 / page_bytes);
         Self {
             owner,
             arrived_at: ended_at - request.total_ms,
             prompt_tokens: request.prompt_tokens.into(),
             cached_tokens: cached.into(),
             missed_tokens: if lacked_room { missed.into() } else { 0 },
-            needed_bytes: (request.reuse_bytes.max(host_bytes) as f64 * MARGIN * workers) as u64,
+            needed_bytes: (request.reuse_bytes.max(host_bytes) as f64 * margin * workers) as u64,
         }
     }
 

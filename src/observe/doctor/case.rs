@@ -50,15 +50,15 @@ impl<'a> Case<'a> {
             run.entries.sort_by_key(|entry| entry.at);
             run.ready_at.take_if(|at| *at > now);
         }
-        runs.retain(|run| !run.entries.is_empty());
+        runs.retain(|run| run.started_at <= now);
         runs.sort_by_key(|run| run.started_at);
         let subject = |run: &'a Run| {
             let name = run.process.name();
-            let last_at = run.entries.last().map_or(0, |entry| entry.at);
+            let last_at = run.last_at();
             let mut stops =
                 run.select(|e| if let Event::Stop(stop) = e { Some(stop) } else { None });
             let is_replaced =
-                |later: &Run| later.started_at >= last_at && later.process.name() == name;
+                |later: &Run| later.started_at > last_at && later.process.name() == name;
             let fate = match stops.next() {
                 Some((_, stop)) => Fate::Stopped(stop.error.clone()),
                 None if now - last_at > SILENCE || runs.iter().any(is_replaced) => Fate::Silent,
@@ -126,6 +126,10 @@ impl<'a> Case<'a> {
         let mut gaps = Vec::new();
         for Subject { run, name, samples, .. } in &self.subjects {
             let unrecorded: u64 = samples.iter().map(|(_, s)| u64::from(s.unrecorded)).sum();
+            // NVML takes a moment to start.
+            let serving = samples.iter().filter(|(_, sample)| sample.health.is_some());
+            let lacks_readings = !run.capacity.cards.is_empty()
+                && serving.skip(3).last().is_some_and(|(_, sample)| sample.cards.is_empty());
             if run.unreadable > 0 {
                 gaps.push(format!(
                     "{name}: {} stretches of records are unreadable",
@@ -138,12 +142,12 @@ impl<'a> Case<'a> {
                 ));
             }
             if run.is_cut_short {
-                let first = time(run.entries[0].at);
+                let first = time(run.entries.first().map_or(self.now, |entry| entry.at));
                 gaps.push(format!(
                     "{name}: records before {first} were not read; narrow the window"
                 ));
             }
-            if !run.capacity.cards.is_empty() && samples.iter().all(|(_, s)| s.cards.is_empty()) {
+            if lacks_readings {
                 gaps.push(format!(
                     "{name}: NVML gave no readings, so Xid, ECC and throttling are unknown"
                 ));
@@ -166,6 +170,10 @@ impl<'a> Case<'a> {
 impl<'a> Subject<'a> {
     pub fn is_worker(&self) -> bool {
         !self.run.process.is_router()
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.fate == Fate::Running && self.run.ready_at.is_some()
     }
 
     pub fn last(&self) -> Option<&'a Sample> {

@@ -122,6 +122,8 @@ fn write_up(case: &Case, reuse: &Reuse, signs: Vec<Sign>, seen: &[(Fault, Span)]
     let ruled_out = Fault::KNOWN.into_iter().filter(was_absent).filter_map(|cause| {
         Some(RuledOut { cause, reason: signs::absence(cause, case, reuse, &span)? })
     });
+    let advice = [lead].into_iter().chain(&own).find(|sign| !sign.advice.is_empty());
+    let advice = advice.map(|sign| sign.advice.clone()).unwrap_or_default();
     Incident {
         start,
         end,
@@ -132,7 +134,7 @@ fn write_up(case: &Case, reuse: &Reuse, signs: Vec<Sign>, seen: &[(Fault, Span)]
         evidence,
         consequences,
         ruled_out: ruled_out.collect(),
-        advice: lead.advice.clone(),
+        advice,
         requests: victims(case, &span),
     }
 }

@@ -46,7 +46,7 @@ pub fn examine(mut runs: Vec<Run>, window: &Window) -> Report {
 }
 
 fn judge(case: &Case, incidents: &[Incident], is_halted: bool) -> (State, String) {
-    let is_serving = case.running().any(|subject| subject.is_worker())
+    let is_serving = case.workers().any(Subject::is_serving)
         || case.running().any(|router| router.last().is_some_and(|last| last.fit_workers > 0));
     let ongoing = || incidents.iter().filter(|incident| incident.end.is_none());
     if let Some(worst) = ongoing().find(|i| !i.cause.is_overload()).or(ongoing().next()) {
@@ -81,7 +81,7 @@ fn present_load(case: &Case) -> String {
     let speed: f64 = samples.iter().map(|s| s.per_second(s.done.output_tokens)).sum();
     if case.running().next().is_none() {
         "Nothing is running now.".into()
-    } else if samples.iter().all(|sample| sample.health.is_none()) {
+    } else if !case.fronts().any(Subject::is_serving) {
         "It is starting.".into()
     } else if samples.iter().all(|sample| sample.is_idle()) {
         "It is idle, not stuck: no request is waiting.".into()
@@ -105,6 +105,7 @@ fn describe(case: &Case, subject: &Subject) -> ProcessNow {
                 "{health}, up {up}; {running} running, {queued} queued, {used} of {pool} tokens in use"
             )
         }
+        _ if subject.is_serving() => "ready".into(),
         (Fate::Running, _) => "starting".into(),
     };
     if subject.ahead_ms.abs() >= 1000 {

@@ -151,7 +151,7 @@ impl Page {
         self.gauge("sglang:num_prefill_inflight_queue_reqs", "Jobs that are computed and not yet delivered", load.delivering.into());
         self.counter("sglang:num_transfer_failed_reqs", "Hand-offs that broke and were prefilled here", totals.failed_hand_offs);
         self.gauge("weir_queued_tokens", "Prompt tokens still to be computed", load.queued_tokens as f64);
-        self.gauge("weir_predicted_wait_seconds", "What a short prompt would wait", seconds(load.predicted_wait_ms));
+        self.gauge("weir_predicted_wait_seconds", "What a long prompt would wait", seconds(load.predicted_wait_ms));
         self.gauge("weir_longest_wait_seconds", "The age of the oldest request that lacks a slot or memory", seconds(load.longest_wait_ms));
     }
 

@@ -27,6 +27,7 @@ use self::{
 };
 pub use self::{
     disk::{DiskDone, DiskOp, EntryName},
+    host::BOOKKEEPING_BYTES,
     key::{KeyChain, PageKey, common_pages},
     lease::{Fate, Hit, Lease, Load, Purpose},
     occupancy::PageTraffic,

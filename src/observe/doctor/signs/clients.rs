@@ -55,7 +55,10 @@ fn stands_out(age: Millis, others: &[Timeout]) -> bool {
 pub fn find(case: &Case, timeouts: &[Timeout]) -> Vec<Sign> {
     // One at a time, each waits out the timeout before the next can.
     let gap = 10 * SECOND + peak(timeouts.iter().map(|(_, (_, request))| request.total_ms));
-    episodes(timeouts, gap).map(|episode| describe(case, episode)).collect()
+    episodes(timeouts, gap)
+        .filter(|episode| episode.len() >= FEWEST)
+        .map(|episode| describe(case, episode))
+        .collect()
 }
 
 fn describe(case: &Case, episode: &[Timeout]) -> Sign {

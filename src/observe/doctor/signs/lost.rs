@@ -95,9 +95,7 @@ fn last_words(subject: &Subject) -> Option<String> {
     let last = subject.last()?;
     let (running, queued) = (last.load.running, last.load.queued);
     let memory = gigabytes(last.resident_bytes);
-    Some(format!(
-        "It last had {running} requests running, {queued} queued, and {memory} of host memory."
-    ))
+    Some(format!("Its last sample: {running} running, {queued} queued, {memory} of host memory."))
 }
 
 fn after_a_death(subject: &Subject) -> Vec<Advice> {
@@ -106,7 +104,7 @@ fn after_a_death(subject: &Subject) -> Vec<Advice> {
     }
     let pid = subject.run.process.pid;
     let mut advice = vec![Advice::act(format!(
-        "Find who ended process {pid}: `journalctl -k | grep -i 'out of memory'` shows if the kernel did."
+        "Find who stopped process {pid}: `journalctl -k | grep -i 'out of memory'` shows if the kernel did."
     ))];
     let workers = if subject.is_supervised() { 2.0 } else { 1.0 };
     let held = subject.last().map_or(0, |last| last.load.host_bytes);

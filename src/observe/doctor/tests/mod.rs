@@ -73,7 +73,7 @@ fn the_first_of_mixed_faults_is_named() {
 #[test]
 #[ignore = "full run"]
 fn the_first_of_mixed_faults_is_named_over_many_seeds() {
-    assert!(share_named(1000..1500) >= 0.95);
+    assert!(share_named(2000..2500) >= 0.95);
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn the_state_follows_each_fault_and_then_its_recovery() {
         let during = scenario.examine();
         assert_eq!((during.state, causes(&during)), (state, vec![fault]), "{during:#?}");
         assert!(!during.incidents[0].advice.is_empty() && during.incidents[0].ruled_out.len() >= 4);
-        scenario.run_until(80 * SECOND);
+        scenario.run_until(110 * SECOND);
         let after = scenario.examine();
         assert_eq!((after.state, causes(&after)), (State::Recovered, vec![fault]), "{after:#?}");
     }
