@@ -214,7 +214,7 @@ fn write_incident(out: &mut String, number: usize, incident: &Incident) {
         incident.ruled_out.iter().map(|r| format!("{}: {}", r.cause, r.reason)),
     );
     let advice = incident.advice.iter().map(|advice| match (&advice.setting, &advice.value) {
-        (Some(setting), Some(value)) => format!("Set {setting} to {value}: {}.", advice.reason),
+        (Some(setting), Some(value)) => format!("Set {setting} to {value}, {}.", advice.reason),
         _ => advice.reason.clone(),
     });
     write_list(out, "  What to do:", advice);

@@ -6,12 +6,14 @@ use std::{collections::BTreeMap, mem::take, time::Duration};
 use super::record::{Activity, Ended, Sample, millis};
 use crate::{
     executor::{Done, Input, Ticket, Work},
-    request::Cause,
+    request::{Cause, Health},
     serve::{Gauges, Totals},
 };
 
 /// The most steps that are kept for the metrics between two samples.
 const MAX_STEPS: usize = 1 << 16;
+/// The load is shown several times a second.
+const STALE: Duration = Duration::from_secs(1);
 
 /// What a step was asked to do. Other work has no rows.
 #[derive(Clone, Copy, Default)]
@@ -72,6 +74,7 @@ pub struct Meter {
     busy: Duration,
     prefilling: Duration,
     timed_at: Duration,
+    shown_at: Option<Duration>,
     sampled_at: Duration,
 }
 
@@ -131,8 +134,8 @@ impl Meter {
         self.done.output_tokens = self.done.output_tokens.saturating_add(count);
     }
 
-    pub fn show(&mut self, load: Gauges, totals: Totals) {
-        self.state.load = load;
+    pub fn show(&mut self, now: Duration, load: Gauges, totals: Totals) {
+        (self.state.load, self.shown_at) = (load, Some(now));
         self.done.parks += (totals.parks - self.totals.parks) as u32;
         if totals.failed_hand_offs > self.totals.failed_hand_offs {
             let failed = totals.failed_hand_offs - self.totals.failed_hand_offs;
@@ -156,6 +159,11 @@ impl Meter {
     pub fn sample(&mut self, now: Duration) -> (Sample, Vec<Step>) {
         self.pass_time(now);
         let oldest = self.pending.values().next();
+        let awaited = oldest.map(|_| now.saturating_sub(self.oldest_since));
+        // The scheduler's thread can also hang with no work in flight.
+        let unshown = self.shown_at.map(|at| now.saturating_sub(at));
+        let unshown =
+            unshown.filter(|&age| age > STALE && self.state.health == Some(Health::Ready));
         let sample = Sample {
             span_ms: millis(now.saturating_sub(std::mem::replace(&mut self.sampled_at, now))),
             done: Activity {
@@ -164,7 +172,7 @@ impl Meter {
                 ..take(&mut self.done)
             },
             endings: take(&mut self.endings),
-            oldest_work_ms: oldest.map_or(0, |_| millis(now.saturating_sub(self.oldest_since))),
+            oldest_work_ms: awaited.max(unshown).map_or(0, millis),
             oldest_work_rows: oldest.map_or(0, |shape| shape.rows),
             unrecorded: take(&mut self.state.unrecorded),
             ..self.state.clone()

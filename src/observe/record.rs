@@ -171,7 +171,7 @@ pub struct Sample {
     pub done: Activity,
     /// How many requests and jobs ended, by cause.
     pub endings: BTreeMap<Cause, u32>,
-    /// For how long the oldest unfinished work has been the oldest.
+    /// For how long the oldest unfinished work has been the oldest, or the scheduler has been silent.
     pub oldest_work_ms: Millis,
     /// 0 unless that work is a step.
     pub oldest_work_rows: u32,

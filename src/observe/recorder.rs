@@ -142,7 +142,7 @@ impl Recorder {
         let now = self.uptime();
         if now >= self.state().show_due {
             let ((gauges, totals), mut state) = (load(), self.state());
-            state.meter.show(gauges, totals);
+            state.meter.show(now, gauges, totals);
             state.show_due = now + SHOW_EVERY;
         }
     }

@@ -89,7 +89,7 @@ def test_a_killed_worker_is_lost_until_it_can_restart_and_the_records_outlive_ev
 
 
 def test_a_burst_of_long_prompts_is_a_prefill_backlog_and_its_refusals_share_lines(cluster):
-    site = Operated(cluster, "--max-queue-wait", 0.5, "--chunked-prefill-size", 128)
+    site = Operated(cluster, "--max-queue-wait", 0.5, "--chunked-prefill-size", 128, "--max-total-tokens", 1 << 19)
     with traffic(16, asking(site.up, tokens_that_take(site.up, 0.15), 1)):
         incident = site.incident("prefill_backlog", "overloaded")
         time.sleep(1)
@@ -197,6 +197,16 @@ def test_a_rank_that_stops_is_a_stuck_step_long_before_the_watchdog_says_so(clus
             assert site.incident("step_stuck", "stuck")["process"] == "decode@test"
             assert site.up.call("GET", "/health").status == 200
     assert float(advised(site.recovered("step_stuck"), "--soft-watchdog-timeout")) < 60
+
+
+@pytest.mark.full_run
+def test_a_scheduler_that_stops_with_no_work_in_flight_is_stuck_and_not_idle(cluster):
+    site = Operated(cluster)
+    site.up.generate(prompt(1, 20), 20)
+    time.sleep(1)
+    with thread_held(site.pid("decode"), "weir-scheduler"):
+        site.incident("step_stuck", "stuck")
+    site.recovered("step_stuck")
 
 
 @pytest.mark.full_run

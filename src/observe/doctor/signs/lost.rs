@@ -68,10 +68,12 @@ fn death(case: &Case, subject: &Subject) -> Option<Sign> {
     let back_at = successors.find_map(|successor| successor.run.ready_at);
     // A supervisor takes a worker off the list only to put its successor on.
     let end = back_at.or_else(|| removal(case, subject).filter(|_| !subject.is_supervised()));
+    // With its supervisor gone too, no one is waiting for it.
     let is_abandoned = subject.is_supervised() && case.running().next().is_none();
+    let end = end.or(is_abandoned.then_some(subject.last_at));
     let mut sign =
         Sign::new(Fault::WorkerLost, subject, subject.last_at..=end.unwrap_or(case.now), summary);
-    sign.is_ongoing = end.is_none() && !is_abandoned;
+    sign.is_ongoing = end.is_none();
     sign.halts = !subject.is_worker();
     sign.is_certain = subject.fate != Fate::Silent || exit.is_some() || has_successor;
     if !sign.is_certain {

@@ -1,5 +1,7 @@
 //! The account of an overload that `load` has found, and what to change.
 
+use std::collections::BTreeSet;
+
 use super::{
     Sign,
     clients::Timeout,
@@ -13,7 +15,7 @@ use crate::{
             report::{Advice, Fault},
             words::{count, round_up, share, span},
         },
-        record::{Millis, Outcome, SECOND},
+        record::{Millis, SECOND},
     },
     request::Cause,
 };
@@ -22,24 +24,23 @@ type Episode<'a> = [(Millis, Pressure<'a>)];
 
 /// The requests that were turned away.
 struct Refusals {
-    count: u32,
-    /// An estimate: in a flood only some are recorded, and retries count again.
+    /// A low estimate: prompts of one length are taken for retries of one, and a flood is not all
+    /// recorded.
+    prompts: u32,
     prompt_tokens: f64,
     last_reason: Option<String>,
 }
 
 impl Refusals {
     fn during(case: &Case, when: &Span) -> Self {
-        let samples = case.fronts().flat_map(|front| front.during(when));
-        let count = samples.map(|(_, s)| s.ended(|o| o == Outcome::Refused)).sum();
         let wider = when.start() - SECOND..=when.end() + SECOND;
         let endings = case.requests(&wider);
         let refused: Vec<_> =
             endings.filter(|(_, ended)| ended.cause == Cause::Overloaded).collect();
-        let tokens: f64 = refused.iter().map(|(_, e)| f64::from(e.request.prompt_tokens)).sum();
+        let lengths: BTreeSet<_> = refused.iter().map(|(_, e)| e.request.prompt_tokens).collect();
         Self {
-            count,
-            prompt_tokens: tokens / refused.len().max(1) as f64 * f64::from(count),
+            prompts: lengths.len() as u32,
+            prompt_tokens: lengths.into_iter().map(f64::from).sum(),
             last_reason: refused.last().map(|(_, ended)| ended.detail.clone()),
         }
     }
@@ -98,9 +99,7 @@ fn backlog(sign: &mut Sign, case: &Case, worker: &Subject, episode: &Episode, re
     let capacity = (speed * lasted as f64 / 1e3).max(1.0);
     let still_queued = episode[episode.len() - 1].1.sample.load.queued_tokens as f64;
     let needed = (peers as f64 + (refusals.prompt_tokens + still_queued) / capacity).ceil();
-    let reason = format!(
-        "instead of {peers}, to keep up if such load is usual; retries count again in this"
-    );
+    let reason = format!("instead of {peers}, to keep up if such load is usual");
     sign.advice.push(Advice::set(
         &format!("{} workers", worker.run.process.role),
         needed.max(peers as f64 + 1.0),
@@ -114,8 +113,9 @@ fn longer_queue(worker: &Subject, episode: &Episode, refusals: &Refusals) -> Opt
     let reason = refusals.last_reason.as_deref()?;
     let wait =
         (longest_wait(episode) as f64 + refusals.prompt_tokens / worker.prefill_speed()?) / 1e3;
+    let wait = wait.max(2.0 * worker.setting("max_queue_wait").unwrap_or(0.0));
     let (flag, value) = [
-        ("--max-queued-requests", f64::from(peak(loads().map(|l| l.queued)) + refusals.count)),
+        ("--max-queued-requests", f64::from(peak(loads().map(|l| l.queued)) + refusals.prompts)),
         (
             "--max-queued-tokens",
             peak(loads().map(|l| l.queued_tokens)) as f64 + refusals.prompt_tokens,
@@ -174,7 +174,7 @@ fn slots(sign: &mut Sign, worker: &Subject, episode: &Episode) {
     sign.advice.push(Advice::set(
         "--max-running-requests",
         wanted,
-        "each stream will then be slower",
+        "though each stream will then be slower",
     ));
 }
 

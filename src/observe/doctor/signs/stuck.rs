@@ -94,7 +94,7 @@ fn hung_samples<'a>(worker: &Subject<'a>) -> Vec<(Millis, (&'a Sample, Option<f6
 fn hang(worker: &Subject, episode: &[(Millis, (&Sample, Option<f64>))]) -> Sign {
     let ((first, end), (sample, expected)) = (bounds(episode), episode[0].1);
     let work = match sample.oldest_work_rows {
-        0 => "A copy".into(),
+        0 => "A copy, or the scheduler's own work,".into(),
         rows => format!("A step of {rows} rows"),
     };
     let waited = span(peak(episode.iter().map(|(_, (sample, _))| sample.oldest_work_ms)));

@@ -361,7 +361,7 @@ impl Cluster {
         for (phase, worker) in [300, 700].into_iter().zip(&mut self.workers) {
             if let Some(worker) = worker.as_mut().filter(|_| self.now % SECOND == phase) {
                 let (gauges, totals) = worker.scheduler.gauges();
-                worker.log.meter.show(gauges, totals);
+                worker.log.meter.show(duration(self.now - worker.log.started), gauges, totals);
                 worker.log.sample(self.now);
             }
         }
