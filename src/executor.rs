@@ -78,6 +78,11 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The size of all pages and snapshots.
+    pub fn cache_bytes(&self) -> u64 {
+        u64::from(self.pages) * self.page_bytes + u64::from(self.snapshots) * self.snapshot_bytes
+    }
+
     /// The size of an exported part.
     pub fn bytes_of(&self, part: Part) -> u64 {
         match part {

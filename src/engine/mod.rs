@@ -259,8 +259,7 @@ fn new_scheduler(layout: &Layout, config: &Config) -> anyhow::Result<Scheduler> 
     let Some(host_size) = config.host_size else {
         return Ok(Scheduler::new(layout.clone(), &config.scheduler));
     };
-    let device_bytes = u64::from(layout.pages) * layout.page_bytes
-        + u64::from(layout.snapshots) * layout.snapshot_bytes;
+    let device_bytes = layout.cache_bytes();
     let mut sized = config.scheduler;
     sized.cache.host_bytes = match host_size {
         HostSize::Bytes(bytes) => bytes,

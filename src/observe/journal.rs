@@ -276,9 +276,12 @@ impl Journal {
 }
 
 /// By an operator, or by a process that shares the folder.
+#[cfg(unix)]
 fn is_deleted(file: &File) -> bool {
-    #[cfg(unix)]
-    return file.metadata().is_ok_and(|about| std::os::unix::fs::MetadataExt::nlink(&about) == 0);
-    #[cfg(not(unix))]
-    return file.metadata().is_err();
+    file.metadata().is_ok_and(|about| std::os::unix::fs::MetadataExt::nlink(&about) == 0)
+}
+
+#[cfg(not(unix))]
+fn is_deleted(_: &File) -> bool {
+    false
 }

@@ -121,8 +121,7 @@ pub struct Capacity {
 impl Capacity {
     pub fn of(layout: &Layout, cards: Vec<Card>) -> Self {
         let Layout { context_tokens, page_tokens, page_bytes, snapshot_bytes, .. } = *layout;
-        let device_bytes =
-            u64::from(layout.pages) * page_bytes + u64::from(layout.snapshots) * snapshot_bytes;
+        let device_bytes = layout.cache_bytes();
         Self { context_tokens, page_tokens, page_bytes, snapshot_bytes, device_bytes, cards }
     }
 }

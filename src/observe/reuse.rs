@@ -45,7 +45,8 @@ impl Reuse {
     /// Fills in what `request` could have reused, and remembers its pages.
     pub fn visit(&mut self, now: Millis, request: &mut Passage, keys: &[PageKey]) {
         let names = keys.iter().map(|key| u64::from_le_bytes(key.0.as_chunks().0[0]));
-        let followed: Vec<_> = (1..).zip(names).filter(|(_, n)| n % self.stride == 0).collect();
+        let followed: Vec<_> =
+            (1..).zip(names).filter(|(_, n)| n.is_multiple_of(self.stride)).collect();
         let page_tokens = self.capacity.page_tokens.max(1);
         let prompt_pages = request.prompt_tokens.saturating_sub(1) / page_tokens;
         let arrived_at = now - request.total_ms;
