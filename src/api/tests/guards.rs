@@ -40,18 +40,20 @@ fn each_route_opens_only_to_its_keys() {
     ] {
         let served = guarded(guards);
         for route in ROUTES {
-            let is_probe = ["/health", "/liveness", "/openapi.json"].contains(&route.paths[0]);
+            let is_open = ["/health", "/liveness", "/metrics", "/openapi.json", "/"]
+                .contains(&route.paths[0])
+                || route.paths[0].starts_with("/console.");
             let is_admin = ["/flush_cache", "/abort_request"].contains(&route.paths[0])
-                || route.paths[0].starts_with("/workers");
+                || ["/workers", "/observe/"].iter().any(|start| route.paths[0].starts_with(start));
             assert_eq!(
                 (route.access == Access::Open, route.access == Access::Admin),
-                (is_probe, is_admin)
+                (is_open, is_admin)
             );
             let path = route.paths[0].replace("{id}", "x");
             let passes = offers
                 .map(|offer| served.send(route.methods[0], &path, &[offer], "").status() != 401);
             let expected = if is_admin { admin_routes } else { user_routes };
-            assert_eq!(passes, if is_probe { [true; 5] } else { expected }, "{path}");
+            assert_eq!(passes, if is_open { [true; 5] } else { expected }, "{path}");
         }
     }
 }
