@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks and measures a built `weir` on this machine's GPU, within a time budget and without a network.
 
-Runs the self-test, the oracle, compute-sanitizer and the kernel benchmarks. A stage that fails or
-overruns does not stop the later ones. Writes summary.md, results.json and log.txt into the output
+Runs the self-test, the oracle, compute-sanitizer, and the benchmarks beside PyTorch. A stage that
+fails or overruns does not stop the later ones. Writes summary.md, results.json and log.txt into the output
 folder after every stage, and exits with 1 unless every stage passed or was skipped. Needs Python
 3.11 with numpy; docs/testing.md says how to build the binary.
 """
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from gpu_host import oracle
+from gpu_host import oracle, peers
 from gpu_host.job import Job, Outcome, Overran, Skipped, kill_all
 from gpu_host.report import Report
 
@@ -76,6 +76,9 @@ def plan(args: argparse.Namespace, reference: Callable[[str], Future[oracle.Refe
         rows = ["--rows", args.rows] if args.rows else []
         add(f"bench-{backend}", 3, partial(run_with_json, command("bench kernels", backend) + rows))
     if "cuda" in args.backends:
+        add("steps-cuda", 2, partial(peers.flash_steps, args.weir))
+        add("beside-cublas", 2, partial(peers.beside_cublas, args.weir, args.rows or "1,32,256,8192"))
+        add("beside-transformers", 2, partial(peers.beside_transformers, args.weir))
         for tool in ["memcheck", "racecheck"]:
             add(f"sanitizer-{tool}", 2, partial(sanitize, tool, command("selftest", "cuda")))
     return stages

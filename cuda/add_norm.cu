@@ -13,6 +13,8 @@ struct Params {
 KERNEL(add_norm, Params) {
     if (blockIdx.x >= p.batch.live(p.over)) return;
     const u64 start = u64(p.batch.source_row(p.over, blockIdx.x)) * p.width;
+    for (u32 col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS) prefetch(p.norm.weight + col);
+    await_inputs();
     const auto sum_at = [&](u32 col) {
         Four sum = unpack(load<uint2>(p.branch + start + col));
         if (!p.first) sum.add(1.0f, load_four(p.residual + start + col));

@@ -1,7 +1,8 @@
 // Norms, rotations and cache writes between a V4 layer's projections and its attention.
 //
-// The grid is (rows, tasks): the query, the key, and each of COMPRESSORS compressors. A thread
-// holds four adjacent values of a cache row, in the format Key, Entry0 or Entry1.
+// The grid is (rows, tasks): the query, the key, each of COMPRESSORS compressors, and then each
+// one's tail if the rings are written here. A thread holds four adjacent values of a cache row, in
+// the format Key, Entry0 or Entry1.
 #include "cache.cuh"
 
 struct Compressor {
@@ -23,73 +24,121 @@ struct Params {
     Norm key_norm;
     u8* fresh;
     Ring ring;
-    u32 query_width, retain;
+    u32 retain;
     Compressor compressors[2];
 };
 
 DEVICE u32 my_col() { return threadIdx.x * 4; }
 
 DEVICE void normalise_query(const Params& p, u32 index) {
-    const u64 start = u64(index) * p.query_width;
+    constexpr u32 PIECES = ceil_div(QUERY_WIDTH, 4 * THREADS);
+    const auto each_piece = [](auto visit) {
+        UNROLL
+        for (u32 i = 0; i < PIECES; i++) {
+            if (my_col() + 4 * THREADS * i < QUERY_WIDTH) visit(i, my_col() + 4 * THREADS * i);
+        }
+    };
+    const u64 start = u64(index) * QUERY_WIDTH;
+    Four weights[PIECES], values[PIECES] = {};
+    each_piece([&](u32 i, u32 col) { weights[i] = load_four(p.query_norm.weight + col); });
+    await_inputs();
+    each_piece([&](u32 i, u32 col) { values[i] = load_four(p.query + start + col); });
     float squares = 0.0f;
-    for (u32 col = my_col(); col < p.query_width; col += 4 * THREADS)
-        squares += load_four(p.query + start + col).squares();
-    const float factor = p.query_norm.factor(block_reduce(squares, Add()), p.query_width);
-    for (u32 col = my_col(); col < p.query_width; col += 4 * THREADS)
-        store(p.query_out + start + col,
-              pack(normalised(load_four(p.query + start + col), factor, load_four(p.query_norm.weight + col))));
+    each_piece([&](u32 i, u32) { squares += values[i].squares(); });
+    const float factor = p.query_norm.factor(block_reduce(squares, Add()), QUERY_WIDTH);
+    each_piece(
+        [&](u32 i, u32 col) { store(p.query_out + start + col, pack(normalised(values[i], factor, weights[i]))); });
 }
 
-// `row = store(rope(norm(values), position))`. Threads past the row's width bring zeros.
-template <class Format> DEVICE void finish_row(u8* row, Four values, const Norm& norm, const Rope& rope, u32 position) {
+// Writes `store(rope(norm(values()), position))` to `row`, and to `copy` unless that is null.
+template <class Format, class Values>
+DEVICE void write_row(u8* row, u8* copy, const Norm& norm, const Rope& rope, u32 position, Values values_of_thread) {
     static_assert(Format::WIDTH <= 4 * THREADS && Format::WIDTH % 128 == 0, "whole warps hold a row");
+    const bool inside = my_col() < Format::WIDTH;
+    const Four weights = inside ? load_four(norm.weight + my_col()) : Four{};
+    const auto rotation = rope.rotation<4>(my_col(), Format::WIDTH, position);
+    await_inputs();
+    Four values = inside ? values_of_thread() : Four{};
     const float factor = norm.factor(block_reduce(values.squares(), Add()), Format::WIDTH);
-    if (my_col() >= Format::WIDTH) return;
-    values = normalised(values, factor, load_four(norm.weight + my_col()));
-    rope.apply(values, my_col(), Format::WIDTH, position);
+    if (!inside) return;
+    values = normalised(values, factor, weights);
+    rotation.apply(values);
     encode<Format>(row, my_col(), values);
+    if (copy) encode<Format>(copy, my_col(), values);
 }
 
 DEVICE void store_key(const Params& p, u32 index, const Row& row) {
-    const Four key = my_col() < Key::WIDTH ? load_four(p.key + u64(index) * Key::WIDTH + my_col()) : Four{};
-    finish_row<Key>(p.fresh + u64(index) * Key::BYTES, key, p.key_norm, p.rope, row.position);
-    __syncthreads();
-    if (p.retain) p.ring.retain(p.fresh, index, row);
+    u8* kept = p.retain && row.after < p.ring.rows ? p.ring.row(row.slot, row.position) : nullptr;
+    write_row<Key>(p.fresh + u64(index) * Key::BYTES, kept, p.key_norm, p.rope, row.position,
+                   [&] { return load_four(p.key + u64(index) * Key::WIDTH + my_col()); });
 }
 
-// This thread's channels of the entry that ends at `row`, by a running softmax.
-template <u32 WIDTH> DEVICE Four pool_members(const Compressor& c, u32 index, const Row& row) {
-    const u32 halves = 1 + c.overlap, members = min(c.ratio * halves, row.position + 1);
-    Four top = {-infinity(), -infinity(), -infinity(), -infinity()}, total = {}, pooled = {};
-    UNROLL_BY(4)
-    for (u32 member = 0; member < members; member++) {
-        const u32 back = members - 1 - member, position = row.position - back;
-        const u32 half = c.overlap && back < c.ratio;
-        const float* token = back <= row.before ? c.projected + u64(index - back) * halves * 2 * WIDTH
-                                                : reinterpret_cast<const float*>(c.tail.row(row.slot, position));
-        const Four value = load_four(token + 2 * half * WIDTH + my_col());
-        Four gate = load_four(token + (2 * half + 1) * WIDTH + my_col());
-        gate.add(1.0f, load_four(c.bias + (position % c.ratio * halves + half) * WIDTH + my_col()));
-        UNROLL
-        for (u32 i = 0; i < 4; i++) {
-            const float higher = fmaxf(top[i], gate[i]), kept = __expf(top[i] - higher),
-                        weight = __expf(gate[i] - higher);
-            total[i] = fmaf(total[i], kept, weight);
-            pooled[i] = fmaf(pooled[i], kept, weight * value[i]);
-            top[i] = higher;
-        }
+// The tokens that make the entry which ends at `row`, counted back from it.
+template <u32 WIDTH> struct Members {
+    const Compressor& c;
+    u32 index;
+    const Row& row;
+
+    DEVICE u32 halves() const { return 1 + c.overlap; }
+    DEVICE u32 count() const { return min(c.ratio * halves(), row.position + 1); }
+    DEVICE u32 half(u32 back) const { return c.overlap && back < c.ratio; }
+    // This thread's channels of the value, which the gate follows.
+    DEVICE const float* value(u32 back) const {
+        const float* fresh = c.projected + u64(index - min(back, row.before)) * halves() * 2 * WIDTH;
+        const float* kept = reinterpret_cast<const float*>(c.tail.row(row.slot, row.position - back));
+        return (back <= row.before ? fresh : kept) + 2 * half(back) * WIDTH + my_col();
     }
-    UNROLL
-    for (u32 i = 0; i < 4; i++) pooled[i] /= total[i];
-    return pooled;
-}
+    DEVICE const float* bias(u32 back) const {
+        return c.bias + ((row.position - back) % c.ratio * halves() + half(back)) * WIDTH + my_col();
+    }
+
+    // A running softmax, over several members at a time.
+    DEVICE Four pool() const {
+        constexpr u32 BATCH = 8;
+        Four top = {-infinity(), -infinity(), -infinity(), -infinity()}, total = {}, pooled = {};
+        UNROLL_BY(1)
+        for (u32 first = 0; first < count(); first += BATCH) {
+            Four values[BATCH], gates[BATCH], biases[BATCH];
+            UNROLL
+            for (u32 m = 0; m < BATCH; m++) {
+                const u32 back = min(first + m, count() - 1);
+                values[m] = load_four(value(back));
+                gates[m] = load_four(value(back) + WIDTH);
+                biases[m] = load_four(bias(back));
+            }
+            issue_loads();
+            UNROLL
+            for (u32 m = 0; m < BATCH; m++) gates[m].add(1.0f, biases[m]);
+            UNROLL
+            for (u32 i = 0; i < 4; i++) {
+                const float earlier = top[i];
+                UNROLL
+                for (u32 m = 0; m < BATCH; m++) top[i] = fmaxf(top[i], gates[m][i]);
+                const float kept = __expf(earlier - top[i]);
+                total[i] *= kept, pooled[i] *= kept;
+                UNROLL
+                for (u32 m = 0; m < BATCH; m++) {
+                    const float weight = first + m < count() ? __expf(gates[m][i] - top[i]) : 0.0f;
+                    total[i] += weight;
+                    pooled[i] = fmaf(weight, values[m][i], pooled[i]);
+                }
+            }
+        }
+        UNROLL
+        for (u32 i = 0; i < 4; i++) pooled[i] /= total[i];
+        return pooled;
+    }
+};
 
 template <class Format> DEVICE void compress(const Params& p, const Compressor& c, u32 index, const Row& row) {
-    if (p.retain) c.tail.retain(c.projected, index, row);
     if ((row.position + 1) % c.ratio != 0) return;
     const u32 entry = row.position / c.ratio;
-    const Four pooled = my_col() < Format::WIDTH ? pool_members<Format::WIDTH>(c, index, row) : Four{};
-    finish_row<Format>(c.pool.row(row.slot, entry), pooled, c.norm, p.rope, entry * c.ratio);
+    const Members<Format::WIDTH> members = {c, index, row};
+    // A thread for each line.
+    for (u32 back = lane() % 8; my_col() < Format::WIDTH && back < members.count(); back += 8)
+        prefetch(members.value(back)), prefetch(members.value(back) + Format::WIDTH), prefetch(members.bias(back));
+    write_row<Format>(c.pool.row(row.slot, entry), nullptr, c.norm, p.rope, entry * c.ratio,
+                      [&] { return members.pool(); });
 }
 
 KERNEL(append, Params) {
@@ -100,4 +149,9 @@ KERNEL(append, Params) {
     if (task == 1) store_key(p, index, row);
     if (COMPRESSORS > 0 && task == 2) compress<Entry0>(p, p.compressors[0], index, row);
     if (COMPRESSORS > 1 && task == 3) compress<Entry1>(p, p.compressors[1], index, row);
+    if (COMPRESSORS > 0 && task >= 2 + COMPRESSORS) {
+        const Compressor& c = p.compressors[task - 2 - COMPRESSORS];
+        await_inputs();
+        c.tail.retain(c.projected, index, row);
+    }
 }

@@ -1,9 +1,10 @@
-// Hyper-connections in one launch, for STREAMS streams of HIDDEN values. HEAD is the model's head.
+// Hyper-connections, for STREAMS streams of HIDDEN values. HEAD is the model's head.
 //
-// The grid is (slices of 128 columns, sets of up to 16 results). A block updates its columns of
-// every stream and multiplies them by `mix` on the tensor cores, with each f32 weight as the sum of
-// two bf16. The last block of a set adds the slices in order and finishes its rows. A row's sums
-// are the same however many rows a set has.
+// The grid is (slices of 128 columns, sets of results). A block updates its columns of every stream
+// and multiplies them by `mix` on the tensor cores, with each f32 weight as the sum of two bf16. It
+// also multiplies the streams by each other, which gives the norm of any mixture of them without
+// another pass. The slices are then added in order and the rows finished: by the last block of the
+// set if FINISHES, and else by `hyper_finish`. A row's sums are the same however many rows a set has.
 #include "tensor_core.cuh"
 
 struct Params {
@@ -19,7 +20,7 @@ struct Params {
     const float* mix;
     const float* base;
     bf16* out;
-    // `[result, slice, SQUARES + 1]`.
+    // `[result, slice, SUMS]`.
     float* partials;
     u32* counters;
     float scale[3], eps;
@@ -28,169 +29,269 @@ struct Params {
 
 constexpr u32 OVER = HEAD ? OVER_OUTPUTS : OVER_ROWS;
 constexpr u32 MIXES = HEAD ? STREAMS : STREAMS * (STREAMS + 2), MIX_OCTETS = ceil_div(MIXES, 8);
-// A row's mixes, then its sum of squares, padded so that four rows cover all banks.
-constexpr u32 SQUARES = 8 * MIX_OCTETS, ROW_SUMS = (MIX_OCTETS + 1 | 1) * 8;
-constexpr u32 CARRIED = STREAMS * (STREAMS + 1), SLICES = HIDDEN / (WARPS * STEP);
-constexpr u32 MAX_SET_ROWS = 16;
+// A row's sums are its mixes, then the product of each stream with itself and each before it.
+constexpr u32 SUMS = MIXES + STREAMS * (STREAMS + 1) / 2;
+constexpr u32 CARRIED = STREAMS * (STREAMS + 1), SLICE_WARPS = 4, SLICES = HIDDEN / (SLICE_WARPS * STEP);
+// The rows that pass through shared memory together, four banks apart.
+constexpr u32 PASS_ROWS = 16, PADDED_SUMS = ceil_div(SUMS, 8) * 8 + 4;
 
-__shared__ __align__(8) float sums[WARPS][MAX_SET_ROWS][ROW_SUMS];
+__device__ constexpr u32 product_of(u32 j, u32 k) { return MIXES + j * (j + 1) / 2 + k; }
 
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-DEVICE u32 my_col() { return (blockIdx.x * WARPS + warp()) * STEP + 8 * member(); }
+__shared__ float sums[SLICE_WARPS][PASS_ROWS][PADDED_SUMS], bases[MIXES];
+
+DEVICE float* partial(const Params& p, u32 result, u32 slice) {
+    return p.partials + (u64(result) * SLICES + slice) * SUMS;
+}
+
+// A row's complete sums.
+struct Totals {
+    const Params& p;
+    const float* at;
+    float factor;
+
+    DEVICE Totals(const Params& p, u32 row) : p(p), at(sums[0][row]) {
+        float squares = 0.0f;
+        UNROLL
+        for (u32 j = 0; j < STREAMS; j++) squares += at[product_of(j, j)];
+        factor = rsqrtf(squares / (STREAMS * HIDDEN) + p.norm.eps);
+    }
+
+    // The argument of a sigmoid or softmax.
+    DEVICE float logit(u32 mix, u32 kind) const { return at[mix] * factor * p.scale[kind] + bases[mix]; }
+    DEVICE float sigmoid(u32 mix, u32 kind) const { return __fdividef(1.0f, 1.0f + __expf(-logit(mix, kind))); }
+};
+
+// One thread writes a row's `post` and `comb`.
+DEVICE void carry(const Params& p, const Totals& totals, float* next) {
+    Floats<STREAMS> comb[STREAMS];
+    const auto normalise_row = [](Floats<STREAMS>& row, float eps) {
+        UNROLL
+        for (u32 k = 0; k < STREAMS; k++) eps += row[k];
+        row.scale(reciprocal(eps));
+    };
+    UNROLL
+    for (u32 j = 0; j < STREAMS; j++) {
+        next[j] = 2.0f * totals.sigmoid(STREAMS + j, 1);
+        float top = -infinity();
+        UNROLL
+        for (u32 k = 0; k < STREAMS; k++) top = fmaxf(top, comb[j][k] = totals.logit(STREAMS * (2 + j) + k, 2));
+        UNROLL
+        for (u32 k = 0; k < STREAMS; k++) comb[j][k] = __expf(comb[j][k] - top);
+        normalise_row(comb[j], 0.0f);
+        UNROLL
+        for (u32 k = 0; k < STREAMS; k++) comb[j][k] += p.eps;
+    }
+    // The rounds only rescale rows and columns, so they work on those factors alone.
+    Floats<STREAMS> by_row, by_col;
+    UNROLL
+    for (u32 j = 0; j < STREAMS; j++) by_row[j] = by_col[j] = 1.0f;
+    const auto rescale = [&](Floats<STREAMS>& factors, const Floats<STREAMS>& others, auto entry) {
+        UNROLL
+        for (u32 j = 0; j < STREAMS; j++) {
+            float sum = 0.0f;
+            UNROLL
+            for (u32 k = 0; k < STREAMS; k++) sum = fmaf(entry(j, k), others[k], sum);
+            factors[j] *= reciprocal(fmaf(factors[j], sum, p.eps));
+        }
+    };
+    UNROLL_BY(1)
+    for (u32 round = 1;; round++) {
+        rescale(by_col, by_row, [&](u32 k, u32 j) { return comb[j][k]; });
+        if (round >= p.sinkhorn_rounds) break;
+        rescale(by_row, by_col, [&](u32 j, u32 k) { return comb[j][k]; });
+    }
+    UNROLL
+    for (u32 i = 0; i < STREAMS * STREAMS; i++)
+        next[STREAMS + i] = comb[i / STREAMS][i % STREAMS] * by_row[i / STREAMS] * by_col[i % STREAMS];
+}
+
+// The first TEAM threads write `norm(Σ pre[j] · X[j])` for one result.
+template <u32 TEAM> DEVICE void collapse(const Params& p, u32 row, u64 result) {
+    constexpr u32 PIECES = HIDDEN / 8, BATCH = lesser(ceil_div(PIECES, TEAM), 24 / STREAMS);
+    UNROLL_BY(1)
+    for (u32 first = 32 * warp(); first < PIECES; first += BATCH * TEAM) {
+        uint4 pieces[BATCH][STREAMS];
+        Eight weights[BATCH];
+        UNROLL
+        for (u32 i = 0; i < BATCH; i++) {
+            const u32 col = 8 * min(first + lane() + i * TEAM, PIECES - 1);
+            weights[i] = load_eight(p.norm.weight + col);
+            UNROLL
+            for (u32 j = 0; j < STREAMS; j++)
+                pieces[i][j] = load_fresh<uint4>(p.updated + (result * STREAMS + j) * HIDDEN + col);
+        }
+        issue_loads();
+        const Totals totals(p, row);
+        float pre[STREAMS], squares = 0.0f;
+        UNROLL
+        for (u32 j = 0; j < STREAMS; j++) {
+            pre[j] = totals.sigmoid(j, 0) + p.eps;
+            UNROLL
+            for (u32 k = 0; k <= j; k++)
+                squares = fmaf((k < j ? 2.0f : 1.0f) * pre[j] * pre[k], totals.at[product_of(j, k)], squares);
+        }
+        const float factor = rsqrtf((squares < 0.0f ? 0.0f : squares) / HIDDEN + p.norm.eps);
+        UNROLL
+        for (u32 i = 0; i < BATCH; i++) {
+            const u32 piece = first + lane() + i * TEAM;
+            Eight collapsed = {};
+            UNROLL
+            for (u32 j = 0; j < STREAMS; j++) collapsed.add(pre[j], unpack(pieces[i][j]));
+            const uint4 normed = pack(normalised(collapsed, factor, weights[i]));
+            if (piece < PIECES) store(p.out + result * HIDDEN + 8 * piece, normed);
+        }
+    }
+}
+
+// Finishes at most PASS_ROWS results. The last warp makes the coefficients meanwhile.
+DEVICE void finish(const Params& p, u32 first, u32 rows) {
+    constexpr u32 TEAM = HEAD ? THREADS : THREADS - 32;
+    static_assert(MIXES <= THREADS, "a thread for each base");
+    const float base = p.base[min(threadIdx.x, MIXES - 1)];
+    for (u32 i = threadIdx.x; i < rows * SUMS; i += THREADS) {
+        float sum = 0.0f;
+        UNROLL
+        for (u32 slice = 0; slice < SLICES; slice++)
+            sum += load_fresh<float>(partial(p, first + i / SUMS, slice) + i % SUMS);
+        sums[0][i / SUMS][i % SUMS] = sum;
+    }
+    if (threadIdx.x < MIXES) bases[threadIdx.x] = base;
+    __syncthreads();
+    if (threadIdx.x < TEAM) {
+        for (u32 row = 0; row < rows; row++) collapse<TEAM>(p, row, first + row);
+    } else if (lane() < rows) {
+        if constexpr (!HEAD) carry(p, Totals(p, lane()), p.next + u64(first + lane()) * CARRIED);
+    }
+}
+
+#ifdef KERNEL_hyper_finish
+
+KERNEL(hyper_finish, Params) {
+    if (blockIdx.x >= p.batch.live(OVER)) return;
+    await_inputs();
+    // The last rows are the likeliest to be in L2 still.
+    finish(p, p.batch.live(OVER) - 1 - blockIdx.x, 1);
+}
+
+#else
+
+DEVICE u32 my_col() { return (blockIdx.x * SLICE_WARPS + warp()) * STEP + 8 * member(); }
+
+// This lane's columns of `mix`, as the leading bf16 of each weight and the rest.
+struct Mix {
+    // Four streams' fit in registers, and are read once and early.
+    static constexpr bool HELD = STREAMS <= 4;
+    uint4 held[HELD ? MIX_OCTETS : 1][STREAMS][2];
+
+    DEVICE void read(const Params& p, u32 octet) {
+        const float* weights = p.mix + min(8 * octet + quad(), MIXES - 1) * STREAMS * HIDDEN + my_col();
+        UNROLL
+        for (u32 j = 0; j < STREAMS; j++) {
+            uint4(&halves)[2] = held[HELD ? octet : 0][j];
+            Eight rest = load_eight(weights + j * HIDDEN);
+            halves[0] = pack(rest);
+            rest.add(-1.0f, unpack(halves[0]));
+            halves[1] = pack(rest);
+        }
+    }
+};
 
 // Updates this lane's eight columns of each stream of one result.
 DEVICE void update_streams(uint4 (&updated)[STREAMS], const Params& p, u32 result) {
     const u64 row = p.batch.source_row(OVER, result);
     const uint4 branch = load<uint4>(p.branch + row * HIDDEN + my_col());
-    uint4 old[STREAMS];
     UNROLL
-    for (u32 j = 0; j < STREAMS; j++)
-        old[j] = p.previous ? load<uint4>(p.streams + (row * STREAMS + j) * HIDDEN + my_col()) : uint4{};
-    UNROLL
-    for (u32 k = 0; k < STREAMS; k++) {
-        Eight sum = unpack(branch);
-        if (p.previous) {
-            const float* carried = p.previous + row * CARRIED;
-            sum.scale(__ldg(carried + k));
+    for (u32 k = 0; k < STREAMS; k++) updated[k] = branch;
+    if (p.previous) {
+        uint4 old[STREAMS];
+        UNROLL
+        for (u32 j = 0; j < STREAMS; j++) old[j] = load<uint4>(p.streams + (row * STREAMS + j) * HIDDEN + my_col());
+        const float2* pairs = reinterpret_cast<const float2*>(p.previous + row * CARRIED);
+        const auto carried = [&](u32 i) {
+            const float2 pair = pairs[i / 2];
+            return i % 2 ? pair.y : pair.x;
+        };
+        UNROLL
+        for (u32 k = 0; k < STREAMS; k++) {
+            Eight sum = unpack(branch);
+            sum.scale(carried(k));
             UNROLL
-            for (u32 j = 0; j < STREAMS; j++) sum.add(__ldg(carried + STREAMS * (j + 1) + k), unpack(old[j]));
+            for (u32 j = 0; j < STREAMS; j++) sum.add(carried(STREAMS * (j + 1) + k), unpack(old[j]));
+            updated[k] = pack(sum);
         }
-        updated[k] = pack(sum);
-        store(p.updated + (u64(result) * STREAMS + k) * HIDDEN + my_col(), updated[k]);
     }
+    UNROLL
+    for (u32 k = 0; k < STREAMS; k++) store(p.updated + (u64(result) * STREAMS + k) * HIDDEN + my_col(), updated[k]);
 }
 
-// Leaves this warp's share of each row's sums in `sums`.
-DEVICE void mix_slice(const Params& p, u32 first, u32 rows) {
-    uint4 streams[2][STREAMS] = {};
+DEVICE void prefetch_streams(const Params& p, u32 result) {
+    const u64 row = p.batch.source_row(OVER, result);
+    prefetch(p.branch + row * HIDDEN + my_col());
     UNROLL
-    for (u32 half = 0; half < 2; half++) {
-        if (quad() + 8 * half < rows) update_streams(streams[half], p, first + quad() + 8 * half);
-        float squares = 0.0f;
-        UNROLL
-        for (u32 j = 0; j < STREAMS; j++) squares += unpack(streams[half][j]).squares();
-        squares = warp_reduce<4>(squares, Add());
-        if (member() == 0 && quad() + 8 * half < rows) sums[warp()][quad() + 8 * half][SQUARES] = squares;
-    }
-    UNROLL_BY(STREAMS <= 4 ? MIX_OCTETS : 1)
+    for (u32 j = 0; j < STREAMS; j++) prefetch(p.streams + (row * STREAMS + j) * HIDDEN + my_col());
+}
+
+// Leaves this warp's share of the sums of eight rows in `to`. A quad has a row.
+DEVICE void mix_octet(float (*to)[PADDED_SUMS], Mix& mix, const Params& p, u32 first, u32 end) {
+    uint4 streams[STREAMS] = {};
+    if (first + quad() + PASS_ROWS < end) prefetch_streams(p, first + quad() + PASS_ROWS);
+    if (first + quad() < end) update_streams(streams, p, first + quad());
+    UNROLL_BY(Mix::HELD ? MIX_OCTETS : 1)
     for (u32 octet = 0; octet < MIX_OCTETS; octet++) {
-        const float* weights = p.mix + min(8 * octet + quad(), MIXES - 1) * STREAMS * HIDDEN + my_col();
+        if (!Mix::HELD) mix.read(p, octet);
         Four products = {};
         UNROLL
-        for (u32 j = 0; j < STREAMS; j++) {
-            Eight rest = load_eight(weights + j * HIDDEN);
-            const uint4 leading = pack(rest), rows_of_stream[2] = {streams[0][j], streams[1][j]};
-            rest.add(-1.0f, unpack(leading));
-            mma_step(products, rows_of_stream, pack(rest));
-            mma_step(products, rows_of_stream, leading);
+        for (u32 j = 0; j < STREAMS; j++) mma_step(products, mix.held[Mix::HELD ? octet : 0][j], streams[j]);
+        UNROLL
+        for (u32 i = 0; i < 2; i++) {
+            if (8 * octet + quad() < MIXES) to[2 * member() + i][8 * octet + quad()] = products[i] + products[2 + i];
         }
-        UNROLL
-        for (u32 half = 0; half < 2; half++)
-            store(&sums[warp()][quad() + 8 * half][8 * octet + 2 * member()],
-                  float2{products[2 * half], products[2 * half + 1]});
     }
-}
-
-// The argument of the sigmoid or softmax for mix `mix` of row `row` of the set.
-DEVICE float logit(const Params& p, u32 row, u32 mix, u32 kind) {
-    const float* totals = sums[0][row];
-    return totals[mix] * p.norm.factor(totals[SQUARES], STREAMS * HIDDEN) * p.scale[kind] + p.base[mix];
-}
-
-// Writes `post` and `comb`. Eight lanes share a result, each with one row of `comb`.
-DEVICE void carry(const Params& p, u32 first, u32 rows) {
-    static_assert(THREADS == 8 * MAX_SET_ROWS && STREAMS <= 8, "eight lanes for each result");
-    constexpr u32 LANES = STREAMS <= 4 ? 4 : 8;
-    if (warp() * 4 >= rows) return;
-    const u32 row = min(threadIdx.x / 8, rows - 1), j = min(threadIdx.x % 8, STREAMS - 1);
-    const bool real = threadIdx.x % 8 < STREAMS;
-    Floats<STREAMS> comb;
-    const auto row_sum = [&] {
-        float sum = 0.0f;
-        UNROLL
-        for (u32 k = 0; k < STREAMS; k++) sum += comb[k];
-        return sum;
-    };
-    float top = -infinity();
-    UNROLL
-    for (u32 k = 0; k < STREAMS; k++) top = fmaxf(top, comb[k] = logit(p, row, STREAMS * (2 + j) + k, 2));
-    UNROLL
-    for (u32 k = 0; k < STREAMS; k++) comb[k] = expf(comb[k] - top);
-    comb.scale(1.0f / row_sum());
-    UNROLL
-    for (u32 k = 0; k < STREAMS; k++) comb[k] += p.eps;
-    for (u32 round = 0; round < max(p.sinkhorn_rounds, 1u); round++) {
-        if (round > 0) comb.scale(__fdividef(1.0f, row_sum() + p.eps));
-        UNROLL
-        for (u32 k = 0; k < STREAMS; k++)
-            comb[k] = __fdividef(comb[k], warp_reduce<LANES>(real ? comb[k] : 0.0f, Add()) + p.eps);
-    }
-    if (!real || threadIdx.x / 8 >= rows) return;
-    float* next = p.next + u64(first + row) * CARRIED;
-    next[j] = 2.0f * sigmoid(logit(p, row, STREAMS + j, 1));
-    UNROLL
-    for (u32 k = 0; k < STREAMS; k++) next[STREAMS * (j + 1) + k] = comb[k];
-}
-
-// The block writes `norm(Σ pre[j] · X[j])` for one result.
-DEVICE void collapse(const Params& p, u32 first, u32 row) {
-    constexpr u32 PIECES = ceil_div(HIDDEN, 8 * THREADS);
-    const auto col_of = [](u32 piece) { return (piece * THREADS + threadIdx.x) * 8; };
-    const u64 result = first + row;
-    const float pre = sigmoid(logit(p, row, min(lane(), STREAMS - 1), 0)) + p.eps;
-    Eight collapsed[PIECES] = {};
+    // Of all the rows' products with each other, those of a row with itself are on the diagonal.
     UNROLL
     for (u32 j = 0; j < STREAMS; j++) {
-        const float weight = __shfl_sync(ALL_LANES, pre, j);
         UNROLL
-        for (u32 i = 0; i < PIECES; i++) {
-            if (col_of(i) < HIDDEN)
-                collapsed[i].add(weight,
-                                 unpack(load_fresh<uint4>(p.updated + (result * STREAMS + j) * HIDDEN + col_of(i))));
+        for (u32 k = 0; k <= j; k += 2) {
+            Four products = {};
+            const uint4 others[2] = {streams[k], streams[lesser(k + 1, j)]};
+            mma_step(products, others, streams[j]);
+            UNROLL
+            for (u32 half = 0; half < 2; half++) {
+                if (member() == quad() / 2 && k + half <= j)
+                    to[quad()][product_of(j, k + half)] = quad() % 2 ? products[2 * half + 1] : products[2 * half];
+            }
         }
-    }
-    float squares = 0.0f;
-    UNROLL
-    for (u32 i = 0; i < PIECES; i++) squares += collapsed[i].squares();
-    const float factor = p.norm.factor(block_reduce(squares, Add()), HIDDEN);
-    UNROLL
-    for (u32 i = 0; i < PIECES; i++) {
-        if (col_of(i) < HIDDEN)
-            store(p.out + result * HIDDEN + col_of(i),
-                  pack(normalised(collapsed[i], factor, load_eight(p.norm.weight + col_of(i)))));
     }
 }
 
 KERNEL(hyper_mix, Params) {
-    const u32 first = blockIdx.y * p.set_rows, live = p.batch.live(OVER);
-    if (first >= live) return;
-    const u32 rows = min(live - first, p.set_rows);
-    const auto partial = [&](u32 row, u32 slice, u32 i) {
-        return p.partials + (u64(first + row) * SLICES + slice) * (SQUARES + 1) + i;
-    };
-    const auto each_sum = [&](auto visit) {
-        for (u32 i = threadIdx.x; i < rows * ROW_SUMS; i += THREADS) {
-            if (i % ROW_SUMS <= SQUARES) visit(i / ROW_SUMS, i % ROW_SUMS);
+    const u32 first = blockIdx.y * p.set_rows, end = min(first + p.set_rows, p.batch.live(OVER));
+    if (first >= end) return;
+    Mix mix;
+    UNROLL
+    for (u32 octet = 0; Mix::HELD && octet < MIX_OCTETS; octet++) mix.read(p, octet);
+    prefetch(p.norm.weight + my_col());
+    prefetch(p.base + min(threadIdx.x, MIXES - 1));
+
+    UNROLL_BY(1)
+    for (u32 pass = first; pass < end; pass += PASS_ROWS) {
+        const u32 rows = min(end - pass, PASS_ROWS);
+        // Inside the loop, so that the weights are split before it and not after.
+        await_inputs();
+        if (pass > first) __syncthreads();
+        UNROLL_BY(1)
+        for (u32 row = 0; row < rows; row += 8) mix_octet(sums[warp()] + row, mix, p, pass + row, end);
+        __syncthreads();
+        for (u32 i = threadIdx.x; i < rows * PADDED_SUMS; i += THREADS) {
+            const u32 row = i / PADDED_SUMS, at = i % PADDED_SUMS;
+            if (at >= SUMS) continue;
+            float sum = 0.0f;
+            UNROLL
+            for (u32 other = 0; other < SLICE_WARPS; other++) sum += sums[other][row][at];
+            partial(p, pass + row, blockIdx.x)[at] = sum;
         }
-    };
-
-    mix_slice(p, first, rows);
-    __syncthreads();
-    each_sum([&](u32 row, u32 i) {
-        float sum = 0.0f;
-        UNROLL
-        for (u32 other = 0; other < WARPS; other++) sum += sums[other][row][i];
-        *partial(row, blockIdx.x, i) = sum;
-    });
-    if (!last_block(p.counters + blockIdx.y, SLICES)) return;
-
-    each_sum([&](u32 row, u32 i) {
-        float sum = 0.0f;
-        UNROLL
-        for (u32 slice = 0; slice < SLICES; slice++) sum += load_fresh<float>(partial(row, slice, i));
-        sums[0][row][i] = sum;
-    });
-    __syncthreads();
-    for (u32 row = 0; row < rows; row++) collapse(p, first, row);
-    if constexpr (!HEAD) carry(p, first, rows);
+    }
+    if (FINISHES && last_block(p.counters + blockIdx.y, SLICES)) finish(p, first, end - first);
 }
+
+#endif

@@ -27,42 +27,49 @@ struct Problem {
     DEVICE u32 row_of(u32 half) const { return (quad() + 8 * half) / min(p.group, 16u); }
     DEVICE u32 member_of(u32 half) const { return first_member + (quad() + 8 * half) % min(p.group, 16u); }
     DEVICE bool exists(u32 half) const { return row_of(half) < rows && member_of(half) < p.group; }
-    DEVICE u64 start(u32 half) const {
+    DEVICE u64 offset_of(u32 half) const {
         return ((u64(first_row + row_of(half)) * p.kv_heads + kv_head) * p.group + member_of(half)) * WIDTH;
     }
 
     DEVICE const u8* locate(u32 key) const { return p.pool.row(slot, key) + kv_head * HEAD_BYTES; }
+    DEVICE bool is_placed(u32) const { return true; }
     DEVICE u32 offset(u32 piece) const {
         return piece * 16 + (piece * 16 < HEAD_BYTES ? 0 : (p.kv_heads - 1) * HEAD_BYTES);
     }
-    DEVICE uint4 key(const u8* staged, u32 col) const { return ::load<uint4>(staged + col * sizeof(bf16)); }
-    DEVICE uint4 value(const u8* staged, u32 col) const { return key(staged + HEAD_BYTES, col); }
+    DEVICE void keys(uint4 (&staged)[CHUNK_OCTETS], u32 chunk, u32 col) const {
+        read_staged(staged, chunk, [&](const u8* row) { return load<uint4>(row + col * sizeof(bf16)); });
+    }
+    DEVICE void values(uint4 (&staged)[CHUNK_OCTETS], u32 chunk, u32 col) const { keys(staged, chunk, WIDTH + col); }
 
-    DEVICE void load(Queries& queries) const {
+    // What turns a product into a score.
+    DEVICE float start() const { return LOG2_E / sqrtf(WIDTH); }
+
+    DEVICE void read(Queries& queries) const {
+        UNROLL
+        for (u32 i = 0; i < 2 * STEPS; i++) {
+            const u32 step = i / 2, half = i % 2;
+            queries.values[step][half] =
+                exists(half) && has_step(step) ? load<uint4>(p.queries + offset_of(half) + col_of(step)) : uint4{};
+        }
+    }
+
+    DEVICE void prepare(Queries& queries, float scale) const {
         UNROLL
         for (u32 half = 0; half < 2; half++) {
-            UNROLL
-            for (u32 step = 0; step < STEPS; step++)
-                queries.values[step][half] =
-                    exists(half) && has_step(step) ? ::load<uint4>(p.queries + start(half) + col_of(step)) : uint4{};
-            queries.scale[half] = LOG2_E / sqrtf(WIDTH);
+            queries.scale[half] = scale;
             queries.visible[half] = exists(half) ? first_position + row_of(half) + 1 : 0;
         }
     }
 
-    DEVICE void finish(const Attended& state) const {
-        UNROLL
-        for (u32 half = 0; half < 2; half++) {
-            UNROLL
-            for (u32 step = 0; step < STEPS; step++) {
-                if (exists(half) && has_step(step))
-                    store(p.out + start(half) + col_of(step), pack(state.values(step, half, 1.0f / state.total[half])));
-            }
-        }
+    template <u32 N> DEVICE auto ending(u32 col) const {
+        return [*this, col](u32 half, Floats<N> values, float, float total) {
+            values.scale(reciprocal(total));
+            if (exists(half)) store(p.out + offset_of(half) + col, pack(values));
+        };
     }
 };
 
-KERNEL(paged_attention, Params) {
+ATTENTION_KERNEL(paged_attention) {
     const u32 group_sets = ceil_div(p.group, 16), sets = p.kv_heads * group_sets, set = blockIdx.x % sets;
     u32 index = blockIdx.x / sets * p.block_rows;
     const u32 end = min(index + p.block_rows, p.batch.live());
@@ -70,8 +77,7 @@ KERNEL(paged_attention, Params) {
         const Row row = p.batch.row(index);
         const u32 rows = min(row.after + 1, end - index);
         const Problem problem = {p, set / group_sets, set % group_sets * 16, index, rows, row.slot, row.position};
-        Attended state;
-        if (attend(state, problem, row.position + rows, p.splitting)) problem.finish(state);
+        attend_or_merge(problem, row.position + rows, p.splitting);
         index += rows;
     }
 }

@@ -102,6 +102,7 @@ KERNEL(peer_sum, Params) {
     if (p.first_row + row >= min(p.end_row, p.batch.live())) return;
     u32* rounds = reinterpret_cast<u32*>(p.mailboxes[p.rank] + 2 * RANKS * MAX_PIECES);
     uint2* place = p.values + u64(p.first_row) * p.row_pieces + piece;
+    await_inputs();
     const uint2 own = *place;
     const Channel channel = {p, piece, ++rounds[piece]};
 

@@ -23,13 +23,14 @@ struct Params {
 
 // Adds up the column splits, in order. True in the warp that finished last and has the totals.
 DEVICE bool join_splits(Sums& sums, const Params& p) {
-    const u32 unit = (blockIdx.y * gridDim.x + blockIdx.x) * ROW_WARPS + row_warp();
+    const u32 unit = (blockIdx.y * gridDim.x + blockIdx.x) * WARPS + warp();
     const auto place = [&](u32 split, u32 i) {
         return p.partials + ((unit * gridDim.z + split) * Sums::COUNT + i) * 32 + lane();
     };
     sums.each([&](u32 i, Four& sum) { store_four(place(blockIdx.z, i), sum); });
     if (!last_warp(p.counters + unit, gridDim.z)) return false;
     sums = {};
+    UNROLL_BY(greater(16 / Sums::COUNT, 1))
     for (u32 split = 0; split < gridDim.z; split++)
         sums.each([&](u32 i, Four& sum) { sum.add(1.0f, four(load_fresh<float4>(place(split, i)))); });
     return true;
@@ -41,8 +42,8 @@ DEVICE void put(float* to, float value) { *to = value; }
 DEVICE void put(bf16* to, float value) { *to = to_bf16(value); }
 
 // Stores a warp's sums in results of `width` values, from `out` on. With an odd width, pairs are not aligned.
-template <class T> DEVICE void store_sums(T* out, u32 width, const Sums& sums, u32 tile, u32 tokens) {
-    const u32 first = tile * TILE_ROWS + 2 * quad();
+template <class T> DEVICE void store_sums(T* out, u32 width, const Sums& sums, u32 first_row, u32 tokens) {
+    const u32 first = first_row + 2 * quad();
     sums.each_token(tokens, [&](u32 token, const float2(&pairs)[TILES]) {
         T* to = out + (token * width + first);
         UNROLL
@@ -66,21 +67,24 @@ KERNEL(project, Params) {
     const u32 group_blocks = (part.end_block - first_block) / p.groups;
     const u32 group = (blockIdx.x - first_block) / group_blocks, block = (blockIdx.x - first_block) % group_blocks;
     const u32 group_tiles = ceil_div(weights.rows, TILE_ROWS) / p.groups;
+    const u32 tile = group * group_tiles + (block / STRANDS * ROW_WARPS + row_warp()) * TILES;
     Product product =
         whole_product(weights, p.x + group * weights.cols, p.groups * weights.cols, min(live - first_token, TOKENS));
-    const u32 tile = take_tiles(product, weights, 0, group * group_tiles, (group + 1) * group_tiles, block);
+    product.take(weights, 0, tile, (group + 1) * group_tiles);
+    product.part = block % STRANDS;
     if constexpr (SPLIT) {
         product.first_slab = product.end_slab * blockIdx.z / gridDim.z;
         product.end_slab = product.end_slab * (blockIdx.z + 1) / gridDim.z;
     }
 
     Sums sums;
-    if (!multiply(sums, product, [&](u32 token) { return first_token + token; })) return;
+    if (!multiply(sums, product, [&](u32 token) { return first_token + token; }, [] { await_inputs(); })) return;
     if (SPLIT && !join_splits(sums, p)) return;
     const u64 start = u64(first_token) * weights.rows;
+    const u32 first_row = tile * TILE_ROWS + 2 * product.part * STRAND_QUADS;
     if (part.out_is_f32) {
-        store_sums(static_cast<float*>(part.out) + start, weights.rows, sums, tile, product.tokens);
+        store_sums(static_cast<float*>(part.out) + start, weights.rows, sums, first_row, product.tokens);
     } else {
-        store_sums(static_cast<bf16*>(part.out) + start, weights.rows, sums, tile, product.tokens);
+        store_sums(static_cast<bf16*>(part.out) + start, weights.rows, sums, first_row, product.tokens);
     }
 }

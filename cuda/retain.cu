@@ -11,5 +11,8 @@ struct Params {
 
 KERNEL(retain, Params) {
     const auto& copy = p.copies[blockIdx.y];
-    if (blockIdx.x < p.batch.live()) copy.ring.retain(copy.from, blockIdx.x, p.batch.row(blockIdx.x));
+    if (blockIdx.x >= p.batch.live()) return;
+    const Row row = p.batch.row(blockIdx.x);
+    await_inputs();
+    copy.ring.retain(copy.from, blockIdx.x, row);
 }

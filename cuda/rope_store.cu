@@ -24,6 +24,7 @@ KERNEL(rope_store, Params) {
         const float2 value = load<float2>(qkv + col), bias = p.bias ? load<float2>(p.bias + col) : float2{};
         return float2{value.x + bias.x, value.y + bias.y};
     };
+    await_inputs();
     for (u32 i = 2 * threadIdx.x; i < heads * half; i += 2 * THREADS) {
         const u32 head = i / half, pair = i % half, col = head * 2 * half + pair;
         float2 a = biased(col), b = biased(col + half);

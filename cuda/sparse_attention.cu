@@ -32,9 +32,9 @@ struct Problem {
     // How many later rows this one sees.
     DEVICE u32 ahead() const { return p.causal ? 0 : row.after; }
     DEVICE u32 window() const { return min(p.window_tokens, row.position + ahead() + 1); }
-    DEVICE u32 keys() const { return window() + (p.ratio ? min((row.position + 1) / p.ratio, p.keep) : 0); }
+    DEVICE u32 key_count() const { return window() + (p.ratio ? min((row.position + 1) / p.ratio, p.keep) : 0); }
     DEVICE u32 head(u32 half) const { return first_head + quad() + 8 * half; }
-    DEVICE u64 start(u32 half) const { return (u64(index) * p.heads + head(half)) * WIDTH; }
+    DEVICE u64 offset_of(u32 half) const { return (u64(index) * p.heads + head(half)) * WIDTH; }
 
     DEVICE const u8* locate(u32 key) const {
         if (key >= window()) {
@@ -45,54 +45,75 @@ struct Problem {
         return back <= int(row.before) ? p.fresh + u64(index - back) * ROW_BYTES
                                        : p.ring.row(row.slot, row.position - back);
     }
+    DEVICE bool is_placed(u32 key) const { return !p.selected || key < window(); }
     DEVICE u32 offset(u32 piece) const { return piece * 16; }
-    DEVICE uint4 key(const u8* staged, u32 col) const { return decode<Stored>(staged, col); }
-    DEVICE uint4 value(const u8* staged, u32 col) const { return key(staged, col); }
+    DEVICE void keys(uint4 (&rows)[CHUNK_OCTETS], u32 chunk, u32 col) const {
+        if (is_coded<Stored>(col))
+            return read_staged(rows, chunk, [&](const u8* staged) { return decode<Stored>(staged, col); });
+        read_staged(rows, chunk, [&](const u8* staged) { return decode_exact<Stored>(staged, col); });
+    }
+    DEVICE void values(uint4 (&rows)[CHUNK_OCTETS], u32 chunk, u32 col) const { keys(rows, chunk, col); }
+
+    // ROTARY is a constant so that most steps have no rotation at all.
+    template <u32 N> DEVICE Rope::Rotation<N> rotation(u32 col) const {
+        return Rope{p.rope.table, ROTARY / 2}.rotation<N>(col, WIDTH, row.position);
+    }
+
+    struct Rotations {
+        Rope::Rotation<8> of_step[STEPS];
+    };
+
+    DEVICE Rotations start() const {
+        Rotations rotations;
+        UNROLL
+        for (u32 step = 0; step < STEPS; step++) rotations.of_step[step] = rotation<8>(col_of(step));
+        return rotations;
+    }
+
+    DEVICE void read(Queries& queries) const {
+        UNROLL
+        for (u32 i = 0; i < 2 * STEPS; i++)
+            queries.values[i / 2][i % 2] =
+                head(i % 2) < p.heads ? load<uint4>(p.queries + offset_of(i % 2) + col_of(i / 2)) : uint4{};
+    }
 
     // A query's norm goes into its scale, so only its rotated values are rounded again.
-    DEVICE void load(Queries& queries) const {
+    DEVICE void prepare(Queries& queries, const Rotations& rotations) const {
         Four squares[1] = {};
         UNROLL
         for (u32 i = 0; i < 2 * STEPS; i++) {
-            const u32 step = i / 2, half = i % 2;
-            Eight values =
-                unpack(head(half) < p.heads ? ::load<uint4>(p.queries + start(half) + col_of(step)) : uint4{});
+            Eight values = unpack(queries.values[i / 2][i % 2]);
             squares[0][i % 4] += values.squares();
-            p.rope.apply(values, col_of(step), WIDTH, row.position);
-            queries.values[step][half] = pack(values);
+            rotations.of_step[i / 2].apply(values);
+            queries.values[i / 2][i % 2] = pack(values);
         }
         sum_over_warps(squares);
         UNROLL
         for (u32 half = 0; half < 2; half++) {
             const float mean = warp_reduce<4>(squares[0][half] + squares[0][2 + half], Add()) / WIDTH;
             queries.scale[half] = GAIN<Stored> * LOG2_E * rsqrtf((mean + p.eps) * WIDTH);
-            queries.visible[half] = keys();
+            queries.visible[half] = key_count();
         }
     }
 
-    DEVICE void finish(const Attended& state) const {
-        UNROLL
-        for (u32 half = 0; half < 2; half++) {
-            if (head(half) >= p.heads) continue;
-            const float sink = exp2_fast(p.sinks[head(half)] * LOG2_E - state.top[half]);
-            const float factor = GAIN<Stored> / (state.total[half] + sink);
-            UNROLL
-            for (u32 step = 0; step < STEPS; step++) {
-                Eight values = state.values(step, half, factor);
-                p.rope.apply(values, col_of(step), WIDTH, row.position, -1.0f);
-                store(p.out + start(half) + col_of(step), pack(values));
-            }
-        }
+    template <u32 N> DEVICE auto ending(u32 col) const {
+        const auto sink = [&](u32 half) { return __ldg(p.sinks + min(head(half), p.heads - 1)) * LOG2_E; };
+        return [*this, col, turn = rotation<N>(col), sinks = Floats<2>{sink(0), sink(1)}](u32 half, Floats<N> values,
+                                                                                          float top, float total) {
+            values.scale(GAIN<Stored> * reciprocal(total + exp2_fast(sinks[half] - top)));
+            turn.apply(values, -1.0f);
+            if (head(half) < p.heads) store(p.out + offset_of(half) + col, pack(values));
+        };
     }
 };
 
-KERNEL(sparse_attention, Params) {
-    static_assert(WIDTH == WARPS * STEPS * STEP, "every warp has whole steps");
+ATTENTION_KERNEL(sparse_attention) {
+    static_assert(MERGERS > 0 || WIDTH == WARPS * STEPS * STEP, "every warp has whole steps");
     const u32 sets = ceil_div(p.heads, 16), units = p.batch.live() * sets;
     for (u32 unit = blockIdx.x; unit < units; unit += gridDim.x) {
         const Problem problem = {p, unit / sets, unit % sets * 16, p.batch.row(unit / sets)};
-        Attended state;
-        if (attend(state, problem, problem.keys(), p.splitting)) problem.finish(state);
+        if (MERGERS == 0) prefetch(p.sinks + problem.first_head);
+        attend_or_merge(problem, problem.key_count(), p.splitting);
         if (!WALK) break;
     }
 }

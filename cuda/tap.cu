@@ -52,6 +52,7 @@ KERNEL(tap, Params) {
     for (u32 turn = 0; turn < TURNS; turn++) {
         const u32 col = 4 * (turn * THREADS + threadIdx.x);
         if (col >= HIDDEN) break;
-        store(out + col, pack(NORMED ? normalised(values[turn], factor, load_four(p.norm.weight + col)) : values[turn]));
+        store(out + col,
+              pack(NORMED ? normalised(values[turn], factor, load_four(p.norm.weight + col)) : values[turn]));
     }
 }

@@ -18,28 +18,36 @@ struct Params {
 constexpr u32 NO_ENTRY = 0xffffffff;
 
 KERNEL(top_k, Params) {
-    const u32 row = p.tile.first_row + blockIdx.x, keep = p.tile.keep;
+    __shared__ u32 winners[KEEP];
+    const u32 row = p.tile.first_row + blockIdx.x;
     if (row >= p.batch.live()) return;
     const u32 count = p.tile.candidates(p.batch.row(row));
-    const u32 slices = min(gridDim.y, max(count / max(MIN_SLICE_SCORES, 2 * keep), 1u));
+    const u32 slices = max(min(gridDim.y, min(ceil_div(count, HELD_SCORES), count / (2 * KEEP))), 1u);
     if (blockIdx.y >= slices) return;
-    u32* selected = p.selected + u64(row) * keep;
-    if (count <= keep) {
-        for (u32 place = threadIdx.x; place < keep; place += THREADS)
-            selected[place] = place < count ? place : NO_ENTRY;
-        return;
-    }
-    const float* scores = p.tile.scores_of(row);
-    if (slices == 1) return select_best(scores, count, keep, [&](u32 place, u32 index) { selected[place] = index; });
+    const auto each_place = [](auto visit) {
+        UNROLL_BY(1)
+        for (u32 place = threadIdx.x; place < KEEP; place += THREADS) visit(place);
+    };
+    u32* selected = p.selected + u64(row) * KEEP;
+    await_inputs();
+    if (count <= KEEP) return each_place([&](u32 place) { selected[place] = place < count ? place : NO_ENTRY; });
 
-    float* finalist_scores = p.finalist_scores + blockIdx.x * gridDim.y * keep;
-    u32* finalists = p.finalists + blockIdx.x * gridDim.y * keep;
+    float* finalist_scores = p.finalist_scores + blockIdx.x * gridDim.y * KEEP;
+    u32* finalists = p.finalists + blockIdx.x * gridDim.y * KEEP;
     const u32 first = count * blockIdx.y / slices, end = count * (blockIdx.y + 1) / slices;
-    select_best(scores + first, end - first, keep, [&](u32 place, u32 index) {
-        finalist_scores[blockIdx.y * keep + place] = scores[first + index];
-        finalists[blockIdx.y * keep + place] = first + index;
+    const float* scores = p.tile.scores_of(row) + first;
+    // One copy of the code serves both rounds, so the second finds it in the instruction cache.
+    UNROLL_BY(1)
+    for (bool final = false;; final = true) {
+        select_best(winners, final ? finalist_scores : scores, final ? slices * KEEP : end - first, KEEP);
+        if (final || slices == 1) break;
+        each_place([&](u32 place) {
+            finalist_scores[blockIdx.y * KEEP + place] = scores[winners[place]];
+            finalists[blockIdx.y * KEEP + place] = first + winners[place];
+        });
+        if (!last_block(p.counters + blockIdx.x, slices)) return;
+    }
+    each_place([&](u32 place) {
+        selected[place] = slices == 1 ? winners[place] : load_fresh<u32>(finalists + winners[place]);
     });
-    if (!last_block(p.counters + blockIdx.x, slices)) return;
-    select_best(finalist_scores, slices * keep, keep,
-                [&](u32 place, u32 index) { selected[place] = load_fresh<u32>(finalists + index); });
 }

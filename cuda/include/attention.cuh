@@ -8,29 +8,28 @@
 //   ROW_BYTES                       how much is staged for each key
 //   KEPT_STEPS                      how many steps of the keys stay in registers, to serve as values
 //   locate(key), offset(piece)      where piece `piece` of that is in global memory
-//   key(row, col), value(row, col)  eight staged values, as bf16
-//   load(queries)                   called by the whole block
+//   keys(rows, chunk, col), values(..)  eight staged columns of this quad's rows, as bf16
+//   is_placed(key)                  whether `locate` can be called before the inputs exist
+//   start(), read(queries), prepare(queries, started)
+//                                   the queries: before the inputs exist, after, and with the block
+//   ending<N>(col)                  what stores N columns: `(half, values, top, total)`
 #pragma once
 #include "cache.cuh"
 #include "tensor_core.cuh"
 
-constexpr u32 CHUNK_OCTETS = CHUNK_KEYS / 8;
+constexpr u32 CHUNK_OCTETS = CHUNK_KEYS / 8, PREFETCHED_CHUNKS = 3;
 constexpr u32 STEPS = ceil_div(WIDTH, WARPS* STEP);
-constexpr float LOG2_E = 1.4426950408889634f;
 // Finite, so that a query with no visible key still has a defined softmax.
 constexpr float LOWEST_SCORE = -1e30f;
+
+// A softmax keeps its reference score until another is this much higher, in base 2.
+constexpr float TOP_SLACK = 8.0f;
 
 static_assert(CHUNK_KEYS == 32, "a lane locates each key");
 
 // The first of this lane's eight columns in a step.
-DEVICE u32 col_of(u32 step) { return (warp() * STEPS + step) * STEP + 8 * member(); }
+DEVICE u32 col_of(u32 step) { return (step * WARPS + warp()) * STEP + 8 * member(); }
 DEVICE bool has_step(u32 step) { return WIDTH == WARPS * STEPS * STEP || col_of(step) < WIDTH; }
-
-DEVICE float exp2_fast(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-    return power;
-}
 
 // In these structs, index `half` is query `quad + 8 * half`.
 struct Queries {
@@ -46,10 +45,10 @@ struct Attended {
     Four weighted[STEPS][4];
     float top[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2];
 
-    DEVICE Eight values(u32 step, u32 half, float factor) const {
+    DEVICE Eight values(u32 step, u32 half) const {
         Eight result;
         UNROLL
-        for (u32 i = 0; i < 8; i++) result[i] = weighted[step][i / 2][2 * half + i % 2] * factor;
+        for (u32 i = 0; i < 8; i++) result[i] = weighted[step][i / 2][2 * half + i % 2];
         return result;
     }
 
@@ -61,14 +60,21 @@ struct Attended {
     }
 };
 
-// How a long list of keys is cut into splits, which are attended to apart and merged in order.
-// The cuts depend on its length alone. The blocks along `y` take one each, or if WALK, one takes all.
+// How a long list of keys is cut into splits, which are attended to apart and then merged. The cuts
+// depend on its length alone. The blocks along `y` take one each and a second launch merges them,
+// or if WALK, one block does it all.
 struct Splitting {
+    // A split's result is a *fragment*, of a four for each lane, for every eight columns. One more
+    // holds its tops and totals.
+    static constexpr u32 FRAGMENTS = ceil_div(WIDTH, STEP) * 4;
+
     float4* partials;
-    u32* counters;
     u32 max_splits, min_chunks;
 
     DEVICE u32 splits(u32 keys) const { return min(max_splits, ceil_div(keys, min_chunks * CHUNK_KEYS)); }
+    DEVICE float4* partial(u32 split, u32 fragment) const {
+        return partials + ((blockIdx.x * max_splits + split) * (FRAGMENTS + 1) + fragment) * 32 + lane();
+    }
 };
 
 // Replaces each lane's values with their sums over the warps. A barrier must separate two calls.
@@ -78,13 +84,16 @@ template <u32 N> DEVICE void sum_over_warps(Four (&values)[N]) {
         UNROLL
         for (u32 i = 0; i < N; i++) store_four(exchange + i * THREADS + threadIdx.x, values[i]);
         __syncthreads();
-        UNROLL
-        for (u32 i = 0; i < N; i++) {
-            values[i] = load_four(exchange + i * THREADS + lane());
+        for (u32 i = warp(); i < N; i += WARPS) {
+            float4* first = exchange + i * THREADS + lane();
+            Four sum = load_four(first);
             UNROLL
-            for (u32 other = 1; other < WARPS; other++)
-                values[i].add(1.0f, load_four(exchange + i * THREADS + other * 32 + lane()));
+            for (u32 other = 1; other < WARPS; other++) sum.add(1.0f, load_four(first + other * 32));
+            store_four(first, sum);
         }
+        __syncthreads();
+        UNROLL
+        for (u32 i = 0; i < N; i++) values[i] = load_four(exchange + i * THREADS + lane());
     }
 }
 
@@ -96,6 +105,12 @@ DEVICE u8* stage_of(u32 chunk) { return dynamic_shared + chunk % 2 * CHUNK_KEYS 
 // This quad's key out of eight.
 DEVICE const u8* staged_row(u32 chunk, u32 octet) {
     return stage_of(chunk) + (8 * octet + staged_place(quad())) * STAGED_STRIDE;
+}
+
+// Sets `rows` to `read(row)` of this quad's keys.
+template <class Read> DEVICE void read_staged(uint4 (&rows)[CHUNK_OCTETS], u32 chunk, Read read) {
+    UNROLL
+    for (u32 octet = 0; octet < CHUNK_OCTETS; octet++) rows[octet] = read(staged_row(chunk, octet));
 }
 
 // Starts copying a chunk, given where the key for this lane's place is. Keys past the end become zeros.
@@ -112,8 +127,9 @@ template <class Problem> DEVICE void fetch_chunk(const Problem& problem, u32 chu
     commit_copies();
 }
 
-// Turns a chunk's products into weights, and rescales what came before to the new top score.
+// Turns a chunk's products into weights, and rescales what came before if a top score has changed.
 DEVICE void soften(Attended& state, Four (&scores)[CHUNK_OCTETS], const Queries& queries, u32 chunk) {
+    float kept[2];
     UNROLL
     for (u32 half = 0; half < 2; half++) {
         const auto score = [&](u32 i) -> float& { return scores[i / 2][2 * half + i % 2]; };
@@ -125,24 +141,24 @@ DEVICE void soften(Attended& state, Four (&scores)[CHUNK_OCTETS], const Queries&
             top = fmaxf(top, score(i));
         }
         top = warp_reduce<4>(top, Max());
-        const float kept = exp2_fast(state.top[half] - top);
+        top = top > state.top[half] + TOP_SLACK ? top : state.top[half];
+        kept[half] = exp2_fast(state.top[half] - top);
         state.top[half] = top;
-        state.total[half] *= kept;
+        state.total[half] *= kept[half];
         UNROLL
         for (u32 i = 0; i < 2 * CHUNK_OCTETS; i++) state.total[half] += score(i) = exp2_fast(score(i) - top);
-        state.each([&](u32, Four& sum) { sum[2 * half] *= kept, sum[2 * half + 1] *= kept; });
     }
+    if (__all_sync(ALL_LANES, kept[0] == 1.0f && kept[1] == 1.0f)) return;
+    state.each([&](u32, Four& sum) { sum = {sum[0] * kept[0], sum[1] * kept[0], sum[2] * kept[1], sum[3] * kept[1]}; });
 }
 
 template <class Problem>
 DEVICE void attend_chunk(Attended& state, const Problem& problem, const Queries& queries, u32 chunk) {
-    uint4 rows[STEPS][CHUNK_OCTETS];
+    uint4 rows[STEPS][CHUNK_OCTETS] = {};
     Four scores[CHUNK_OCTETS] = {};
     UNROLL
     for (u32 step = 0; step < STEPS; step++) {
-        UNROLL
-        for (u32 octet = 0; octet < CHUNK_OCTETS; octet++)
-            rows[step][octet] = has_step(step) ? problem.key(staged_row(chunk, octet), col_of(step)) : uint4{};
+        if (has_step(step)) problem.keys(rows[step], chunk, col_of(step));
         UNROLL
         for (u32 octet = 0; octet < CHUNK_OCTETS; octet++)
             mma_step(scores[octet], queries.values[step], rows[step][octet]);
@@ -151,31 +167,35 @@ DEVICE void attend_chunk(Attended& state, const Problem& problem, const Queries&
     soften(state, scores, queries, chunk);
 
     UNROLL
-    for (u32 octet = 0; octet < CHUNK_OCTETS; octet += 2) {
-        const uint2 early = pack(scores[octet]), late = pack(scores[octet + 1]);
+    for (u32 step = 0; step < STEPS; step++) {
+        if (step >= Problem::KEPT_STEPS && has_step(step)) problem.values(rows[step], chunk, col_of(step));
         UNROLL
-        for (u32 step = 0; step < STEPS; step++) {
-            const auto value = [&](u32 which) {
-                if (step < Problem::KEPT_STEPS || !has_step(step)) return rows[step][which];
-                return problem.value(staged_row(chunk, which), col_of(step));
-            };
+        for (u32 octet = 0; octet < CHUNK_OCTETS; octet += 2) {
+            const uint2 early = pack(scores[octet]), late = pack(scores[octet + 1]);
             const auto weigh = [&](u32 pair, u32 first, u32 second) {
                 mma(state.weighted[step][pair], early.x, early.y, late.x, late.y, transpose(first), transpose(second));
             };
-            const uint4 a = value(octet), b = value(octet + 1);
+            const uint4 a = rows[step][octet], b = rows[step][octet + 1];
             weigh(0, a.x, b.x), weigh(1, a.y, b.y), weigh(2, a.z, b.z), weigh(3, a.w, b.w);
         }
     }
 }
 
 template <class Problem> DEVICE Attended attend_chunks(const Problem& problem, u32 first, u32 end, u32 keys) {
-    const auto locate = [&](u32 chunk) {
-        return problem.locate(min(chunk * CHUNK_KEYS + staged_place(lane()), keys - 1));
-    };
+    const auto key_of = [&](u32 chunk) { return min(chunk * CHUNK_KEYS + staged_place(lane()), keys - 1); };
+    const auto locate = [&](u32 chunk) { return problem.locate(key_of(chunk)); };
+    for (u32 chunk = first; chunk < min(end, first + PREFETCHED_CHUNKS) && problem.is_placed(key_of(chunk)); chunk++) {
+        const u8* row = locate(chunk);
+        for (u32 piece = 8 * warp(); piece < Problem::ROW_BYTES / 16 + 8; piece += 8 * WARPS)
+            prefetch(row + problem.offset(min(piece, Problem::ROW_BYTES / 16 - 1)));
+    }
+    const auto started = problem.start();
+    await_inputs();
+    Queries queries;
+    problem.read(queries);
     __syncthreads();
     fetch_chunk(problem, first, locate(first), keys);
-    Queries queries;
-    problem.load(queries);
+    problem.prepare(queries, started);
     Attended state = {};
     UNROLL_BY(1)
     for (u32 chunk = first; chunk < end; chunk++) {
@@ -191,49 +211,116 @@ template <class Problem> DEVICE Attended attend_chunks(const Problem& problem, u
     return state;
 }
 
-// A thread's part of one split's result in global memory: COUNT fours, then tops and totals.
-DEVICE float4* partial(const Splitting& splitting, u32 split, u32 i) {
-    return splitting.partials + ((blockIdx.x * splitting.max_splits + split) * (Attended::COUNT + 1) + i) * THREADS +
-           threadIdx.x;
-}
+// One fragment of the result of some splits.
+struct Merged {
+    static constexpr u32 MAX_PARTS = 8;
 
-DEVICE Attended merge_splits(const Splitting& splitting, u32 splits) {
-    const auto read = [&](u32 split, u32 i) { return four(load_fresh<float4>(partial(splitting, split, i))); };
-    Attended merged = {};
-    UNROLL_BY(8)
-    for (u32 split = 0; split < splits; split++) {
-        const Four tops = read(split, Attended::COUNT);
+    Four weighted;
+    float top[2], total[2];
+
+    // Adds up at most MAX_PARTS results in order. `read(part, tops)` gives one of a part's two fours.
+    template <class Read> DEVICE Merged(u32 parts, Read read) : weighted{}, top{LOWEST_SCORE, LOWEST_SCORE}, total{} {
+        Four values[MAX_PARTS], tops[MAX_PARTS];
         UNROLL
-        for (u32 half = 0; half < 2; half++) merged.top[half] = fmaxf(merged.top[half], tops[half]);
-    }
-    UNROLL_BY(1)
-    for (u32 split = 0; split < splits; split++) {
-        const Four tops = read(split, Attended::COUNT);
-        const float kept[2] = {exp2_fast(tops[0] - merged.top[0]), exp2_fast(tops[1] - merged.top[1])};
+        for (u32 i = 0; i < MAX_PARTS; i++) {
+            values[i] = i < parts ? read(i, false) : Four{};
+            tops[i] = i < parts ? read(i, true) : Four{LOWEST_SCORE, LOWEST_SCORE};
+        }
+        issue_loads();
         UNROLL
-        for (u32 half = 0; half < 2; half++) merged.total[half] = fmaf(kept[half], tops[2 + half], merged.total[half]);
-        merged.each([&](u32 i, Four& sum) {
-            const Four part = read(split, i);
+        for (u32 i = 0; i < 2 * MAX_PARTS; i++) top[i % 2] = fmaxf(top[i % 2], tops[i / 2][i % 2]);
+        UNROLL
+        for (u32 i = 0; i < 2 * MAX_PARTS; i++) {
+            const u32 part = i / 2, half = i % 2;
+            const float kept = exp2_fast(tops[part][half] - top[half]);
+            total[half] = fmaf(kept, tops[part][2 + half], total[half]);
             UNROLL
-            for (u32 j = 0; j < 4; j++) sum[j] = fmaf(kept[j / 2], part[j], sum[j]);
+            for (u32 j = 2 * half; j < 2 * half + 2; j++) weighted[j] = fmaf(kept, values[part][j], weighted[j]);
+        }
+    }
+
+    // Every `stride`-th split from `first` on.
+    DEVICE static Merged of_splits(const Splitting& splitting, u32 fragment, u32 first, u32 stride, u32 splits) {
+        return Merged(ceil_div(splits - min(first, splits), stride), [&](u32 part, bool tops) {
+            return four(
+                load_fresh<float4>(splitting.partial(first + part * stride, tops ? Splitting::FRAGMENTS : fragment)));
         });
     }
-    return merged;
+
+    DEVICE static u32 col(u32 fragment) { return fragment / 4 * STEP + 8 * member() + fragment % 4 * 2; }
+
+    template <class Ending> DEVICE void finish(const Ending& ending, u32 fragment) const {
+        UNROLL
+        for (u32 half = 0; half < 2; half++) {
+            if (col(fragment) < WIDTH)
+                ending(half, {weighted[2 * half], weighted[2 * half + 1]}, top[half], total[half]);
+        }
+    }
+};
+
+// The second launch. Its grid is (the first's `x`, sets of fragments), and MERGERS warps share a fragment.
+template <u32 MERGERS, class Problem> DEVICE void merge(const Problem& problem, u32 keys, const Splitting& splitting) {
+    const u32 splits = splitting.splits(keys), merger = warp() % MERGERS;
+    const u32 fragment = (blockIdx.y * WARPS + warp()) / MERGERS;
+    if (splits == 1) return;
+    const auto ending = problem.template ending<2>(Merged::col(fragment));
+    await_inputs();
+    Merged merged = Merged::of_splits(splitting, fragment, merger, MERGERS, splits);
+    if constexpr (MERGERS > 1) {
+        __shared__ float4 exchange[WARPS][2][32];
+        store_four(&exchange[warp()][0][lane()], merged.weighted);
+        exchange[warp()][1][lane()] = {merged.top[0], merged.top[1], merged.total[0], merged.total[1]};
+        __syncthreads();
+        if (merger > 0) return;
+        merged = Merged(MERGERS, [&](u32 part, bool tops) { return four(exchange[warp() + part][tops][lane()]); });
+    }
+    merged.finish(ending, fragment);
 }
 
-// Attends to this block's splits of `keys` keys. True in the warps that end up with the result.
-template <class Problem>
-DEVICE bool attend(Attended& state, const Problem& problem, u32 keys, const Splitting& splitting) {
+// Attends to this block's splits of `keys` keys.
+template <class Problem> DEVICE void attend(const Problem& problem, u32 keys, const Splitting& splitting) {
     const u32 chunks = ceil_div(keys, CHUNK_KEYS), splits = splitting.splits(keys);
-    if (blockIdx.y >= splits) return false;
+    if (blockIdx.y >= splits) return;
     for (u32 split = blockIdx.y; split < (WALK ? splits : blockIdx.y + 1); split++) {
-        state = attend_chunks(problem, chunks * split / splits, chunks * (split + 1) / splits, keys);
-        if (splits == 1) return true;
-        state.each([&](u32 i, Four& sum) { store_four(partial(splitting, split, i), sum); });
-        store_four(partial(splitting, split, Attended::COUNT),
-                   {state.top[0], state.top[1], state.total[0], state.total[1]});
+        Attended state = attend_chunks(problem, chunks * split / splits, chunks * (split + 1) / splits, keys);
+        if (splits == 1) {
+            UNROLL
+            for (u32 step = 0; step < STEPS; step++) {
+                const auto ending = problem.template ending<8>(col_of(step));
+                UNROLL
+                for (u32 half = 0; half < 2 && has_step(step); half++)
+                    ending(half, state.values(step, half), state.top[half], state.total[half]);
+            }
+            return;
+        }
+        state.each([&](u32 i, Four& sum) {
+            const u32 fragment = (i / 4 * WARPS + warp()) * 4 + i % 4;
+            if (fragment < Splitting::FRAGMENTS) store_four(splitting.partial(split, fragment), sum);
+        });
+        if (warp() == 0)
+            store_four(splitting.partial(split, Splitting::FRAGMENTS),
+                       {state.top[0], state.top[1], state.total[0], state.total[1]});
     }
-    if (!WALK && !last_warp(splitting.counters + blockIdx.x * WARPS + warp(), splits)) return false;
-    state = merge_splits(splitting, splits);
-    return true;
+    if constexpr (WALK) {
+        __syncthreads();
+        UNROLL_BY(1)
+        for (u32 fragment = warp(); fragment < Splitting::FRAGMENTS; fragment += WARPS)
+            Merged::of_splits(splitting, fragment, 0, 1, splits)
+                .finish(problem.template ending<2>(Merged::col(fragment)), fragment);
+    }
+}
+
+// An attention kernel is compiled for each launch. MERGERS is 0 in the first.
+#ifdef KERNEL_attention_merge
+#define ATTENTION_KERNEL(name) KERNEL(attention_merge, Params)
+#else
+#define ATTENTION_KERNEL(name) KERNEL(name, Params)
+#endif
+
+template <class Problem> DEVICE void attend_or_merge(const Problem& problem, u32 keys, const Splitting& splitting) {
+    if constexpr (MERGERS > 0) {
+        merge<MERGERS>(problem, keys, splitting);
+    } else {
+        attend(problem, keys, splitting);
+    }
 }

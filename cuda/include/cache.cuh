@@ -28,7 +28,16 @@ struct Ring {
         if (at.after >= rows) return;
         const uint4* from = static_cast<const uint4*>(step_rows) + u64(index) * (row_bytes / 16);
         uint4* to = reinterpret_cast<uint4*>(row(at.slot, at.position));
-        for (u32 piece = threadIdx.x; piece < row_bytes / 16; piece += THREADS) to[piece] = from[piece];
+        constexpr u32 BATCH = 4;
+        for (u32 first = threadIdx.x; first < row_bytes / 16; first += BATCH * THREADS) {
+            uint4 pieces[BATCH];
+            UNROLL
+            for (u32 i = 0; i < BATCH; i++) pieces[i] = from[min(first + i * THREADS, row_bytes / 16 - 1)];
+            UNROLL
+            for (u32 i = 0; i < BATCH; i++) {
+                if (first + i * THREADS < row_bytes / 16) to[first + i * THREADS] = pieces[i];
+            }
+        }
     }
 };
 
@@ -37,7 +46,9 @@ struct Rope {
     u32 pairs;
 
     // The cosines and sines of pairs `pair` and `pair + 1`.
-    DEVICE Four angles(u32 position, u32 pair) const { return load_four(table + (u64(position) * pairs + pair) * 2); }
+    DEVICE Four angles(u32 position, u32 pair) const {
+        return four(__ldg(reinterpret_cast<const float4*>(table + (u64(position) * pairs + pair) * 2)));
+    }
 
     DEVICE static void turn(float& a, float& b, float cos, float sin) {
         const float turned = a * cos - b * sin;
@@ -45,16 +56,34 @@ struct Rope {
         a = turned;
     }
 
-    // Rotates values `col ..+ N` of a V4 vector, if they are among its last. -1 turns them back.
-    template <u32 N>
-    DEVICE void apply(Floats<N>& values, u32 col, u32 width, u32 position, float direction = 1.0f) const {
-        if (col + 2 * pairs < width) return;
-        UNROLL
-        for (u32 i = 0; i < N; i += 4) {
-            const Four by = angles(position, (col + i + 2 * pairs - width) / 2);
-            turn(values[i], values[i + 1], by[0], direction * by[1]);
-            turn(values[i + 2], values[i + 3], by[2], direction * by[3]);
+    // The rotation of values `col ..+ N` of a V4 vector, which moves them only if they are among its last.
+    template <u32 N> struct Rotation {
+        float2 angles[N / 2];
+        bool moves;
+
+        // -1 turns them back.
+        DEVICE void apply(Floats<N>& values, float direction = 1.0f) const {
+            if (!moves) return;
+            UNROLL
+            for (u32 i = 0; i < N / 2; i++)
+                turn(values[2 * i], values[2 * i + 1], angles[i].x, direction * angles[i].y);
         }
+    };
+
+    template <u32 N> DEVICE Rotation<N> rotation(u32 col, u32 width, u32 position) const {
+        Rotation<N> result = {{}, col + 2 * pairs >= width && col < width};
+        const float2* first =
+            reinterpret_cast<const float2*>(table) + u64(position) * pairs + (col + 2 * pairs - width) / 2;
+        UNROLL
+        for (u32 i = 0; i < N / 2; i++) {
+            if (result.moves) result.angles[i] = __ldg(first + i);
+        }
+        return result;
+    }
+
+    // One thread's hint of a position's angles.
+    DEVICE void prefetch_angles(u32 position) const {
+        if (threadIdx.x * 4 < pairs) prefetch(table + (u64(position) * pairs + threadIdx.x * 4) * 2);
     }
 };
 
@@ -108,17 +137,21 @@ template <class Format> DEVICE void encode(u8* row, u32 col, Four values) {
 // What `decode`'s values must be multiplied by.
 template <class Format> constexpr float GAIN = Format::ENCODING == ENCODED_BF16 ? 1.0f : HEADROOM;
 
-// Values `col ..+ 8` of a row, as bf16. FP4 values come in the order of `expand_fp4`.
+template <class Format> DEVICE bool is_coded(u32 col) { return Format::CODED == Format::WIDTH || col < Format::CODED; }
+
+// Values `col ..+ 8` of a row, as bf16, if they are coded. FP4 values come in the order of `expand_fp4`.
 template <class Format> DEVICE uint4 decode(const u8* row, u32 col) {
     if constexpr (Format::ENCODING == ENCODED_BF16) {
         return load<uint4>(row + col * 2);
     } else {
-        if (Format::CODED < Format::WIDTH && col >= Format::CODED)
-            return times(load<uint4>(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2),
-                         power_pair(127 - HEADROOM_BITS));
         const u32 scale = row[Format::SCALE_OFFSET + col / Format::BLOCK];
         if (Format::ENCODING == ENCODED_FP4) return expand_fp4(load<u32>(row + col / 2), fp4_factor(scale));
         const uint2 codes = load<uint2>(row + col);
         return expand_fp8(codes.x, codes.y, fp8_factor(scale));
     }
+}
+
+// The same if they are not.
+template <class Format> DEVICE uint4 decode_exact(const u8* row, u32 col) {
+    return times(load<uint4>(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2), power_pair(127 - HEADROOM_BITS));
 }

@@ -3,22 +3,11 @@
 // The host puts a kernel's constants before its source (src/backend/cuda/kernel.rs). Structs
 // that are passed to a kernel are filled field by field in src/backend/cuda/args.rs.
 #pragma once
+#include "launch.cuh"
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using bf16 = unsigned short;
-
-#define DEVICE __device__ __forceinline__
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL PRAGMA(unroll)
 #define UNROLL_BY(count) PRAGMA(unroll(count))
-
-// Opens a kernel that takes one struct, `p`.
-#define KERNEL(name, Params)                                                         \
-    static_assert(sizeof(Params) == PARAMS_BYTES, "the host fills in other fields"); \
-    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(const __grid_constant__ Params p)
 
 constexpr u32 WARPS = THREADS / 32;
 constexpr u32 ALL_LANES = 0xffffffff;
@@ -27,6 +16,7 @@ extern __shared__ __align__(128) u8 dynamic_shared[];
 
 __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 __device__ constexpr u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
+__device__ constexpr u32 greater(u32 a, u32 b) { return a > b ? a : b; }
 
 DEVICE u32 lane() { return threadIdx.x % 32; }
 // The remainder changes nothing, but tells the compiler the range.
@@ -34,10 +24,45 @@ DEVICE u32 warp() { return threadIdx.x / 32 % WARPS; }
 DEVICE u32 lanes_before(u32 ballot) { return __popc(ballot & ((1u << lane()) - 1)); }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
+DEVICE float reciprocal(float x) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+DEVICE float exp2_fast(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// Keeps the assembler from spreading the loads before this among their uses, one latency after
+// another. It does not move them past a loop, and cannot know that this one never runs.
+DEVICE void issue_loads() {
+    UNROLL_BY(1)
+    for (u32 i = 1; i < blockDim.z; i++) __threadfence_block();
+}
+
 template <class T> DEVICE T load(const void* from) { return *static_cast<const T*>(from); }
 template <class T> DEVICE void store(void* to, T value) { *static_cast<T*>(to) = value; }
 // Reads what another block of this launch wrote, which L1 may not have seen.
 template <class T> DEVICE T load_fresh(const void* from) { return __ldcg(static_cast<const T*>(from)); }
+
+// Asks for the line at `from` to be brought into L2. Hints are safe before `await_inputs`, even of
+// memory that is yet to be written.
+DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// The same for a warp and any multiple of 16 bytes, where the card has an engine for it.
+DEVICE void prefetch(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    constexpr u32 PIECE_BYTES = 8192;
+    UNROLL_BY(1)
+    for (u32 at = 0; lane() == 0 && at < bytes; at += PIECE_BYTES)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const u8*>(from) + at),
+                     "r"(min(bytes - at, PIECE_BYTES)));
+    __syncwarp();
+#endif
+}
 
 struct Row {
     u32 token, position, slot, before, after, continued;
@@ -107,10 +132,12 @@ DEVICE u32 block_prefix(u32 value) {
 // Split work is merged by whoever finishes last, so no block ever waits for another. A counter
 // wraps to 0 on the last of its `parties` arrivals, ready for the next launch.
 DEVICE bool arrive(u32* counter, u32 parties) {
-    __threadfence();
-    const bool last = atomicInc(counter, parties - 1) == parties - 1;
-    __threadfence();
-    return last;
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(parties - 1)
+                 : "memory");
+    return earlier == parties - 1;
 }
 
 // True in the warp that arrives last, which may then `load_fresh` what the others stored.

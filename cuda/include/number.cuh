@@ -50,6 +50,7 @@ DEVICE Eight unpack(uint4 v) {
     return {first_of(v.x), second_of(v.x), first_of(v.y), second_of(v.y),
             first_of(v.z), second_of(v.z), first_of(v.w), second_of(v.w)};
 }
+DEVICE u32 pack(const Floats<2>& v) { return pack(v[0], v[1]); }
 DEVICE uint2 pack(const Four& v) { return {pack(v[0], v[1]), pack(v[2], v[3])}; }
 DEVICE uint4 pack(const Eight& v) { return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])}; }
 
@@ -80,6 +81,14 @@ DEVICE u32 times(u32 pair, u32 factors) {
 #endif
     return product;
 }
+// One half of `pair`, twice.
+DEVICE u32 doubled(u32 pair, u32 half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
+
+// The `fp4_factor`s of bytes `first` and `first + 2` of `scales`, one in each half.
+DEVICE u32 fp4_factors(u32 scales, u32 first) {
+    return times((first ? scales >> 1 : scales << 7) & 0x7f807f80, fp4_factor(127));
+}
+
 DEVICE uint4 times(uint4 v, u32 factors) {
     return {times(v.x, factors), times(v.y, factors), times(v.z, factors), times(v.w, factors)};
 }

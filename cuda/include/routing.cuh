@@ -1,5 +1,70 @@
-// What `route` and `moe` agree on.
+// How a warp chooses and weighs a row's experts, out of EXPERTS. ROUTE_BY says from what.
 #pragma once
 #include "common.cuh"
 
+enum RouteBy : u32 { ROUTED_ALREADY, ROUTE_BY_TOKEN, ROUTE_BY_SCORE };
+
 DEVICE float affinity(float logit) { return sqrtf(logit > 20.0f ? logit : log1pf(expf(logit))); }
+
+struct Router {
+    static constexpr u32 PER_LANE = ceil_div(EXPERTS, 32);
+
+    Batch batch;
+    const float* logits;
+    // The table or the biases.
+    const u32* by;
+    u32* chosen;
+    u32 per_token;
+    float scale;
+
+    DEVICE bool chooses() const { return lane() < per_token; }
+
+    // Repeated arg-max.
+    DEVICE u32 best_scores(u32 row) const {
+        float scores[PER_LANE];
+        const auto expert_of = [](u32 i) { return min(i * 32 + lane(), EXPERTS - 1); };
+        UNROLL
+        for (u32 i = 0; i < PER_LANE; i++) scores[i] = __uint_as_float(by[expert_of(i)]);
+        await_inputs();
+        float own_logits[PER_LANE];
+        UNROLL
+        for (u32 i = 0; i < PER_LANE; i++) own_logits[i] = logits[row * EXPERTS + expert_of(i)];
+        u32 left[PER_LANE], mine = 0;
+        UNROLL
+        for (u32 i = 0; i < PER_LANE; i++)
+            left[i] = i * 32 + lane() < EXPERTS ? score_rank(affinity(own_logits[i]) + scores[i]) : 0;
+        for (u32 place = 0; place < per_token; place++) {
+            u32 best = left[0], expert = lane();
+            UNROLL
+            for (u32 i = 1; i < PER_LANE; i++) {
+                if (left[i] > best) best = left[i], expert = i * 32 + lane();
+            }
+            expert = __reduce_min_sync(ALL_LANES, best == __reduce_max_sync(ALL_LANES, best) ? expert : ~0u);
+            UNROLL
+            for (u32 i = 0; i < PER_LANE; i++) left[i] = expert == i * 32 + lane() ? 0 : left[i];
+            if (place == lane()) mine = expert;
+        }
+        return mine;
+    }
+
+    // Awaits the inputs, and gives each lane that `chooses` one of the row's experts.
+    DEVICE u32 choose(u32 row) const {
+        if constexpr (ROUTE_BY == ROUTE_BY_SCORE) return min(best_scores(row), EXPERTS - 1);
+        u32 expert = 0;
+        if (ROUTE_BY == ROUTE_BY_TOKEN && chooses()) expert = by[batch.row(row).token * per_token + lane()];
+        await_inputs();
+        if (ROUTE_BY == ROUTED_ALREADY && chooses()) expert = chosen[row * per_token + lane()];
+        return min(expert, EXPERTS - 1);
+    }
+
+    DEVICE void record(u32 row, u32 expert) const {
+        if (ROUTE_BY != ROUTED_ALREADY && chooses()) chosen[row * per_token + lane()] = expert;
+    }
+
+    // The weight of this lane's expert; 1 in the lanes that have none.
+    DEVICE float weight(u32 row, u32 expert) const {
+        const float mine = chooses() ? affinity(logits[row * EXPERTS + expert]) : 0.0f;
+        const float total = warp_reduce(mine, Add());
+        return chooses() ? scale * mine / (total + 1e-20f) : 1.0f;
+    }
+};

@@ -19,6 +19,8 @@ struct Tile {
     const u8* slabs;
     // FP8 only.
     const u8* scales;
+
+    DEVICE u32 fp8_scale(u32 slab) const { return __ldg(scales + slab / (FP8_BLOCK / SLAB_COLS)); }
 };
 
 struct Weights {
@@ -26,28 +28,33 @@ struct Weights {
     u64 matrix_bytes;
     u32 packing, rows, cols;
 
+    DEVICE u32 tile_bytes() const { return cols / STEP * (slab_bytes(packing) / 2); }
     DEVICE Tile tile(u32 matrix, u32 index) const {
         const u8* start = data + matrix * matrix_bytes;
-        const u32 tile_bytes = cols / STEP * (slab_bytes(packing) / 2);
         const u32 scale_row = index * TILE_ROWS / FP8_BLOCK;
-        return {start + u64(index) * tile_bytes, start + u64(rows) * cols + scale_row * (cols / FP8_BLOCK)};
+        return {start + u64(index) * tile_bytes(), start + u64(rows) * cols + scale_row * (cols / FP8_BLOCK)};
     }
 };
 
-// Expands this lane's part of one step of a slab: rows `2 * quad` and `2 * quad + 1`.
-template <u32 PACKING> DEVICE void expand_step(uint4 (&rows)[2], const u8* slab, u32 step, u32 fp8_scale) {
-    const u8* mine = slab + lane() * 16;
-    if constexpr (PACKING == PACKED_BF16) {
-        UNROLL
-        for (u32 half = 0; half < 2; half++) rows[half] = load<uint4>(mine + (2 * step + half) * LINE_BYTES);
-    } else if constexpr (PACKING == PACKED_FP8) {
-        const uint4 codes = load<uint4>(mine + step * LINE_BYTES);
-        rows[0] = expand_fp8(codes.x, codes.y, fp8_factor(fp8_scale));
-        rows[1] = expand_fp8(codes.z, codes.w, fp8_factor(fp8_scale));
-    } else {
-        const uint2 codes = load<uint2>(slab + step * (LINE_BYTES / 2) + lane() * 8);
-        const u32 scales = load<u32>(slab + LINE_BYTES + quad() * 4) >> 16 * step;
-        rows[0] = expand_fp4(codes.x, fp4_factor(scales & 0xff));
-        rows[1] = expand_fp4(codes.y, fp4_factor(scales >> 8 & 0xff));
+// One lane's share of a slab of one tile, as it is stored.
+template <u32 PACKING> struct Codes {
+    static constexpr u32 LINES = slab_bytes(PACKING) / LINE_BYTES;
+    uint4 lines[LINES];
+    // FP8 has one scale, and FP4 a byte for each step and row.
+    u32 scales;
+
+    __device__ static constexpr u32 step_of(u32 line) { return 2 * line / LINES; }
+
+    // Rows `2 * quad` and `2 * quad + 1`, for one step.
+    DEVICE void expand(uint4 (&rows)[2], u32 step) const {
+        if constexpr (PACKING == PACKED_BF16) {
+            rows[0] = lines[2 * step], rows[1] = lines[2 * step + 1];
+        } else if constexpr (PACKING == PACKED_FP8) {
+            rows[0] = expand_fp8(lines[step].x, lines[step].y, fp8_factor(scales));
+            rows[1] = expand_fp8(lines[step].z, lines[step].w, fp8_factor(scales));
+        } else {
+            rows[0] = expand_fp4(step ? lines[0].z : lines[0].x, doubled(fp4_factors(scales, 0), step));
+            rows[1] = expand_fp4(step ? lines[0].w : lines[0].y, doubled(fp4_factors(scales, 1), step));
+        }
     }
-}
+};

@@ -35,6 +35,11 @@ pub trait Backend {
     /// Fills in matrix `index` of the `count`.
     fn write_matrix(&mut self, matrix: Matrix, index: u32, data: MatrixData<'_>) -> Result<()>;
 
+    /// Gives all `count` matrices the same values, on the device if it can copy them there.
+    fn fill_matrix(&mut self, matrix: Matrix, data: MatrixData<'_>) -> Result<()> {
+        (0..matrix.shape.count).try_for_each(|index| self.write_matrix(matrix, index, data))
+    }
+
     /// Compiles, binds and reserves all that the ops need. Programs share their scratch memory, so
     /// prepare the largest first. It fails, naming the op, if the device cannot run one.
     fn prepare(&mut self, ops: &[Op]) -> Result<ProgramId>;
@@ -60,6 +65,45 @@ pub trait Backend {
 
     /// Waits for all work, then frees every buffer, matrix and program. Compiled kernels stay.
     fn clear(&mut self) -> Result<()>;
+
+    /// Runs the ops several times and returns each launch's time, if the device has a clock for it.
+    fn profile(&mut self, _ops: &[Op]) -> Result<Option<Vec<Timed>>> {
+        Ok(None)
+    }
+
+    /// Runs the ops with each variant of their kernels. The fastest are used from then on, by every
+    /// process that opens this kind of device.
+    fn tune(&mut self, _ops: &[Op]) -> Result<Vec<Trial>> {
+        Err(DeviceError(format!("the {} backend has no variants to tune", self.caps().backend)))
+    }
+
+    /// Measures how many operations a second the instruction behind its products can do.
+    fn peak_flops(&mut self) -> Result<Option<f64>> {
+        Ok(None)
+    }
+}
+
+/// One launch of a profiled program.
+#[derive(Clone)]
+pub struct Timed {
+    /// The index of its op.
+    pub op: usize,
+    pub kernel: &'static str,
+    pub seconds: f64,
+}
+
+/// One variant of an op at one shape, with all its launches in a program.
+pub struct Trial {
+    pub site: String,
+    pub variant: String,
+    pub launches: Vec<Timed>,
+    pub kept: bool,
+}
+
+impl Trial {
+    pub fn seconds(&self) -> f64 {
+        self.launches.iter().map(|timed| timed.seconds).sum()
+    }
 }
 
 /// Reads the start of a buffer, however much of it.

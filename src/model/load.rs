@@ -46,16 +46,17 @@ impl Uploads {
         progress: &dyn Fn(u64),
     ) -> Result<()> {
         for (stack, matrices) in self.stacks {
+            let Source::Checkpoint(checkpoint) = source else {
+                let mut rng = Rng::with_seed(stack.id.into());
+                let weights = RandomWeights::new(&mut rng, stack.shape, 1.0, Dtype::Bf16);
+                backend.fill_matrix(stack, weights.data(0))?;
+                progress(stack.shape.bytes());
+                continue;
+            };
             let mut write = |index: u32, data: MatrixData<'_>| {
                 progress((data.values.len() + data.scales.len()) as u64);
                 let failed = || format!("cannot load `{}`", matrices[index as usize][0].name);
                 backend.write_matrix(stack, index, data).with_context(failed)
-            };
-            let Source::Checkpoint(checkpoint) = source else {
-                let mut rng = Rng::with_seed(stack.id.into());
-                let weights = RandomWeights::new(&mut rng, stack.shape, 1.0, Dtype::Bf16);
-                (0..stack.shape.count).try_for_each(|index| write(index, weights.data(index)))?;
-                continue;
             };
             for (cuts, index) in matrices.iter().zip(0..) {
                 let [mut values, mut scales] = cuts[0].bytes(checkpoint)?;

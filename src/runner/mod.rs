@@ -12,6 +12,8 @@ mod plan;
 mod programs;
 #[cfg(not(target_arch = "wasm32"))]
 mod ranks;
+#[cfg(not(target_arch = "wasm32"))]
+mod rehearsal;
 mod sampling;
 mod sizing;
 mod steps;
@@ -29,6 +31,8 @@ use self::moves::Moves;
 pub use self::plan::Plan;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::rehearsal::{Rehearsal, Scene, decode_bytes};
 use self::sampling::Sampling;
 pub use self::sizing::{Settings, gib};
 use self::steps::Steps;

@@ -97,7 +97,7 @@ impl Blueprint {
 }
 
 /// The weights and cache rows that an op reads, if requests choose their experts independently.
-fn bytes_read(op: &Op, requests: u32, context: u32) -> u64 {
+pub(super) fn bytes_read(op: &Op, requests: u32, context: u32) -> u64 {
     let rows_each =
         |rows: u32, bytes: u32| u64::from(requests) * u64::from(rows) * u64::from(bytes);
     match op {

@@ -98,12 +98,18 @@ impl Case {
         Ok((device.prepare(&ops)?, copies, cost))
     }
 
-    /// Prepares a program that runs the case once, for tests that count what it does.
+    /// Sets the case up on `device`, for tests that look into how it runs.
     #[cfg(test)]
-    pub fn prepare(&self, device: &mut dyn Backend) -> Result<(ProgramId, Cost)> {
+    pub fn ops(&self, device: &mut dyn Backend) -> Result<(Vec<Op>, Cost)> {
         let activation = device.caps().activation;
         let mut setup = Setup::new(device, activation, &self.name);
-        let (ops, cost) = ((self.build)(&mut setup)?, setup.cost);
+        Ok(((self.build)(&mut setup)?, setup.cost))
+    }
+
+    /// Prepares a program that runs the case once.
+    #[cfg(test)]
+    pub fn prepare(&self, device: &mut dyn Backend) -> Result<(ProgramId, Cost)> {
+        let (ops, cost) = self.ops(device)?;
         Ok((device.prepare(&ops)?, cost))
     }
 }

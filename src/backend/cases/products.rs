@@ -143,6 +143,16 @@ pub fn moe(s: &mut Setup, step: &Step, d: Dims, (shared, routed): ExpertFormats)
     Ok(Op::Moe(op))
 }
 
+/// Routing and then the experts that it chose, which a backend may run as one.
+pub fn routed_moe(s: &mut Setup, step: &Step, d: Dims, routing: Routing) -> Result<Vec<Op>> {
+    let formats = (WeightFormat::Fp8, Some(WeightFormat::Mxfp4));
+    let mut ops = vec![route(s, step, d, routing)?, moe(s, step, d, formats)?];
+    if let [Op::Route(route), Op::Moe(Moe { batch, routed: Some(routed), .. })] = &mut ops[..] {
+        (*batch, routed.logits, routed.chosen) = (route.batch, route.logits, route.chosen);
+    }
+    Ok(ops)
+}
+
 /// `count` experts, of which `used` are read for `routes` products in all.
 fn feed_forward(
     s: &mut Setup,

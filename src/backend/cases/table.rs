@@ -150,6 +150,11 @@ fn weight_cases(table: &mut Table) {
     {
         table.add_route(name, ODD, routing, &many);
         table.add_route(name, FLASH, routing, &few);
+        for step in [Step::one(), Step::few(), Step::some()] {
+            let name = format!("moe/odd routed by {name} {}", step.name);
+            let build = Box::new(move |s: &mut Setup| products::routed_moe(s, &step, ODD, routing));
+            table.0.push(Case { name, build });
+        }
     }
 }
 

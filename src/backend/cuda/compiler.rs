@@ -16,14 +16,15 @@ macro_rules! embedded {
 }
 
 pub const SOURCES: &[(&str, &str)] = embedded!("cuda/":
-    "accept.cu" "add_norm.cu" "append.cu" "copy.cu" "embed.cu" "feed.cu" "gathered.cu"
-    "hyper_mix.cu" "index_score.cu" "mask.cu" "moe.cu" "paged_attention.cu" "peer_sum.cu" "penalize.cu"
-    "project.cu" "retain.cu" "rope_store.cu" "route.cu" "sample.cu" "sparse_attention.cu"
-    "top_k.cu" "add_logits.cu" "propose.cu" "tap.cu");
+    "accept.cu" "add_logits.cu" "add_norm.cu" "append.cu" "copy.cu" "embed.cu" "feed.cu"
+    "gathered.cu" "hyper_mix.cu" "index_score.cu" "mask.cu" "moe.cu" "moe_down.cu" "moe_sort.cu"
+    "paged_attention.cu" "peak.cu" "peer_sum.cu" "penalize.cu" "project.cu" "propose.cu"
+    "retain.cu" "rope_store.cu" "route.cu" "sample.cu" "sparse_attention.cu" "tap.cu" "top_k.cu");
 
 const HEADERS: &[(&str, &str)] = embedded!("cuda/include/":
-    "attention.cuh" "cache.cuh" "common.cuh" "draw.cuh" "number.cuh" "product.cuh" "routing.cuh"
-    "select.cuh" "tensor_core.cuh" "weights.cuh");
+    "attention.cuh" "cache.cuh" "common.cuh" "draw.cuh" "jobs.cuh" "launch.cuh" "number.cuh"
+    "product.cuh" "routing.cuh" "select.cuh" "staged.cuh" "streamed.cuh" "sums.cuh"
+    "tensor_core.cuh" "weights.cuh");
 
 /// Kernels fuse a product with a sum only where they say so, so all variants round alike.
 const OPTIONS: &[&str] = &["--std=c++17", "--device-as-default-execution-space", "--fmad=false"];
@@ -74,6 +75,12 @@ impl Compiler {
     }
 }
 
+/// A name for all the kernels of this build.
+pub fn sources_hash() -> blake3::Hash {
+    let texts: Vec<_> = SOURCES.iter().chain(HEADERS).map(|(_, text)| *text).collect();
+    blake3::hash(texts.concat().as_bytes())
+}
+
 /// Hashes the headers that `source` reaches, so that a change to one spares the other kernels.
 fn hash_included(hasher: &mut blake3::Hasher, source: &str) {
     for (name, text) in HEADERS {
@@ -106,17 +113,20 @@ pub fn cached(path: Option<&Path>, make: impl FnOnce() -> Result<Vec<u8>>) -> Re
     match stored.split_first_chunk() {
         Some((hash, contents)) if blake3::hash(contents) == *hash => Ok(contents.to_vec()),
         _ => make().inspect(|contents| {
-            if let Err(error) = store(path, contents) {
+            if let Err(error) =
+                store(path, &[blake3::hash(contents).as_bytes(), &contents[..]].concat())
+            {
                 tracing::debug!("cannot cache a kernel in {}: {error}", path.display());
             }
         }),
     }
 }
 
-fn store(path: &Path, contents: &[u8]) -> io::Result<()> {
+/// Writes a file whole or not at all.
+pub fn store(path: &Path, contents: &[u8]) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let partial = path.with_extension(format!("{:x}", getrandom::u64().unwrap_or_default()));
-    fs::write(&partial, [blake3::hash(contents).as_bytes(), contents].concat())
+    fs::write(&partial, contents)
         .and_then(|()| fs::rename(&partial, path))
         .inspect_err(|_| drop(fs::remove_file(&partial)))
 }

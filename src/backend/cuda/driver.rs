@@ -76,6 +76,9 @@ impl Driver {
             name: result::device::get_name(device)?,
             architecture: (major * 10 + minor) as u32,
             processors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
+            block_shared_bytes: get(
+                Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )? as u32,
             // SAFETY: as above.
             memory_bytes: unsafe { result::device::total_mem(device) }? as u64,
         })
@@ -91,7 +94,16 @@ pub struct Card {
     pub architecture: u32,
     /// How many SMs it has.
     pub processors: u32,
+    /// The most shared memory that a block may have.
+    pub block_shared_bytes: u32,
     pub memory_bytes: u64,
+}
+
+impl Card {
+    /// What kind of card it is, for people.
+    pub fn kind(&self) -> String {
+        format!("{} (sm_{}, {} SMs)", self.name, self.architecture, self.processors)
+    }
 }
 
 /// A card's primary context, which is the one that NCCL uses too.
@@ -260,6 +272,8 @@ pub struct Geometry {
     pub grid: [u32; 3],
     pub threads: u32,
     pub shared_bytes: u32,
+    /// It is a programmatic dependent launch.
+    pub overlaps: bool,
 }
 
 /// A captured list of launches.
@@ -312,6 +326,13 @@ impl Stream {
     }
 
     /// # Safety
+    /// Both ranges must be in live allocations, and apart.
+    pub unsafe fn duplicate(&self, to: Address, from: Address, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes as usize, self.raw()) }.result()?)
+    }
+
+    /// # Safety
     /// `from` must be pinned, and stay as it is until the copy is done.
     pub unsafe fn upload(&self, to: Address, from: *const u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
@@ -326,28 +347,39 @@ impl Stream {
     }
 
     /// # Safety
-    /// `params` must be the kernel's one argument, whole.
-    pub unsafe fn launch(&self, function: &Function, size: Geometry, params: &[u8]) -> Result<()> {
-        let Geometry { grid: [x, y, z], threads, shared_bytes: shared } = size;
-        let mut arguments = [params.as_ptr().cast_mut().cast::<c_void>()];
-        let (kernel, stream, arguments) = (function.raw, self.raw(), arguments.as_mut_ptr());
-        // SAFETY: the driver copies the argument before it returns.
-        let status = unsafe {
-            sys::cuLaunchKernel(
-                kernel,
-                x,
-                y,
-                z,
-                threads,
-                1,
-                1,
-                shared,
-                stream,
-                arguments,
-                null_mut(),
-            )
+    /// `params` must be the kernel's first argument, whole.
+    pub unsafe fn launch(
+        &self,
+        function: &Function,
+        size: Geometry,
+        params: &[u8],
+        pacing: [u64; 2],
+    ) -> Result<()> {
+        let Geometry { grid: [x, y, z], threads, shared_bytes, overlaps } = size;
+        let mut arguments =
+            [params.as_ptr().cast_mut().cast::<c_void>(), pacing.as_ptr().cast_mut().cast()];
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
-        Ok(status.result()?)
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes,
+            hStream: self.raw(),
+            attrs: &mut overlap,
+            numAttrs: overlaps.into(),
+        };
+        // SAFETY: the driver copies the arguments and the attribute before it returns.
+        Ok(unsafe {
+            sys::cuLaunchKernelEx(&config, function.raw, arguments.as_mut_ptr(), null_mut())
+        }
+        .result()?)
     }
 
     /// Records what `queue` puts on this stream, without running it. Other threads, and so other

@@ -4,8 +4,19 @@ use std::fmt::Write;
 
 use super::args::Args;
 use super::compiler::SOURCES;
-use super::driver::Geometry;
+use super::driver::{Address, Geometry};
 use crate::ops::RowFormat;
+
+/// When a kernel's blocks may begin; see `cuda/include/launch.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Start {
+    /// After the kernel before it has ended, and the next only after its own end.
+    Alone,
+    /// Beside the kernel before it. It awaits its inputs itself, and then the next may begin.
+    Early,
+    /// As `Early`, but the next may begin at once.
+    Leading,
+}
 
 /// One specialisation of a kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +29,7 @@ pub struct Kernel {
     pub shared_bytes: u32,
     /// How many blocks must fit an SM together, which bounds their registers.
     resident_blocks: u32,
+    pub start: Start,
     constants: String,
 }
 
@@ -30,6 +42,7 @@ impl Kernel {
             threads,
             shared_bytes: 0,
             resident_blocks: 1,
+            start: Start::Alone,
             constants: String::new(),
         }
     }
@@ -45,6 +58,20 @@ impl Kernel {
 
     pub fn resident(self, resident_blocks: u32) -> Self {
         Self { resident_blocks, ..self }
+    }
+
+    pub fn starting(self, start: Start) -> Self {
+        Self { start, ..self }
+    }
+
+    pub fn in_blocks_of(self, threads: u32) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Defines a macro, for a choice that the preprocessor must make.
+    pub fn defining(mut self, name: &str) -> Self {
+        self.constants += &format!("#define {name}\n");
+        self
     }
 
     pub fn with(mut self, name: &str, value: impl Into<u32>) -> Self {
@@ -64,12 +91,12 @@ impl Kernel {
 
     pub fn launch(self, grid: [u32; 3], args: Args) -> Launch {
         let kernel = self.with("PARAMS_BYTES", args.bytes() as u32);
-        Launch { kernel, grid, args }
+        Launch { kernel, grid, args, op: 0, overlaps: false }
     }
 
     /// The whole translation unit, less its headers.
     pub fn source(&self) -> String {
-        let Self { file, name, threads, shared_bytes, resident_blocks, constants } = self;
+        let Self { file, name, threads, shared_bytes, resident_blocks, constants, .. } = self;
         let (path, text) = SOURCES
             .iter()
             .find(|(path, _)| path.strip_suffix(".cu") == Some(file))
@@ -88,11 +115,20 @@ pub struct Launch {
     pub kernel: Kernel,
     pub grid: [u32; 3],
     pub args: Args,
+    /// The index of the op that it is for.
+    pub op: usize,
+    /// It may begin before the launch before it has ended.
+    pub overlaps: bool,
 }
 
 impl Launch {
     pub fn geometry(&self) -> Geometry {
         let Kernel { threads, shared_bytes, .. } = self.kernel;
-        Geometry { grid: self.grid, threads, shared_bytes }
+        Geometry { grid: self.grid, threads, shared_bytes, overlaps: self.overlaps }
+    }
+
+    /// The kernel's second argument. `ended` is 0, or where a profile wants the time of its end.
+    pub fn pacing(&self, ended: Address) -> [u64; 2] {
+        [ended, (self.kernel.start == Start::Leading).into()]
     }
 }

@@ -19,6 +19,7 @@ mod queue;
 mod rank;
 #[cfg(test)]
 pub mod tests;
+mod tuning;
 mod weights;
 
 use std::sync::Arc;
@@ -31,10 +32,15 @@ pub use self::group::{Method, Survey, Timing};
 pub use self::identity::identify;
 use self::lower::Target;
 use self::rank::Rank;
+use self::tuning::Tuning;
 use super::{Device, DeviceError, Options, Result, Sums};
 
 /// The first architecture with `cp.async` and bf16 tensor cores.
 const OLDEST_ARCHITECTURE: u32 = 80;
+/// CUDA 12.3, the first to capture a programmatic dependent launch in a graph.
+const OLDEST_OVERLAPPING_DRIVER: u32 = 12_030;
+/// The most shared memory that a kernel declares, if it also asks for all the rest.
+const DECLARED_SHARED_BYTES: u32 = 3 << 10;
 
 /// How many cards the NVIDIA driver shows; 0 without one.
 pub fn cards() -> u32 {
@@ -46,7 +52,13 @@ pub fn cards() -> u32 {
 pub fn open(first_device: u32, ranks: u32, options: Options) -> Result<Vec<Device>> {
     let parts = parts(describe(first_device, ranks)?, options)?;
     if let [card] = &parts.cards[..] {
-        return Ok(vec![Box::new(Rank::new(card, parts.compiler, None, parts.target)?)]);
+        return Ok(vec![Box::new(Rank::new(
+            card,
+            parts.compiler,
+            None,
+            parts.target,
+            parts.tuning,
+        )?)]);
     }
     let numbers: Vec<_> = parts.cards.iter().map(|card| card.device).collect();
     let (ranks, survey) = group::form(parts)?;
@@ -87,8 +99,17 @@ fn parts(cards: Vec<Card>, Options { deterministic, sums }: Options) -> Result<P
     let compiler = Arc::new(Compiler::new(driver_version)?);
     // Ranks repeat some work and must get the same bits, so all divide it alike.
     let processors = cards.iter().map(|card| card.processors).min().unwrap_or(1);
-    let target = Target { processors, ranks: cards.len() as u32, peers: None, deterministic };
-    Ok(Parts { cards, driver_version, compiler, target, sums })
+    let shared_bytes =
+        cards.iter().map(|card| card.block_shared_bytes - DECLARED_SHARED_BYTES).min().unwrap_or(0);
+    // Two ranks on one card would take each other's room with blocks that only wait.
+    let overlaps = driver_version >= OLDEST_OVERLAPPING_DRIVER
+        && cards.iter().all(|card| {
+            compiler.output_for(card.architecture).is_ok_and(|output| output.architecture() >= 90)
+        })
+        && cards.windows(2).all(|pair| pair[0].device != pair[1].device);
+    let (ranks, tuning) = (cards.len() as u32, Tuning::load(&cards[0].kind()));
+    let target = Target { processors, shared_bytes, overlaps, ranks, peers: None, deterministic };
+    Ok(Parts { cards, driver_version, compiler, target, tuning, sums })
 }
 
 fn supported(card: Card) -> Result<Card> {

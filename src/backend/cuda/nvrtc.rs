@@ -24,6 +24,11 @@ pub enum Output {
 }
 
 impl Output {
+    pub fn architecture(self) -> u32 {
+        let (Output::Ptx(architecture) | Output::Cubin(architecture)) = self;
+        architecture
+    }
+
     pub fn option(self) -> String {
         match self {
             Output::Ptx(architecture) => format!("--gpu-architecture=compute_{architecture}"),

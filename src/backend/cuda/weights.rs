@@ -9,7 +9,7 @@
 //! |---|---|---|
 //! | bf16 | every lane's first run, then every lane's second | none |
 //! | FP8 | each lane's two runs | after the last tile, as the checkpoint has them |
-//! | FP4 | each lane's two runs, even columns before odd | after each slab: `[quad, step, row]` |
+//! | FP4 | each lane's two runs, even columns before odd; a lane's two steps are adjacent | after each slab: `[quad, step, row]` |
 
 use std::ops::Range;
 
@@ -37,6 +37,11 @@ impl Packing {
             Packing::Fp8 => 1024,
             Packing::Fp4 => 512 + 32,
         }
+    }
+
+    /// How many 16-byte loads each lane makes of a slab.
+    pub fn lines(self) -> u32 {
+        self.slab_bytes() / 512
     }
 }
 
@@ -124,7 +129,7 @@ impl Packed {
             WeightFormat::Mxfp4 => {
                 let slab = |step: usize| step / 2 * Packing::Fp4.slab_bytes() as usize;
                 let place =
-                    |run: usize| slab(run / 4) + (run / 4 % 2 * LANES + lane(run)) * 8 + half * 4;
+                    |run: usize| slab(run / 4) + lane(run) * 16 + run / 4 % 2 * 8 + half * 4;
                 scatter(values, tile, place, even_nibbles_first);
                 let steps = self.0.cols as usize / STEP_COLS;
                 let place = |step: usize| slab(step) + 512 + quad * 4 + step % 2 * 2 + half;

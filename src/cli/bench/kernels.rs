@@ -1,17 +1,15 @@
 //! `weir bench kernels`: each op's speed at one rank's share of DeepSeek-V4-Flash over four.
 
 use std::io::Write;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{Args, value_parser};
 use serde_json::json;
 
-use crate::backend::cases::{self, Case, Cost, ROTATION_BYTES};
-use crate::backend::{self, Backend, Piece, Queue};
+use super::timing::{Limits, time};
+use crate::backend::cases::{self, Case, Cost};
+use crate::backend::{self, Backend, Queue};
 use crate::cli::selftest::CaseFlags;
-
-const MIN_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Args, Clone, Debug)]
 pub struct KernelFlags {
@@ -34,27 +32,23 @@ pub fn run(flags: &KernelFlags) -> Result<()> {
     let usual_rows = [1, 8, 32, 256].into_iter().chain(caps.memory_bytes.map(|_| 8192));
     let rows = if flags.rows.is_empty() { usual_rows.collect() } else { flags.rows.clone() };
     let (cases, width) = flags.cases.select(cases::benchmarks(&rows, &flags.contexts))?;
-    let copy_gb_s = copy_rate(&mut *device)? / 1e9;
+    let limits = Limits::measure(&mut *device)?;
 
     let (mut out, mut results) = (std::io::stdout(), Vec::new());
+    writeln!(out, "{} on {}: {limits}\n", caps.backend, caps.device)?;
     writeln!(
         out,
-        "{} on {}: a copy reads and writes {copy_gb_s:.1} GB/s\n",
-        caps.backend, caps.device
-    )?;
-    writeln!(
-        out,
-        "{:width$}  {:>12}  {:>8}  {:>7}  {:>8}",
-        "case", "microseconds", "GB/s", "of copy", "TFLOPS"
+        "{:width$}  {:>12}  {:>8}  {:>8}  {:>8}",
+        "case", "microseconds", "GB/s", "TFLOPS", "of limit"
     )?;
     for case in &cases {
         let name = &case.name;
         results.push(match measure(case, &mut *device) {
             Ok((seconds, Cost { bytes, flops })) => {
                 let (micros, gb_s, tflops) = (seconds * 1e6, bytes as f64 / seconds / 1e9, flops as f64 / seconds / 1e12);
-                let percent = 100.0 * gb_s / copy_gb_s;
-                writeln!(out, "{name:width$}  {micros:12.1}  {gb_s:8.1}  {percent:6.0}%  {tflops:8.3}")?;
-                json!({"name": name, "microseconds": micros, "bytes": bytes, "flops": flops, "gb_s": gb_s, "tflops": tflops})
+                let share = limits.share(gb_s, tflops);
+                writeln!(out, "{name:width$}  {micros:12.1}  {gb_s:8.1}  {tflops:8.3}  {:7.0}%", 100.0 * share)?;
+                json!({"name": name, "microseconds": micros, "bytes": bytes, "flops": flops, "gb_s": gb_s, "tflops": tflops, "share_of_limit": share})
             }
             Err(error) => {
                 writeln!(out, "{name:width$}  not run: {error}")?;
@@ -62,7 +56,7 @@ pub fn run(flags: &KernelFlags) -> Result<()> {
             }
         });
         let (backend, device) = (caps.backend, &caps.device);
-        flags.cases.save(&json!({"version": 1, "backend": backend, "device": device, "copy_gb_s": copy_gb_s, "cases": results}))?;
+        flags.cases.save(&json!({"version": 1, "backend": backend, "device": device, "copy_gb_s": limits.copy_gb_s, "peak_tflops": limits.peak_tflops, "cases": results}))?;
     }
     // A case may be too large for a device, but a device that has faulted fails here.
     Ok(pollster::block_on(device.fence(Queue::Compute))?)
@@ -72,32 +66,4 @@ pub fn run(flags: &KernelFlags) -> Result<()> {
 fn measure(case: &Case, device: &mut dyn Backend) -> backend::Result<(f64, Cost)> {
     let (program, copies, cost) = case.prepare_copies(device)?;
     Ok((time(device, |device| device.run(program))? / f64::from(copies), cost))
-}
-
-/// Bytes read plus bytes written, each second.
-fn copy_rate(device: &mut dyn Backend) -> backend::Result<f64> {
-    let bytes = ROTATION_BYTES.min(device.caps().max_buffer_bytes) & !15;
-    let piece = Piece { from: device.alloc(bytes)?.at(0), to: device.alloc(bytes)?.at(0), bytes };
-    device.write(Queue::Compute, piece.from, &vec![1; bytes as usize])?;
-    Ok(2.0 * bytes as f64 / time(device, |device| device.copy(Queue::Compute, &[piece]))?)
-}
-
-/// The mean seconds of `work`, after one run to warm up, over a burst that lasts [`MIN_TIME`].
-fn time(
-    device: &mut dyn Backend,
-    work: impl Fn(&mut dyn Backend) -> backend::Result<()>,
-) -> backend::Result<f64> {
-    let mut burst = |runs: u32| {
-        let start = Instant::now();
-        (0..runs).try_for_each(|_| work(device))?;
-        pollster::block_on(device.fence(Queue::Compute)).map(|()| start.elapsed())
-    };
-    burst(1)?;
-    let mut runs = 1;
-    loop {
-        match burst(runs)? {
-            elapsed if elapsed >= MIN_TIME => return Ok(elapsed.as_secs_f64() / f64::from(runs)),
-            _ => runs *= 4,
-        }
-    }
 }

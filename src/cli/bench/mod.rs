@@ -7,6 +7,8 @@ mod recorder;
 mod remote;
 mod router;
 mod serving;
+mod step;
+mod timing;
 
 use clap::Subcommand;
 
@@ -21,6 +23,8 @@ pub enum Bench {
     Parity(remote::parity::Parity),
     /// Each kernel at one rank's share of DeepSeek-V4-Flash over four
     Kernels(kernels::KernelFlags),
+    /// One rank's whole decode and prefill steps, on made-up weights, with each op's share
+    Step(Box<step::StepFlags>),
     /// The HTTP API alone: streams on one thread, tokenising a long prompt, and grammars
     Api(api::ApiFlags),
     /// The scheduler and the prefix cache alone, at the sizes of DeepSeek-V4-Flash
@@ -43,6 +47,7 @@ impl Bench {
             Self::Needle(flags) => remote::needle::run(&flags),
             Self::Parity(parity) => parity.run(),
             Self::Kernels(flags) => kernels::run(&flags),
+            Self::Step(flags) => step::run(&flags),
             Self::Api(flags) => api::run(&flags),
             Self::Scheduler(flags) => serving::scheduler::run(&flags),
             Self::Burst(flags) => serving::burst::run(&flags),

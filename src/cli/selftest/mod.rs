@@ -42,14 +42,16 @@ impl CaseFlags {
         Ok((cases, width.with_context(|| format!("--filter: no case's name contains {filter:?}"))?))
     }
 
-    /// Rewrites the JSON file, so that a run that is cut short leaves what it has.
     pub fn save(&self, report: &Value) -> Result<()> {
-        let write = |path: &Path| {
-            std::fs::write(path, format!("{report:#}\n"))
-                .with_context(|| format!("cannot write {}", path.display()))
-        };
-        self.json.as_deref().map_or(Ok(()), write)
+        save_json(self.json.as_deref(), report)
     }
+}
+
+/// Rewrites the file, if one is asked for, so that a run that is cut short leaves what it has.
+pub fn save_json(path: Option<&Path>, report: &Value) -> Result<()> {
+    let Some(path) = path else { return Ok(()) };
+    std::fs::write(path, format!("{report:#}\n"))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 #[derive(Args, Clone, Debug)]

@@ -153,7 +153,15 @@ mod tests {
             let folder = root.path().join(places[device as usize]);
             std::os::unix::fs::symlink(folder, links.join(&bus_id)).unwrap();
             let (name, memory_bytes) = (String::new(), 96 << 30);
-            Card { device, bus_id, name, architecture: 120, processors: 188, memory_bytes }
+            Card {
+                device,
+                bus_id,
+                name,
+                architecture: 120,
+                processors: 188,
+                block_shared_bytes: 99 << 10,
+                memory_bytes,
+            }
         };
         traps(root.path(), params, &[card(0), card(1)])
     }

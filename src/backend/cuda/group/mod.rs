@@ -20,6 +20,7 @@ use super::driver::{Address, Card, Context, Event, Stream};
 use super::lower::Target;
 use super::nccl::Communicator;
 use super::rank::Rank;
+use super::tuning::Tuning;
 use crate::backend::{DeviceError, Result, Sums};
 use crate::ops::Dtype;
 
@@ -102,6 +103,7 @@ pub struct Parts {
     pub driver_version: u32,
     pub compiler: Arc<Compiler>,
     pub target: Target,
+    pub tuning: Tuning,
     pub sums: Sums,
 }
 
@@ -149,7 +151,7 @@ impl Parts {
                 branch: Stream::urgent(&context)?,
                 edge: Event::new(&context)?,
             };
-            Rank::new(card, self.compiler.clone(), Some(member), self.target)
+            Rank::new(card, self.compiler.clone(), Some(member), self.target, self.tuning.clone())
         };
         self.cards.iter().zip(0..).map(open).collect()
     }

@@ -1,7 +1,7 @@
 //! The ops that write and read sequence state.
 
 use super::rows::THREADS;
-use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, args, require};
+use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, Start, args, require};
 use crate::backend::{DeviceError, Result};
 use crate::ops::{
     Append, Batch, Encoding, IndexScore, PagedAttention, Pool, Retain, RopeStore, RowFormat,
@@ -11,33 +11,55 @@ use crate::ops::{
 /// The queries of one attention block, and the keys that it takes at a time.
 const BLOCK_QUERIES: u32 = 16;
 const CHUNK_KEYS: u32 = 32;
-/// The columns of a head that one warp takes, at most.
-const WARP_COLS: u32 = 128;
+/// `Merged::MAX_PARTS` in `cuda/include/attention.cuh`: the results that a warp adds up at once.
+const MAX_PARTS: u32 = 8;
 
-/// How attention cuts a list of keys; see `Splitting` in `cuda/include/attention.cuh`.
-#[derive(Clone, Copy)]
+/// How attention divides its work; see `Splitting` in `cuda/include/attention.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Splits {
     most: u32,
     min_chunks: u32,
-    /// One for each, or one for all.
-    blocks: u32,
+    /// One block takes them all.
+    walked: bool,
+    /// The columns of a head that one warp takes, at most.
+    warp_cols: u32,
 }
 
 impl Splits {
-    const NONE: Self = Self { most: 1, min_chunks: 1, blocks: 1 };
+    const NONE: Self = Self { most: 1, min_chunks: 1, walked: false, warp_cols: 128 };
     /// Deterministic mode's cuts, which one block may also walk by itself.
-    const FIXED: Self = Self { most: 8, min_chunks: 8, blocks: 8 };
+    const FIXED: Self = Self { most: MAX_PARTS, min_chunks: 8, ..Self::NONE };
 
-    /// As many as fill the card. One block merges them, which bounds how many are worth having.
-    fn filling(processors: u32, units: u32, keys: u32) -> Self {
-        let min_chunks = 2;
-        let useful = keys.div_ceil(min_chunks * CHUNK_KEYS).min(16);
-        let most = (2 * processors / units.max(1)).min(useful).max(1);
-        Self { most, min_chunks, blocks: most }
+    /// First as many as fill the card. Where they do not, twice the warps halve a block's time.
+    fn filling(processors: u32, units: u32, keys: u32) -> Vec<Self> {
+        let with = |(blocks, min_chunks, warp_cols): (u32, u32, u32)| {
+            let useful = keys.div_ceil(min_chunks * CHUNK_KEYS).min(MAX_PARTS * MAX_PARTS);
+            let most = (blocks / units.max(1)).min(useful).max(1);
+            Self {
+                most,
+                min_chunks: if most > 1 { min_chunks } else { 1 },
+                walked: false,
+                warp_cols,
+            }
+        };
+        let (narrow, wide) = ((processors, 1, 64), (2 * processors, 1, 128));
+        let [first, second] = if 4 * units <= processors { [narrow, wide] } else { [wide, narrow] };
+        let mut all = Vec::new();
+        for splits in [first, second, (processors, 2, 64), (0, 1, 64)].map(with) {
+            all.extend(Some(splits).filter(|splits| !all.contains(splits)));
+        }
+        all
     }
 }
 
-impl Lowering {
+/// The sizes of an attention op's keys.
+struct Keys {
+    file: &'static str,
+    width: u32,
+    staged_bytes: u32,
+}
+
+impl Lowering<'_> {
     pub fn append(&mut self, op: &Append) -> Result<()> {
         require(op.compressors.len() <= 2, "it has more than two compressors")?;
         let key = stored(op.window.format)?;
@@ -53,6 +75,8 @@ impl Lowering {
         let count = op.compressors.len() as u32;
         let kernel =
             Kernel::new("append", key.width.max(entries[0].width).max(entries[1].width) / 4)
+                .starting(Start::Leading)
+                .with("QUERY_WIDTH", op.query.width)
                 .with("COMPRESSORS", count)
                 .with_format("Key", key)
                 .with_format("Entry0", entries[0])
@@ -60,8 +84,8 @@ impl Lowering {
         let query = args![op.query, op.query_norm, op.query_out];
         let key = args![op.key, op.key_norm, op.window.fresh, op.window.ring];
         let [first, second] = compressors;
-        let args = args![op.batch, op.rope, query, key, op.query.width, op.retain, first, second];
-        self.launch(kernel, [op.batch.max_rows, 2 + count, 1], args)
+        let args = args![op.batch, op.rope, query, key, op.retain, first, second];
+        self.launch(kernel, [op.batch.max_rows, 2 + count * (1 + u32::from(op.retain)), 1], args)
     }
 
     pub fn retain(&mut self, op: &Retain) -> Result<()> {
@@ -69,7 +93,7 @@ impl Lowering {
         let args =
             op.copies.iter().fold(args![op.batch], |args, &(from, ring)| args.and(from).and(ring));
         self.launch(
-            Kernel::new("retain", THREADS).with("COPIES", count),
+            Kernel::new("retain", THREADS).starting(Start::Leading).with("COPIES", count),
             [op.batch.max_rows, count, 1],
             args,
         )
@@ -79,12 +103,16 @@ impl Lowering {
         require(op.pool.format.encoding == Encoding::Bf16, "this model's cache must be bf16")?;
         let RopeStore { batch, heads, rope, qkv, bias, queries, pool } = *op;
         let args = args![batch, rope, pool, qkv, bias, queries, heads.query, heads.kv];
-        self.launch(Kernel::new("rope_store", 2 * THREADS), [batch.max_rows, 1, 1], args)
+        self.launch(
+            Kernel::new("rope_store", 2 * THREADS).starting(Start::Leading),
+            [batch.max_rows, 1, 1],
+            args,
+        )
     }
 
     pub fn index_score(&mut self, op: &IndexScore) -> Result<()> {
         let (format, heads) = (stored(op.keys.format)?, op.weights.width);
-        let row_bytes = heads.next_multiple_of(8) * (format.width * 2 + 4);
+        let row_bytes = heads.next_multiple_of(16) * (format.width * 2 + 4);
         // Rows of one sequence share each key that is read. Two blocks should fit an SM.
         let fitting = (MAX_SHARED_BYTES / 2 + 1024) / row_bytes;
         let block_rows = fitting.min(op.batch.max_sequence_rows).clamp(1, 4);
@@ -97,6 +125,7 @@ impl Lowering {
         };
         let slices = slices.min(candidates(&op.tile, op.batch).div_ceil(128));
         let kernel = Kernel::new("index_score", 2 * THREADS)
+            .starting(Start::Leading)
             .shared(block_rows * row_bytes)
             .resident(if format.width <= 128 { 2 } else { 1 })
             .with("HEADS", heads)
@@ -107,18 +136,27 @@ impl Lowering {
     }
 
     pub fn top_k(&mut self, op: &TopK) -> Result<()> {
-        const MIN_SLICE_SCORES: u32 = 4096;
         let (rows, keep) = (tile_rows(&op.tile, op.batch), op.tile.keep);
-        let candidates = candidates(&op.tile, op.batch);
+        let (candidates, processors) = (candidates(&op.tile, op.batch), self.target.processors);
+        // A block's threads, and the scores that each holds.
+        let mut blocks = vec![(1024, 8), (512, 16), (512, 8), (256, 16)];
+        if candidates <= 8 * THREADS {
+            blocks = vec![(THREADS, 8)];
+        } else if rows > processors / 4 {
+            blocks.rotate_right(2);
+        }
+        let (threads, held) =
+            self.choose(format!("top_k {rows} x {keep} of {candidates}"), blocks)?;
         // The square root gives the slices and their finalists equal work.
-        let useful = (candidates / MIN_SLICE_SCORES).min((candidates / keep.max(1)).isqrt());
-        let slices = (8 * self.target.processors / rows.max(1)).min(useful).max(1);
+        let useful = candidates.div_ceil(threads * held).min((candidates / keep.max(1)).isqrt());
+        let slices = (4 * processors / rows.max(1)).min(useful).max(1);
         let finalists = [rows, if slices > 1 { slices } else { 0 }, keep, 4];
         let (scores, indices) = (self.scratch(finalists), self.scratch(finalists));
         let args = args![op.batch, &op.tile, op.selected, scores, indices, self.counters(rows)];
-        let threads = if candidates > MIN_SLICE_SCORES { 4 * THREADS } else { THREADS };
-        let kernel = Kernel::new("top_k", threads).with("MIN_SLICE_SCORES", MIN_SLICE_SCORES);
-        self.launch(kernel, [rows, slices, 1], args)
+        let kernel = Kernel::new("top_k", threads)
+            .starting(Start::Leading)
+            .resident(1024 / threads.max(512));
+        self.launch(kernel.with("HELD", held).with("KEEP", keep), [rows, slices, 1], args)
     }
 
     pub fn sparse_attention(&mut self, op: &SparseAttention) -> Result<()> {
@@ -132,19 +170,29 @@ impl Lowering {
         let (units, processors) =
             (op.batch.max_rows * op.heads().div_ceil(BLOCK_QUERIES), self.target.processors);
         let (splits, blocks) = match self.target.deterministic {
-            false => (Splits::filling(processors, units, keys), units),
+            false => {
+                let site = format!("sparse_attention {units} x {keys} x {} bytes", format.bytes());
+                (self.choose(site, Splits::filling(processors, units, keys))?, units)
+            }
             true if units <= processors => (Splits::FIXED, units),
             // Each block reuses its own scratch memory, so there must be few.
-            true => (Splits { blocks: 1, ..Splits::FIXED }, units.min(2 * processors)),
+            true => (Splits { walked: true, ..Splits::FIXED }, units.min(2 * processors)),
         };
-        let kernel = attention_kernel("sparse_attention", format.width, format.bytes(), splits);
-        let splitting = self.splitting(&kernel, splits, blocks);
+        let sizes =
+            Keys { file: "sparse_attention", width: format.width, staged_bytes: format.bytes() };
+        let splitting = self.splitting(&sizes, splits, blocks);
         let keys = args![window.fresh, window.ring, op.entries.map(|entries| entries.pool)];
         let selected = selection.map(|selection| selection.selected);
         let memory =
             args![op.batch, op.rope, splitting, op.queries, op.sinks, keys, selected, op.out];
         let args = args![memory, op.heads(), window.tokens, ratio, keep, op.causal, op.eps];
-        self.launch(kernel.with_format("Stored", format), [blocks, splits.blocks, 1], args)
+        self.attend(
+            &sizes,
+            splits,
+            blocks,
+            |kernel| kernel.with_format("Stored", format).with("ROTARY", 2 * op.rope.pairs),
+            args,
+        )
     }
 
     pub fn paged_attention(&mut self, op: &PagedAttention) -> Result<()> {
@@ -156,34 +204,74 @@ impl Lowering {
         let units = batch.max_rows.div_ceil(block_rows) * heads.kv * group.div_ceil(BLOCK_QUERIES);
         let splits = match self.target.deterministic || block_rows > 1 {
             true => Splits::NONE,
-            false => Splits::filling(self.target.processors, units, batch.context_tokens),
+            false => {
+                let site =
+                    format!("paged_attention {units} x {} x {}", batch.context_tokens, heads.width);
+                self.choose(
+                    site,
+                    Splits::filling(self.target.processors, units, batch.context_tokens),
+                )?
+            }
         };
-        let kernel = attention_kernel("paged_attention", heads.width, 4 * heads.width, splits);
-        let splitting = self.splitting(&kernel, splits, units);
+        let sizes =
+            Keys { file: "paged_attention", width: heads.width, staged_bytes: 4 * heads.width };
+        let splitting = self.splitting(&sizes, splits, units);
         let args = args![batch, splitting, pool, queries, out, heads.kv, group, block_rows];
-        self.launch(kernel, [units, splits.blocks, 1], args)
+        self.attend(&sizes, splits, units, |kernel| kernel, args)
     }
 
     /// The `Splitting` of a kernel with `blocks` blocks along `x`.
-    fn splitting(&mut self, kernel: &Kernel, splits: Splits, blocks: u32) -> Args {
-        // A thread's sums, then its top scores and totals.
-        const THREAD_BYTES: u32 = (BLOCK_QUERIES * WARP_COLS / 32 + 4) * 4;
+    fn splitting(&mut self, keys: &Keys, splits: Splits, blocks: u32) -> Args {
         let blocks = if splits.most > 1 { blocks } else { 0 };
-        let partials = self.scratch([blocks, splits.most, kernel.threads, THREAD_BYTES]);
-        args![partials, self.counters(blocks * kernel.threads / 32), splits.most, splits.min_chunks]
+        let partials = self.scratch([blocks, splits.most, keys.fragments() + 1, 512]);
+        args![partials, splits.most, splits.min_chunks]
+    }
+
+    /// Launches an attention kernel, and again to merge its splits if other blocks made them.
+    fn attend(
+        &mut self,
+        keys: &Keys,
+        splits: Splits,
+        blocks: u32,
+        specialise: impl Fn(Kernel) -> Kernel,
+        args: Args,
+    ) -> Result<()> {
+        // See `staged_place` in `cuda/include/attention.cuh`.
+        let stride = keys.staged_bytes | 16;
+        let kernel = |warps: u32, mergers: u32| {
+            specialise(Kernel::new(keys.file, 32 * warps))
+                .starting(Start::Leading)
+                .with("MERGERS", mergers)
+                .with("WALK", splits.walked)
+                .with("WIDTH", keys.width)
+                .with("CHUNK_KEYS", CHUNK_KEYS)
+                .with("STAGED_STRIDE", stride)
+        };
+        let (warps, apart) =
+            (keys.width.div_ceil(splits.warp_cols), if splits.walked { 1 } else { splits.most });
+        let shared_bytes = CHUNK_KEYS * (2 * stride + warps * BLOCK_QUERIES * 4);
+        self.launch(
+            kernel(warps, 0).shared(shared_bytes).resident(2),
+            [blocks, apart, 1],
+            args.clone(),
+        )?;
+        if apart == 1 {
+            return Ok(());
+        }
+        let mergers = apart.div_ceil(MAX_PARTS).next_power_of_two();
+        let warps = mergers.max(4);
+        self.launch(
+            kernel(warps, mergers).named("attention_merge"),
+            [blocks, keys.fragments() * mergers / warps, 1],
+            args,
+        )
     }
 }
 
-fn attention_kernel(file: &'static str, width: u32, row_bytes: u32, splits: Splits) -> Kernel {
-    // See `staged_place` in `cuda/include/attention.cuh`.
-    let stride = row_bytes | 16;
-    let warps = width.div_ceil(WARP_COLS);
-    Kernel::new(file, 32 * warps)
-        .shared(CHUNK_KEYS * (2 * stride + warps * BLOCK_QUERIES * 4))
-        .with("WALK", splits.blocks < splits.most)
-        .with("WIDTH", width)
-        .with("CHUNK_KEYS", CHUNK_KEYS)
-        .with("STAGED_STRIDE", stride)
+impl Keys {
+    fn fragments(&self) -> u32 {
+        self.width.div_ceil(32) * 4
+    }
 }
 
 /// `format`, if the kernels can store it.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Command, Kernel, Lowering, Pointer, args};
+use super::{Command, Kernel, Lowering, Pointer, Start, args};
 use crate::backend::Result;
 use crate::backend::cuda::group::{Collective, Method, Peers};
 use crate::ops::{AllGather, AllReduce, Batch, BufferId, Dtype, ShareRows, Tensor};
@@ -32,7 +32,7 @@ pub struct Overlap {
     rest: Vec<Command>,
 }
 
-impl Lowering {
+impl Lowering<'_> {
     pub fn all_reduce(&mut self, op: &AllReduce) -> Result<()> {
         let &AllReduce { batch, x } = op;
         let combine = if x.dtype == Dtype::F32 { Combine::AddF32 } else { Combine::AddBf16 };
@@ -113,6 +113,7 @@ impl Lowering {
         let row_pieces = row_bytes / Peers::PIECE_BYTES;
         let kernel = Kernel::new("peer_sum", Peers::THREADS)
             .resident(Peers::RESIDENT_BLOCKS)
+            .starting(Start::Early)
             .with("RANKS", ranks)
             .with("MAX_RANKS", Peers::MAX_RANKS as u32)
             .with("MAX_PIECES", Peers::MAX_PIECES)

@@ -5,7 +5,7 @@ use super::{Kernel, Lowering, args};
 use crate::backend::Result;
 use crate::ops::{AddLogits, BufferId, Propose, Reading, Tap};
 
-impl Lowering {
+impl Lowering<'_> {
     pub fn tap(&mut self, op: &Tap) -> Result<()> {
         let (none, hidden) = (None::<BufferId>, op.branch.width);
         let (normed, reading, column) = match op.reading {

@@ -4,19 +4,24 @@
 mod attention;
 mod collectives;
 mod draft;
-mod products;
+mod experts;
+mod project;
 mod rows;
 mod tiling;
 
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
 use super::args::{Args, Pointer, args};
 use super::group::{Collective, Peers};
-use super::kernel::{Kernel, Launch};
+use super::kernel::{Kernel, Launch, Start};
+use super::tuning::Tuning;
 use crate::backend::{DeviceError, Result};
-use crate::ops::Op;
+use crate::ops::{Op, Route};
 
-/// The dynamic shared memory that a kernel may ask for. It leaves room for what the kernel declares
-/// within the 99 KiB of sm_120, the least of any supported card.
-const MAX_SHARED_BYTES: u32 = 96 << 10;
+/// The dynamic shared memory that a kernel may ask for on any card. It leaves room for what the
+/// kernel declares within the 99 KiB of sm_120, the least of any supported card.
+pub const MAX_SHARED_BYTES: u32 = 96 << 10;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 
 /// All that the choice of kernels depends on, beside the ops.
@@ -24,6 +29,10 @@ const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 pub struct Target {
     /// How many SMs the card has.
     pub processors: u32,
+    /// The dynamic shared memory that a kernel may ask for on this card.
+    pub shared_bytes: u32,
+    /// Whether a kernel can start before the one before it has ended.
+    pub overlaps: bool,
     pub ranks: u32,
     /// `None` leaves every collective to NCCL.
     pub peers: Option<Peers>,
@@ -41,19 +50,31 @@ pub struct Plan {
     pub commands: Vec<Command>,
     pub scratch_bytes: u64,
     pub counters: u64,
+    /// By the index of each op that has several variants.
+    pub choices: BTreeMap<usize, Choice>,
+}
+
+/// The names of the variants of an op at one shape, the default first.
+pub struct Choice {
+    pub site: String,
+    pub variants: Vec<String>,
 }
 
 impl Plan {
-    pub fn new(ops: &[Op], target: Target) -> Result<Self> {
-        let mut lowering =
-            Lowering { target, plan: Self::default(), scratch_used: 0, overlap: None };
-        for op in ops {
+    pub fn new(ops: &[Op], target: Target, tuning: &Tuning) -> Result<Self> {
+        let plan = Self::default();
+        let mut lowering = Lowering { target, tuning, plan, op: 0, scratch_used: 0, overlap: None };
+        for (index, op) in ops.iter().enumerate() {
+            lowering.op = index;
             if op.is_collective() {
                 lowering.finish_overlap();
             }
             lowering.scratch_used = lowering.overlap.as_ref().map_or(0, |sum| sum.scratch_bytes);
             let refuse = |error| DeviceError(format!("CUDA cannot run {}: {error}", op.name()));
-            lowering.op(op).map_err(refuse)?;
+            if fused_route(ops, index).is_none() {
+                let route = index.checked_sub(1).and_then(|before| fused_route(ops, before));
+                lowering.op(op, route).map_err(refuse)?;
+            }
         }
         lowering.finish_overlap();
         Ok(lowering.plan)
@@ -67,16 +88,27 @@ impl Plan {
     }
 }
 
-struct Lowering {
+/// The op at `index`, if it routes the rows for the experts that follow it, which then do its work.
+fn fused_route(ops: &[Op], index: usize) -> Option<&Route> {
+    let [Op::Route(route), Op::Moe(moe), ..] = &ops[index..] else { return None };
+    let (routed, &Route { batch, logits, chosen, per_token, .. }) = (moe.routed?, route);
+    let same = (moe.batch, routed.logits, routed.chosen, routed.per_token)
+        == (batch, logits, chosen, per_token);
+    same.then_some(route)
+}
+
+struct Lowering<'a> {
     target: Target,
+    tuning: &'a Tuning,
     plan: Plan,
-    /// By the op in hand.
+    /// The index of the op in hand, and what it has used.
+    op: usize,
     scratch_used: u64,
     overlap: Option<collectives::Overlap>,
 }
 
-impl Lowering {
-    fn op(&mut self, op: &Op) -> Result<()> {
+impl Lowering<'_> {
+    fn op(&mut self, op: &Op, route: Option<&Route>) -> Result<()> {
         match op {
             Op::Feed(op) => self.feed(op),
             Op::Embed(op) => self.embed(op),
@@ -91,7 +123,7 @@ impl Lowering {
             Op::RopeStore(op) => self.rope_store(op),
             Op::PagedAttention(op) => self.paged_attention(op),
             Op::Route(op) => self.route(op),
-            Op::Moe(op) => self.moe(op),
+            Op::Moe(op) => self.moe(op, route.map(|route| route.by)),
             Op::Penalize(op) => self.penalize(op),
             Op::Mask(op) => self.mask(op),
             Op::Sample(op) => self.sample(op),
@@ -106,8 +138,21 @@ impl Lowering {
         }
     }
 
+    /// The first of `variants`, unless tuning found a better one. Tuning must not change the bits
+    /// of deterministic mode, so that ignores it.
+    fn choose<T: Debug>(&mut self, site: String, mut variants: Vec<T>) -> Result<T> {
+        require(!variants.is_empty(), "no variant of it fits the card")?;
+        if self.target.deterministic || variants.len() == 1 {
+            return Ok(variants.swap_remove(0));
+        }
+        let names: Vec<_> = variants.iter().map(|variant| format!("{variant:?}")).collect();
+        let tuned = names.iter().position(|name| self.tuning.0.get(&site) == Some(name));
+        self.plan.choices.insert(self.op, Choice { site, variants: names });
+        Ok(variants.swap_remove(tuned.unwrap_or(0)))
+    }
+
     fn launch(&mut self, kernel: Kernel, grid: [u32; 3], args: Args) -> Result<()> {
-        if kernel.shared_bytes > MAX_SHARED_BYTES || kernel.threads > 1024 {
+        if kernel.shared_bytes > self.target.shared_bytes || kernel.threads > 1024 {
             return Err(DeviceError(format!(
                 "its rows are too wide: a block needs {} threads and {} bytes of shared memory",
                 kernel.threads, kernel.shared_bytes
@@ -117,7 +162,12 @@ impl Lowering {
             return Err(DeviceError(format!("it has too many rows, for a grid of {grid:?}")));
         }
         if !grid.contains(&0) {
-            self.plan.commands.push(Command::Launch(kernel.launch(grid, args)));
+            // Early kernels read the batch before they wait, and any other kernel may write it.
+            let is_early = |kernel: &Kernel| kernel.start != Start::Alone;
+            let follows = matches!(self.plan.commands.last(), Some(Command::Launch(last)) if is_early(&last.kernel));
+            let overlaps = self.target.overlaps && follows && is_early(&kernel);
+            let launch = Launch { op: self.op, overlaps, ..kernel.launch(grid, args) };
+            self.plan.commands.push(Command::Launch(launch));
         }
         Ok(())
     }

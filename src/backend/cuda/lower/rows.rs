@@ -1,16 +1,43 @@
 //! The ops that work on each row or output by itself.
 
-use super::{Args, Kernel, Lowering, Pointer, args, require};
+use super::{Args, Kernel, Lowering, Pointer, Start, args, require};
 use crate::backend::Result;
 use crate::backend::cuda::weights::{Packed, Packing};
-use crate::ops::{
-    Accept, AddNorm, BARRED, Embed, Feed, HyperMix, Mask, Penalize, Route, RouteBy, Sample,
-};
+use crate::ops::{Accept, AddNorm, BARRED, Embed, Feed, HyperMix, Mask, Penalize, Sample};
 
 /// The threads of a block, unless a kernel has reason to differ.
 pub const THREADS: u32 = 128;
 
-impl Lowering {
+/// How `hyper_mix` groups its rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Sets {
+    rows: u32,
+    /// By the last of their own blocks, and not by a second launch.
+    finished: bool,
+}
+
+impl Sets {
+    /// A larger set reads `mix` less often, but its last block would finish all its rows in turn.
+    fn all(results: u32, slices: u32, processors: u32) -> Vec<Self> {
+        const MAX_FINISHED_ROWS: u32 = 16;
+        let filling = results.div_ceil((2 * processors / slices).max(1));
+        let finished = |rows: u32| Self { rows: rows.clamp(1, MAX_FINISHED_ROWS), finished: true };
+        let apart = |rows: u32| Self { rows: rows.next_multiple_of(8), finished: false };
+        let mut all = vec![
+            finished(filling),
+            finished(2 * filling),
+            apart(filling),
+            apart(filling.div_ceil(4)),
+        ];
+        if results > 256 {
+            all.rotate_right(1);
+        }
+        all.dedup();
+        all
+    }
+}
+
+impl Lowering<'_> {
     /// Launches a kernel with a thread for each of `items`.
     pub fn launch_flat(&mut self, name: &'static str, items: u32, args: Args) -> Result<()> {
         self.launch(Kernel::new(name, THREADS), [items.div_ceil(THREADS), 1, 1], args)
@@ -35,43 +62,42 @@ impl Lowering {
     pub fn add_norm(&mut self, op: &AddNorm) -> Result<()> {
         let AddNorm { batch, over, residual, branch, first, norm, out } = *op;
         let args = args![batch, norm, residual, branch, out, residual.width, over, first];
-        self.launch(Kernel::new("add_norm", 2 * THREADS), [batch.capacity(over), 1, 1], args)
+        self.launch(
+            Kernel::new("add_norm", 2 * THREADS).starting(Start::Leading),
+            [batch.capacity(over), 1, 1],
+            args,
+        )
     }
 
     pub fn hyper_mix(&mut self, op: &HyperMix) -> Result<()> {
         const SLICE_COLS: u32 = 128;
-        const MAX_SET_ROWS: u32 = 16;
         let (results, slices) = (op.batch.capacity(op.over()), op.branch.width / SLICE_COLS);
-        // A larger set reads `mix` less often, but one block finishes all of its rows in turn.
-        let set_rows = (results * slices).div_ceil(2 * self.target.processors);
-        let set_rows = set_rows.max(results.isqrt() / 2).clamp(1, MAX_SET_ROWS);
-        let sets = results.div_ceil(set_rows);
+        let site = format!("hyper_mix {results} x {} x {}", op.streams.width, op.mixes());
+        let Sets { rows: set_rows, finished } =
+            self.choose(site, Sets::all(results, slices, self.target.processors))?;
+        let (sets, streams) = (results.div_ceil(set_rows), op.stream_count());
         let updated = match op.next {
             Some(_) => Pointer::Buffer(op.streams.buffer),
             None => self.scratch([results, op.streams.row_bytes()]),
         };
-        let partials = self.scratch([results, slices, op.mixes().next_multiple_of(8) + 1, 4]);
+        let partials = self.scratch([results, slices, op.mixes() + streams * (streams + 1) / 2, 4]);
         let kernel = Kernel::new("hyper_mix", THREADS)
-            .with("STREAMS", op.stream_count())
+            .starting(Start::Leading)
+            .with("STREAMS", streams)
             .with("HIDDEN", op.branch.width)
-            .with("HEAD", op.next.is_none());
+            .with("HEAD", op.next.is_none())
+            .with("FINISHES", finished);
         let inputs = args![op.batch, op.norm, op.streams, updated, op.branch, op.previous];
         let memory = args![inputs, op.next, op.mix, op.base, op.out, partials, self.counters(sets)];
         let [pre, post, comb] = op.scale;
         let args = args![memory, pre, post, comb, op.eps, op.sinkhorn_rounds, set_rows];
-        self.launch(kernel, [slices, sets, 1], args)
-    }
-
-    pub fn route(&mut self, op: &Route) -> Result<()> {
-        let (by_token, by) = match op.by {
-            RouteBy::Token { table } => (true, table),
-            RouteBy::Score { bias } => (false, bias),
-        };
-        let kernel = Kernel::new("route", THREADS)
-            .with("EXPERTS", op.logits.width)
-            .with("BY_TOKEN", by_token);
-        let grid = [op.batch.max_rows.div_ceil(THREADS / 32), 1, 1];
-        self.launch(kernel, grid, args![op.batch, op.logits, by, op.chosen, op.per_token])
+        self.launch(
+            kernel.clone().resident(if streams <= 4 { 2 } else { 1 }),
+            [slices, sets, 1],
+            args.clone(),
+        )?;
+        let apart = if finished { 0 } else { results };
+        self.launch(kernel.named("hyper_finish").in_blocks_of(THREADS + 32), [apart, 1, 1], args)
     }
 
     pub fn penalize(&mut self, op: &Penalize) -> Result<()> {
@@ -90,7 +116,9 @@ impl Lowering {
     pub fn sample(&mut self, op: &Sample) -> Result<()> {
         let Sample { batch, logits, draws, picks, alternatives } = *op;
         let threads = if logits.width > 4096 { 1024 } else { THREADS };
-        let kernel = Kernel::new("sample", threads).with("ALTERNATIVES", Sample::ALTERNATIVES);
+        let kernel = Kernel::new("sample", threads)
+            .with("ALTERNATIVES", Sample::ALTERNATIVES)
+            .with("HELD", 8u32);
         let args = args![batch, logits, draws, picks, alternatives, logits.width];
         self.launch(kernel, [batch.max_outputs, 1, 1], args)
     }

@@ -1,26 +1,54 @@
-//! How a matrix product is divided between blocks and warps; `cuda/include/product.cuh` runs it.
+//! The ways of dividing a matrix product between blocks and warps, the likely best first.
 
-use super::{Kernel, MAX_SHARED_BYTES, Target};
-use crate::backend::cuda::weights::{Packing, SLAB_COLS};
+use super::{Kernel, Target};
+use crate::backend::cuda::weights::{Packed, Packing, SLAB_COLS};
 
-const WARPS: u32 = 8;
-/// Up to this many tokens, a product is limited by the weights' bytes and not by arithmetic.
-pub const FEW_TOKENS: u32 = 32;
-const MAX_TOKENS: u32 = 128;
+/// Up to this many tokens, weights can go straight into registers.
+pub const MAX_STREAMED_TOKENS: u32 = 16;
+const STREAMED_WARPS: u32 = 8;
 /// In deterministic mode, every sum is of this many runs of columns, whoever computes them.
 const FIXED_SEGMENTS: u32 = 4;
+/// A product of up to this many bytes can wait in L2 for its turn.
+pub const MAX_PREFETCHED_BYTES: u64 = 32 << 20;
+/// Up to this many tokens, a product's start is a large part of its time.
+const MAX_DECODING_TOKENS: u32 = 256;
+
+/// `(tokens, tiles, row_warps, token_warps, resident)` of staged blocks, largest first.
+const STAGED_SHAPES: [[u32; 5]; 13] = [
+    [128, 4, 4, 2, 1],
+    [128, 2, 8, 1, 1],
+    [128, 2, 8, 2, 1],
+    [256, 2, 4, 2, 1],
+    [64, 4, 4, 1, 2],
+    [128, 2, 4, 2, 2],
+    [128, 2, 4, 1, 2],
+    [64, 2, 4, 1, 2],
+    [64, 1, 4, 1, 2],
+    [32, 2, 4, 1, 2],
+    [32, 1, 4, 1, 2],
+    [16, 2, 4, 1, 4],
+    [8, 2, 4, 1, 4],
+];
 
 /// One launch's work.
-pub struct Product<'a> {
+#[derive(Clone)]
+pub struct Product {
     /// How many tokens meet one matrix.
     pub tokens: u32,
-    /// The tiles of 16 rows, over all the matrices that the launch will read.
+    /// The tiles of 16 rows, and the bytes, of all the matrices that the launch will read.
     pub tiles: u32,
-    /// The slabs along a row, in the narrowest matrix.
-    pub slabs: u32,
-    /// A warp must take exactly two tiles.
-    pub paired: bool,
-    pub packings: &'a [Packing],
+    pub bytes: u64,
+    /// One of each kind, all with the same columns.
+    pub matrices: Vec<Packed>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Projection,
+    /// A warp must take an even number of tiles.
+    GateAndUp,
+    Down,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,57 +58,174 @@ pub struct Tiling {
     /// For each warp.
     pub tiles: u32,
     pub row_warps: u32,
-    pub col_warps: u32,
-    pub folds: u32,
+    /// How many blocks should fit an SM.
+    pub resident: u32,
+    /// A block asks for all of its weights at once.
+    pub prefetch: bool,
+    pub way: Way,
+}
+
+/// `cuda/include/streamed.cuh` and `staged.cuh` define the words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Streamed { col_warps: u32, strands: u32, depth: u32 },
+    Staged { token_warps: u32, splits: u32 },
+}
+
+impl Product {
+    fn slabs(&self) -> u32 {
+        self.matrices[0].slabs()
+    }
+
+    fn packings(&self) -> impl Iterator<Item = Packing> {
+        self.matrices.iter().map(|matrix| matrix.packing())
+    }
+
+    pub fn tilings(&self, target: Target) -> Vec<Tiling> {
+        let mut all = Vec::new();
+        if self.tokens <= MAX_STREAMED_TOKENS {
+            all.extend(self.streamed(target));
+        }
+        if self.tokens >= 8 {
+            all.extend(self.staged(target));
+        }
+        all
+    }
+
+    /// Divides the columns ever more finely, which makes more blocks, until every SM has one.
+    fn streamed(&self, target: Target) -> Vec<Tiling> {
+        let tokens = self.tokens.next_power_of_two();
+        let projection = self.role == Role::Projection;
+        let wide = tokens > 4 && self.tiles >= 2 * target.processors;
+        let tiles = if self.role == Role::GateAndUp || wide { 2 } else { 1 };
+        let with = |segments: u32, depth| {
+            let col_warps = segments.min(STREAMED_WARPS);
+            let way = Way::Streamed { col_warps, strands: segments / col_warps, depth };
+            let prefetch = !projection || self.bytes <= MAX_PREFETCHED_BYTES;
+            let resident = if depth <= 4 && tokens <= 8 { 3 } else { 2 };
+            let row_warps = STREAMED_WARPS / col_warps;
+            Tiling { tokens, tiles, row_warps, resident, prefetch, way }
+        };
+        let depth = if tokens > 8 { 4 * tiles } else { 8 };
+        if target.deterministic {
+            return vec![with(FIXED_SEGMENTS, depth)];
+        }
+        let most =
+            (STREAMED_WARPS * if projection { 8 / tokens.min(8) } else { 1 }).min(self.slabs());
+        // Many more blocks than SMs share the work evenly too.
+        let fills = |segments| {
+            let blocks = with(segments, depth).blocks(self);
+            blocks >= target.processors * if self.bytes > 4 * MAX_PREFETCHED_BYTES { 8 } else { 1 }
+        };
+        let mut segments = 1;
+        while !fills(segments) && 2 * segments <= most {
+            segments *= 2;
+        }
+        let first = with(segments, depth);
+        let mut all =
+            vec![first, with(segments, depth / 2), Tiling { prefetch: !first.prefetch, ..first }];
+        let others = [2 * segments, segments / 2].into_iter().filter(|n| (1..=most).contains(n));
+        all.extend(others.flat_map(|segments| [with(segments, depth), with(segments, depth / 2)]));
+        all
+    }
+
+    /// The largest block that still fills the card, or else the smallest, with its columns split.
+    fn staged(&self, target: Target) -> Vec<Tiling> {
+        const MAX_SPLITS: u32 = 16;
+        let projection = self.role == Role::Projection;
+        // Folding needs a second set of sums in registers.
+        let most_sums = if target.deterministic { 128 } else { 256 };
+        let tokens = self.tokens.next_power_of_two();
+        let least_tokens =
+            if projection { (tokens / 8).clamp(32, 64).min(tokens) } else { (tokens / 4).min(64) };
+        let tiling = |[tokens, tiles, row_warps, token_warps, resident]: [u32; 5]| {
+            let prefetch = projection
+                && self.tokens <= MAX_DECODING_TOKENS
+                && self.bytes <= MAX_PREFETCHED_BYTES;
+            Tiling {
+                tokens,
+                tiles,
+                row_warps,
+                resident,
+                prefetch,
+                way: Way::Staged { token_warps, splits: 1 },
+            }
+        };
+        let fits = |tiling: &Tiling| {
+            tiling.tokens <= tokens
+                && (self.role != Role::GateAndUp || tiling.tiles > 1)
+                && tiling.tokens * tiling.tiles / tiling.token_warps() <= most_sums
+                && (!target.deterministic || tiling.token_warps() == 1)
+                && tiling.stages(self, target) >= 3
+        };
+        let fitted =
+            |tiling: Tiling| [tiling, Tiling { resident: 1, ..tiling }].into_iter().find(fits);
+        let mut all: Vec<_> = STAGED_SHAPES.into_iter().map(tiling).filter_map(fitted).collect();
+        let large =
+            all.iter().rposition(|tiling| tiling.tokens >= least_tokens).map_or(1, |last| last + 1);
+        all.truncate(large);
+        let filling = |tiling: &Tiling| 10 * tiling.blocks(self) >= 9 * target.processors;
+        let first = all.iter().position(filling).unwrap_or(all.len().saturating_sub(1));
+        all.rotate_left(first);
+        if !projection || target.deterministic {
+            return all;
+        }
+        let split = |tiling: Tiling| {
+            let wanted = (9 * target.processors).div_ceil(10 * tiling.blocks(self));
+            // A large block's sums cost more to pass on than its split saves.
+            let most = if tiling.tokens > 64 { 1 } else { (self.slabs() / 4).clamp(1, MAX_SPLITS) };
+            let mut counts = vec![wanted.min(most)];
+            counts.extend(Some(2 * wanted).filter(|&more| {
+                more <= most && tiling.resident > 1 && tiling.blocks(self) < 2 * target.processors
+            }));
+            let token_warps = tiling.token_warps();
+            counts
+                .into_iter()
+                .map(move |splits| Tiling { way: Way::Staged { token_warps, splits }, ..tiling })
+        };
+        all.into_iter().flat_map(split).collect()
+    }
 }
 
 impl Tiling {
-    pub fn choose(product: &Product<'_>, target: Target) -> Self {
-        match product.tokens {
-            ..=FEW_TOKENS => Self::for_few(product, target),
-            _ => Self::for_many(product, target),
-        }
-    }
-
-    /// Moves warps from rows to columns, which makes more blocks, until every SM has one.
-    fn for_few(product: &Product<'_>, target: Target) -> Self {
-        let tokens =
-            if product.tokens <= 2 { 2 } else { product.tokens.next_power_of_two().max(8) };
-        let tiles = if product.paired || tokens > 8 { 2 } else { 1 };
-        let with =
-            |col_warps| Self { tokens, tiles, row_warps: WARPS / col_warps, col_warps, folds: 1 };
-        if target.deterministic {
-            return with(FIXED_SEGMENTS);
-        }
-        let mut tiling = with(1);
-        while tiling.blocks(product) < target.processors && tiling.col_warps < WARPS {
-            let wider = with(2 * tiling.col_warps);
-            if wider.col_warps > product.slabs || 2 * wider.stage_bytes(product) > MAX_SHARED_BYTES
-            {
-                break;
-            }
-            tiling = wider;
-        }
-        tiling
-    }
-
-    /// The largest block that still fills the card.
-    fn for_many(product: &Product<'_>, target: Target) -> Self {
-        let folds = if target.deterministic { FIXED_SEGMENTS } else { 1 };
-        let with = |tokens, row_warps| Self { tokens, tiles: 2, row_warps, col_warps: 1, folds };
-        // Folding needs a second set of sums in registers.
-        let most = if folds > 1 { MAX_TOKENS / 2 } else { MAX_TOKENS };
-        let largest = with(product.tokens.next_power_of_two().min(most), WARPS);
-        let fills = largest.blocks(product) >= target.processors;
-        if fills { largest } else { with(MAX_TOKENS / 2, WARPS / 2) }
-    }
-
     pub fn block_tiles(&self) -> u32 {
         self.tiles * self.row_warps
     }
 
-    pub fn blocks(&self, product: &Product<'_>) -> u32 {
-        product.tiles.div_ceil(self.block_tiles()) * product.tokens.div_ceil(self.tokens)
+    /// How many blocks share the rows of a tile.
+    pub fn strands(&self) -> u32 {
+        match self.way {
+            Way::Streamed { strands, .. } => strands,
+            Way::Staged { .. } => 1,
+        }
+    }
+
+    /// How many blocks share the columns.
+    pub fn splits(&self) -> u32 {
+        match self.way {
+            Way::Streamed { .. } => 1,
+            Way::Staged { splits, .. } => splits,
+        }
+    }
+
+    fn token_warps(&self) -> u32 {
+        match self.way {
+            Way::Streamed { .. } => 1,
+            Way::Staged { token_warps, .. } => token_warps,
+        }
+    }
+
+    pub fn warps(&self) -> u32 {
+        match self.way {
+            Way::Streamed { col_warps, .. } => self.row_warps * col_warps,
+            Way::Staged { token_warps, .. } => self.row_warps * token_warps,
+        }
+    }
+
+    fn blocks(&self, product: &Product) -> u32 {
+        product.tiles.div_ceil(self.block_tiles())
+            * self.strands()
+            * product.tokens.div_ceil(self.tokens)
     }
 
     /// The bytes of one block's sums.
@@ -88,27 +233,55 @@ impl Tiling {
         self.block_tiles() * self.tokens.div_ceil(8) * 512
     }
 
-    fn stage_bytes(&self, product: &Product<'_>) -> u32 {
-        let slab = product.packings.iter().map(|packing| packing.slab_bytes()).max().unwrap_or(0);
-        let tokens = self.tokens * SLAB_COLS * 2;
-        (self.col_warps * (tokens + self.block_tiles() * slab)).next_multiple_of(128)
+    fn stage_bytes(&self, product: &Product) -> u32 {
+        let slab = product.packings().map(Packing::slab_bytes).max().unwrap_or(0);
+        (self.tokens * SLAB_COLS * 2 + self.block_tiles() * slab).next_multiple_of(128)
     }
 
-    pub fn kernel(&self, file: &'static str, product: &Product<'_>) -> Kernel {
-        // Two blocks on an SM cover each other's start and end, if their registers allow it.
-        let light = self.tokens <= FEW_TOKENS || self.row_warps < WARPS;
-        let resident =
-            if light && 4 * self.stage_bytes(product) <= MAX_SHARED_BYTES { 2 } else { 1 };
-        let packings =
-            product.packings.iter().fold(0u32, |mask, &packing| mask | 1 << packing as u32);
-        Kernel::new(file, 32 * self.row_warps * self.col_warps)
-            .shared(MAX_SHARED_BYTES / resident)
-            .resident(resident)
+    fn stages(&self, product: &Product, target: Target) -> u32 {
+        // An SM has 4 KiB more than a block may ask for. Of each block's share, the driver keeps
+        // 1 KiB and the kernel declares a little.
+        let room = ((target.shared_bytes + 4096) / self.resident - 1536).min(target.shared_bytes);
+        (room / self.stage_bytes(product)).min(if self.tokens > 64 { 4 } else { 5 })
+    }
+
+    pub fn kernel(&self, file: &'static str, product: &Product, target: Target) -> Kernel {
+        let mask = |packings: &mut dyn Iterator<Item = Packing>| {
+            packings.fold(0u32, |mask, packing| mask | 1 << packing as u32)
+        };
+        let kernel = Kernel::new(file, 32 * self.warps())
+            .resident(self.resident)
             .with("TOKENS", self.tokens)
             .with("TILES", self.tiles)
             .with("ROW_WARPS", self.row_warps)
-            .with("COL_WARPS", self.col_warps)
-            .with("FOLDS", self.folds)
-            .with("PACKINGS", packings)
+            .with("TOKEN_WARPS", self.token_warps())
+            .with("STRANDS", self.strands())
+            .with("PREFETCH", self.prefetch)
+            .with("PACKINGS", mask(&mut product.packings()));
+        let has_whole = |slabs: u32| product.matrices[0].0.cols.is_multiple_of(slabs * SLAB_COLS);
+        match self.way {
+            Way::Streamed { col_warps, strands, depth } => {
+                let batch = |packing: Packing| (depth / (self.tiles * packing.lines())).max(1);
+                let even = product
+                    .packings()
+                    .all(|packing| has_whole(col_warps * strands * batch(packing)));
+                kernel
+                    .defining("STREAMED")
+                    .with("COL_WARPS", col_warps)
+                    .with("DEPTH", depth)
+                    .with("RAGGED", !even)
+            }
+            Way::Staged { .. } => {
+                // Only routed experts, which come first, have jobs of every size.
+                let uneven = if product.role == Role::Projection { 0 } else { 1 };
+                let stages = self.stages(product, target);
+                kernel
+                    .shared(stages * self.stage_bytes(product))
+                    .with("STAGES", stages)
+                    .with("FOLDS", if target.deterministic { FIXED_SEGMENTS } else { 1 })
+                    .with("UNEVEN", mask(&mut product.packings().take(uneven)))
+                    .with("RAGGED", !has_whole(1))
+            }
+        }
     }
 }

@@ -13,10 +13,10 @@ use crate::backend::cases::{self, Case};
 use crate::backend::cuda::compiler::{Compiler, SOURCES, cache_folder, cached};
 use crate::backend::cuda::driver::Driver;
 use crate::backend::cuda::group::{Limits, Peers};
-use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::kernel::{Kernel, Start};
 use crate::backend::cuda::lower::{Plan, Target};
 use crate::backend::cuda::nvrtc::Output;
-use crate::backend::cuda::rank::copy_launch;
+use crate::backend::cuda::rank::{copy_launch, peak_launch};
 use crate::ops::{AllGather, AllReduce, Batch, BufferId, Dtype, Op, Tensor};
 
 const ARCHITECTURES: [u32; 3] = [80, 90, 120];
@@ -73,10 +73,18 @@ fn kernels_between_ranks() -> Vec<Kernel> {
         Some(Peers { rank: 0, mailboxes: [0; 8], alarm: 0, patience: 0, limits })
     };
     let plans = [None, direct(u64::MAX), direct(0)].map(|peers| {
-        Plan::new(&ops, Target { ranks: 8, peers, deterministic: true, ..RTX_PRO_6000 }).unwrap()
+        Plan::new(
+            &ops,
+            Target { ranks: 8, peers, deterministic: true, ..RTX_PRO_6000 },
+            &Default::default(),
+        )
+        .unwrap()
     });
     let launches = plans.iter().flat_map(Plan::launches);
-    launches.chain([&copy_launch(0, 0)]).map(|launch| launch.kernel.clone()).collect()
+    launches
+        .chain([&copy_launch(0, 0), &peak_launch(0, 0)])
+        .map(|launch| launch.kernel.clone())
+        .collect()
 }
 
 /// What `ptxas -v` says, which is cached by its input.
@@ -113,6 +121,9 @@ fn assert_assemble(kernels: HashSet<Kernel>) {
             report.contains("bytes stack frame") && figure(&report, "registers") > 0,
             "{report}"
         );
+        // Every kernel waits once, at its end. An early one must also wait before its inputs.
+        let waits = String::from_utf8_lossy(&ptx).matches("griddepcontrol.wait").count();
+        assert!(architecture < 90 || kernel.start == Start::Alone || waits > 1, "{kernel:?}");
         // The stack frame holds spilled registers, and arrays that could not stay in registers.
         let local = figure(&report, "bytes stack frame");
         let shared = figure(&report, "bytes smem") + kernel.shared_bytes;

@@ -40,7 +40,10 @@ fn plan(max_rows: u32, max_sequence_rows: u32, deterministic: bool) -> Option<Pl
         max_sequence_rows,
     };
     let ops = [declared.model.trunk(batch, &state), declared.model.head(batch)].concat();
-    Some(Plan::new(&ops, Target { ranks: 4, deterministic, ..RTX_PRO_6000 }).unwrap())
+    Some(
+        Plan::new(&ops, Target { ranks: 4, deterministic, ..RTX_PRO_6000 }, &Default::default())
+            .unwrap(),
+    )
 }
 
 #[test]

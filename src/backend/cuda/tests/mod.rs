@@ -6,6 +6,7 @@ mod flash;
 mod host;
 mod numbers;
 mod planner;
+mod variants;
 
 use std::env;
 use std::fmt::Display;

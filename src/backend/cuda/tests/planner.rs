@@ -1,13 +1,19 @@
 //! A backend that only plans, so that a case's launches can be examined without running them.
 
 use crate::backend::cases::Case;
-use crate::backend::cuda::lower::{Plan, Target};
+use crate::backend::cuda::lower::{MAX_SHARED_BYTES, Plan, Target};
 use crate::backend::cuda::weights::Packed;
 use crate::backend::{Backend, Caps, Pending, Piece, Place, ProgramId, Queue, Result};
 use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
 
-pub const RTX_PRO_6000: Target =
-    Target { processors: 188, ranks: 1, peers: None, deterministic: false };
+pub const RTX_PRO_6000: Target = Target {
+    processors: 188,
+    shared_bytes: MAX_SHARED_BYTES,
+    overlaps: true,
+    ranks: 1,
+    peers: None,
+    deterministic: false,
+};
 
 pub struct Planner {
     pub ops: Vec<Op>,
@@ -31,7 +37,7 @@ impl Planner {
     }
 
     pub fn plan(&self, target: Target) -> Plan {
-        Plan::new(&self.ops, target).unwrap()
+        Plan::new(&self.ops, target, &Default::default()).unwrap()
     }
 }
 

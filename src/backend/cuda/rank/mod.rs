@@ -1,21 +1,28 @@
 //! One card as a [`Backend`].
 
+mod measure;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rayon::prelude::*;
 
+#[cfg(test)]
+pub use self::measure::peak_launch;
 use super::args::{Pointer, args};
 use super::compiler::Compiler;
-use super::driver::{Card, Context, Event, Function, Graph, Memory, Stream};
+use super::driver::{Address, Card, Context, Event, Function, Graph, Memory, Stream};
 use super::group::{Member, Peers};
 use super::kernel::{Kernel, Launch};
 use super::lower::{Command, Plan, Target};
 use super::memory::Memories;
 use super::nvrtc::Output;
 use super::queue::{MAX_STAGED_BYTES, StagedQueue};
+use super::tuning::Tuning;
 use super::weights::{Packed, Packing};
-use crate::backend::{Backend, Caps, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result};
+use crate::backend::{
+    Backend, Caps, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result, Timed, Trial,
+};
 use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
 
 /// `copy` cuts its pieces into spans of at most this size, and gives each a block.
@@ -42,6 +49,7 @@ pub struct Rank {
     compiler: Arc<Compiler>,
     output: Output,
     target: Target,
+    tuning: Tuning,
     caps: Caps,
 }
 
@@ -51,6 +59,7 @@ impl Rank {
         compiler: Arc<Compiler>,
         member: Option<Member>,
         target: Target,
+        tuning: Tuning,
     ) -> Result<Self> {
         let context = Context::retain(card)?;
         let group = member.as_ref().and_then(|member| member.mailboxes.clone());
@@ -70,12 +79,10 @@ impl Rank {
             context,
             compiler,
             target,
+            tuning,
             caps: Caps {
                 backend: "cuda",
-                device: format!(
-                    "{} (sm_{}, {} SMs)",
-                    card.name, card.architecture, card.processors
-                ),
+                device: card.kind(),
                 activation: Dtype::Bf16,
                 memory_bytes: Some(card.memory_bytes),
                 max_buffer_bytes: card.memory_bytes,
@@ -89,6 +96,11 @@ impl Rank {
     /// Chooses how the programs that are prepared from now on reach the other ranks.
     pub fn use_peers(&mut self, peers: Option<Peers>) {
         self.target.peers = peers;
+    }
+
+    #[cfg(test)]
+    pub fn use_tuning(&mut self, tuning: Tuning) {
+        self.tuning = tuning;
     }
 
     /// Compiles and loads the kernels that are new.
@@ -108,22 +120,41 @@ impl Rank {
         Ok(())
     }
 
-    fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
+    /// `ended` is 0, or where the launch leaves the time of its end.
+    fn launch(&self, stream: &Stream, launch: &Launch, ended: Address) -> Result<()> {
         let params = launch.args.resolve(|pointer| self.memories.address(pointer))?;
         // SAFETY: the kernel was compiled to assert that its argument has this size.
-        unsafe { stream.launch(&self.functions[&launch.kernel], launch.geometry(), &params) }
-            .map_err(|error| DeviceError(format!("cannot launch {}: {error}", launch.kernel.name)))
+        unsafe {
+            stream.launch(
+                &self.functions[&launch.kernel],
+                launch.geometry(),
+                &params,
+                launch.pacing(ended),
+            )
+        }
+        .map_err(|error| DeviceError(format!("cannot launch {}: {error}", launch.kernel.name)))
     }
 
-    fn record(&self, command: &Command) -> Result<()> {
+    /// Makes a plan ready to replay. With `ends`, each launch leaves the time of its end there.
+    fn capture(&mut self, plan: &Plan, ends: Option<Address>) -> Result<Graph> {
+        self.load(plan.launches())?;
+        self.context.bind()?;
+        let compute = &self.queues[Queue::Compute as usize].stream;
+        self.memories.reserve(plan, &self.context, compute)?;
         let address = |pointer| self.memories.address(pointer);
         let alone = || DeviceError("a collective needs other ranks".into());
-        match command {
-            Command::Launch(launch) => self.launch(&self.recorder, launch),
+        let mut ends = ends.into_iter().flat_map(|first| (first..).step_by(8));
+        let record = |command: &Command| match command {
+            Command::Launch(launch) => {
+                self.launch(&self.recorder, launch, ends.next().unwrap_or(0))
+            }
             Command::Collective(collective) => {
                 self.member.as_ref().ok_or_else(alone)?.record(collective, &self.recorder, address)
             }
-        }
+        };
+        let graph = self.recorder.capture(|| plan.commands.iter().try_for_each(record))?;
+        compute.preload(&graph)?;
+        Ok(graph)
     }
 
     /// A queue, ready for use on this thread.
@@ -186,15 +217,34 @@ impl Backend for Rank {
         }
     }
 
+    fn fill_matrix(&mut self, matrix: Matrix, data: MatrixData<'_>) -> Result<()> {
+        self.write_matrix(matrix, 0, data)?;
+        let (packed, start) =
+            (Packed(matrix.shape), self.memories.address(Pointer::Matrix(matrix.id))?);
+        let mut filled = packed.matrix_bytes();
+        while filled < packed.bytes() {
+            let bytes = filled.min(packed.bytes() - filled);
+            // SAFETY: the source ends where the copy begins, and that ends within the stack.
+            unsafe { self.stream(Queue::Compute)?.duplicate(start + filled, start, bytes) }?;
+            filled += bytes;
+        }
+        Ok(())
+    }
+
+    fn profile(&mut self, ops: &[Op]) -> Result<Option<Vec<Timed>>> {
+        self.time_launches(&Plan::new(ops, self.target, &self.tuning)?).map(Some)
+    }
+
+    fn tune(&mut self, ops: &[Op]) -> Result<Vec<Trial>> {
+        self.try_variants(ops)
+    }
+
+    fn peak_flops(&mut self) -> Result<Option<f64>> {
+        self.time_arithmetic().map(Some)
+    }
+
     fn prepare(&mut self, ops: &[Op]) -> Result<ProgramId> {
-        let plan = Plan::new(ops, self.target)?;
-        self.load(plan.launches())?;
-        self.context.bind()?;
-        let compute = &self.queues[Queue::Compute as usize].stream;
-        self.memories.reserve(&plan, &self.context, compute)?;
-        let record_all = || plan.commands.iter().try_for_each(|command| self.record(command));
-        let graph = self.recorder.capture(record_all)?;
-        compute.preload(&graph)?;
+        let graph = self.capture(&Plan::new(ops, self.target, &self.tuning)?, None)?;
         self.programs.push(graph);
         Ok(ProgramId(self.programs.len() as u32 - 1))
     }
@@ -223,7 +273,7 @@ impl Backend for Rank {
         let list = self.span_lists[queue as usize].address();
         for spans in spans.chunks(MAX_SPANS) {
             self.queue(queue)?.write(list, bytemuck::cast_slice(spans))?;
-            self.launch(self.stream(queue)?, &copy_launch(list, spans.len() as u32))?;
+            self.launch(self.stream(queue)?, &copy_launch(list, spans.len() as u32), 0)?;
         }
         Ok(())
     }

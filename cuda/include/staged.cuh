@@ -1,0 +1,165 @@
+// The product for many tokens, which is limited by arithmetic.
+//
+// Weights and tokens pass through STAGES stages of shared memory, each holding one slab of every
+// tile and the same columns of every token. A warp expands one step's weights while it multiplies
+// the step before, also across the barrier between stages. It walks FOLDS segments of the columns.
+#pragma once
+#include "sums.cuh"
+
+static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TILES % TOKEN_WARPS == 0 && STAGES >= 3, "see Tiling");
+
+constexpr u32 STRAND_QUADS = 8;
+constexpr u32 TOKEN_SLAB_BYTES = SLAB_COLS * sizeof(bf16), TOKEN_PIECES = TOKEN_SLAB_BYTES / 16;
+constexpr u32 X_BYTES = TOKENS * TOKEN_SLAB_BYTES, STAGE_BYTES = SHARED_BYTES / STAGES;
+
+template <u32 PACKING> struct Pipeline {
+    using Slab = Codes<PACKING>;
+    static constexpr u32 SLAB_BYTES = slab_bytes(PACKING);
+    static constexpr u32 TOKENS_PER_COPY = THREADS / TOKEN_PIECES, COPIES = ceil_div(TOKENS, TOKENS_PER_COPY);
+    // The warps that share tiles each copy some.
+    static constexpr u32 COPIED_TILES = TILES / TOKEN_WARPS;
+
+    const Product& product;
+    // The products have reached `slab`, and the copies `fetched`.
+    u32 slab, fetched;
+    // Where this thread's next pieces are. Tokens are `starts` 16-byte pieces further on.
+    const u8* next_weights[COPIED_TILES];
+    const uint4* next_x;
+    u32 starts[COPIES];
+    // The offsets of the stages that are read and filled next.
+    u32 reading, filling;
+    Slab codes[TILES];
+    // FP8 only: those of the slab after the one in `codes`.
+    u32 next_scales[TILES];
+    // The weights of each step of the slab.
+    uint4 rows[2][TILES][2];
+
+    DEVICE static u32 copied_token(u32 copy) { return copy * TOKENS_PER_COPY + threadIdx.x / TOKEN_PIECES; }
+    DEVICE static u32 slab_offset(u32 tile) { return X_BYTES + (row_warp() * TILES + tile) * SLAB_BYTES; }
+    DEVICE static u32 x_offset(u32 token, u32 piece) { return token * TOKEN_SLAB_BYTES + swizzled(token, piece); }
+    DEVICE static u32 after(u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
+
+    // Only a RAGGED bf16 matrix ends in the middle of a slab, whose other half is then zeros.
+    DEVICE void copy(bool wanted, u32 col, u32 to, const void* from) const {
+        if (RAGGED && wanted && fetched * SLAB_COLS + col >= product.cols)
+            return copy_or_zero_async(false, to, product.x);
+        copy_async_if(wanted, to, from);
+    }
+
+    // Commits one group of copies, which is empty past the last slab.
+    DEVICE void fetch() {
+        const u32 stage = shared_address(dynamic_shared) + filling, piece = lane() % TOKEN_PIECES;
+        const bool more = fetched < product.end_slab;
+        UNROLL
+        for (u32 t = 0; t < COPIED_TILES; t++) {
+            const u32 to = stage + slab_offset(t * TOKEN_WARPS + token_warp()) + lane() * 16;
+            UNROLL
+            for (u32 at = 0; at < SLAB_BYTES; at += LINE_BYTES)
+                copy(more && at + lane() * 16 < SLAB_BYTES, at / (2 * LINE_BYTES) * STEP, to + at,
+                     next_weights[t] + at);
+            next_weights[t] += SLAB_BYTES;
+        }
+        UNROLL
+        for (u32 i = 0; i < COPIES; i++) {
+            const u32 to = stage + x_offset(copied_token(0), piece) + i * TOKENS_PER_COPY * TOKEN_SLAB_BYTES;
+            copy(more && copied_token(i) < product.tokens, piece * 8, to, next_x + starts[i]);
+        }
+        commit_copies();
+        next_x += TOKEN_PIECES;
+        fetched++;
+        filling = after(filling);
+    }
+
+    DEVICE void fetch_scales(u32 of_slab) {
+        UNROLL
+        for (u32 t = 0; PACKING == PACKED_FP8 && t < TILES; t++) {
+            codes[t].scales = next_scales[t];
+            next_scales[t] = product.tiles[t].fp8_scale(min(of_slab, product.end_slab - 1));
+        }
+    }
+
+    DEVICE void expand(u32 stage, u32 step) {
+        UNROLL
+        for (u32 t = 0; t < TILES; t++) {
+            const u8* from = dynamic_shared + stage + slab_offset(t);
+            UNROLL
+            for (u32 line = 0; line < Slab::LINES; line++) {
+                if (Slab::step_of(line) == step)
+                    codes[t].lines[line] = load<uint4>(from + line * LINE_BYTES + lane() * 16);
+            }
+            if (PACKING == PACKED_FP4 && step == 0) codes[t].scales = load<u32>(from + LINE_BYTES + quad() * 4);
+            codes[t].expand(rows[step][t], step);
+        }
+    }
+
+    // A token that is not live has whatever was in shared memory, which reaches only its own sums.
+    template <u32 LIVE_OCTETS> DEVICE void accumulate(Sums& sums, u32 step) const {
+        const u8* x = dynamic_shared + reading + x_offset(8 * token_warp() + quad(), 4 * step + member());
+        UNROLL
+        for (u32 octet = 0; octet < LIVE_OCTETS; octet++) {
+            const uint4 values = load<uint4>(x + octet * 8 * TOKEN_WARPS * TOKEN_SLAB_BYTES);
+            UNROLL
+            for (u32 t = 0; t < TILES; t++) mma_step(sums.at[t][octet], rows[step][t], values);
+        }
+    }
+
+    // Adds the slabs before `stop` to `sums`. An expert's tokens seldom fill a block, so if UNEVEN
+    // there is a loop for each quarter of them.
+    template <u32 LIVE_OCTETS = OCTETS> DEVICE void run_to(Sums& sums, u32 stop) {
+        constexpr u32 FEWER = LIVE_OCTETS - greater(OCTETS / 4, 1);
+        if constexpr (UNEVEN >> PACKING & 1 && FEWER > 0) {
+            if (product.tokens <= FEWER * 8 * TOKEN_WARPS) return run_to<FEWER>(sums, stop);
+        }
+        UNROLL_BY(1)
+        for (; slab < stop; slab++) {
+            expand(reading, 1);
+            accumulate<LIVE_OCTETS>(sums, 0);
+            // The next slab has arrived, and every warp is done with the one before this.
+            await_copies<STAGES - 3>();
+            __syncthreads();
+            fetch();
+            fetch_scales(slab + 2);
+            expand(after(reading), 0);
+            accumulate<LIVE_OCTETS>(sums, 1);
+            reading = after(reading);
+        }
+    }
+
+    template <class RowOf, class Ready> DEVICE void run(Sums& sums, RowOf row_of, Ready ready) {
+        fetched = slab = product.first_slab;
+        if (PREFETCH && token_warp() == 0) product.prefetch_slabs(slab, product.end_slab);
+        fetch_scales(slab);
+        fetch_scales(slab + 1);
+        UNROLL
+        for (u32 t = 0; t < TILES; t++) {
+            if (t % TOKEN_WARPS == token_warp())
+                next_weights[t / TOKEN_WARPS] = product.tiles[t].slabs + slab * SLAB_BYTES + lane() * 16;
+        }
+        ready();
+        next_x = reinterpret_cast<const uint4*>(product.x) + slab * TOKEN_PIECES + lane() % TOKEN_PIECES;
+        UNROLL
+        for (u32 i = 0; i < COPIES; i++)
+            starts[i] = row_of(min(copied_token(i), product.tokens - 1)) * (product.x_width / 8);
+        UNROLL
+        for (u32 stage = 1; stage < STAGES; stage++) fetch();
+        await_copies<STAGES - 2>();
+        __syncthreads();
+        expand(reading, 0);
+
+        if constexpr (FOLDS == 1) run_to(sums, product.end_slab);
+        const u32 rounds = ceil_div(product.end_slab - product.first_slab, FOLDS);
+        UNROLL_BY(1)
+        for (u32 fold = 0; FOLDS > 1 && fold < FOLDS; fold++) {
+            Sums segment = {};
+            run_to(segment, min(slab + rounds, product.end_slab));
+            sums.each([&](u32 i, Four& sum) { sum.add(1.0f, segment.at[i / OCTETS][i % OCTETS]); });
+        }
+    }
+};
+
+template <class RowOf, class Ready>
+DEVICE bool multiply(Sums& sums, const Product& product, RowOf row_of, Ready ready) {
+    sums = {};
+    run_engine<Pipeline>(sums, product, row_of, ready);
+    return product.active;
+}

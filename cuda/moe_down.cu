@@ -1,0 +1,138 @@
+// The second half of every expert, and the weighted sum of each row's results, in one of two ways.
+//
+// A small step has one launch, `moe_gather`. A block takes a few columns of the output through all
+// the jobs, so the results meet in its shared memory. Otherwise `moe_down` has a block for each job
+// and leaves the results in global memory, for `moe_combine`.
+#include "jobs.cuh"
+#include "weights.cuh"
+
+struct Params {
+    Schedule schedule;
+    // The routed experts', then the shared one's.
+    Weights down[2];
+    const bf16* inner;
+    // A row for each visit. Without routed experts, this is `out`.
+    bf16* results;
+    bf16* out;
+};
+
+// Weighs and adds eight columns of a row's visits, whose results are `stride` apart, in a fixed order.
+DEVICE uint4 combine(const bf16* results, u32 stride, const float* weights, u32 count) {
+    Eight sum = {};
+    UNROLL_BY(8)
+    for (u32 i = 0; i < count; i++) sum.add(weights[i], unpack(load<uint4>(results + i * stride)));
+    return pack(sum);
+}
+
+#ifdef KERNEL_moe_combine
+
+// The grid is (rows, slices of a row).
+KERNEL(moe_combine, Params) {
+    const u32 row = blockIdx.x, col = (blockIdx.y * THREADS + threadIdx.x) * 8, width = p.down[0].rows;
+    if (row >= p.schedule.rows() || col >= width) return;
+    const u32 count = p.schedule.visits_per_row();
+    await_inputs();
+    store(p.out + u64(row) * width + col,
+          combine(p.results + u64(row) * count * width + col, width, p.schedule.weights + row * count, count));
+}
+
+#else
+#include "product.cuh"
+
+// Stores a warp's sums as the first columns of its visits' results, which are `stride` apart.
+template <class VisitOf>
+DEVICE void store_results(bf16* results, u32 stride, u32 cols, const Sums& sums, u32 count, VisitOf visit_of) {
+    sums.each_token(count, [&](u32 token, const float2(&pairs)[TILES]) {
+        bf16* to = results + u64(visit_of(token)) * stride + 2 * quad();
+        UNROLL
+        for (u32 t = 0; t < TILES; t++) {
+            // The width is a multiple of two tiles.
+            if (t < 2 || t * TILE_ROWS < cols) store(to + t * TILE_ROWS, pack(pairs[t].x, pairs[t].y));
+        }
+    });
+}
+
+#ifdef KERNEL_moe_down
+
+KERNEL(moe_down, Params) {
+    const Work work = listed_work(p.schedule);
+    if (work.count == 0) return;
+    const Weights& down = p.down[work.shared];
+    const u32 tile = (blockIdx.x * ROW_WARPS + row_warp()) * TILES, col = tile * TILE_ROWS;
+    Product product = whole_product(down, p.inner, down.cols, work.count);
+    product.take(down, work.expert, tile, down.rows / TILE_ROWS);
+    const auto visit_of = [](u32 token) { return visits[token]; };
+    Sums sums;
+    if (multiply(sums, product, visit_of, [] { await_inputs(); }))
+        store_results(p.results + col, down.rows, down.rows - col, sums, work.count, visit_of);
+}
+
+#else
+
+constexpr u32 BLOCK_COLS = TILES * TILE_ROWS;
+
+// The block's copy of the schedule, and its columns of every result.
+struct Gathered {
+    bf16 results[MAX_VISITS][BLOCK_COLS];
+    float weights[MAX_VISITS];
+    u32 order[MAX_VISITS];
+    Job jobs[MAX_JOBS];
+};
+
+DEVICE void copy_schedule(Gathered& to, const Schedule& schedule) {
+    static_assert(sizeof(Gathered) <= SHARED_BYTES, "the host counts the same bytes");
+    const u32 choices = schedule.choices(), all_visits = choices + schedule.rows();
+    for (u32 i = threadIdx.x; i < greater(MAX_VISITS, MAX_JOBS); i += THREADS) {
+        const bool routed = i >= schedule.shared_jobs && i < MAX_JOBS;
+        const Job job = routed ? schedule.jobs[i - schedule.shared_jobs] : schedule.shared_job(i);
+        const u32 visit = i < choices ? schedule.order[i] : schedule.shared_visit(i - choices);
+        const float weight = i < all_visits ? schedule.weights[i] : 0.0f;
+        // The shared expert's visits follow the others in `order`.
+        if (i < MAX_JOBS) to.jobs[i] = {job.expert, routed ? job.first : choices + job.first, job.count};
+        if (i < all_visits) to.order[i] = visit, to.weights[i] = weight;
+    }
+}
+
+// Each warp takes every WARPS-th job.
+KERNEL(moe_gather, Params) {
+    Gathered& gathered = *reinterpret_cast<Gathered*>(dynamic_shared);
+    const Schedule& schedule = p.schedule;
+    const u32 rows = schedule.rows(), width = p.down[0].rows;
+    const auto product_of = [&](u32 index) {
+        const Weights& down = p.down[index < schedule.shared_jobs];
+        Product product = whole_product(down, p.inner, down.cols, gathered.jobs[index].count);
+        product.take(down, gathered.jobs[index].expert, blockIdx.x * TILES, width / TILE_ROWS);
+        return product;
+    };
+    const auto look_ahead = [&](u32 index) {
+        if (!PREFETCH || index >= MAX_JOBS || gathered.jobs[index].count == 0) return;
+        const Product product = product_of(index);
+        product.prefetch_slabs(0, product.end_slab);
+    };
+    if (warp() == 0) prefetch(p.down[1].tile(0, blockIdx.x * TILES).slabs, TILES * p.down[1].tile_bytes());
+    if (rows == 0) return;
+    await_inputs();
+    copy_schedule(gathered, schedule);
+    __syncthreads();
+
+    UNROLL_BY(1)
+    for (u32 index = warp(); index < MAX_JOBS; index += WARPS) {
+        const Job job = gathered.jobs[index];
+        if (job.count == 0) continue;
+        const auto visit_of = [&](u32 token) { return gathered.order[job.first + token]; };
+        Sums sums;
+        multiply(sums, product_of(index), visit_of, [&] { look_ahead(index + WARPS); });
+        store_results(gathered.results[0], BLOCK_COLS, BLOCK_COLS, sums, job.count, visit_of);
+    }
+    __syncthreads();
+
+    const u32 count = schedule.visits_per_row();
+    for (u32 i = 8 * threadIdx.x; i < rows * BLOCK_COLS; i += 8 * THREADS) {
+        const u32 row = i / BLOCK_COLS, col = i % BLOCK_COLS;
+        store(p.out + u64(row) * width + blockIdx.x * BLOCK_COLS + col,
+              combine(gathered.results[row * count] + col, BLOCK_COLS, gathered.weights + row * count, count));
+    }
+}
+
+#endif
+#endif

@@ -1,0 +1,98 @@
+//! The variants that tuning chooses between, and the tuning itself.
+
+use pollster::block_on;
+
+use super::planner::{Planner, RTX_PRO_6000};
+use super::{alone_under_ptxsim, device, or_skip};
+use crate::backend::Options;
+use crate::backend::cases::{self, Case, Verdict};
+use crate::backend::cuda::compiler::cache_folder;
+use crate::backend::cuda::lower::{Plan, Target};
+use crate::backend::cuda::rank::Rank;
+use crate::backend::cuda::tuning::Tuning;
+use crate::backend::cuda::{describe, parts};
+use crate::ops::Dtype;
+
+fn case(name: &str) -> Case {
+    cases::all(Dtype::Bf16).into_iter().find(|case| case.name == name).expect(name)
+}
+
+/// A tuning for each variant of a case but its default.
+fn other_variants(case: &Case, target: Target) -> Vec<Tuning> {
+    let choices = Planner::of(case).plan(target).choices.into_values();
+    let each = choices.flat_map(|choice| {
+        let others = choice.variants.into_iter().skip(1);
+        others.map(move |variant| Tuning([(choice.site.clone(), variant)].into()))
+    });
+    each.collect()
+}
+
+#[test]
+#[ignore = "full run"]
+fn every_variant_matches_the_reference() {
+    let Some(parts) = or_skip(describe(0, 1).and_then(|card| parts(card, Options::default())))
+    else {
+        return;
+    };
+    let mut rank =
+        Rank::new(&parts.cards[0], parts.compiler, None, parts.target, parts.tuning).unwrap();
+    let (filter, mut tried) = (std::env::var("WEIR_CASE").unwrap_or_default(), 0);
+    for case in cases::all(Dtype::Bf16).iter().filter(|case| case.name.contains(&filter)) {
+        for tuning in other_variants(case, parts.target) {
+            rank.use_tuning(tuning.clone());
+            if let Verdict::Failed(reason) = block_on(case.check(&mut rank)) {
+                panic!("{} with {tuning:?}: {reason}", case.name);
+            }
+            tried += 1;
+        }
+    }
+    assert!(tried > 0, "no case named like `{filter}` has variants");
+}
+
+#[test]
+fn a_tuning_changes_the_launches_unless_it_is_unknown_or_the_mode_is_deterministic() {
+    let case = case("project/flash output one");
+    let kernels = |deterministic, tuning: &Tuning| -> Vec<_> {
+        let plan =
+            Plan::new(&Planner::of(&case).ops, Target { deterministic, ..RTX_PRO_6000 }, tuning);
+        plan.unwrap().launches().map(|launch| launch.kernel.clone()).collect()
+    };
+    let (none, mut tuning) = (Tuning::default(), other_variants(&case, RTX_PRO_6000).remove(0));
+    assert_ne!(kernels(false, &tuning), kernels(false, &none));
+    assert_eq!(kernels(true, &tuning), kernels(true, &none));
+    tuning.0.values_mut().for_each(|variant| *variant = "of another release".into());
+    assert_eq!(kernels(false, &tuning), kernels(false, &none));
+}
+
+#[test]
+fn a_tuning_is_kept_for_its_kind_of_card_and_a_damaged_one_is_ignored() {
+    let folder = tempfile::tempdir().unwrap();
+    if !alone_under_ptxsim(|child| child.env("XDG_CACHE_HOME", folder.path())) {
+        return;
+    }
+    let tuning = Tuning([("site".into(), "variant".into())].into());
+    tuning.save("a card").unwrap();
+    assert_eq!((Tuning::load("a card"), Tuning::load("another")), (tuning, Tuning::default()));
+    let file = cache_folder().unwrap().read_dir().unwrap().next().unwrap().unwrap().path();
+    std::fs::write(file, "{\"version\": 1").unwrap();
+    assert_eq!(Tuning::load("a card"), Tuning::default());
+}
+
+#[test]
+fn tuning_tries_every_variant_and_keeps_one() {
+    // No other test may meet the variants that this one leaves in the cache.
+    let folder = tempfile::tempdir().unwrap();
+    if !alone_under_ptxsim(|child| child.env("XDG_CACHE_HOME", folder.path())) {
+        return;
+    }
+    let (mut device, case) = (device(false).unwrap(), case("hyper_mix/odd head few"));
+    let ops = case.ops(&mut *device).unwrap().0;
+    let trials = device.tune(&ops).unwrap();
+    assert_eq!(trials.len(), 1 + other_variants(&case, RTX_PRO_6000).len());
+    assert!(trials.len() > 1 && trials.iter().all(|trial| !trial.launches.is_empty()));
+    let [kept] = &trials.iter().filter(|trial| trial.kept).collect::<Vec<_>>()[..] else {
+        panic!("not one is kept")
+    };
+    let stored = Tuning::load(&device.caps().device).0.remove(&kept.site);
+    assert_eq!(stored.as_ref().unwrap_or(&trials[0].variant), &kept.variant);
+}
