@@ -60,6 +60,7 @@ def test_markup_from_the_model_or_the_user_is_shown_as_text(console):
     assert console.evaluate("window.ran") is None
 
 
+@pytest.mark.full_run
 def test_reasoning_is_folded_away_and_a_tool_call_can_be_answered(console):
     console.get_by_label("Think before answering").check()
     configure(console, Max_tokens=12, Temperature=0, Other_request_fields=json.dumps({"logit_bias": {"67": 100}}))
