@@ -42,7 +42,7 @@ DEVICE Four interleaved(const Four& mine) {
 
 // Stages row `index` of the step as the block's row `row`. Padding heads are zeros.
 DEVICE void stage_queries(const Params& p, u32 row, u32 index, u32 position) {
-    constexpr u32 PIECES = PADDED_HEADS * WIDTH / 8, BATCH = lesser(ceil_div(PIECES, THREADS), BLOCK_ROWS == 1 ? 4 : 2);
+    constexpr u32 PIECES = PADDED_HEADS * WIDTH / 8, BATCH = lesser(ceil_div(PIECES, THREADS), 4);
     const auto head_of = [](u32 piece) { return piece / (2 * WIDTH) * 16 + piece / (WIDTH / 4) % 8; };
     for (u32 first = threadIdx.x; first < PIECES; first += BATCH * THREADS) {
         uint2 loaded[BATCH][2];
@@ -111,7 +111,7 @@ struct Keys {
 
     DEVICE void score(u32 row, float* scores, u32 count) const {
         float totals[2 * OCTETS] = {};
-        UNROLL_BY(2)
+        UNROLL_BY(BLOCK_ROWS == 1 ? 2 : 1)
         for (u32 tile = 0; tile < HEAD_TILES; tile++) {
             Four products[OCTETS] = {};
             UNROLL
@@ -158,12 +158,14 @@ DEVICE void score_run(const Params& p, u32 index, u32 rows, const Row& first) {
     await_inputs();
     Keys keys;
     keys.first = start;
-    keys.read(p.keys, first.slot, most);
+    // One row's first keys travel beside its queries. More rows leave no registers for that.
+    if (BLOCK_ROWS == 1) keys.read(p.keys, first.slot, most);
     __syncthreads();
     UNROLL_BY(1)
     for (u32 row = 0; row < rows; row++) stage_queries(p, row, index + row, first.position + row);
     stage_weights(p, index, rows);
     __syncthreads();
+    if (BLOCK_ROWS > 1) keys.read(p.keys, first.slot, most);
     while (keys.first < most) {
         if (BLOCK_ROWS == 1) prefetch_keys(keys.first + 2 * stride);
         for (u32 row = 0; row < rows; row++) {

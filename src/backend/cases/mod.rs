@@ -17,6 +17,8 @@ mod table;
 
 pub use self::setup::Cost;
 use self::setup::Setup;
+#[cfg(test)]
+pub use self::table::decoding;
 pub use self::table::{all, benchmarks};
 use super::{Backend, ProgramId, Queue, Result, cpu, read_all};
 use crate::ops::Op;
@@ -100,17 +102,16 @@ impl Case {
 
     /// Sets the case up on `device`, for tests that look into how it runs.
     #[cfg(test)]
-    pub fn ops(&self, device: &mut dyn Backend) -> Result<(Vec<Op>, Cost)> {
+    pub fn ops(&self, device: &mut dyn Backend) -> Result<Vec<Op>> {
         let activation = device.caps().activation;
-        let mut setup = Setup::new(device, activation, &self.name);
-        Ok(((self.build)(&mut setup)?, setup.cost))
+        (self.build)(&mut Setup::new(device, activation, &self.name))
     }
 
     /// Prepares a program that runs the case once.
     #[cfg(test)]
-    pub fn prepare(&self, device: &mut dyn Backend) -> Result<(ProgramId, Cost)> {
-        let (ops, cost) = self.ops(device)?;
-        Ok((device.prepare(&ops)?, cost))
+    pub fn prepare(&self, device: &mut dyn Backend) -> Result<ProgramId> {
+        let ops = self.ops(device)?;
+        device.prepare(&ops)
     }
 }
 

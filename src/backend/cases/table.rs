@@ -315,3 +315,15 @@ pub fn benchmarks(row_counts: &[u32], contexts: &[u32]) -> Vec<Case> {
     table.add_top_k("flash", FLASH.keep, Scores::Spread, &tiles);
     table.sorted()
 }
+
+/// A layer's products in a decode step of `rows` rows, at Flash's widths but with eight experts.
+#[cfg(test)]
+pub fn decoding(rows: u32) -> Vec<Case> {
+    let (d, mut table) = (Dims { experts: 8, ..FLASH }, Table::default());
+    let step = Step::decode(&format!("rows={rows}"), &vec![(9, 1); rows as usize], rows);
+    table.add_weights(FLASH, std::slice::from_ref(&step));
+    table.0.retain(|case| case.name.starts_with("project") && !case.name.contains("head"));
+    let build = Box::new(move |s: &mut Setup| products::routed_moe(s, &step, d, Routing::Score));
+    table.0.push(Case { name: format!("moe/flash rows={rows}"), build });
+    table.0
+}

@@ -15,8 +15,8 @@ const MAX_DECODING_TOKENS: u32 = 256;
 
 /// `(tokens, tiles, row_warps, token_warps, resident)` of staged blocks, largest first.
 const STAGED_SHAPES: [[u32; 5]; 13] = [
-    [128, 4, 4, 2, 1],
     [128, 2, 8, 1, 1],
+    [128, 4, 4, 2, 1],
     [128, 2, 8, 2, 1],
     [256, 2, 4, 2, 1],
     [64, 4, 4, 1, 2],
@@ -165,7 +165,10 @@ impl Product {
             all.iter().rposition(|tiling| tiling.tokens >= least_tokens).map_or(1, |last| last + 1);
         all.truncate(large);
         let filling = |tiling: &Tiling| 10 * tiling.blocks(self) >= 9 * target.processors;
-        let first = all.iter().position(filling).unwrap_or(all.len().saturating_sub(1));
+        // A block of fewer tokens would read the weights again, which is what a decode step waits for.
+        let whole = |tiling: &Tiling| tiling.tokens >= tokens.min(64);
+        let first = all.iter().position(|tiling| whole(tiling) && filling(tiling));
+        let first = first.or(all.iter().rposition(whole)).unwrap_or(0);
         all.rotate_left(first);
         if !projection || target.deterministic {
             return all;

@@ -8,7 +8,7 @@ use super::planner::{Planner, RTX_PRO_6000};
 use super::{alone_under_ptxsim, device};
 use crate::backend::cases::{self, Case};
 use crate::backend::{Backend, Queue};
-use crate::ops::{Dtype, Encoding, RowFormat};
+use crate::ops::{Dtype, Encoding, MatrixShape, Moe, Op, RowFormat};
 
 const SECTOR_BYTES: f64 = 32.0;
 
@@ -16,26 +16,24 @@ const SECTOR_BYTES: f64 = 32.0;
 struct Counted {
     before: Value,
     after: Value,
-    /// The least that the case must read.
-    needed_bytes: u64,
     planner: Planner,
 }
 
 impl Counted {
     fn run(device: &mut dyn Backend, cases: &[Case], name: &str) -> Self {
         let case = cases.iter().find(|case| case.name == name).expect(name);
-        let (program, cost) = case.prepare(device).unwrap();
+        let program = case.prepare(device).unwrap();
         pollster::block_on(device.fence(Queue::Compute)).unwrap();
         let before = counts();
         device.run(program).unwrap();
         device.clear().unwrap();
-        let counted =
-            Self { before, after: counts(), needed_bytes: cost.bytes, planner: Planner::of(case) };
+        let counted = Self { before, after: counts(), planner: Planner::of(case) };
         let conflicts = counted.ratio("shared_bank_conflicts", "shared_accesses");
         eprintln!(
-            "{name}: {} blocks, {:.1}% mma, {:.1}% bank conflicts",
+            "{name}: {} blocks, {:.1}% mma, {:.1}% shared loads and copies, {:.1}% bank conflicts",
             counted.total("blocks"),
             100.0 * counted.ratio("mma_instructions", "warp_instructions"),
+            100.0 * counted.ratio("shared_accesses", "warp_instructions"),
             100.0 * conflicts,
         );
         assert!(conflicts < 0.05 && counted.total("local_bytes") == 0.0, "{name}");
@@ -63,6 +61,20 @@ impl Counted {
         SECTOR_BYTES * self.growth("load_sectors_by_buffer", buffer_bytes)
     }
 
+    /// Every matrix, but of the routed experts only as many as `rows` rows can choose.
+    fn needed_weight_bytes(&self, rows: u32) -> f64 {
+        let of_op = |op: &Op| match op {
+            Op::Project(op) => op.parts.iter().map(|(matrix, _)| matrix.shape.bytes()).sum(),
+            Op::Moe(Moe { shared, routed: Some(routed), .. }) => {
+                let shape = routed.experts.gate.shape;
+                let count = shape.count.min(rows * routed.per_token);
+                3 * (shared.gate.shape.bytes() + MatrixShape { count, ..shape }.bytes())
+            }
+            _ => 0,
+        };
+        self.planner.ops.iter().map(of_op).sum::<u64>() as f64
+    }
+
     fn weight_bytes(&self) -> f64 {
         let sizes: std::collections::BTreeSet<_> = self.planner.matrix_bytes.iter().collect();
         sizes.into_iter().map(|bytes| self.loaded_from(&bytes.to_string())).sum()
@@ -82,23 +94,26 @@ pub fn counting() -> bool {
 }
 
 #[test]
-fn decoding_reads_each_weight_once_with_a_block_for_every_sm() {
+fn decoding_reads_each_weight_once_in_wide_loads_with_a_block_for_every_sm() {
     let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
-    let cases = cases::benchmarks(&[1], &[]);
-    let projections = ["inputs", "queries", "groups", "output", "router"];
-    let names = projections.map(|name| format!("project/flash {name} rows=1"));
-    let experts = (cases::all(Dtype::Bf16), "moe/flash one");
-    for (cases, name) in names.iter().map(|name| (&cases, &**name)).chain([(&experts.0, experts.1)])
-    {
-        let counted = Counted::run(&mut *device, cases, name);
-        let share = counted.weight_bytes() / counted.needed_bytes as f64;
-        eprintln!("  {share:.3} times the bytes needed");
-        assert!((0.98..1.05).contains(&share), "{name} read {share} times its weights");
-        for launch in counted.planner.plan(RTX_PRO_6000).launches() {
-            let blocks: u32 = launch.grid.iter().product();
-            // The router's 2 MB are too few to give every warp of 188 blocks a slab.
-            let wanted = if name.contains("router") { 128 } else { RTX_PRO_6000.processors };
-            assert!(blocks >= wanted, "{name} has {blocks} blocks");
+    for rows in [1, 8, 64] {
+        let cases = cases::decoding(rows);
+        for Case { name, .. } in &cases {
+            let counted = Counted::run(&mut *device, &cases, name);
+            let needed = counted.needed_weight_bytes(rows);
+            let share = counted.weight_bytes() / needed;
+            eprintln!("  {share:.3} times the bytes needed");
+            assert!((0.98..1.05).contains(&share), "{name} read {share} times its weights");
+            // Only scales are narrower. Each lane counts its quad's, so FP4's seem a fifth.
+            let wide = counted.ratio("wide_load_bytes", "global_load_bytes");
+            eprintln!("  {wide:.3} of all bytes in 16-byte loads");
+            assert!(wide > 0.85, "{name} loads only {wide} of its bytes 16 at a time");
+            for launch in counted.planner.plan(RTX_PRO_6000).launches().filter(|_| rows == 1) {
+                let blocks: u32 = launch.grid.iter().product();
+                // The router has 256 rows, and a block takes at least two.
+                let wanted = if name.contains("router") { 128 } else { RTX_PRO_6000.processors };
+                assert!(blocks >= wanted, "{name} has {blocks} blocks");
+            }
         }
     }
 }

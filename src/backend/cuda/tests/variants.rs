@@ -86,7 +86,7 @@ fn tuning_tries_every_variant_and_keeps_one() {
         return;
     }
     let (mut device, case) = (device(false).unwrap(), case("hyper_mix/odd head few"));
-    let ops = case.ops(&mut *device).unwrap().0;
+    let ops = case.ops(&mut *device).unwrap();
     let trials = device.tune(&ops).unwrap();
     assert_eq!(trials.len(), 1 + other_variants(&case, RTX_PRO_6000).len());
     assert!(trials.len() > 1 && trials.iter().all(|trial| !trial.launches.is_empty()));
