@@ -8,6 +8,8 @@
 #pragma once
 #ifdef STREAMED
 #include "streamed.cuh"
+#elif defined(SCALED)
+#include "scaled.cuh"
 #else
 #include "staged.cuh"
 #endif

@@ -130,6 +130,19 @@ pub struct Options {
     /// the program, or on whether its keys come from the step or from a ring.
     pub deterministic: bool,
     pub sums: Sums,
+    pub fp8_prefill: Fp8Prefill,
+}
+
+/// When CUDA rounds the inputs of prefill's products to FP8, as the released model always does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
+pub enum Fp8Prefill {
+    /// In large steps, on cards with block-scaled instructions
+    Auto,
+    /// On any card, however slow, to see what it does to a model
+    Always,
+    #[default]
+    Never,
 }
 
 /// How NVIDIA cards make small sums over ranks. Other backends go through the host.

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 
 use super::numa;
 use crate::backend::wgpu::Adapters;
-use crate::backend::{self, Device, Options, Sums};
+use crate::backend::{self, Device, Fp8Prefill, Options, Sums};
 use crate::observe::record::Card;
 
 static OPENED_CARDS: OnceLock<Vec<Card>> = OnceLock::new();
@@ -36,6 +36,10 @@ pub struct BackendFlags {
     #[arg(long, value_name = "HOW", default_value = "auto", ignore_case = true)]
     all_reduce: Sums,
 
+    /// When NVIDIA cards round the inputs of prefill's products to FP8; never in deterministic mode
+    #[arg(long, value_name = "WHEN", default_value = "auto", ignore_case = true)]
+    pub fp8_prefill: Fp8Prefill,
+
     /// Make each token's bits independent of batching, chunking and cache hits
     #[arg(long)]
     enable_deterministic_inference: bool,
@@ -43,7 +47,11 @@ pub struct BackendFlags {
 
 impl BackendFlags {
     pub fn options(&self) -> Options {
-        Options { deterministic: self.enable_deterministic_inference, sums: self.all_reduce }
+        Options {
+            deterministic: self.enable_deterministic_inference,
+            sums: self.all_reduce,
+            fp8_prefill: self.fp8_prefill,
+        }
     }
 
     /// A device for each rank. `float32` asks for a backend whose activations are f32.

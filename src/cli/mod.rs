@@ -93,7 +93,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Router(flags) => router::run(&flags, &settings),
         Command::Chat(flags) => chat::run(&flags),
         Command::Plan(flags) => plan::run(&flags),
-        Command::Selftest(flags) => selftest::run(&flags),
+        Command::Selftest(flags) => selftest::run(flags),
         Command::Bench(bench) => bench.run(),
     };
     done.map(|()| ExitCode::SUCCESS)

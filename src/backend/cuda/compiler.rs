@@ -19,11 +19,12 @@ pub const SOURCES: &[(&str, &str)] = embedded!("cuda/":
     "accept.cu" "add_logits.cu" "add_norm.cu" "append.cu" "copy.cu" "embed.cu" "feed.cu"
     "gathered.cu" "hyper_mix.cu" "index_score.cu" "mask.cu" "moe.cu" "moe_down.cu" "moe_sort.cu"
     "paged_attention.cu" "peak.cu" "peer_sum.cu" "penalize.cu" "project.cu" "propose.cu"
-    "retain.cu" "rope_store.cu" "route.cu" "sample.cu" "sparse_attention.cu" "tap.cu" "top_k.cu");
+    "retain.cu" "rope_store.cu" "round_fp8.cu"
+    "route.cu" "sample.cu" "sparse_attention.cu" "tap.cu" "top_k.cu");
 
 const HEADERS: &[(&str, &str)] = embedded!("cuda/include/":
     "attention.cuh" "cache.cuh" "common.cuh" "draw.cuh" "jobs.cuh" "launch.cuh" "number.cuh"
-    "product.cuh" "routing.cuh" "select.cuh" "staged.cuh" "streamed.cuh" "sums.cuh"
+    "product.cuh" "routing.cuh" "scaled.cuh" "select.cuh" "staged.cuh" "streamed.cuh" "sums.cuh"
     "tensor_core.cuh" "weights.cuh");
 
 /// Kernels fuse a product with a sum only where they say so, so all variants round alike.
@@ -67,7 +68,8 @@ impl Compiler {
         let image = images.entry(key).or_default().clone();
         drop(images);
         let compile = || {
-            let compiled = self.nvrtc.compile(&source, HEADERS, OPTIONS, output);
+            let compiled =
+                self.nvrtc.compile(&source, HEADERS, OPTIONS, output, kernel.one_architecture);
             compiled.map_err(|log| DeviceError(format!("cannot compile {}: {log}", kernel.name)))
         };
         let path = self.cache.as_ref().map(|folder| folder.join(key.to_hex().as_str()));

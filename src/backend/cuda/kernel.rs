@@ -30,6 +30,8 @@ pub struct Kernel {
     /// How many blocks must fit an SM together, which bounds their registers.
     resident_blocks: u32,
     pub start: Start,
+    /// It uses instructions that later cards need not have, and so is compiled for `sm_120a` or the like.
+    pub one_architecture: bool,
     constants: String,
 }
 
@@ -43,6 +45,7 @@ impl Kernel {
             shared_bytes: 0,
             resident_blocks: 1,
             start: Start::Alone,
+            one_architecture: false,
             constants: String::new(),
         }
     }
@@ -66,6 +69,10 @@ impl Kernel {
 
     pub fn in_blocks_of(self, threads: u32) -> Self {
         Self { threads, ..self }
+    }
+
+    pub fn for_one_architecture(self) -> Self {
+        Self { one_architecture: true, ..self }
     }
 
     /// Defines a macro, for a choice that the preprocessor must make.

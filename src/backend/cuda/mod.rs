@@ -9,6 +9,7 @@ mod compiler;
 mod driver;
 mod group;
 mod identity;
+mod inputs;
 mod kernel;
 mod library;
 mod lower;
@@ -17,6 +18,7 @@ mod nccl;
 mod nvrtc;
 mod queue;
 mod rank;
+mod scaling;
 #[cfg(test)]
 pub mod tests;
 mod tuning;
@@ -33,7 +35,7 @@ pub use self::identity::identify;
 use self::lower::Target;
 use self::rank::Rank;
 use self::tuning::Tuning;
-use super::{Device, DeviceError, Options, Result, Sums};
+use super::{Device, DeviceError, Fp8Prefill, Options, Result, Sums};
 
 /// The first architecture with `cp.async` and bf16 tensor cores.
 const OLDEST_ARCHITECTURE: u32 = 80;
@@ -82,6 +84,13 @@ pub fn survey(first_device: u32, count: u32, options: Options) -> Result<Survey>
     Ok(group::form(parts(cards, options)?)?.1)
 }
 
+/// The error of each kind of FP8 product that a card can run, as a share of its limit.
+pub fn check_fp8_products(device: u32) -> Result<Vec<(String, Result<f32>)>> {
+    let parts = parts(describe(device, 1)?, Options::default())?;
+    let check = |instruction| (format!("{instruction:?}"), scaling::check(&parts, instruction));
+    Ok(scaling::candidates(&parts).into_iter().map(check).collect())
+}
+
 /// The cards from `first_device` on, if they are there and the kernels can run on them.
 pub fn describe(first_device: u32, count: u32) -> Result<Vec<Card>> {
     let driver = Driver::start()?;
@@ -94,7 +103,7 @@ pub fn describe(first_device: u32, count: u32) -> Result<Vec<Card>> {
     (first_device..first_device + count).map(|i| supported(driver.card(i)?)).collect()
 }
 
-fn parts(cards: Vec<Card>, Options { deterministic, sums }: Options) -> Result<Parts> {
+fn parts(cards: Vec<Card>, Options { deterministic, sums, fp8_prefill }: Options) -> Result<Parts> {
     let driver_version = Driver::start()?.version;
     let compiler = Arc::new(Compiler::new(driver_version)?);
     // Ranks repeat some work and must get the same bits, so all divide it alike.
@@ -108,8 +117,21 @@ fn parts(cards: Vec<Card>, Options { deterministic, sums }: Options) -> Result<P
         })
         && cards.windows(2).all(|pair| pair[0].device != pair[1].device);
     let (ranks, tuning) = (cards.len() as u32, Tuning::load(&cards[0].kind()));
-    let target = Target { processors, shared_bytes, overlaps, ranks, peers: None, deterministic };
-    Ok(Parts { cards, driver_version, compiler, target, tuning, sums })
+    let target = Target {
+        processors,
+        shared_bytes,
+        overlaps,
+        ranks,
+        peers: None,
+        scaling: None,
+        deterministic,
+    };
+    let mut parts = Parts { cards, driver_version, compiler, target, tuning, sums };
+    // Decoding never rounds its inputs, so rounding in prefill would make the two differ.
+    let wish = if deterministic { Fp8Prefill::Never } else { fp8_prefill };
+    let check = |instruction| scaling::check(&parts, instruction).map(drop);
+    parts.target.scaling = scaling::choose(wish, scaling::candidates(&parts), check);
+    Ok(parts)
 }
 
 fn supported(card: Card) -> Result<Card> {

@@ -86,13 +86,15 @@ impl Nvrtc {
         headers: &[(&str, &str)],
         options: &[&str],
         output: Output,
+        one_architecture: bool,
     ) -> Result<Vec<u8>> {
         type Compile = unsafe extern "C" fn(Program, c_int, Texts) -> c_int;
         type Destroy = unsafe extern "C" fn(&mut Program) -> c_int;
         let main = CTexts::new([source, "kernel.cu"])?;
         let names = CTexts::new(headers.iter().map(|(name, _)| *name))?;
         let texts = CTexts::new(headers.iter().map(|(_, text)| *text))?;
-        let options = CTexts::new(options.iter().copied().chain([&*output.option()]))?;
+        let target = output.option() + if one_architecture { "a" } else { "" };
+        let options = CTexts::new(options.iter().copied().chain([&*target]))?;
         // SAFETY: the types are those of nvrtc.h, and every string outlives the program.
         unsafe {
             let create = function::<Create>(&self.library, "nvrtcCreateProgram")?;

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
+use pollster::block_on;
 use serde_json::{Value, json};
 
 use super::backends::{self, BackendFlags};
-use crate::backend::Backend;
 use crate::backend::cases::{self, Case, Verdict};
+use crate::backend::{Backend, Fp8Prefill, cuda};
 
 /// The name by which `--filter` chooses the check between cards.
 const RANKS_CASE: &str = "all_reduce/between cards";
@@ -65,7 +66,9 @@ pub struct SelftestFlags {
     tp_size: Option<u32>,
 }
 
-pub fn run(SelftestFlags { cases: flags, tp_size }: &SelftestFlags) -> Result<()> {
+pub fn run(SelftestFlags { cases: mut flags, tp_size }: SelftestFlags) -> Result<()> {
+    // The cases' limits are for bf16 inputs. FP8 products have a check of their own.
+    flags.backend.fp8_prefill = Fp8Prefill::Never;
     let mut device = flags.backend.open(1, false)?.remove(0);
     let caps = device.caps().clone();
     let mut report = json!({"version": 1, "backend": caps.backend, "device": caps.device});
@@ -79,7 +82,7 @@ pub fn run(SelftestFlags { cases: flags, tp_size }: &SelftestFlags) -> Result<()
     let asked = ranks > 1 || !filter.is_empty();
     let between_cards = cards > 0 && asked && RANKS_CASE.contains(filter);
     let failed = match flags.select(cases::all(caps.activation)) {
-        Ok((cases, width)) => check_cases(flags, &cases, width, &mut *device, &mut report)?,
+        Ok((cases, width)) => check_cases(&flags, &cases, width, &mut *device, &mut report)?,
         Err(_) if between_cards => 0,
         Err(error) => return Err(error),
     };
@@ -102,9 +105,18 @@ fn check_cases(
 ) -> Result<usize> {
     let (mut out, mut results, mut failed) = (std::io::stdout(), Vec::new(), 0);
     writeln!(out, "\n{:width$}  result  error, as a share of its limit", "case")?;
-    for case in cases {
-        let name = &case.name;
-        results.push(match pollster::block_on(case.check(device)) {
+    let has_products = cases.iter().any(|case| case.name.starts_with("project/"));
+    let fp8_products = match device.caps().backend == "cuda" && has_products {
+        true => cuda::check_fp8_products(flags.backend.base_gpu_id)?,
+        false => Vec::new(),
+    };
+    let fp8_verdicts = fp8_products.into_iter().map(|(kind, error)| {
+        let verdict = error.map_or_else(|error| Verdict::Failed(error.0), Verdict::Passed);
+        (format!("project/FP8 {kind}"), verdict)
+    });
+    let verdicts = cases.iter().map(|case| (case.name.clone(), block_on(case.check(device))));
+    for (name, verdict) in verdicts.chain(fp8_verdicts) {
+        results.push(match verdict {
             Verdict::Passed(error) => {
                 writeln!(out, "{name:width$}  ok      {error:.2}")?;
                 json!({"name": name, "passed": true, "error": error})
@@ -118,6 +130,6 @@ fn check_cases(
         report["cases"] = json!(results);
         flags.save(report)?;
     }
-    writeln!(out, "\n{} passed, {failed} failed", cases.len() - failed)?;
+    writeln!(out, "\n{} passed, {failed} failed", results.len() - failed)?;
     Ok(failed)
 }

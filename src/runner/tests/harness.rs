@@ -29,8 +29,12 @@ pub fn lacking<T>(what: impl std::fmt::Display) -> Option<T> {
 
 impl On {
     pub fn open(self, ranks: u32, deterministic: bool) -> Option<Vec<Device>> {
+        self.open_with(ranks, Options { deterministic, ..Options::default() })
+    }
+
+    pub fn open_with(self, ranks: u32, options: Options) -> Option<Vec<Device>> {
         // The simulator's NCCL would win every timing, and leave `peer_sum` untried.
-        let options = Options { deterministic, sums: Sums::Peer };
+        let options = Options { sums: Sums::Peer, ..options };
         let opened = match self {
             On::Cpu => backend::cpu::open(ranks),
             On::Wgpu => pollster::block_on(backend::wgpu::open(ranks, options, Adapters::Any)),

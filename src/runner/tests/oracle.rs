@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::goldens::{Golden, Tap, Tapped, made_by_oracle};
 use super::harness::{Drive, On, draw, exact, on_backends, rounded, start, tiny};
-use crate::backend::Queue;
-use crate::backend::read_all;
+use crate::backend::{Fp8Prefill, Options, Queue, read_all};
 use crate::executor::Input;
 use crate::model::Source;
 use crate::ops::{BufferId, Encoding};
@@ -44,6 +43,7 @@ struct Trial {
     dir: PathBuf,
     golden: Golden,
     ranks: u32,
+    options: Options,
 }
 
 /// What one rank found.
@@ -57,7 +57,11 @@ struct Findings {
 
 impl Trial {
     fn tiny() -> Self {
-        Self { dir: tiny(), golden: Golden::read(&tiny().join("golden/long")), ranks: 1 }
+        Self::of(tiny(), "golden/long")
+    }
+
+    fn of(dir: PathBuf, golden: &str) -> Self {
+        Self { golden: Golden::read(&dir.join(golden)), dir, ranks: 1, options: Options::default() }
     }
 
     fn made(checkpoint: &str, golden: &str) -> Option<Self> {
@@ -65,7 +69,7 @@ impl Trial {
             &format!("make_checkpoint.py {{}} {checkpoint}"),
             &format!("golden.py {{}} {{}}/golden {golden}"),
         ])?;
-        Some(Self { golden: Golden::read(&dir.join("golden")), dir, ranks: 1 })
+        Some(Self::of(dir, "golden"))
     }
 
     /// A free run and a forced one.
@@ -112,7 +116,8 @@ impl Trial {
             pool_tokens: Some(4 * u64::from(context)),
             ..settings.clone()
         };
-        let (blueprints, source) = draw(&self.dir, &settings, on.open(self.ranks, false)?).unwrap();
+        let (blueprints, source) =
+            draw(&self.dir, &settings, on.open_with(self.ranks, self.options)?).unwrap();
         let mut ranks: Vec<Findings> = std::thread::scope(|scope| {
             let follow = |blueprint| scope.spawn(|| self.follow(blueprint, &source, forced));
             blueprints
@@ -229,6 +234,17 @@ on_backends!(#[ignore = "full run"] small_matches_on_several_ranks: cpu = Cpu, w
         check_ranks(on, trial);
     }
 });
+
+#[test]
+#[ignore = "full run"]
+fn fp8_prefill_meets_the_limits_for_fp8_matrix_inputs() {
+    let limits = Limits { free_median: 0.15, forced_max: 0.26, ..ROUNDED };
+    let options = Options { fp8_prefill: Fp8Prefill::Always, ..Options::default() };
+    let small = Trial::made("--preset small --seed 1", "--length 400 --new 8");
+    for trial in [Trial::tiny()].into_iter().chain(small) {
+        Trial { options, ..trial }.check(On::Cuda, rounded(), limits);
+    }
+}
 
 #[test]
 fn narrow_index_keys_part_from_the_golden_only_at_near_ties() {

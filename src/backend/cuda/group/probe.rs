@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use pollster::block_on;
 
 use super::{Limits, Mailboxes, Method, Parts, Peers};
+use crate::backend::cuda::inputs::{bare_batch, upload};
 use crate::backend::cuda::rank::Rank;
 use crate::backend::{Backend, DeviceError, ProgramId, Queue, Result, Sums, read_all};
-use crate::ops::{AllReduce, Batch, BatchHeader, Dtype, Op, Tensor};
+use crate::ops::{AllReduce, Dtype, Op, Tensor};
 
 /// The width of a message's rows, which is DeepSeek-V4-Flash's.
 const WIDTH: u32 = 4096;
@@ -169,21 +170,10 @@ fn addends(rank: u32, sum: u32, rows: u32) -> impl Iterator<Item = f32> {
 }
 
 fn prepare(rank: &mut Rank, index: u32, rows: u32) -> Result<(ProgramId, Vec<Tensor>)> {
-    let mut filled = |bytes: &[u8]| {
-        let buffer = rank.alloc(bytes.len() as u64)?;
-        rank.write(Queue::Compute, buffer.at(0), bytes).map(|()| buffer)
-    };
-    let batch = Batch {
-        buffer: filled(bytemuck::bytes_of(&BatchHeader { rows, ..Default::default() }))?,
-        outputs_word: 0,
-        max_rows: rows,
-        max_outputs: 0,
-        context_tokens: 1,
-        max_sequence_rows: 1,
-    };
+    let batch = bare_batch(rank, rows)?;
     let tensor = |sum| {
         let (dtype, values) = (Dtype::Bf16, addends(index, sum, rows).collect::<Vec<_>>());
-        Ok(Tensor { buffer: filled(&dtype.encode(&values))?, dtype, width: WIDTH })
+        Ok(Tensor { buffer: upload(rank, &dtype.encode(&values))?, dtype, width: WIDTH })
     };
     let tensors: Vec<_> = (0..SUMS).map(tensor).collect::<Result<_>>()?;
     let ops: Vec<_> = tensors.iter().map(|&x| Op::AllReduce(AllReduce { batch, x })).collect();

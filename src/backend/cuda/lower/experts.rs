@@ -101,7 +101,7 @@ struct Products {
 }
 
 impl Products {
-    fn new(router: Router, routed: FeedForward, shared: FeedForward) -> Self {
+    fn new(router: Router, routed: FeedForward, shared: FeedForward, target: Target) -> Self {
         let (rows, choices) = (router.batch.max_rows, router.choices());
         // Routing is uneven, so leave room above the mean.
         let busy = if choices == 0 { rows } else { (choices * 5 / 4).div_ceil(router.experts) };
@@ -113,6 +113,7 @@ impl Products {
             bytes: u64::from(count * visited) * matrices[0].matrix_bytes(),
             matrices: matrices.into(),
             role,
+            instruction: target.instruction_for(router.batch, &[routed.gate, shared.gate]),
         };
         Self {
             up: product([routed, shared].map(|f| Packed(f.gate.shape)), 2, Role::GateAndUp),
@@ -168,7 +169,7 @@ impl Lowering<'_> {
     pub fn moe(&mut self, op: &Moe, by: Option<RouteBy>) -> Result<()> {
         let (router, rows) = (Router::of(op, by), op.batch.max_rows);
         let (shared, routed) = (op.shared, op.routed.map_or(op.shared, |routed| routed.experts));
-        let products = Products::new(router, routed, shared);
+        let products = Products::new(router, routed, shared, self.target);
         let (shape, per_token) = (routed.gate.shape, router.per_token);
         let site = format!(
             "moe {rows} x {} x {}, {per_token} of {} {:?}",
@@ -177,6 +178,7 @@ impl Lowering<'_> {
         let Halves { up, down, gathers } =
             self.choose(site, products.halves(router, self.target))?;
         let jobs = Jobs { router, tokens: up.tokens };
+        let x = self.input_for(products.up.instruction, op.batch, op.x)?;
         let schedule = self.schedule(jobs)?;
         // Only the launch that routes depends on how.
         let routed_already = Router { by: None, ..router };
@@ -193,9 +195,12 @@ impl Lowering<'_> {
         self.launch(
             kernel.starting(Start::Early),
             grid,
-            args![schedule.clone(), weights, op.x, inner, op.limit],
+            args![schedule.clone(), weights, x, inner, op.limit],
         )?;
 
+        if products.down.instruction.is_some() {
+            self.round(op.batch, [inner; 2], (per_token + 1) * shape.rows)?;
+        }
         let combines = per_token > 0 && !gathers;
         let results = match combines {
             true => self.scratch([jobs.visits(), op.out.row_bytes()]),

@@ -7,11 +7,13 @@ mod draft;
 mod experts;
 mod project;
 mod rows;
+mod scaled;
 mod tiling;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
+pub use self::scaled::{Instruction, Scaling};
 use super::args::{Args, Pointer, args};
 use super::group::{Collective, Peers};
 use super::kernel::{Kernel, Launch, Start};
@@ -36,6 +38,8 @@ pub struct Target {
     pub ranks: u32,
     /// `None` leaves every collective to NCCL.
     pub peers: Option<Peers>,
+    /// `None` rounds no product's input.
+    pub scaling: Option<Scaling>,
     pub deterministic: bool,
 }
 

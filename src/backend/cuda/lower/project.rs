@@ -1,7 +1,7 @@
 //! Projections.
 
 use super::tiling::{Product, Role};
-use super::{Args, Lowering, Start, args, require};
+use super::{Args, Instruction, Lowering, Pointer, Start, args, require};
 use crate::backend::Result;
 use crate::backend::cuda::weights::Packed;
 use crate::ops::{Dtype, Project};
@@ -11,7 +11,13 @@ use crate::ops::{Dtype, Project};
 const MAX_LEADING_BYTES: u64 = 10 << 20;
 
 impl Lowering<'_> {
-    pub fn project(&mut self, op: &Project) -> Result<()> {
+    /// `x` stands for the op's input, which is rounded if there is an `instruction`.
+    pub fn project_from(
+        &mut self,
+        op: &Project,
+        x: Pointer,
+        instruction: Option<Instruction>,
+    ) -> Result<()> {
         require((1..=Project::MAX_PARTS).contains(&op.parts.len()), "it has too many parts")?;
         let packed: Vec<_> = op.parts.iter().map(|(matrix, _)| Packed(matrix.shape)).collect();
         let product = Product {
@@ -20,6 +26,7 @@ impl Lowering<'_> {
             bytes: packed.iter().map(|part| part.bytes()).sum(),
             matrices: packed.clone(),
             role: Role::Projection,
+            instruction,
         };
         let (tokens, rows, cols) = (
             product.tokens,
@@ -47,7 +54,7 @@ impl Lowering<'_> {
             .with("SPLIT", splits > 1)
             .with("EVEN_ROWS", packed.iter().all(|part| part.0.rows.is_multiple_of(2)));
         let start = if product.bytes <= MAX_LEADING_BYTES { Start::Leading } else { Start::Early };
-        let args = args![op.batch, op.x, partials, counters, op.over, op.groups, parts];
+        let args = args![op.batch, x, partials, counters, op.over, op.groups, parts];
         self.launch(kernel.starting(start), [row_blocks, token_blocks, splits], args)
     }
 }

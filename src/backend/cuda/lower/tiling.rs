@@ -1,6 +1,6 @@
 //! The ways of dividing a matrix product between blocks and warps, the likely best first.
 
-use super::{Kernel, Target};
+use super::{Instruction, Kernel, Target};
 use crate::backend::cuda::weights::{Packed, Packing, SLAB_COLS};
 
 /// Up to this many tokens, weights can go straight into registers.
@@ -41,6 +41,8 @@ pub struct Product {
     /// One of each kind, all with the same columns.
     pub matrices: Vec<Packed>,
     pub role: Role,
+    /// If the tokens are rounded to FP8.
+    pub instruction: Option<Instruction>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +72,7 @@ pub struct Tiling {
 pub enum Way {
     Streamed { col_warps: u32, strands: u32, depth: u32 },
     Staged { token_warps: u32, splits: u32 },
+    Scaled(Instruction),
 }
 
 impl Product {
@@ -82,6 +85,9 @@ impl Product {
     }
 
     pub fn tilings(&self, target: Target) -> Vec<Tiling> {
+        if let Some(instruction) = self.instruction {
+            return instruction.tilings(self, target);
+        }
         let mut all = Vec::new();
         if self.tokens <= MAX_STREAMED_TOKENS {
             all.extend(self.streamed(target));
@@ -199,21 +205,21 @@ impl Tiling {
     pub fn strands(&self) -> u32 {
         match self.way {
             Way::Streamed { strands, .. } => strands,
-            Way::Staged { .. } => 1,
+            Way::Staged { .. } | Way::Scaled(_) => 1,
         }
     }
 
     /// How many blocks share the columns.
     pub fn splits(&self) -> u32 {
         match self.way {
-            Way::Streamed { .. } => 1,
+            Way::Streamed { .. } | Way::Scaled(_) => 1,
             Way::Staged { splits, .. } => splits,
         }
     }
 
     fn token_warps(&self) -> u32 {
         match self.way {
-            Way::Streamed { .. } => 1,
+            Way::Streamed { .. } | Way::Scaled(_) => 1,
             Way::Staged { token_warps, .. } => token_warps,
         }
     }
@@ -222,10 +228,11 @@ impl Tiling {
         match self.way {
             Way::Streamed { col_warps, .. } => self.row_warps * col_warps,
             Way::Staged { token_warps, .. } => self.row_warps * token_warps,
+            Way::Scaled(_) => self.row_warps,
         }
     }
 
-    fn blocks(&self, product: &Product) -> u32 {
+    pub fn blocks(&self, product: &Product) -> u32 {
         product.tiles.div_ceil(self.block_tiles())
             * self.strands()
             * product.tokens.div_ceil(self.tokens)
@@ -274,6 +281,7 @@ impl Tiling {
                     .with("DEPTH", depth)
                     .with("RAGGED", !even)
             }
+            Way::Scaled(instruction) => instruction.specialise(kernel, self.tokens),
             Way::Staged { .. } => {
                 // Only routed experts, which come first, have jobs of every size.
                 let uneven = if product.role == Role::Projection { 0 } else { 1 };

@@ -14,7 +14,7 @@ use crate::backend::cuda::compiler::{Compiler, SOURCES, cache_folder, cached};
 use crate::backend::cuda::driver::Driver;
 use crate::backend::cuda::group::{Limits, Peers};
 use crate::backend::cuda::kernel::{Kernel, Start};
-use crate::backend::cuda::lower::{Plan, Target};
+use crate::backend::cuda::lower::{Instruction, Plan, Scaling, Target};
 use crate::backend::cuda::nvrtc::Output;
 use crate::backend::cuda::rank::{copy_launch, peak_launch};
 use crate::ops::{AllGather, AllReduce, Batch, BufferId, Dtype, Op, Tensor};
@@ -88,7 +88,7 @@ fn kernels_between_ranks() -> Vec<Kernel> {
 }
 
 /// What `ptxas -v` says, which is cached by its input.
-fn report(ptxas: &Path, ptx: &[u8], architecture: u32) -> String {
+fn report(ptxas: &Path, ptx: &[u8], architecture: &str) -> String {
     let key = blake3::hash(&[ptxas.as_os_str().as_encoded_bytes(), ptx].concat());
     let assemble = || {
         let folder = tempfile::tempdir().unwrap();
@@ -116,7 +116,8 @@ fn assert_assemble(kernels: HashSet<Kernel>) {
     let Some(compiler) = compiler() else { return };
     let fault = |kernel: &Kernel, architecture| {
         let ptx = compiler.image(kernel, Output::Ptx(architecture)).unwrap();
-        let report = report(&ptxas, &ptx, architecture);
+        let suffix = if kernel.one_architecture { "a" } else { "" };
+        let report = report(&ptxas, &ptx, &format!("{architecture}{suffix}"));
         assert!(
             report.contains("bytes stack frame") && figure(&report, "registers") > 0,
             "{report}"
@@ -132,7 +133,10 @@ fn assert_assemble(kernels: HashSet<Kernel>) {
     };
     let faults: Vec<_> = kernels
         .par_iter()
-        .flat_map_iter(|kernel| ARCHITECTURES.into_iter().filter_map(|sm| fault(kernel, sm)))
+        .flat_map_iter(|kernel| {
+            let runs_on = |&sm: &u32| sm == 120 || !kernel.one_architecture;
+            ARCHITECTURES.into_iter().filter(runs_on).filter_map(|sm| fault(kernel, sm))
+        })
         .collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
@@ -148,6 +152,8 @@ fn every_kernel_assembles_without_spills_for_each_generation() {
     small.retain(|case| !["flash", "512K", "256 experts"].iter().any(|w| case.name.contains(w)));
     let mut kernels = kernels_of(&small, &[None], RTX_PRO_6000);
     kernels.extend(kernels_of(&flash(), &[Some(1), Some(32), Some(8192)], RTX_PRO_6000));
+    let scaling = Some(Scaling { instruction: Instruction::BlockScaled, min_rows: 2048 });
+    kernels.extend(kernels_of(&flash(), &[Some(8192)], Target { scaling, ..RTX_PRO_6000 }));
     kernels.extend(kernels_between_ranks());
     let files: BTreeSet<_> = kernels.iter().map(|kernel| format!("{}.cu", kernel.file)).collect();
     assert!(files.iter().eq(SOURCES.iter().map(|(file, _)| file)), "only {files:?} are used");

@@ -61,7 +61,9 @@ fn a_bad_call_names_its_fault_and_spoils_nothing() {
 
 /// Runs `work` on three ranks, each on its own thread, and asserts that all get `want`.
 fn assert_each_rank(deterministic: bool, work: fn(Device, usize) -> Vec<f32>, want: &[f32]) {
-    let Some(devices) = or_skip(open(0, 3, Options { deterministic, sums: Sums::Nccl })) else {
+    let Some(devices) =
+        or_skip(open(0, 3, Options { deterministic, sums: Sums::Nccl, ..Options::default() }))
+    else {
         return;
     };
     let spawn = |(rank, device)| thread::spawn(move || work(device, rank));

@@ -12,6 +12,7 @@ pub const RTX_PRO_6000: Target = Target {
     overlaps: true,
     ranks: 1,
     peers: None,
+    scaling: None,
     deterministic: false,
 };
 

@@ -1,0 +1,172 @@
+// The product for many tokens whose rows `round_fp8` has rounded, at twice the rate of bf16.
+//
+// Nothing is expanded: the instruction takes the codes and their scales. Each warp reads its own
+// weights straight into registers, a run of 128 columns ahead, and only the tokens pass through
+// shared memory, in two stages of one run each.
+#pragma once
+#include "sums.cuh"
+
+static_assert(ROW_WARPS == WARPS && TOKEN_WARPS == 1, "every warp takes all the tokens");
+
+constexpr u32 STRAND_QUADS = 8;
+constexpr u32 RUN_SLABS = FP8_BLOCK / SLAB_COLS, RUN_PIECES = FP8_BLOCK / 16;
+// A stage has every token's codes, and then the piece that holds its scale.
+constexpr u32 SCALES_OFFSET = TOKENS * FP8_BLOCK, STAGE_BYTES = SCALES_OFFSET + TOKENS * 16;
+static_assert(2 * STAGE_BYTES == SHARED_BYTES, "the host counts the same bytes");
+
+// One step of 16 rows of weights, with a byte for each: rows `2 * quad` in x and z, and the next in
+// y and w. FP4 codes are in bits 2 to 5.
+struct Operand {
+    uint4 codes;
+    // The low byte counts: the first row's scale in member 0, and the second's in member 1.
+    u32 scale;
+};
+
+// As `mma_step`, for eight tokens' codes. The low byte of member 0's `token_scale` is its token's.
+template <u32 PACKING> DEVICE void scaled_mma(Four& sums, const Operand& weights, uint2 token, u32 token_scale) {
+    const uint4& a = weights.codes;
+#ifdef BLOCK_SCALED
+#define SCALED_MMA(type)                                                                                        \
+    asm volatile("mma.sync.aligned.kind::mxf8f6f4.block_scale.scale_vec::1X.m16n8k32.row.col.f32." type         \
+                 ".e4m3.f32.ue8m0 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3}, {%10}, {%12,%12}, {%11}, " \
+                 "{%12,%12};"                                                                                   \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                   \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(token.x), "r"(token.y), "r"(weights.scale),      \
+                   "r"(token_scale), "h"(u16(0)))
+    if constexpr (PACKING == PACKED_FP4) {
+        SCALED_MMA("e2m1");
+    } else {
+        SCALED_MMA("e4m3");
+    }
+#else
+    // The twin for any card: the same operands, through bf16. An FP4 code is an FP8 one over 64.
+    constexpr bool FP4 = PACKING == PACKED_FP4;
+    const auto fp8 = [](u32 codes) { return FP4 ? (codes & 0x1c1c1c1c) | (codes & 0x20202020) << 2 : codes; };
+    const u32 one = fp8_factor(127 + HEADROOM_BITS), factor = fp8_factor(127 + HEADROOM_BITS + (FP4 ? 6 : 0));
+    const uint4 rows[2] = {expand_fp8(fp8(a.x), fp8(a.z), factor), expand_fp8(fp8(a.y), fp8(a.w), factor)};
+    Four products = {};
+    mma_step(products, rows, expand_fp8(token.x, token.y, one));
+    const auto scale_in = [](u32 scale, u32 lane) {
+        return __uint_as_float((__shfl_sync(ALL_LANES, scale, lane) & 0xff) << 23);
+    };
+    UNROLL
+    for (u32 i = 0; i < 4; i++) {
+        const float scaled = products[i] * scale_in(weights.scale, 4 * quad() + i / 2);
+        sums[i] = fmaf(scaled, scale_in(token_scale, 4 * (2 * member() + i % 2)), sums[i]);
+    }
+#endif
+}
+
+template <u32 PACKING> DEVICE Codes<PACKING> read_slab(const Tile& tile, u32 slab) {
+    const u8* from = tile.slabs + slab * slab_bytes(PACKING);
+    Codes<PACKING> codes;
+    UNROLL
+    for (u32 line = 0; line < codes.LINES; line++)
+        codes.lines[line] = __ldg(reinterpret_cast<const uint4*>(from + line * LINE_BYTES) + lane());
+    codes.scales = PACKING == PACKED_FP8 ? tile.fp8_scale(slab)
+                                         : __ldg(reinterpret_cast<const u32*>(from + LINE_BYTES) + quad());
+    return codes;
+}
+
+DEVICE Operand operand(const Codes<PACKED_FP8>& slab, u32 step) {
+    const uint4 line = slab.lines[step];
+    return {{line.x, line.z, line.y, line.w}, slab.scales};
+}
+
+DEVICE Operand operand(const Codes<PACKED_FP4>& slab, u32 step) {
+    // The low nibbles are columns 0, 4, 1 and 5, and the high ones 2, 6, 3 and 7.
+    const auto spread = [](u32 word) {
+        const u32 low = word << 2 & 0x3c3c3c3c, high = word >> 2 & 0x3c3c3c3c;
+        return uint2{__byte_perm(low, high, 0x6420), __byte_perm(low, high, 0x7531)};
+    };
+    const uint4 line = slab.lines[0];
+    const uint2 first = spread(step ? line.z : line.x), second = spread(step ? line.w : line.y);
+    return {{first.x, second.x, first.y, second.y}, slab.scales >> (16 * step + 8 * (member() % 2))};
+}
+
+// The block's tokens, on their way into shared memory.
+struct Stages {
+    static constexpr u32 TOKENS_PER_COPY = THREADS / RUN_PIECES, COPIES = ceil_div(TOKENS, TOKENS_PER_COPY);
+
+    const Product& product;
+    // Where the rows that this thread copies start, in 16-byte pieces.
+    u32 starts[COPIES];
+
+    DEVICE static u32 copied_token(u32 copy) { return copy * TOKENS_PER_COPY + threadIdx.x / RUN_PIECES; }
+    DEVICE static u32 codes_offset(u32 token, u32 piece) { return token * FP8_BLOCK + swizzled(token, piece); }
+
+    DEVICE void fetch(u32 run) const {
+        const u32 stage = shared_address(dynamic_shared) + run % 2 * STAGE_BYTES, piece = lane() % RUN_PIECES;
+        const uint4* x = reinterpret_cast<const uint4*>(product.x + run * FP8_BLOCK);
+        UNROLL
+        for (u32 i = 0; i < COPIES; i++) {
+            const u32 token = copied_token(i);
+            const bool live = token < product.tokens;
+            copy_async_if(live, stage + codes_offset(token, piece), x + starts[i] + piece);
+            copy_async_if(live && piece == 0, stage + SCALES_OFFSET + token * 16, x + starts[i] + RUN_PIECES);
+        }
+        commit_copies();
+    }
+};
+
+// A token that is not live has whatever was in shared memory, which reaches only its own sums.
+template <u32 PACKING>
+DEVICE void accumulate(Sums& sums, const Operand (&weights)[2][TILES], const u8* stage, u32 slab, u32 tokens) {
+    UNROLL
+    for (u32 octet = 0; octet < OCTETS; octet++) {
+        // An expert's tokens seldom fill a block.
+        if (octet % 4 == 0 && 8 * octet >= tokens) break;
+        const u32 token = 8 * octet + quad(), scale = stage[SCALES_OFFSET + token * 16];
+        const uint4 codes = load<uint4>(stage + Stages::codes_offset(token, 4 * slab + member()));
+        UNROLL
+        for (u32 i = 0; i < 2 * TILES; i++) {
+            const uint2 of_step = i < TILES ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
+            scaled_mma<PACKING>(sums.at[i % TILES][octet], weights[i / TILES][i % TILES], of_step, scale);
+        }
+    }
+}
+
+template <u32 PACKING, class RowOf, class Ready>
+DEVICE void multiply_packed(Sums& sums, const Product& product, RowOf row_of, Ready ready) {
+    Codes<PACKING> ahead[RUN_SLABS][TILES];
+    UNROLL
+    for (u32 i = 0; i < RUN_SLABS * TILES; i++)
+        ahead[i / TILES][i % TILES] = read_slab<PACKING>(product.tiles[i % TILES], i / TILES);
+    ready();
+    Stages stages = {product};
+    UNROLL
+    for (u32 i = 0; i < Stages::COPIES; i++)
+        stages.starts[i] = row_of(min(Stages::copied_token(i), product.tokens - 1)) * (product.x_width / 8);
+    stages.fetch(0);
+
+    const u32 runs = product.cols / FP8_BLOCK;
+    UNROLL_BY(1)
+    for (u32 run = 0; run < runs; run++) {
+        // This run has arrived, and every warp is done with the one before.
+        await_copies<0>();
+        __syncthreads();
+        const bool more = run + 1 < runs;
+        if (more) stages.fetch(run + 1);
+        UNROLL
+        for (u32 slab = 0; slab < RUN_SLABS; slab++) {
+            Operand weights[2][TILES];
+            UNROLL
+            for (u32 t = 0; t < TILES; t++) {
+                weights[0][t] = operand(ahead[slab][t], 0), weights[1][t] = operand(ahead[slab][t], 1);
+                if (more) ahead[slab][t] = read_slab<PACKING>(product.tiles[t], (run + 1) * RUN_SLABS + slab);
+            }
+            accumulate<PACKING>(sums, weights, dynamic_shared + run % 2 * STAGE_BYTES, slab, product.tokens);
+        }
+    }
+}
+
+template <class RowOf, class Ready> DEVICE bool multiply(Sums& sums, const Product& product, RowOf row_of, Ready ready) {
+    static_assert((PACKINGS >> PACKED_BF16 & 1) == 0, "bf16 weights have no codes");
+    sums = {};
+    if (PACKINGS == 1 << PACKED_FP4 || (PACKINGS >> PACKED_FP4 && product.packing == PACKED_FP4)) {
+        multiply_packed<PACKED_FP4>(sums, product, row_of, ready);
+    } else {
+        multiply_packed<PACKED_FP8>(sums, product, row_of, ready);
+    }
+    return product.active;
+}
