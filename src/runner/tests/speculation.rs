@@ -104,6 +104,21 @@ fn every_draft_is_drawn_with_the_noise_that_will_judge_it() {
     }
 }
 
+#[test]
+fn drafts_may_be_made_past_the_end_of_the_context() {
+    for algorithm in [Algorithm::Mtp, Algorithm::DSpark] {
+        let Some(dir) = guessable(algorithm) else { return };
+        let [at_the_end, within] = [3, 64].map(|context| {
+            let settings = Settings { context_tokens: Some(context), ..rounded() };
+            let settings = drafting(&dir, algorithm, settings);
+            let mut ranks = start(&dir, &settings, On::Cpu.open(1, false).unwrap());
+            let sequence = ranks.sequence(0, known(0, &[7, 8, 9], true), Sampling::default());
+            ranks.step_drafting(vec![sequence], settings.decode_rows() - 1).remove(0).drafts
+        });
+        assert!(at_the_end.len() >= 3 && at_the_end == within, "{at_the_end:?} and {within:?}");
+    }
+}
+
 fn check_distribution(on: On) {
     const DRAWS: u64 = 800;
     const TEMPERATURE: f32 = 3.0;
