@@ -1,4 +1,7 @@
-//! Widening each format of weights in few instructions, and with no branch, so that loops vectorise.
+//! Widening each format of weights, a vector of words at a time. Plain loops over the lanes would
+//! be shorter, but the compiler does not vectorise them dependably.
+
+use pulp::Simd;
 
 use super::kernel::{LINE, Line};
 use crate::ops::number::e8m0;
@@ -25,13 +28,50 @@ pub fn recode(format: WeightFormat, values: &mut [u8], scales: &mut [u8]) {
     }
 }
 
-/// Reads the code at the top of `word` as if it were normal, with an exponent bias of
-/// `2^exponent_bits - 1`.
+/// Moves bit `from` of each word to `to`, and keeps the bits of `mask`.
 #[inline(always)]
-fn as_normal(word: u32, exponent_bits: u32, mantissa_bits: u32) -> f32 {
-    let fields = ((1 << (exponent_bits + mantissa_bits)) - 1) << (23 - mantissa_bits);
-    let moved = (word.cast_signed() >> (8 - exponent_bits)).cast_unsigned();
-    f32::from_bits(moved & (1 << 31 | fields) | (128 - (1 << exponent_bits)) << 23)
+fn moved<S: Simd>(simd: S, words: S::u32s, from: usize, to: usize, mask: u32) -> S::u32s {
+    let distance = simd.splat_u32s(from.abs_diff(to) as u32);
+    let shifted = match from < to {
+        true => simd.wrapping_dyn_shl_u32s(words, distance),
+        false => simd.wrapping_dyn_shr_u32s(words, distance),
+    };
+    simd.and_u32s(shifted, simd.splat_u32s(mask))
+}
+
+#[inline(always)]
+fn has_field<S: Simd>(simd: S, values: S::f32s, mask: u32, field: u32) -> S::m32s {
+    let bits = simd.and_u32s(simd.transmute_u32s_f32s(values), simd.splat_u32s(mask));
+    simd.equal_u32s(bits, simd.splat_u32s(field))
+}
+
+/// Reads a column's codes as if all were normal, with an exponent bias of `2^EXPONENT - 1`.
+#[inline(always)]
+fn as_normal<S: Simd, const EXPONENT: usize, const MANTISSA: usize>(
+    simd: S,
+    words: S::u32s,
+    column: usize,
+) -> S::f32s {
+    let bits = 1 + EXPONENT + MANTISSA;
+    let top = moved(simd, words, (column + 1) * bits - 1, 31, u32::MAX);
+    let mask = ((1 << (bits - 1)) - 1) << (23 - MANTISSA);
+    let fields = moved(simd, top, 31, 23 + EXPONENT, mask);
+    let biased = simd.or_u32s(fields, simd.splat_u32s((128 - (1 << EXPONENT)) << 23));
+    simd.transmute_f32s_u32s(simd.or_u32s(biased, simd.and_u32s(top, simd.splat_u32s(1 << 31))))
+}
+
+/// The same, but right for subnormal codes too, which have no leading bit.
+#[inline(always)]
+fn minifloat<S: Simd, const EXPONENT: usize, const MANTISSA: usize>(
+    simd: S,
+    words: S::u32s,
+    column: usize,
+) -> S::f32s {
+    let normal = as_normal::<S, EXPONENT, MANTISSA>(simd, words, column);
+    let leading = simd.and_u32s(simd.transmute_u32s_f32s(normal), simd.splat_u32s(0xff80_0000));
+    let rest = simd.sub_f32s(normal, simd.transmute_f32s_u32s(leading));
+    let subnormal = has_field(simd, normal, ((1 << EXPONENT) - 1) << 23, 0);
+    simd.select_f32s(subnormal, simd.add_f32s(rest, rest), normal)
 }
 
 /// A [`WeightFormat`], as a type for which the loop is compiled.
@@ -39,8 +79,8 @@ pub trait Format {
     /// The weights in a word.
     const COLUMNS: usize;
 
-    /// A weight, before either kind of scale.
-    fn widen(word: u32, column: usize) -> f32;
+    /// One column's weights, before either kind of scale.
+    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s;
 
     /// What multiplies a whole band's sums over the [`FP8_BLOCK`] columns that hold a block.
     #[inline(always)]
@@ -65,23 +105,26 @@ impl Format for F32 {
     const COLUMNS: usize = 1;
 
     #[inline(always)]
-    fn widen(word: u32, _: usize) -> f32 {
-        f32::from_bits(word)
+    fn widen<S: Simd>(simd: S, words: S::u32s, _: usize) -> S::f32s {
+        simd.transmute_f32s_u32s(words)
     }
 }
 
 impl Format for F16 {
     const COLUMNS: usize = 2;
 
-    /// `half` would branch, and so keep the loop from using vectors.
+    /// An infinite weight reads as NaN: either spoils the result.
     #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        let code = word >> (16 * column);
-        let fields = code & 0x7fff;
-        let bias = if fields >= 0x7c00 { 255 - 31 } else { 127 - 15 };
-        let normal = f32::from_bits((fields << 13) + (bias << 23));
-        let magnitude = if fields < 0x400 { fields as i32 as f32 * e8m0(127 - 24) } else { normal };
-        f32::from_bits(magnitude.to_bits() | (code & 0x8000) << 16)
+    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
+        let finite = minifloat::<S, 5, 10>(simd, words, column);
+        let topmost =
+            has_field(simd, as_normal::<S, 5, 10>(simd, words, column), 31 << 23, 31 << 23);
+        simd.select_f32s(topmost, simd.splat_f32s(f32::NAN), finite)
+    }
+
+    #[inline(always)]
+    fn sum_scale(_: &[u8], _: usize) -> f32 {
+        65536.0
     }
 }
 
@@ -89,8 +132,8 @@ impl Format for Bf16 {
     const COLUMNS: usize = 2;
 
     #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        f32::from_bits(if column == 0 { word << 16 } else { word & 0xffff_0000 })
+    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
+        simd.transmute_f32s_u32s(moved(simd, words, 16 * column, 16, 0xffff_0000))
     }
 }
 
@@ -98,10 +141,8 @@ impl Format for Fp8 {
     const COLUMNS: usize = 4;
 
     #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        let normal = as_normal(word << (24 - 8 * column), 4, 3);
-        let leading_bit = f32::from_bits(normal.to_bits() & 0xff80_0000);
-        if normal.to_bits() & 0xf << 23 == 0 { 2.0 * (normal - leading_bit) } else { normal }
+    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
+        minifloat::<S, 4, 3>(simd, words, column)
     }
 
     #[inline(always)]
@@ -119,10 +160,10 @@ impl Format for Mxfp4 {
     const COLUMNS: usize = 8;
 
     #[inline(always)]
-    fn widen(word: u32, column: usize) -> f32 {
-        let normal = as_normal(word << (28 - 4 * column), 2, 1);
-        let zero = as_normal(u32::from(Self::ZERO) << 28, 2, 1);
-        if normal.to_bits() == zero.to_bits() { 0.0 } else { normal }
+    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
+        let normal = as_normal::<S, 2, 1>(simd, words, column);
+        let zero = has_field(simd, normal, u32::MAX, 124 << 23 | u32::from(Self::ZERO) << 22);
+        simd.select_f32s(zero, simd.splat_f32s(0.0), normal)
     }
 
     #[inline(always)]
@@ -142,6 +183,8 @@ impl Format for Mxfp4 {
 
 #[cfg(test)]
 mod tests {
+    use pulp::Scalar;
+
     use super::*;
     use crate::ops::number::{e2m1, e4m3};
 
@@ -149,8 +192,9 @@ mod tests {
     fn every_f16_code_is_widened_exactly() {
         for code in 0..=u16::MAX {
             let want = half::f16::from_bits(code).to_f32();
-            for got in [F16::widen(code.into(), 0), F16::widen(u32::from(code) << 16 | 7, 1)] {
-                assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{code}");
+            for (word, column) in [(code.into(), 0), (u32::from(code) << 16 | 7, 1)] {
+                let got = F16::widen(Scalar, word, column) * F16::sum_scale(&[], 0);
+                assert!(got == want || got.is_nan() && !want.is_finite(), "{code}");
             }
         }
     }
@@ -160,7 +204,7 @@ mod tests {
         let (mut word, mut scales) = ([byte; 4], [127; LINE]);
         recode(format, &mut word, &mut scales);
         let scale = F::sum_scale(&scales, 0) * F::row_scales(&scales, 0)[0];
-        F::widen(u32::from_le_bytes(word), column) * scale
+        F::widen(Scalar, u32::from_le_bytes(word), column) * scale
     }
 
     #[test]

@@ -142,7 +142,7 @@ fn strips<S: Simd, F: Format, const N: usize, const V: usize>(
                     // The CPU's own prefetching stops at the end of a page.
                     prefetch(words.as_ptr().wrapping_byte_add(4096));
                     for column in 0..F::COLUMNS {
-                        let weights = widen::<S, F, V>(words, &scales, strip, column);
+                        let weights = widen::<S, F, V>(simd, words, &scales, strip, column);
                         for i in 0..N {
                             let value = simd.splat_f32s(x[i][word * F::COLUMNS + column]);
                             for v in 0..V {
@@ -176,16 +176,16 @@ pub fn prefetch<T>(_address: *const T) {
 
 #[inline(always)]
 fn widen<S: Simd, F: Format, const V: usize>(
+    simd: S,
     words: &Words,
     scales: &Line,
     strip: usize,
     column: usize,
 ) -> [S::f32s; V] {
     let mut weights = [S::f32s::zeroed(); V];
-    let lanes: &mut [f32] = bytemuck::cast_slice_mut(&mut weights);
-    let first = strip * lanes.len();
-    for (lane, weight) in lanes.iter_mut().enumerate() {
-        *weight = F::widen(words[first + lane], column) * scales[first + lane];
+    let (words, scales) = (S::as_simd_u32s(words).0, S::as_simd_f32s(scales).0);
+    for (weights, at) in weights.iter_mut().zip(strip * V..) {
+        *weights = simd.mul_f32s(F::widen(simd, words[at], column), scales[at]);
     }
     weights
 }
