@@ -96,6 +96,14 @@ impl Wgpu {
             backend.profile.f16_subnormals = false;
             backend.pipelines = Pipelines::new(backend.device.clone(), &backend.profile)?;
         }
+        if profile.matrix_units.is_some()
+            && !profile.software
+            && let Some(fault) = probe::matrix_fault(&mut backend).await
+        {
+            tracing::warn!("the matrix units of {} will not be used: {fault}", backend.caps.device);
+            backend.profile.matrix_units = None;
+        }
+        backend.clear()?;
         Ok(backend)
     }
 

@@ -2,6 +2,7 @@
 
 use super::Wgpu;
 use super::launch::Launch;
+use crate::backend::cases::{self, Verdict};
 use crate::backend::{Backend, Queue, Result};
 
 const ROUNDS: u32 = 66_000;
@@ -13,7 +14,6 @@ pub struct Findings {
     pub long_loops: bool,
 }
 
-/// Leaves the backend cleared.
 pub async fn run(backend: &mut Wgpu) -> Result<Findings> {
     let smallest = half::f16::MIN_POSITIVE_SUBNORMAL;
     let out = backend.alloc(8)?;
@@ -25,11 +25,24 @@ pub async fn run(backend: &mut Wgpu) -> Result<Findings> {
     super::encode_pass(&mut backend.stream, &dispatches)?;
     let words: [u32; 2] =
         bytemuck::pod_read_unaligned(&backend.read(Queue::Compute, out.at(0), 8).await?);
-    backend.clear()?;
     let state =
         (0..ROUNDS).fold(1u32, |state, _| (state ^ (state >> 7)).wrapping_mul(5).wrapping_add(1));
     Ok(Findings {
         f16_subnormals: words[0] == smallest.to_f32().to_bits(),
         long_loops: words[1] == state,
     })
+}
+
+/// Why the matrix units cannot be used, if so. wgpu's support for them is experimental, and drivers
+/// compile them by a path of their own, so they must first pass a case of the self-test.
+pub async fn matrix_fault(backend: &mut Wgpu) -> Option<String> {
+    const CASE: &str = "index_score/flash bf16 one";
+    let cases = cases::all(backend.caps.activation);
+    let Some(case) = cases.iter().find(|case| case.name == CASE) else {
+        return Some(format!("there is no case `{CASE}`"));
+    };
+    match case.check(backend).await {
+        Verdict::Passed(_) => None,
+        Verdict::Failed(reason) => Some(reason),
+    }
 }

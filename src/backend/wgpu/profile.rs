@@ -112,7 +112,7 @@ impl Profile {
         if self.software {
             SOFTWARE_LANES
         } else {
-            quads.next_power_of_two().clamp(128, self.max_threads.min(knob("WEIR_LONG", 512)))
+            quads.next_power_of_two().clamp(128, self.max_threads.min(512))
         }
     }
 
@@ -136,8 +136,8 @@ impl Profile {
             (_, ..=1) => tile(1, 8),
             (true, ..=8) => tile(4, 2),
             (true, _) => tile(16, 2),
-            (false, ..=4) => tile(4, knob("WEIR_U4", 4)),
-            (false, ..=96) => tile(8, knob("WEIR_U8", 2)),
+            (false, ..=4) => tile(4, 4),
+            (false, ..=96) => tile(8, 2),
             (false, _) => Tiling { bands: 4, token_threads: 8, sliced: false, ..tile(8, 2) },
         }
     }
@@ -145,12 +145,12 @@ impl Profile {
     /// Into how many slices each of `groups` workgroups cuts `blocks` blocks of columns, which meet
     /// `tokens` inputs. A small matrix streams at full speed only if all of it is asked for at once.
     pub fn slices(&self, groups: u32, blocks: u32, tokens: u32) -> u32 {
-        const FEWEST: u32 = 16;
-        let wanted =
-            if self.deterministic { 32 } else { knob("WEIR_SLICES", 16384) / groups.max(1) };
+        /// About how many slices keep a large GPU's memory busy.
+        const GPU_SLICES: u32 = 16_384;
+        let wanted = if self.deterministic { 0 } else { GPU_SLICES / groups.max(1) };
         let room = self.workgroup_bytes / (BAND_LANES * tokens * 16);
         let most = (self.max_threads / BAND_LANES).min(1 << room.ilog2());
-        wanted.min(blocks).next_power_of_two().min(most).min(knob("WEIR_MOST", 128)).max(FEWEST)
+        wanted.min(blocks).max(32).next_power_of_two().min(most)
     }
 
     /// How many matrices one launch multiplies by. Each binds two buffers, beside the step's two.
@@ -162,18 +162,17 @@ impl Profile {
     /// Whether a feed-forward block of so many rows reads an expert anew for each use of it.
     pub fn takes_each_use(&self, rows: u32, routed: bool) -> bool {
         // Beside routed experts, its first launch binds nine buffers.
-        let suits =
-            if routed { rows <= knob("WEIR_EACH", 16) && self.max_buffers > 8 } else { rows == 1 };
+        let suits = if routed { rows <= 16 && self.max_buffers > 8 } else { rows == 1 };
         suits && !self.software && !self.deterministic
     }
 
     /// Index scores on the matrix units, if there are some and they can hold these keys exactly.
     pub fn score_tiles(&self, heads: u32, keys: RowFormat) -> Option<ScoreTiles> {
         let MatrixUnits { side, lanes } = self.matrix_units.filter(|_| !self.software)?;
-        let (head_tiles, chunk) = (heads.div_ceil(side), knob("WEIR_CHUNK", 4) * side);
+        let (head_tiles, chunk) = (heads.div_ceil(side), 4 * side);
         let bytes = chunk * (keys.width * 2 + 16) + head_tiles * side * (chunk + 5) * 4;
         let threads = head_tiles * lanes;
-        let fits = bytes <= self.workgroup_bytes && threads <= self.max_threads && chunk > 0;
+        let fits = bytes <= self.workgroup_bytes && threads <= self.max_threads;
         (fits && keys.encoding != Encoding::F32).then_some(ScoreTiles {
             side,
             head_tiles,
@@ -198,12 +197,8 @@ impl Profile {
         // With few queries, a GPU gains more from extra workgroups and from short chains of loads
         // than from reading a key once.
         let fewer_than = |count| !self.software && queries < count;
-        let heads = if fewer_than(knob("WEIR_FEW", GPU_GROUPS)) {
-            head_tile(heads_per_key, knob("WEIR_HEADS", 4))
-        } else {
-            whole.heads
-        };
-        let chunk = if fewer_than(8 * GPU_GROUPS) { knob("WEIR_KEYS", 16) } else { whole.chunk };
+        let heads = if fewer_than(GPU_GROUPS) { head_tile(heads_per_key, 4) } else { whole.heads };
+        let chunk = if fewer_than(8 * GPU_GROUPS) { 16 } else { whole.chunk };
         let key_parts = (width / 4 * shares / chunk).min(whole.chunk / chunk).clamp(1, width / 16);
         let splits = self.spread(queries / heads).min(keys.div_ceil(chunk)).min(MAX_SPLITS);
         Attention { heads, shares, splits, chunk, key_parts }
@@ -211,21 +206,16 @@ impl Profile {
 
     /// How many workgroups each of `tasks` tasks should have, if it can use them.
     pub fn spread(&self, tasks: u32) -> u32 {
-        let groups = if self.software { 4 } else { knob("WEIR_GROUPS", GPU_GROUPS) };
+        let groups = if self.software { 4 } else { GPU_GROUPS };
         groups.div_ceil(tasks.max(1))
     }
 
     /// How many workgroups share one of `rows` rows of `quads` in the hyper-connection's
     /// projection, and the size of each.
     pub fn mix_slices(&self, rows: u32, quads: u32) -> (u32, u32) {
-        let threads = if rows <= 8 && !self.deterministic { knob("WEIR_MIX", 32) } else { 128 };
+        let threads = if rows <= 8 && !self.deterministic { 32 } else { 128 };
         if self.software { (1, SOFTWARE_LANES) } else { (quads.div_ceil(threads), threads) }
     }
-}
-
-/// A choice that is being measured on a card.
-fn knob(name: &str, usual: u32) -> u32 {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usual)
 }
 
 /// How many of `heads` an invocation takes at once: the largest divisor up to `most`.

@@ -60,11 +60,16 @@ fn gpu_variants_match_the_reference() {
 
 /// Apart from the other variants, since lavapipe takes up to 20 s to compile each of these kernels.
 fn check_matrix_units(filter: &str) {
-    let Some(mut backend) = open_with(|request| request.profile.software = false) else { return };
-    if backend.profile.matrix_units.is_none() {
+    let mut offered = false;
+    let change = |request: &mut Request| {
+        (request.profile.software, offered) = (false, request.profile.matrix_units.is_some());
+    };
+    let Some(mut backend) = open_with(change) else { return };
+    if !offered {
         assert!(std::env::var_os("CI").is_none(), "the adapter has no matrix units");
         return eprintln!("skipped: the adapter has no matrix units");
     }
+    assert!(backend.profile.matrix_units.is_some(), "the probe refused them");
     cases::assert_named(&mut backend, filter);
     assert!(backend.pipelines.sources().any(|(_, wgsl)| wgsl.contains("coopMultiplyAdd")));
 }
@@ -72,6 +77,19 @@ fn check_matrix_units(filter: &str) {
 #[test]
 fn matrix_units_score_flash_keys_as_exactly_as_f32() {
     check_matrix_units("index_score/flash bf16");
+}
+
+#[test]
+fn matrix_units_that_fail_the_probe_are_not_used() {
+    // WGSL has no tile of this size.
+    let Some(mut backend) = open_with(|request| {
+        request.profile.software = false;
+        request.profile.matrix_units.iter_mut().for_each(|units| units.side = 4);
+    }) else {
+        return;
+    };
+    assert!(backend.profile.matrix_units.is_none());
+    cases::assert_named(&mut backend, "index_score/flash bf16 one");
 }
 
 #[test]
