@@ -81,6 +81,7 @@ on_backends!(greedy_and_seeded_output_keep_every_bit: cpu = Cpu, wgpu = Wgpu => 
 });
 
 #[test]
+#[ignore = "full run"]
 fn greedy_and_seeded_output_keep_every_bit_on_cuda() {
     check_unchanged(Algorithm::Mtp, On::Cuda, 1, (5, 5));
     check_unchanged(Algorithm::DSpark, On::Cuda, 1, (5, 4));
