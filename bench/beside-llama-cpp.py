@@ -4,7 +4,9 @@
 `cpu` compares the CPU backends in prefill, one stream's decode and many streams. `vulkan` compares
 Weir's WGSL with llama.cpp's Vulkan backend on the first Vulkan device, in prefill and decode. Each
 figure is the best of several rounds, which alternate between the servers. Tokens per CPU second
-(Linux) show whether other work disturbed the run. Exits with 1 if a target is missed.
+(Linux) show whether other work disturbed the run. On a busy machine, confine the script to one core
+with `taskset`: llama.cpp's threads spin while they wait for each other.
+Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -143,6 +145,7 @@ def main() -> None:
     parser.add_argument("--llama-server", required=True, help="built for this CPU, or with Vulkan")
     parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--gguf", required=True, help="the same model, converted without loss")
+    parser.add_argument("--only", nargs="+", choices=[load.name for load in LOADS["cpu"]], help="these loads")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-flags", nargs=argparse.REMAINDER, default=[], help="all that follows")
     args = parser.parse_args()
@@ -151,7 +154,8 @@ def main() -> None:
         servers = [stack.enter_context(running(command)) for command in commands(args)]
         print("| Load | Weir, tok/s | llama.cpp, tok/s | Ratio | Target | Ratio by CPU time |")
         print("|---|---:|---:|---:|---:|---:|")
-        met = [compare(servers, load, args.rounds) for load in LOADS[args.backend]]
+        loads = [load for load in LOADS[args.backend] if not args.only or load.name in args.only]
+        met = [compare(servers, load, args.rounds) for load in loads]
     sys.exit(0 if all(met) else 1)
 
 
