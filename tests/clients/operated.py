@@ -36,6 +36,11 @@ def lacking(what):
     (pytest.fail if "CI" in os.environ else pytest.skip)(f"{what} is missing; tests/run provides it")
 
 
+def build_library(source, path):
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, Path(__file__).with_name(source)], check=True)
+    return str(path)
+
+
 class Operated:
     def __init__(self, cluster, *flags):
         self.cluster, self.model, self.state_dir = cluster, cluster.folder / "speck", cluster.folder / "state"
@@ -43,10 +48,10 @@ class Operated:
         (self.model / "config.json").write_text(json.dumps(SPECK))
         for name in "tokenizer.json", "tokenizer_config.json":
             shutil.copy(Path(TINY_V4, name), self.model)
-        model = ("--model-path", self.model, "--load-format", "dummy", "--served-model-name", "speck", "--backend", "cpu")
+        model = ("--model-path", self.model, "--load-format", "dummy", "--served-model-name", "speck")
         sizes = ("--max-total-tokens", 65536, "--local-prefill-tokens", 0, "--incremental-streaming-output")
         recorder = ("--state-dir", self.state_dir, "--instance-name", "test")
-        self.up = cluster.start("up", "--port", 0, *model, *sizes, *recorder, *flags)
+        self.up = cluster.start("up", "--port", 0, "--backend", "cpu", *model, *sizes, *recorder, *flags)
 
     @classmethod
     def on_cards(cls, cluster, *flags):
@@ -55,8 +60,7 @@ class Operated:
             lacking("ptxsim")
         faults = cluster.folder / "faults"
         faults.mkdir()
-        nvml = cluster.folder / "libnvidia-ml.so.1"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", nvml, Path(__file__).with_name("nvml.c")], check=True)
+        build_library("nvml.c", cluster.folder / "libnvidia-ml.so.1")
         libraries = f"{cluster.folder}:{os.environ['LD_LIBRARY_PATH']}"
         cluster.environment |= {"PTXSIM_DEVICES": "2", "PTXSIM_FAULTS": str(faults), "LD_LIBRARY_PATH": libraries}
         small = ("--max-total-tokens", 1024, "--max-running-requests", 2, "--chunked-prefill-size", 32)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Proxy, body, eventually, prompt
-from operated import Operated, advised, traffic
+from operated import Operated, advised, build_library, traffic
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
 
@@ -34,7 +34,8 @@ def tokens_that_take(up, seconds):
 @contextlib.contextmanager
 def thread_held(pid, name):
     """Stops one thread of a process, as a call into a driver that does not return would."""
-    thread = next(int(task.name) for task in Path(f"/proc/{pid}/task").iterdir() if (task / "comm").read_text() == name + "\n")
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    thread = next(int(task.name) for task in tasks if (task / "comm").read_text().strip() == name)
     libc = ctypes.CDLL(None, use_errno=True)
 
     def ptrace(request):
@@ -100,13 +101,18 @@ def test_a_burst_of_long_prompts_is_a_prefill_backlog_and_its_refusals_share_lin
     assert "more requests ended so" in site.up.log and site.up.log.count("request refused") < refused
 
 
-def test_workers_with_folders_of_their_own_are_diagnosed_through_their_router(cluster):
+def test_workers_with_folders_and_clocks_of_their_own_are_diagnosed_through_their_router(cluster):
+    cluster.environment["LD_PRELOAD"] = build_library("slow_clock.c", cluster.folder / "slow_clock.so")
     workers = [cluster.paced(None, "--state-dir", cluster.folder / name) for name in "ab"]
+    del cluster.environment["LD_PRELOAD"]
     router = cluster.router("--state-dir", cluster.folder / "router", regular=workers)
     eventually(lambda: len(router.healthy_workers()) == 2)
     rid = router.generate(prompt(1, 20), 2)["meta_info"]["id"]
-    assert len({event["process"] for event in router.json("GET", f"/observe/requests/{rid}")["events"]}) == 2
-    eventually(lambda: len(router.json("GET", "/observe/doctor")["processes"]) == 3)
+    events = router.json("GET", f"/observe/requests/{rid}")["events"]
+    assert len({event["process"] for event in events}) == 2 and events[-1]["after_ms"] < 60_000
+    report = router.json("GET", "/observe/doctor")
+    assert report["state"] == "healthy"
+    assert sum("behind the router's" in process["summary"] for process in report["processes"]) == 2
     workers[0].kill()
     [incident] = eventually(lambda: router.json("GET", "/observe/doctor")["incidents"])
     assert (incident["cause"], incident["certain"]) == ("worker_lost", False) and "not here" in incident["evidence"][0]
@@ -212,7 +218,8 @@ def test_a_scheduler_that_stops_with_no_work_in_flight_is_stuck_and_not_idle(clu
 @pytest.mark.full_run
 def test_conversations_that_outgrow_the_cache_thrash_it_and_the_advised_size_keeps_its_promise(cluster):
     def converse(up):
-        turns = [up.generate(prompt(topic, 200 + 16 * turn), 1)["meta_info"] for turn in range(4) for topic in range(12)]
+        prompts = [prompt(topic, 200 + 16 * turn) for turn in range(4) for topic in range(12)]
+        turns = [up.generate(tokens, 1)["meta_info"] for tokens in prompts]
         return sum(turn["cached_tokens"] for turn in turns) / sum(turn["prompt_tokens"] for turn in turns)
 
     small = Operated(cluster, "--max-total-tokens", 1024)
