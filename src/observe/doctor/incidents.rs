@@ -16,7 +16,7 @@ const MAX_REQUESTS: usize = 5;
 /// Starts are known to about a second, so of two that are that close the deeper fault goes first.
 fn head_start(fault: Fault) -> Millis {
     match fault {
-        Fault::GpuFault => 2500,
+        Fault::Gpu => 2500,
         Fault::StepStuck => 2400,
         Fault::WorkerLost => 2200,
         Fault::TransferStalled => 1000,
@@ -35,16 +35,16 @@ fn can_cause(earlier: &Sign, later: &Sign) -> bool {
         (WorkerLost, WorkerLost) => {
             is_same_place && is_near(AFTERMATH) || later.start <= earlier.start + 3 * SECOND
         }
-        (GpuFault, GpuFault) | (StepStuck, StepStuck) => is_same_place && is_near(AFTERMATH),
+        (Gpu, Gpu) | (StepStuck, StepStuck) => is_same_place && is_near(AFTERMATH),
         // Long throttling does not explain a death.
-        (GpuFault, StepStuck | WorkerLost) => {
+        (Gpu, StepStuck | WorkerLost) => {
             is_same_place
                 && (earlier.is_acute || later.start <= earlier.start + AFTERMATH)
                 && is_near(AFTERMATH)
         }
         (StepStuck, WorkerLost) => is_same_place && is_near(3 * SECOND),
-        (_, GpuFault | StepStuck | WorkerLost) => false,
-        (GpuFault, TransferStalled) => earlier.is_acute && is_near(3 * SECOND),
+        (_, Gpu | StepStuck | WorkerLost) => false,
+        (Gpu, TransferStalled) => earlier.is_acute && is_near(3 * SECOND),
         (StepStuck | WorkerLost, TransferStalled) => is_near(3 * SECOND),
         (TransferStalled, TransferStalled) => is_near(AFTERMATH),
         (_, TransferStalled) => false,
@@ -82,7 +82,7 @@ fn blame_cards_for_hangs(signs: &mut [Sign]) {
     let hangs = signs.iter().filter(|sign| sign.fault == Fault::StepStuck);
     let hangs: Vec<_> =
         hangs.map(|hang| (hang.process.clone(), hang.start..=hang.end + 2 * SECOND)).collect();
-    for sign in signs.iter_mut().filter(|sign| sign.fault == Fault::GpuFault && sign.is_acute) {
+    for sign in signs.iter_mut().filter(|sign| sign.fault == Fault::Gpu && sign.is_acute) {
         let during = |(process, span): &&(String, Span)| {
             *process == sign.process && span.contains(&sign.start)
         };

@@ -45,7 +45,8 @@ pub struct ProcessNow {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fault {
-    GpuFault,
+    #[serde(rename = "gpu_fault")]
+    Gpu,
     StepStuck,
     WorkerLost,
     TransferStalled,
@@ -60,7 +61,7 @@ pub enum Fault {
 
 impl Fault {
     pub const KNOWN: [Self; 9] = [
-        Self::GpuFault,
+        Self::Gpu,
         Self::StepStuck,
         Self::WorkerLost,
         Self::TransferStalled,

@@ -7,9 +7,9 @@ use crate::observe::record::Millis;
 pub fn span(millis: Millis) -> String {
     match millis.max(0) {
         short @ ..1000 => format!("{short} ms"),
-        ..10_000 => format!("{:.1} s", millis as f64 / 1e3),
-        ..120_000 => format!("{} s", (millis + 500) / 1000),
-        ..7_200_000 => format!("{} min", millis / 60_000),
+        1000..10_000 => format!("{:.1} s", millis as f64 / 1e3),
+        10_000..120_000 => format!("{} s", (millis + 500) / 1000),
+        120_000..7_200_000 => format!("{} min", millis / 60_000),
         _ => format!("{:.1} h", millis as f64 / 3.6e6),
     }
 }
@@ -24,7 +24,7 @@ pub fn time(at: Millis) -> String {
 pub fn count(number: impl Into<u64>) -> String {
     match number.into() {
         small @ ..10_000 => small.to_string(),
-        middle @ ..1_000_000 => format!("{}K", middle / 1000),
+        middle @ 10_000..1_000_000 => format!("{}K", middle / 1000),
         large => format!("{:.2}M", large as f64 / 1e6),
     }
 }

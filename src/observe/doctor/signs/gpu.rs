@@ -72,7 +72,7 @@ fn event(worker: &Subject, card: Option<&Card>, at: Millis, what: &str) -> Sign 
         let reason = "to keep Weir off the card until it has been checked";
         Advice::set("CUDA_VISIBLE_DEVICES", format!("every card but {}", card.uuid), reason)
     }));
-    Sign { is_acute: true, advice, ..Sign::new(Fault::GpuFault, worker, at..=at, summary) }
+    Sign { is_acute: true, advice, ..Sign::new(Fault::Gpu, worker, at..=at, summary) }
 }
 
 fn device_error(worker: &Subject, at: Millis, why: &str) -> Sign {
@@ -118,7 +118,7 @@ fn readings(worker: &Subject, rank: usize, card: &Card) -> Vec<Sign> {
             is_ongoing: worker.is_latest(end),
             evidence: vec![format!("It lasted {}, at up to {hottest} °C.", span(end - start))],
             advice: vec![Advice::act("Check the card's cooling and its power supply.")],
-            ..Sign::new(Fault::GpuFault, worker, start - SECOND..=end, summary)
+            ..Sign::new(Fault::Gpu, worker, start - SECOND..=end, summary)
         });
     }
     signs

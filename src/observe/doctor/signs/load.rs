@@ -107,7 +107,8 @@ fn blame_harm<'a>(
         for &(at, sample) in &process.samples {
             let has_refused = sample.ended(|outcome| outcome == Outcome::Refused) > 0;
             let has_waited = sample.load.longest_wait_ms >= LONG_WAIT;
-            if (has_refused || has_waited) && !blame(strains, at, 0, is_involved) && has_refused {
+            let is_explained = (has_refused || has_waited) && blame(strains, at, 0, is_involved);
+            if has_refused && !is_explained {
                 unexplained.push((at, process));
             }
         }

@@ -87,7 +87,7 @@ pub fn absence(fault: Fault, case: &Case, reuse: &Reuse, span: &Span) -> Option<
         case.worker_samples(span).next()?;
     }
     match fault {
-        Fault::GpuFault => Some(gpu::absence(case, span)),
+        Fault::Gpu => Some(gpu::absence(case, span)),
         Fault::StepStuck => Some(stuck::absence(case, span)),
         Fault::WorkerLost => Some(lost::absence(case, span)),
         Fault::TransferStalled => Some(transfer::absence(case, span)),

@@ -173,11 +173,9 @@ impl Scenario {
             Fault::StepStuck if age == 0 || age == lasts => cluster.is_hung[worker] = is_on,
             Fault::WorkerLost if age == 0 => cluster.kill(worker),
             // A card may hang for a while before its driver reports anything.
-            Fault::GpuFault if variant && age == 0 => cluster.is_hung[worker] = true,
-            Fault::GpuFault if age == Millis::from(variant) * 8 * SECOND => {
-                cluster.fail_device(worker)
-            }
-            Fault::WorkerLost | Fault::GpuFault if age == lasts => cluster.restart(worker),
+            Fault::Gpu if variant && age == 0 => cluster.is_hung[worker] = true,
+            Fault::Gpu if age == Millis::from(variant) * 8 * SECOND => cluster.fail_device(worker),
+            Fault::WorkerLost | Fault::Gpu if age == lasts => cluster.restart(worker),
             _ => {}
         }
     }
