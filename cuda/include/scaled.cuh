@@ -6,7 +6,7 @@
 #pragma once
 #include "sums.cuh"
 
-static_assert(ROW_WARPS == WARPS && TOKEN_WARPS == 1, "every warp takes all the tokens");
+static_assert(ROW_WARPS == WARPS && TOKEN_WARPS == 1 && TOKENS <= THREADS, "see Instruction::tilings");
 
 constexpr u32 STRAND_QUADS = 8;
 constexpr u32 RUN_SLABS = FP8_BLOCK / SLAB_COLS, RUN_PIECES = FP8_BLOCK / 16;
@@ -84,40 +84,33 @@ DEVICE Operand operand(const Codes<PACKED_FP4>& slab, u32 step) {
     return {{first.x, second.x, first.y, second.y}, slab.scales >> (16 * step + 8 * (member() % 2))};
 }
 
-// The block's tokens, on their way into shared memory.
-struct Stages {
-    static constexpr u32 TOKENS_PER_COPY = THREADS / RUN_PIECES, COPIES = ceil_div(TOKENS, TOKENS_PER_COPY);
+// Where each token's row starts, in 16-byte pieces. The sums leave no registers for these.
+__shared__ u32 row_starts[TOKENS];
 
-    const Product& product;
-    // Where the rows that this thread copies start, in 16-byte pieces.
-    u32 starts[COPIES];
+DEVICE u32 codes_offset(u32 token, u32 piece) { return token * FP8_BLOCK + swizzled(token, piece); }
 
-    DEVICE static u32 copied_token(u32 copy) { return copy * TOKENS_PER_COPY + threadIdx.x / RUN_PIECES; }
-    DEVICE static u32 codes_offset(u32 token, u32 piece) { return token * FP8_BLOCK + swizzled(token, piece); }
-
-    DEVICE void fetch(u32 run) const {
-        const u32 stage = shared_address(dynamic_shared) + run % 2 * STAGE_BYTES, piece = lane() % RUN_PIECES;
-        const uint4* x = reinterpret_cast<const uint4*>(product.x + run * FP8_BLOCK);
-        UNROLL
-        for (u32 i = 0; i < COPIES; i++) {
-            const u32 token = copied_token(i);
-            const bool live = token < product.tokens;
-            copy_async_if(live, stage + codes_offset(token, piece), x + starts[i] + piece);
-            copy_async_if(live && piece == 0, stage + SCALES_OFFSET + token * 16, x + starts[i] + RUN_PIECES);
-        }
-        commit_copies();
+// Starts to copy a run of every token into its stage.
+DEVICE void fetch_tokens(const Product& product, u32 run) {
+    const u32 stage = shared_address(dynamic_shared) + run % 2 * STAGE_BYTES, piece = lane() % RUN_PIECES;
+    const uint4* x = reinterpret_cast<const uint4*>(product.x + run * FP8_BLOCK);
+    UNROLL_BY(2)
+    for (u32 token = threadIdx.x / RUN_PIECES; token < product.tokens; token += THREADS / RUN_PIECES) {
+        const uint4* from = x + row_starts[token];
+        copy_async_if(true, stage + codes_offset(token, piece), from + piece);
+        copy_async_if(piece == 0, stage + SCALES_OFFSET + token * 16, from + RUN_PIECES);
     }
-};
+    commit_copies();
+}
 
 // A token that is not live has whatever was in shared memory, which reaches only its own sums.
 template <u32 PACKING>
 DEVICE void accumulate(Sums& sums, const Operand (&weights)[2][TILES], const u8* stage, u32 slab, u32 tokens) {
     UNROLL
     for (u32 octet = 0; octet < OCTETS; octet++) {
-        // An expert's tokens seldom fill a block.
-        if (octet % 4 == 0 && 8 * octet >= tokens) break;
+        // An expert's tokens seldom fill a block. A `break` here would cost registers, and spill.
+        if (8 * (octet & ~3) >= tokens) continue;
         const u32 token = 8 * octet + quad(), scale = stage[SCALES_OFFSET + token * 16];
-        const uint4 codes = load<uint4>(stage + Stages::codes_offset(token, 4 * slab + member()));
+        const uint4 codes = load<uint4>(stage + codes_offset(token, 4 * slab + member()));
         UNROLL
         for (u32 i = 0; i < 2 * TILES; i++) {
             const uint2 of_step = i < TILES ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
@@ -133,11 +126,9 @@ DEVICE void multiply_packed(Sums& sums, const Product& product, RowOf row_of, Re
     for (u32 i = 0; i < RUN_SLABS * TILES; i++)
         ahead[i / TILES][i % TILES] = read_slab<PACKING>(product.tiles[i % TILES], i / TILES);
     ready();
-    Stages stages = {product};
-    UNROLL
-    for (u32 i = 0; i < Stages::COPIES; i++)
-        stages.starts[i] = row_of(min(Stages::copied_token(i), product.tokens - 1)) * (product.x_width / 8);
-    stages.fetch(0);
+    if (threadIdx.x < product.tokens) row_starts[threadIdx.x] = row_of(threadIdx.x) * (product.x_width / 8);
+    __syncthreads();
+    fetch_tokens(product, 0);
 
     const u32 runs = product.cols / FP8_BLOCK;
     UNROLL_BY(1)
@@ -146,14 +137,14 @@ DEVICE void multiply_packed(Sums& sums, const Product& product, RowOf row_of, Re
         await_copies<0>();
         __syncthreads();
         const bool more = run + 1 < runs;
-        if (more) stages.fetch(run + 1);
+        if (more) fetch_tokens(product, run + 1);
         UNROLL
         for (u32 slab = 0; slab < RUN_SLABS; slab++) {
             Operand weights[2][TILES];
             UNROLL
             for (u32 t = 0; t < TILES; t++) {
                 weights[0][t] = operand(ahead[slab][t], 0), weights[1][t] = operand(ahead[slab][t], 1);
-                if (more) ahead[slab][t] = read_slab<PACKING>(product.tiles[t], (run + 1) * RUN_SLABS + slab);
+                ahead[slab][t] = read_slab<PACKING>(product.tiles[t], (run + more) * RUN_SLABS + slab);
             }
             accumulate<PACKING>(sums, weights, dynamic_shared + run % 2 * STAGE_BYTES, slab, product.tokens);
         }
