@@ -191,7 +191,9 @@ def test_a_frozen_worker_is_lost_and_not_a_stalled_transfer(cluster):
             site.up.logs("cannot use the worker")
         finally:
             os.kill(site.pid("prefill"), signal.SIGCONT)
-    assert "was frozen" in site.recovered("worker_lost")["summary"]
+    incident = site.recovered("worker_lost")
+    # The router's account and the worker's own start within a second, so either may lead.
+    assert any("was frozen" in line for line in [incident["summary"], *incident["evidence"]])
 
 
 @pytest.mark.full_run
