@@ -44,4 +44,10 @@ mod executor;
 mod request;
 
 #[cfg(not(target_arch = "wasm32"))]
+mod folders;
+
+#[cfg(test)]
+mod testing;
+
+#[cfg(not(target_arch = "wasm32"))]
 pub use cli::main;

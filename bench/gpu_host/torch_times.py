@@ -80,7 +80,7 @@ def products(row_counts: list[int]) -> dict[str, float]:
 
 @torch.inference_mode()
 def model(folder: Path, tokens: int) -> dict[str, float]:
-    import transformers  # noqa: PLC0415 - the products do not need it
+    import transformers  # The products do not need it.
 
     config = json.loads((folder / "config.json").read_text())
     config = {key: value for key, value in config.items() if key not in ("quantization_config", "torch_dtype")}

@@ -6,7 +6,7 @@
 #pragma once
 #include "sums.cuh"
 
-static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TILES % TOKEN_WARPS == 0 && STAGES >= 3, "see Tiling");
+static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TOKEN_WARPS <= 2 && TILES % TOKEN_WARPS == 0 && STAGES >= 3, "see Tiling");
 
 constexpr u32 STRAND_QUADS = 8;
 constexpr u32 TOKEN_SLAB_BYTES = SLAB_COLS * sizeof(bf16), TOKEN_PIECES = TOKEN_SLAB_BYTES / 16;
@@ -131,9 +131,11 @@ template <u32 PACKING> struct Pipeline {
         fetch_scales(slab);
         fetch_scales(slab + 1);
         UNROLL
-        for (u32 t = 0; t < TILES; t++) {
-            if (t % TOKEN_WARPS == token_warp())
-                next_weights[t / TOKEN_WARPS] = product.tiles[t].slabs + slab * SLAB_BYTES + lane() * 16;
+        for (u32 t = 0; t < COPIED_TILES; t++) {
+            // An index that depends on the warp would put the tiles in local memory.
+            const u8* first = product.tiles[t * TOKEN_WARPS].slabs;
+            const u64 to_last = product.tiles[(t + 1) * TOKEN_WARPS - 1].slabs - first;
+            next_weights[t] = first + token_warp() * to_last + slab * SLAB_BYTES + lane() * 16;
         }
         ready();
         next_x = reinterpret_cast<const uint4*>(product.x) + slab * TOKEN_PIECES + lane() % TOKEN_PIECES;

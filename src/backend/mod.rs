@@ -130,6 +130,8 @@ pub struct Options {
     /// the program, or on whether its keys come from the step or from a ring.
     pub deterministic: bool,
     pub sums: Sums,
+    /// No CUDA kernel starts before the one before it has ended.
+    pub serial_launches: bool,
     pub fp8_prefill: Fp8Prefill,
 }
 

@@ -40,6 +40,10 @@ pub struct BackendFlags {
     #[arg(long, value_name = "WHEN", default_value = "auto", ignore_case = true)]
     pub fp8_prefill: Fp8Prefill,
 
+    /// Start each CUDA kernel only when the one before it has ended, which is slower
+    #[arg(long)]
+    disable_launch_overlap: bool,
+
     /// Make each token's bits independent of batching, chunking and cache hits
     #[arg(long)]
     enable_deterministic_inference: bool,
@@ -50,6 +54,7 @@ impl BackendFlags {
         Options {
             deterministic: self.enable_deterministic_inference,
             sums: self.all_reduce,
+            serial_launches: self.disable_launch_overlap,
             fp8_prefill: self.fp8_prefill,
         }
     }

@@ -13,10 +13,7 @@ use clap::Args;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{
-    endpoint::{Endpoint, EndpointFlags, printable},
-    recording::usual_state_dir,
-};
+use super::endpoint::{Endpoint, EndpointFlags, printable};
 use crate::observe::{
     Timeline, Window,
     doctor::{self, Incident, Report, State, words},
@@ -121,7 +118,7 @@ impl DoctorFlags {
             Ok(answer) => return serde_json::from_value(answer).context("cannot read the answer"),
             Err(error) => error,
         };
-        let Some(dir) = usual_state_dir().filter(|_| is_local) else {
+        let Some(dir) = crate::folders::state().filter(|_| is_local) else {
             return Err(error.context(
                 "the server gave no diagnosis (on its host, --state-dir reads its records)",
             ));

@@ -39,11 +39,6 @@ pub struct RecordingFlags {
     instance_name: Option<String>,
 }
 
-pub fn usual_state_dir() -> Option<PathBuf> {
-    let xdg = std::env::var_os("XDG_STATE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    Some(xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("weir"))
-}
-
 fn host_name() -> String {
     let kernels = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
     let name = kernels.or_else(|| std::env::var("HOSTNAME").ok());
@@ -78,7 +73,7 @@ impl RecordingFlags {
         if self.recorder_size == 0 {
             return Ok(None);
         }
-        let dir = self.state_dir.clone().or_else(usual_state_dir);
+        let dir = self.state_dir.clone().or_else(crate::folders::state);
         let opened = dir.context("there is no home folder").and_then(|dir| {
             let folder = Folder::within(&dir);
             folder.create().with_context(|| format!("cannot use {}", dir.display()))?;

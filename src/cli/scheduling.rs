@@ -187,11 +187,10 @@ impl SchedulingFlags {
     }
 
     fn storage_dir(&self) -> anyhow::Result<PathBuf> {
-        let xdg = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty());
-        let user_cache =
-            xdg.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let dir =
-            self.hicache_storage_dir.clone().or(user_cache.map(|dir| dir.join("weir/prefixes")));
+        let dir = self
+            .hicache_storage_dir
+            .clone()
+            .or_else(|| Some(crate::folders::cache()?.join("prefixes")));
         dir.ok_or_else(|| anyhow::anyhow!("there is no home folder: give --hicache-storage-dir"))
     }
 }

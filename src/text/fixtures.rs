@@ -24,11 +24,7 @@ pub fn tiny() -> &'static ModelText {
 /// A folder of DeepSeek's files, which lie beside the repository because they are not ours.
 pub fn shared(name: &str) -> Option<PathBuf> {
     let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(name);
-    if !dir.exists() {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", dir.display());
-        eprintln!("skipped: {} is missing", dir.display());
-    }
-    dir.exists().then_some(dir)
+    if dir.exists() { Some(dir) } else { crate::testing::lacking(dir.display()) }
 }
 
 /// The text side of the real DeepSeek-V4-Flash.

@@ -20,10 +20,8 @@ fn follow_script(request: &Request) -> Act {
 }
 
 fn run_clients(selection: &str) {
-    let Some(python) = std::env::var_os("WEIR_PYTHON") else {
-        assert!(std::env::var_os("CI").is_none(), "WEIR_PYTHON is not set: use tests/run");
-        return eprintln!("skipped: WEIR_PYTHON is not set; tests/run sets it");
-    };
+    let python = std::env::var_os("WEIR_PYTHON").ok_or("WEIR_PYTHON, which tests/run sets");
+    let Some(python) = crate::testing::or_skip(python) else { return };
     let served = Setup { context_tokens: 1 << 18, ..Setup::default() }.serve(follow_script);
     let output = Command::new(python)
         .args(["-m", "pytest", "-q", "--tb=short", "-k", selection, "scripted.py"])

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::{env, fs, io};
+use std::{fs, io};
 
 use super::kernel::Kernel;
 use super::nvrtc::{Nvrtc, Output, install_command};
@@ -31,7 +31,7 @@ const HEADERS: &[(&str, &str)] = embedded!("cuda/include/":
 const OPTIONS: &[&str] = &["--std=c++17", "--device-as-default-execution-space", "--fmad=false"];
 
 /// The version in the name is that of the files' format: a BLAKE3 hash, then the image.
-const CACHE_FOLDER: &str = "weir/cuda-v1";
+const CACHE_FOLDER: &str = "cuda-v1";
 
 pub type Image = Arc<Vec<u8>>;
 
@@ -104,8 +104,7 @@ fn choose_output(card: u32, known: &[u32], driver_is_older: bool) -> Option<Outp
 }
 
 pub fn cache_folder() -> Option<PathBuf> {
-    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(chosen.or_else(|| Some(env::home_dir()?.join(".cache")))?.join(CACHE_FOLDER))
+    Some(crate::folders::cache()?.join(CACHE_FOLDER))
 }
 
 /// The contents of the cache file at `path`, made by `make` if it is missing or damaged.

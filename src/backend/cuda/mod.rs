@@ -103,7 +103,8 @@ pub fn describe(first_device: u32, count: u32) -> Result<Vec<Card>> {
     (first_device..first_device + count).map(|i| supported(driver.card(i)?)).collect()
 }
 
-fn parts(cards: Vec<Card>, Options { deterministic, sums, fp8_prefill }: Options) -> Result<Parts> {
+fn parts(cards: Vec<Card>, options: Options) -> Result<Parts> {
+    let Options { deterministic, sums, serial_launches, fp8_prefill } = options;
     let driver_version = Driver::start()?.version;
     let compiler = Arc::new(Compiler::new(driver_version)?);
     // Ranks repeat some work and must get the same bits, so all divide it alike.
@@ -111,7 +112,8 @@ fn parts(cards: Vec<Card>, Options { deterministic, sums, fp8_prefill }: Options
     let shared_bytes =
         cards.iter().map(|card| card.block_shared_bytes - DECLARED_SHARED_BYTES).min().unwrap_or(0);
     // Two ranks on one card would take each other's room with blocks that only wait.
-    let overlaps = driver_version >= OLDEST_OVERLAPPING_DRIVER
+    let overlaps = !serial_launches
+        && driver_version >= OLDEST_OVERLAPPING_DRIVER
         && cards.iter().all(|card| {
             compiler.output_for(card.architecture).is_ok_and(|output| output.architecture() >= 90)
         })

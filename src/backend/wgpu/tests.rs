@@ -8,17 +8,11 @@ use super::*;
 use crate::backend::{MAX_READ_BYTES, cases};
 use crate::ops::WeightFormat::{Bf16, Fp8, Mxfp4};
 use crate::ops::{AllReduce, Batch, Mask, Tensor};
+use crate::testing::{lacking, or_skip};
 
 /// The best adapter, with its request changed by `change`.
 fn open_with(change: impl FnOnce(&mut Request)) -> Option<Wgpu> {
-    let adapter = match block_on(adapter::find(Adapters::Any)) {
-        Ok(mut adapters) => adapters.remove(0),
-        Err(error) => {
-            assert!(std::env::var_os("CI").is_none(), "{error}");
-            eprintln!("skipped: {error}");
-            return None;
-        }
-    };
+    let adapter = or_skip(block_on(adapter::find(Adapters::Any)))?.remove(0);
     let mut request = Request::best(&adapter, Options::default());
     change(&mut request);
     Some(block_on(Wgpu::open(&adapter, request, Exchange::group(1).remove(0))).unwrap())
@@ -66,8 +60,7 @@ fn check_matrix_units(filter: &str) {
     };
     let Some(mut backend) = open_with(change) else { return };
     if !offered {
-        assert!(std::env::var_os("CI").is_none(), "the adapter has no matrix units");
-        return eprintln!("skipped: the adapter has no matrix units");
+        return lacking("an adapter with matrix units").unwrap_or(());
     }
     assert!(backend.profile.matrix_units.is_some(), "the probe refused them");
     cases::assert_named(&mut backend, filter);

@@ -9,7 +9,6 @@ use tokio::sync::Semaphore;
 use super::flags::seconds;
 use crate::{
     api::Server,
-    cli::recording::usual_state_dir,
     link::{AllowList, Allowed, Folder, Node, Purpose, Secret},
     router::Worker,
 };
@@ -44,7 +43,7 @@ pub struct Trust {
 
 impl PeerFlags {
     pub fn trust(&self) -> anyhow::Result<Trust> {
-        let folder = usual_state_dir().map(|dir| dir.join("peers"));
+        let folder = crate::folders::state().map(|dir| dir.join("peers"));
         let folder = folder.context("there is no home folder").and_then(Folder::open);
         let mut improvised_secret = None;
         let secret = match (&self.peer_secret, &folder) {

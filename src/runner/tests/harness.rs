@@ -12,19 +12,13 @@ use crate::model::{Algorithm, Checkpoint, Config, Source};
 use crate::ops::Encoding;
 use crate::request::{Sampling, Token};
 use crate::runner::{Blueprint, Ranks, Settings};
+pub use crate::testing::lacking;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum On {
     Cpu,
     Wgpu,
     Cuda,
-}
-
-/// What a test lacks. Outside CI it is skipped, and says so.
-pub fn lacking<T>(what: impl std::fmt::Display) -> Option<T> {
-    assert!(std::env::var_os("CI").is_none(), "CI lacks {what}");
-    eprintln!("skipped, for want of {what}");
-    None
 }
 
 impl On {

@@ -8,7 +8,7 @@ use crate::backend::cuda::weights::{Packed, TILE_ROWS};
 use crate::ops::{Batch, BufferId, FeedForward, Moe, Route, RouteBy};
 
 /// Up to this many rows, each block finds its own job faster than a launch could sort them.
-const MAX_UNSORTED_ROWS: u32 = 8;
+const MAX_UNSORTED_ROWS: u32 = 4;
 const JOB_BYTES: u32 = 12;
 const GATHERING_WARPS: u32 = 8;
 

@@ -9,7 +9,6 @@ mod planner;
 mod variants;
 
 use std::env;
-use std::fmt::Display;
 use std::process::Command;
 
 use bytemuck::Pod;
@@ -19,18 +18,10 @@ pub use self::counters::{counting, counts};
 use super::open;
 use crate::backend::{Backend, Device, Options, Queue, cases};
 use crate::ops::{Batch, BatchHeader, BufferId, Op, Row};
+pub use crate::testing::or_skip;
 
 /// Set in a test's process of its own.
 const ALONE: &str = "WEIR_TEST_ALONE";
-
-/// Outside CI, a test that lacks something is skipped and says so.
-pub fn or_skip<T>(needed: Result<T, impl Display>) -> Option<T> {
-    let skip = |lack: &dyn Display| {
-        assert!(env::var_os("CI").is_none(), "{lack}");
-        eprintln!("skipped: {lack}");
-    };
-    needed.inspect_err(|lack| skip(lack)).ok()
-}
 
 fn device(deterministic: bool) -> Option<Device> {
     Some(or_skip(open(0, 1, Options { deterministic, ..Options::default() }))?.remove(0))
