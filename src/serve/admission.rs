@@ -11,9 +11,9 @@ const MIN_RETRY: Duration = Duration::from_secs(1);
 const MAX_SPREAD_SECONDS: f64 = 30.0;
 /// By this factor a request may exceed a bound that another client's flood has filled.
 const ALLOWANCE: f64 = 1.25;
-/// The share of the wait budget that later prompts may add to the step in which a prompt ends,
-/// and the rows that they may add in any case, so that steps stay large enough to be efficient.
-const SHARED_STEP: f64 = 0.125;
+/// No prompt has its token before its step ends. This is the share of the wait budget that later
+/// prompts may add to a step, and the rows that they may add in any case, to keep steps efficient.
+const SHARED_STEP: f64 = 1.0 / 16.0;
 const MIN_SHARED_ROWS: u32 = 256;
 /// Until a prefill step has been timed, no wait can be predicted, and this backlog stands in for
 /// the wait budget. It spares a worker that restarts into a burst.

@@ -26,7 +26,7 @@ def bench(binary, tmp_path):
     def run(*arguments, reports=True):
         path = tmp_path / "report.json"
         command = [binary, "bench", *map(str, arguments), *(["--json", path] if reports else [])]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        result = subprocess.run(command, check=False, capture_output=True, text=True, timeout=900)
         print(result.stdout, result.stderr)
         result.report = json.loads(path.read_text()) if reports else None
         return result

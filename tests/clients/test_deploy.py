@@ -28,7 +28,7 @@ def need(found, name):
 
 def run(program, *arguments):
     command = [need(shutil.which(program), program), *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, check=False, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -112,7 +112,7 @@ def test_the_chart_can_leave_a_role_out(tmp_path):
 def test_the_router_follows_a_names_addresses_and_lets_a_stream_on_a_vanished_one_finish(cluster, tmp_path):
     """nss_wrapper gives the router a hosts file of its own."""
     wrapper, hosts, port = {"LD_PRELOAD": "libnss_wrapper.so"}, tmp_path / "hosts", free_port()
-    need(not subprocess.run([shutil.which("true")], env=wrapper, capture_output=True).stderr, "nss_wrapper")
+    need(not subprocess.check_output([shutil.which("true")], env=wrapper, stderr=subprocess.STDOUT), "nss_wrapper")
     flags = ("bench", "worker", *PACE, "--model-path", TINY_V4, "--incremental-streaming-output", "--port", port)
     old, new = (cluster.spawn(cluster.binary, *flags, "--host", f"127.0.0.{last}") for last in (2, 3))
 

@@ -67,6 +67,18 @@ def test_a_burst_is_refused_at_the_door_and_all_that_was_admitted_finishes(clust
     assert split.decode.log.count('cause="length"') == 1 + len(replies) - len(refused)
 
 
+def test_the_router_refuses_long_new_text_itself_while_its_prefill_worker_is_behind(cluster):
+    split = Split(cluster, "--prefill-tokens-per-second", 2000, "--max-queue-wait", 3)
+    split.router.tokens(prompt(0, 600), 1)
+    with contextlib.closing(split.router.send("POST", "/generate", body(prompt(1, 200_000), 1))):
+        eventually(lambda: split.router.load()["num_waiting_uncached_tokens"] > 100_000)
+        refusal = split.router.call("POST", "/v1/completions", {"prompt": "weir " * 4000})
+        assert refusal.status == 503 and "for a long prompt" in refusal.text
+        assert 60 < int(refusal.headers["retry-after"]) and "request refused" not in split.decode.log
+        assert split.router.call("POST", "/v1/completions", {"prompt": "weir", "max_tokens": 1}).status == 200
+    split.settles()
+
+
 def test_requests_that_outgrow_the_decode_pool_finish_with_their_own_tokens(cluster, alone):
     split = Split(cluster, "--step-ms", 1, "--max-queue-wait", "inf", decode=("--max-total-tokens", 5120))
     prompts = [prompt(n, 1700) for n in range(3)]

@@ -27,10 +27,7 @@ impl Scheduler {
     pub(super) fn divide_among_prompts(&self, mut budget: Budget) -> Vec<(SlotId, u32)> {
         let Lanes { line, passing, is_late } = self.lanes();
         let Some(&senior) = line.first() else { return Vec::new() };
-        // No prompt has its token before the step ends, so those behind it may add only so much.
-        let most = self.slots[senior].rows_to_plan().saturating_add(self.admission.shared_rows());
-        budget.rows = budget.rows.min(most);
-
+        budget.rows = self.step_rows_behind(&self.slots[senior], budget.rows, is_late);
         let lane = if is_late { lanes::NARROW_LANE } else { lanes::WIDE_LANE };
         let share =
             Budget { rows: budget.rows - budget.rows / lane, outputs: budget.outputs.div_ceil(2) };
@@ -39,6 +36,18 @@ impl Scheduler {
         let passed = self.fill(&passing, budget - reserved, &mut chunks);
         self.fill(&line, budget - passed, &mut chunks);
         chunks
+    }
+
+    /// How many of `rows` the step may use without holding up its most senior prompt too much.
+    fn step_rows_behind(&self, senior: &Running, rows: u32, is_late: bool) -> u32 {
+        let own = senior.chunk_end(Budget { rows, outputs: rows }) - senior.planned;
+        // A long prompt stops at every landmark. Filling those steps would open a second lane.
+        let others = if is_late && senior.rows_to_plan() > rows {
+            own.div_ceil(lanes::NARROW_LANE - 1)
+        } else {
+            self.admission.shared_rows()
+        };
+        rows.min(own.saturating_add(others))
     }
 
     /// Gives each prompt in turn all that it can use of `budget`, and returns what they have used.

@@ -205,3 +205,16 @@ fn what_has_passed_of_a_long_step_is_no_longer_waited_for() {
     sim.now += Duration::from_secs(1);
     sim.send(request(prompt(1, 1000), 1));
 }
+
+#[test]
+fn a_late_prompt_does_not_lose_the_steps_that_its_landmarks_cut_short() {
+    let limits = Limits { queue_wait: Duration::from_secs(3), ..Limits::NONE };
+    // The first prompt has only 4 rows in each second step.
+    let config = Config { limits, landmark_tokens: 68, ..Config::default() };
+    let mut sim = Sim::new(model::layout(4096, 32, 64), config);
+    let [first, _] = [0, 1].map(|topic| sim.send(request(prompt(topic, 2000), 1)));
+    sim.now += limits.queue_wait;
+    sim.run_until(|sim| sim.clients[&first].cause.is_some());
+    let others_rows = sim.device.prefill_rows - 2000;
+    assert!(others_rows < 2000 / 4, "the second prompt has had {others_rows} rows");
+}
