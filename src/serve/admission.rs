@@ -44,6 +44,7 @@ impl Limits {
 /// What one admitted or arriving request still needs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
+    /// Those that no step has been given yet.
     pub prefill_tokens: u32,
     pub output_tokens: u32,
     /// Device pages that it has yet to take.
@@ -60,7 +61,7 @@ pub struct Outlook {
     /// All waiting requests.
     pub queued_requests: usize,
     pub queued_tokens: u64,
-    /// Prompt rows in the steps that have been submitted, which nothing can pass.
+    /// Prompt rows in the steps that have been submitted, which run even if their request has ended.
     pub rows_in_flight: u32,
     /// The prompt rows of the step that is running, and how long it has run.
     pub running_step: Option<(u32, Duration)>,
@@ -84,7 +85,7 @@ impl Outlook {
     }
 
     fn rows_in_line(&self, priority: i32) -> f64 {
-        rows_of(self.line(priority)).max(self.rows_in_flight.into())
+        rows_of(self.line(priority)) + f64::from(self.rows_in_flight)
     }
 
     fn lets_pass(&self, own: &Demand) -> bool {
@@ -240,7 +241,7 @@ impl Admission {
     fn wait_seconds(&self, outlook: &Outlook, own: &Demand, departures: usize) -> f64 {
         let others = (outlook.running.len() + outlook.ahead.len()).max(1) as f64;
         let leaving = departures as f64 / others;
-        let rows = leaving * rows_of(outlook.others())
+        let rows = leaving * outlook.rows_in_line(i32::MIN)
             + (1.0 - leaving) * outlook.rows_before(own, self.stretch());
         let output: f64 = outlook.others().map(|other| f64::from(other.output_tokens)).sum();
         // Those that start before it decode side by side.

@@ -147,7 +147,7 @@ impl Scheduler {
         let running: Vec<_> = active
             .map(|(_, running)| Demand {
                 pages: self.pages_promised_to(running),
-                ..self.demand(&running.sequence, running.prefill_left())
+                ..self.demand(&running.sequence, running.prefill_left().min(running.rows_to_plan()))
             })
             .collect();
         let ahead = self.queue.iter().take_while(|(other, _)| **other < place);

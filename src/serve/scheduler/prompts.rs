@@ -16,12 +16,6 @@ struct Lanes {
     is_late: bool,
 }
 
-impl Running {
-    fn rows_to_plan(&self) -> u32 {
-        self.prefill_end - self.planned
-    }
-}
-
 impl Scheduler {
     /// Where each prompt's chunk should end, in a step that has `budget` left.
     pub(super) fn divide_among_prompts(&self, mut budget: Budget) -> Vec<(SlotId, u32)> {

@@ -74,6 +74,11 @@ impl Running {
         }
     }
 
+    /// Prompt rows that no step has been given yet.
+    pub fn rows_to_plan(&self) -> u32 {
+        self.prefill_end.saturating_sub(self.planned)
+    }
+
     /// Why it ends once `rows` rows are computed, if it does. A job ends when its owner says so.
     pub fn cause_to_end_at(&self, rows: u32) -> Option<Cause> {
         self.sequence

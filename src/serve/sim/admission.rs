@@ -218,3 +218,12 @@ fn a_late_prompt_does_not_lose_the_steps_that_its_landmarks_cut_short() {
     let others_rows = sim.device.prefill_rows - 2000;
     assert!(others_rows < 2000 / 4, "the second prompt has had {others_rows} rows");
 }
+
+#[test]
+fn the_steps_of_a_request_that_has_gone_are_still_waited_for() {
+    let mut sim = warmed_up(4096);
+    let gone = sim.send(request(prompt(0, 2000), 1));
+    sim.send(request(prompt(1, 2000), 1));
+    sim.cancel(gone);
+    assert!(sim.try_send(request(prompt(2, 2000), 1)).is_err());
+}

@@ -161,7 +161,7 @@ impl<'a> Load<'a> {
         let (mut outputs_ms, mut usage) = (Vec::new(), None);
         for event in self.target.stream(body)? {
             let (at, event) = (sent.elapsed(), event?);
-            outputs_ms.extend(has_output(&event).then(|| at.as_secs_f64() * 1e3));
+            outputs_ms.extend(has_output(&event).then_some(at.as_secs_f64() * 1e3));
             usage = Usage::of(&event).or(usage);
         }
         let usage = usage.context("the reply ended without its usage")?;
