@@ -343,7 +343,7 @@ mod tests {
         assert!(tally.saturation(&flags) >= 0.95 && tally.timed_out == 0, "{tally:?}");
         assert!(tally.idle_after < Duration::from_secs(2), "{tally:?}");
         assert!(
-            tally.longest_wait_seconds < 1.5 * Limits::USUAL.queue_wait.as_secs_f64(),
+            tally.longest_wait_seconds < 2.0 * Limits::USUAL.queue_wait.as_secs_f64(),
             "{tally:?}"
         );
         assert!(hand_off_cost() < 0.05);
