@@ -16,11 +16,12 @@ struct Params {
     bf16* out;
 };
 
-// Weighs and adds eight columns of a row's visits, whose results are `stride` apart, in a fixed order.
-DEVICE uint4 combine(const bf16* results, u32 stride, const float* weights, u32 count) {
-    Eight sum = {};
+// Weighs and adds N columns of a row's visits, in a fixed order.
+template <u32 N, class ResultOf> DEVICE auto combine(const float* weights, u32 count, ResultOf result_of) {
+    using Packed = decltype(pack(Floats<N>{}));
+    Floats<N> sum = {};
     UNROLL_BY(8)
-    for (u32 i = 0; i < count; i++) sum.add(weights[i], unpack(load<uint4>(results + i * stride)));
+    for (u32 i = 0; i < count; i++) sum.add(weights[i], unpack(load<Packed>(result_of(i))));
     return pack(sum);
 }
 
@@ -32,8 +33,8 @@ KERNEL(moe_combine, Params) {
     if (row >= p.schedule.rows() || col >= width) return;
     const u32 count = p.schedule.visits_per_row();
     await_inputs();
-    store(p.out + u64(row) * width + col,
-          combine(p.results + u64(row) * count * width + col, width, p.schedule.weights + row * count, count));
+    const auto result_of = [&](u32 i) { return p.results + (u64(row) * count + i) * width + col; };
+    store(p.out + u64(row) * width + col, combine<8>(p.schedule.weights + row * count, count, result_of));
 }
 
 #else
@@ -73,11 +74,15 @@ constexpr u32 BLOCK_COLS = TILES * TILE_ROWS;
 
 // The block's copy of the schedule, and its columns of every result.
 struct Gathered {
-    bf16 results[MAX_VISITS][BLOCK_COLS];
-    float weights[MAX_VISITS];
-    u32 order[MAX_VISITS];
+    // By `line_of` a visit's place in `order`.
+    bf16 results[MAX_VISITS + 1][BLOCK_COLS];
     Job jobs[MAX_JOBS];
+    float weights[MAX_VISITS];
+    u16 order[MAX_VISITS], place_of[MAX_VISITS];
 };
+
+// A warp stores every other one of eight places at once, and these lie in different banks.
+DEVICE u32 line_of(u32 place) { return place ^ place / 4 % 2; }
 
 DEVICE void copy_schedule(Gathered& to, const Schedule& schedule) {
     static_assert(sizeof(Gathered) <= SHARED_BYTES, "the host counts the same bytes");
@@ -89,7 +94,7 @@ DEVICE void copy_schedule(Gathered& to, const Schedule& schedule) {
         const float weight = i < all_visits ? schedule.weights[i] : 0.0f;
         // The shared expert's visits follow the others in `order`.
         if (i < MAX_JOBS) to.jobs[i] = {job.expert, routed ? job.first : choices + job.first, job.count};
-        if (i < all_visits) to.order[i] = visit, to.weights[i] = weight;
+        if (i < all_visits) to.order[i] = visit, to.place_of[visit] = i, to.weights[i] = weight;
     }
 }
 
@@ -119,18 +124,22 @@ KERNEL(moe_gather, Params) {
     for (u32 index = warp(); index < MAX_JOBS; index += WARPS) {
         const Job job = gathered.jobs[index];
         if (job.count == 0) continue;
-        const auto visit_of = [&](u32 token) { return gathered.order[job.first + token]; };
+        const auto visit_of = [&](u32 token) -> u32 { return gathered.order[job.first + token]; };
+        const auto line_of_token = [&](u32 token) { return line_of(job.first + token); };
         Sums sums;
         multiply(sums, product_of(index), visit_of, [&] { look_ahead(index + WARPS); });
-        store_results(gathered.results[0], BLOCK_COLS, BLOCK_COLS, sums, job.count, visit_of);
+        store_results(gathered.results[0], BLOCK_COLS, BLOCK_COLS, sums, job.count, line_of_token);
     }
     __syncthreads();
 
-    const u32 count = schedule.visits_per_row();
-    for (u32 i = 8 * threadIdx.x; i < rows * BLOCK_COLS; i += 8 * THREADS) {
-        const u32 row = i / BLOCK_COLS, col = i % BLOCK_COLS;
+    // A warp for each row.
+    const u32 count = schedule.visits_per_row(), col = 2 * lane();
+    for (u32 row = warp(); row < rows && col < BLOCK_COLS; row += WARPS) {
+        const auto result_of = [&](u32 i) {
+            return gathered.results[line_of(gathered.place_of[row * count + i])] + col;
+        };
         store(p.out + u64(row) * width + blockIdx.x * BLOCK_COLS + col,
-              combine(gathered.results[row * count] + col, BLOCK_COLS, gathered.weights + row * count, count));
+              combine<2>(gathered.weights + row * count, count, result_of));
     }
 }
 

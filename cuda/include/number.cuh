@@ -45,6 +45,7 @@ DEVICE Eight load_eight(const float* from) {
     return {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
 }
 
+DEVICE Floats<2> unpack(u32 pair) { return {first_of(pair), second_of(pair)}; }
 DEVICE Four unpack(uint2 v) { return {first_of(v.x), second_of(v.x), first_of(v.y), second_of(v.y)}; }
 DEVICE Eight unpack(uint4 v) {
     return {first_of(v.x), second_of(v.x), first_of(v.y), second_of(v.y),

@@ -83,7 +83,7 @@ impl Jobs {
 
     /// The size of `Gathered` in `cuda/moe_down.cu`.
     fn gathered_bytes(&self, tiles: u32) -> u32 {
-        self.visits() * (tiles * TILE_ROWS * 2 + 8) + self.all() * JOB_BYTES
+        (self.visits() + 1) * (tiles * TILE_ROWS * 2 + 8) + self.all() * JOB_BYTES
     }
 }
 

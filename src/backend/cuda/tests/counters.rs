@@ -96,7 +96,8 @@ pub fn counting() -> bool {
 #[test]
 fn decoding_reads_each_weight_once_in_wide_loads_with_a_block_for_every_sm() {
     let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
-    for rows in [1, 8, 64] {
+    // Buffers are told apart by size, and 64 rows of input would have the size of a matrix.
+    for rows in [1, 8, 63] {
         let cases = cases::decoding(rows);
         for Case { name, .. } in &cases {
             let counted = Counted::run(&mut *device, &cases, name);
