@@ -25,7 +25,7 @@ impl Memories {
     /// Makes sure of the scratch memory and counters that `plan` needs when it runs on `stream`.
     pub fn reserve(&mut self, plan: &Plan, context: &Arc<Context>, stream: &Stream) -> Result<()> {
         // Small programs split their work more, so they can need more than large ones do.
-        const MIN_SCRATCH_BYTES: u64 = 16 << 20;
+        const MIN_SCRATCH_BYTES: u64 = 20 << 20;
         const MIN_COUNTER_BYTES: u64 = 64 << 10;
         let lacks = |held: &[Memory], bytes| held.last().is_none_or(|last| last.bytes < bytes);
         if lacks(&self.scratch, plan.scratch_bytes) {

@@ -96,7 +96,7 @@ pub fn counting() -> bool {
 #[test]
 fn decoding_reads_each_weight_once_in_wide_loads_with_a_block_for_every_sm() {
     let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
-    // Buffers are told apart by size, and 64 rows of input would have the size of a matrix.
+    // Buffers are told apart by size, so no other may have that of a matrix, as 64 rows of input do.
     for rows in [1, 8, 63] {
         let cases = cases::decoding(rows);
         for Case { name, .. } in &cases {
