@@ -6,7 +6,8 @@
 #pragma once
 #include "sums.cuh"
 
-static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TOKEN_WARPS <= 2 && TILES % TOKEN_WARPS == 0 && STAGES >= 3, "see Tiling");
+static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TOKEN_WARPS <= 2 && TILES % TOKEN_WARPS == 0 && STAGES >= 3,
+              "see Tiling");
 
 constexpr u32 STRAND_QUADS = 8;
 constexpr u32 TOKEN_SLAB_BYTES = SLAB_COLS * sizeof(bf16), TOKEN_PIECES = TOKEN_SLAB_BYTES / 16;
@@ -29,8 +30,8 @@ template <u32 PACKING> struct Pipeline {
     // The offsets of the stages that are read and filled next.
     u32 reading, filling;
     Slab codes[TILES];
-    // FP8 only: those of the slab after the one in `codes`.
-    u32 next_scales[TILES];
+    // FP8 only: each lane has the scale of one of 32 blocks of columns.
+    u32 held_scales[TILES];
     // The weights of each step of the slab.
     uint4 rows[2][TILES][2];
 
@@ -70,11 +71,15 @@ template <u32 PACKING> struct Pipeline {
         filling = after(filling);
     }
 
-    DEVICE void fetch_scales(u32 of_slab) {
+    // A load in every round would queue behind that round's copies, and so wait as long as they take.
+    DEVICE void take_scales(u32 of_slab, bool first) {
+        constexpr u32 BLOCK_SLABS = FP8_BLOCK / SLAB_COLS, HELD_SLABS = 32 * BLOCK_SLABS;
+        const u32 within = of_slab % HELD_SLABS,
+                  mine = min(of_slab - within + lane() * BLOCK_SLABS, product.end_slab - 1);
         UNROLL
         for (u32 t = 0; PACKING == PACKED_FP8 && t < TILES; t++) {
-            codes[t].scales = next_scales[t];
-            next_scales[t] = product.tiles[t].fp8_scale(min(of_slab, product.end_slab - 1));
+            if (first || within == 0) held_scales[t] = product.tiles[t].fp8_scale(mine);
+            codes[t].scales = __shfl_sync(ALL_LANES, held_scales[t], within / BLOCK_SLABS);
         }
     }
 
@@ -118,7 +123,7 @@ template <u32 PACKING> struct Pipeline {
             await_copies<STAGES - 3>();
             __syncthreads();
             fetch();
-            fetch_scales(slab + 2);
+            take_scales(slab + 1, false);
             expand(after(reading), 0);
             accumulate<LIVE_OCTETS>(sums, 1);
             reading = after(reading);
@@ -128,8 +133,7 @@ template <u32 PACKING> struct Pipeline {
     template <class RowOf, class Ready> DEVICE void run(Sums& sums, RowOf row_of, Ready ready) {
         fetched = slab = product.first_slab;
         if (PREFETCH && token_warp() == 0) product.prefetch_slabs(slab, product.end_slab);
-        fetch_scales(slab);
-        fetch_scales(slab + 1);
+        take_scales(slab, true);
         UNROLL
         for (u32 t = 0; t < COPIED_TILES; t++) {
             // An index that depends on the warp would put the tiles in local memory.

@@ -130,6 +130,16 @@ fn weight_cases(table: &mut Table) {
             products::embed(s, step, format, (333, 608))
         });
     }
+    // More blocks of columns than a warp has lanes for their scales.
+    let long = Projection {
+        name: "long",
+        over: Over::Rows,
+        cols: 4480,
+        groups: 1,
+        parts: vec![(Fp8, 128)],
+        f32_out: true,
+    };
+    table.add("project/long fp8", &both, move |s, step| products::project(s, step, &long));
     table.add("embed/flash", &few, |s, step| products::embed(s, step, Bf16, (100, FLASH.hidden)));
     let smol = Dims { hidden: 576, expert_width: 1536, ..ODD };
     table.add("moe/dense bf16", &[Step::few(), Step::some()], move |s, step| {

@@ -43,7 +43,8 @@ impl Splits {
             }
         };
         let (narrow, wide) = ((processors, 1, 64), (2 * processors, 1, 128));
-        let [first, second] = if 4 * units <= processors { [narrow, wide] } else { [wide, narrow] };
+        let [first, second] =
+            if 16 * units <= processors { [narrow, wide] } else { [wide, narrow] };
         let mut all = Vec::new();
         for splits in [first, second, (processors, 2, 64), (0, 1, 64)].map(with) {
             all.extend(Some(splits).filter(|splits| !all.contains(splits)));

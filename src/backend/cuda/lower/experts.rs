@@ -9,6 +9,8 @@ use crate::ops::{Batch, BufferId, FeedForward, Moe, Route, RouteBy};
 
 /// Up to this many rows, each block finds its own job faster than a launch could sort them.
 const MAX_UNSORTED_ROWS: u32 = 4;
+/// Past this many rows, gathering is slower than a block for each job and a further launch.
+const MAX_GATHERED_ROWS: u32 = 64;
 const JOB_BYTES: u32 = 12;
 const GATHERING_WARPS: u32 = 8;
 
@@ -143,13 +145,15 @@ impl Products {
 fn gatherings(jobs: Jobs, target: Target) -> impl Iterator<Item = Tiling> {
     let tokens = jobs.tokens;
     // One warp's sum of a whole row is not deterministic mode's sum of four.
-    let possible =
-        jobs.router.per_token > 0 && tokens <= MAX_STREAMED_TOKENS && !target.deterministic;
+    let possible = jobs.router.per_token > 0
+        && jobs.router.batch.max_rows <= MAX_GATHERED_ROWS
+        && tokens <= MAX_STREAMED_TOKENS
+        && !target.deterministic;
     let tiling = move |(tiles, depth, prefetch)| {
         let way = Way::Streamed { col_warps: 1, strands: 1, depth: depth / tokens.div_ceil(8) };
         Tiling { tokens, tiles, row_warps: 1, resident: 2, prefetch, way }
     };
-    let shapes = [(1, 4, true), (1, 4, false), (2, 8, true), (2, 4, true)];
+    let shapes = [(1, 4, true), (1, 4, false)];
     shapes
         .into_iter()
         .map(tiling)

@@ -107,7 +107,7 @@ impl Product {
         let with = |segments: u32, depth| {
             let col_warps = segments.min(STREAMED_WARPS);
             let way = Way::Streamed { col_warps, strands: segments / col_warps, depth };
-            let prefetch = !projection || self.bytes <= MAX_PREFETCHED_BYTES;
+            let prefetch = self.bytes <= MAX_PREFETCHED_BYTES;
             let resident = if depth <= 4 && tokens <= 8 { 3 } else { 2 };
             let row_warps = STREAMED_WARPS / col_warps;
             Tiling { tokens, tiles, row_warps, resident, prefetch, way }
@@ -137,7 +137,7 @@ impl Product {
 
     /// The largest block that still fills the card, or else the smallest, with its columns split.
     fn staged(&self, target: Target) -> Vec<Tiling> {
-        const MAX_SPLITS: u32 = 16;
+        const MAX_SPLIT_TOKENS: u32 = 512;
         let projection = self.role == Role::Projection;
         // Folding needs a second set of sums in registers.
         let most_sums = if target.deterministic { 128 } else { 256 };
@@ -170,24 +170,31 @@ impl Product {
         let large =
             all.iter().rposition(|tiling| tiling.tokens >= least_tokens).map_or(1, |last| last + 1);
         all.truncate(large);
-        let filling = |tiling: &Tiling| 10 * tiling.blocks(self) >= 9 * target.processors;
-        // A block of fewer tokens would read the weights again, which is what a decode step waits for.
-        let whole = |tiling: &Tiling| tiling.tokens >= tokens.min(64);
-        let first = all.iter().position(|tiling| whole(tiling) && filling(tiling));
-        let first = first.or(all.iter().rposition(whole)).unwrap_or(0);
+        // How many times its blocks would be needed to nearly fill the card.
+        let shortfall = |tiling: &Tiling| {
+            (9 * target.processors * tiling.resident).div_ceil(10 * tiling.blocks(self))
+        };
+        // A block of fewer tokens would read the weights again, which is what a decode step waits
+        // for. With many tokens, a warp of one tile spends too long on reading them.
+        let suits =
+            |tiling: &Tiling| tiling.tokens >= tokens.min(64) && (tiling.tiles > 1 || tokens <= 32);
+        let first = all.iter().position(|tiling| suits(tiling) && shortfall(tiling) == 1);
+        let first = first.or(all.iter().rposition(suits)).unwrap_or(0);
         all.rotate_left(first);
         if !projection || target.deterministic {
             return all;
         }
         let split = |tiling: Tiling| {
-            let wanted = (9 * target.processors).div_ceil(10 * tiling.blocks(self));
-            // A large block's sums cost more to pass on than its split saves.
-            let most = if tiling.tokens > 64 { 1 } else { (self.slabs() / 4).clamp(1, MAX_SPLITS) };
-            let mut counts = vec![wanted.min(most)];
-            counts.extend(Some(2 * wanted).filter(|&more| {
-                more <= most && tiling.resident > 1 && tiling.blocks(self) < 2 * target.processors
-            }));
-            let token_warps = tiling.token_warps();
+            // The more sums a block has, the more they cost to pass on.
+            let most = if tiling.tokens > 64 {
+                1
+            } else {
+                (self.slabs() / 4).clamp(1, MAX_SPLIT_TOKENS / tiling.tokens.max(32))
+            };
+            let (wanted, token_warps) = (shortfall(&tiling), tiling.token_warps());
+            let other = if tokens <= 32 { 2 * wanted } else { wanted.div_ceil(2) };
+            let mut counts = vec![wanted.min(most), other.min(most)];
+            counts.dedup();
             counts
                 .into_iter()
                 .map(move |splits| Tiling { way: Way::Staged { token_warps, splits }, ..tiling })
