@@ -89,7 +89,8 @@ impl Product {
             return instruction.tilings(self, target);
         }
         let mut all = Vec::new();
-        if self.tokens <= MAX_STREAMED_TOKENS {
+        // FP4 has four times the columns in a load, and so needs more registers for their tokens.
+        if self.tokens <= MAX_STREAMED_TOKENS / if self.role == Role::Projection { 1 } else { 2 } {
             all.extend(self.streamed(target));
         }
         if self.tokens >= 8 {
@@ -108,11 +109,11 @@ impl Product {
             let col_warps = segments.min(STREAMED_WARPS);
             let way = Way::Streamed { col_warps, strands: segments / col_warps, depth };
             let prefetch = self.bytes <= MAX_PREFETCHED_BYTES;
-            let resident = if depth <= 4 && tokens <= 8 { 3 } else { 2 };
+            let resident = if depth <= 4 && tokens <= 8 && self.role != Role::Down { 3 } else { 2 };
             let row_warps = STREAMED_WARPS / col_warps;
             Tiling { tokens, tiles, row_warps, resident, prefetch, way }
         };
-        let depth = if tokens > 8 { 4 * tiles } else { 8 };
+        let depth = if tokens > 8 || self.role == Role::Down { 4 * tiles } else { 8 };
         if target.deterministic {
             return vec![with(FIXED_SEGMENTS, depth)];
         }
@@ -157,15 +158,19 @@ impl Product {
                 way: Way::Staged { token_warps, splits: 1 },
             }
         };
+        let sums = |tiling: &Tiling| tiling.tokens * tiling.tiles / tiling.token_warps();
         let fits = |tiling: &Tiling| {
             tiling.tokens <= tokens
                 && (self.role != Role::GateAndUp || tiling.tiles > 1)
-                && tiling.tokens * tiling.tiles / tiling.token_warps() <= most_sums
+                && sums(tiling) <= most_sums
                 && (!target.deterministic || tiling.token_warps() == 1)
                 && tiling.stages(self, target) >= 3
         };
-        let fitted =
-            |tiling: Tiling| [tiling, Tiling { resident: 1, ..tiling }].into_iter().find(fits);
+        // A light block whose stages leave no room for a second may have the SM to itself.
+        let fitted = |tiling: Tiling| {
+            let alone = (sums(&tiling) <= 128).then_some(Tiling { resident: 1, ..tiling });
+            [tiling].into_iter().chain(alone).find(fits)
+        };
         let mut all: Vec<_> = STAGED_SHAPES.into_iter().map(tiling).filter_map(fitted).collect();
         let large =
             all.iter().rposition(|tiling| tiling.tokens >= least_tokens).map_or(1, |last| last + 1);
