@@ -84,7 +84,8 @@ def test_a_killed_worker_is_lost_until_it_can_restart_and_the_records_outlive_ev
     site.recovered("worker_lost")
 
     rid = site.up.generate(prompt(1, 20), 2)["meta_info"]["id"]
-    eventually(lambda: "ended" in site.doctor("--state-dir", site.state_dir, "--request", rid).stdout)
+    # The prefill worker records an end of its own, before the request's.
+    eventually(lambda: re.search(r"ended +length", site.doctor("--state-dir", site.state_dir, "--request", rid).stdout))
     site.up.kill()
     assert "first_token" in site.doctor("--state-dir", site.state_dir, "--request", rid).stdout
 
