@@ -46,6 +46,9 @@ mod request;
 #[cfg(not(target_arch = "wasm32"))]
 mod folders;
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+
 #[cfg(test)]
 mod testing;
 

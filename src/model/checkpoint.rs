@@ -1,8 +1,8 @@
 //! A checkpoint's safetensors files, and the tensors in them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Component, Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
@@ -31,7 +31,6 @@ impl Contents for memmap2::Mmap {
     }
 }
 
-#[cfg(target_arch = "wasm32")]
 impl Contents for Vec<u8> {
     fn read_ahead(&self, _: bool) {}
 }
@@ -58,7 +57,7 @@ pub struct Stored<'a> {
     pub name: &'a str,
     pub file: &'a str,
     pub dtype: Dtype,
-    shape: &'a [usize],
+    pub shape: &'a [usize],
     pub bytes: &'a [u8],
 }
 
@@ -91,11 +90,6 @@ impl Stored<'_> {
 impl Checkpoint {
     /// Maps a folder's `model.safetensors`, or the shards that its index names.
     pub fn open(dir: &Path) -> Result<Self> {
-        #[derive(serde::Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-
         let (index, single) =
             (dir.join("model.safetensors.index.json"), dir.join("model.safetensors"));
         if !files::exists(&index) {
@@ -109,8 +103,8 @@ impl Checkpoint {
             let name = single.display().to_string();
             return Self::new(name.clone(), vec![(name, map(&single)?)]);
         }
-        let shards: std::collections::BTreeSet<_> =
-            json::read::<Index>(&index)?.weight_map.into_values().collect();
+        let shards =
+            shard_names(json::read(&index)?).with_context(|| index.display().to_string())?;
         let open = |shard: String| {
             let path = dir.join(shard);
             ensure!(
@@ -121,6 +115,11 @@ impl Checkpoint {
             Ok((path.display().to_string(), map(&path)?))
         };
         Self::new(index.display().to_string(), shards.into_iter().map(open).collect::<Result<_>>()?)
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn in_memory(file: Vec<u8>) -> Result<Self> {
+        Self::new("memory".into(), vec![("memory".into(), Box::new(file))])
     }
 
     /// From each file's name and bytes.
@@ -149,6 +148,11 @@ impl Checkpoint {
         Ok(self.stored(name, entry))
     }
 
+    /// In the order of their names.
+    pub fn tensors(&self) -> impl Iterator<Item = Stored<'_>> {
+        self.tensors.iter().map(|(name, entry)| self.stored(name, entry))
+    }
+
     fn stored<'a>(&'a self, name: &'a str, entry: &'a Entry) -> Stored<'a> {
         let (file, bytes) = &self.files[entry.file];
         let bytes = &(**bytes).as_ref()[entry.bytes.clone()];
@@ -160,13 +164,27 @@ impl Checkpoint {
         // With read-ahead, a sample from each of 69,000 tensors would fetch the whole checkpoint.
         let read_ahead = |wanted| self.files.iter().for_each(|(_, file)| file.read_ahead(wanted));
         read_ahead(false);
-        for (name, entry) in &self.tensors {
-            let bytes = self.stored(name, entry).bytes;
+        for Stored { name, bytes, .. } in self.tensors() {
             let sample = bytes.len().min(SAMPLE_BYTES / self.tensors.len());
             hasher.update(name.as_bytes()).update(&bytes[(bytes.len() - sample) / 2..][..sample]);
         }
         read_ahead(true);
     }
+}
+
+/// `model.safetensors.index.json`.
+#[derive(serde::Deserialize)]
+pub(super) struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+pub(super) fn shard_names(index: Index) -> Result<BTreeSet<String>> {
+    let names: BTreeSet<_> = index.weight_map.into_values().collect();
+    for name in &names {
+        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(inside, "the shard {name:?} is outside the checkpoint's folder");
+    }
+    Ok(names)
 }
 
 #[cfg(not(target_arch = "wasm32"))]

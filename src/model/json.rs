@@ -12,7 +12,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     parse(&bytes).with_context(|| path.display().to_string())
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     refuse_lfs_pointer(bytes)?;
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     typed(&serde_json::from_slice(bytes).context("not valid JSON")?)

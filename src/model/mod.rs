@@ -10,6 +10,8 @@ mod config;
 mod cut;
 mod drafter;
 pub mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod halves;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod hub;

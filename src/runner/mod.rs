@@ -6,6 +6,8 @@
 
 mod blueprint;
 mod drafts;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod halves;
 mod moves;
 mod plan;

@@ -148,7 +148,8 @@ fn read_files(folder: &Path, prefix: &str, files: &mut Vec<(String, String)>) {
 
 fn is_test_only(attribute: &proc_macro2::Group) -> bool {
     let text = attribute.stream().to_string().replace(' ', "");
-    text == "cfg(test)" || text.starts_with("cfg(all(test,")
+    ["cfg(test)", "cfg(any(test,fuzzing))"].contains(&text.as_str())
+        || text.starts_with("cfg(all(test,")
 }
 
 fn is_punct(token: &TokenTree, character: char) -> bool {
