@@ -1,4 +1,7 @@
-// A block for each output picks its token, by rejection and without a sort.
+// Picks each output's token, by rejection and without a sort.
+//
+// The grid is (outputs, slices of the vocabulary). Each block sums up its slice, and the last goes on
+// alone. It reads the logits again only for a filter or for alternatives.
 #include "draw.cuh"
 #include "select.cuh"
 
@@ -7,16 +10,28 @@ struct Alternative {
     float logprob;
 };
 
+// A run of logits. The sums are relative to the logit of `top`.
+struct Summary {
+    u32 top, non_finite;
+    float total;
+    // If a token is drawn: the sum at its temperature, and the token that wins with noise added.
+    float weight;
+    u32 winner;
+};
+
 struct Params {
     Batch batch;
     const float* logits;
     const Draw* draws;
     Pick* picks;
     Alternative* alternatives;
+    // `[output, slice]`.
+    Summary* summaries;
+    u32* counters;
     u32 width;
 };
 
-constexpr u32 NO_TARGET = 0xffffffff;
+constexpr u32 NO_TARGET = 0xffffffff, SLICE_TOKENS = HELD * THREADS;
 
 DEVICE u32 scramble(u32 x) {
     x = (x ^ x >> 16) * 0x7feb352d;
@@ -39,21 +54,21 @@ DEVICE float gumbel(float v) {
     return -logf(v < 0.03125f ? series : -logf(1.0f - v));
 }
 
+// The tokens `start..end` of an output.
 struct Logits {
     const float* z;
-    u32 width;
+    u32 start, end;
 
     // Calls `visit(token, logit)` for this thread's tokens, with many loads in flight.
     template <class Visit> DEVICE void each(Visit visit) const {
-        constexpr u32 LOADS = 12;
         UNROLL_BY(1)
-        for (u32 first = threadIdx.x; first < width; first += LOADS * THREADS) {
-            float loaded[LOADS];
+        for (u32 first = start + threadIdx.x; first < end; first += SLICE_TOKENS) {
+            float loaded[HELD];
             UNROLL
-            for (u32 i = 0; i < LOADS; i++) loaded[i] = z[min(first + i * THREADS, width - 1)];
+            for (u32 i = 0; i < HELD; i++) loaded[i] = z[min(first + i * THREADS, end - 1)];
             UNROLL
-            for (u32 i = 0; i < LOADS; i++) {
-                if (first + i * THREADS < width) visit(first + i * THREADS, loaded[i]);
+            for (u32 i = 0; i < HELD; i++) {
+                if (first + i * THREADS < end) visit(first + i * THREADS, loaded[i]);
             }
         }
     }
@@ -90,31 +105,61 @@ DEVICE Survey survey(const Logits& logits, float floor, u32 top, float highest, 
     return {block_reduce(count, Add()), block_reduce(weight, Add()), contender_index(block_reduce(best, Max()))};
 }
 
-DEVICE u32 draw_token(const Logits& logits, const Draw& draw, u32 top, uint2 key) {
-    const bool filtered = draw.top_k < logits.width || draw.top_p < 1.0f || draw.min_p > 0.0f;
+DEVICE bool is_drawn(const Draw& draw) { return draw.target == NO_TARGET && draw.temperature > 0.0f; }
+
+DEVICE Summary summarise(const Logits& logits, const Draw& draw, uint2 key) {
+    u64 best = 0;
+    bool non_finite = false;
+    logits.each([&](u32 token, float z) {
+        best = max(best, contender(z, token));
+        non_finite |= !isfinite(z);
+    });
+    if (__syncthreads_or(non_finite)) return {0, 1};
+    const u32 top = contender_index(block_reduce(best, Max()));
     const float highest = logits.z[top];
-    // The first survey is of all tokens. Each later one is of those above the last one's winner.
-    float floor = -infinity(), whole_weight;
+    float total = 0.0f;
+    logits.each([&](u32, float z) { total += __expf(z - highest); });
+    const Survey all = is_drawn(draw) ? survey(logits, -infinity(), top, highest, draw.temperature, key) : Survey{};
+    return {top, 0, block_reduce(total, Add()), all.weight, all.winner};
+}
+
+// The summary of a whole output. A thread takes each slice's, and the others repeat the last with no weight.
+DEVICE Summary join(const Summary* slices, const float* z, const Draw& draw, uint2 key) {
+    const Summary& stored = slices[min(threadIdx.x, gridDim.y - 1)];
+    const Summary own = {load_fresh<u32>(&stored.top), load_fresh<u32>(&stored.non_finite),
+                         load_fresh<float>(&stored.total), load_fresh<float>(&stored.weight),
+                         load_fresh<u32>(&stored.winner)};
+    if (__syncthreads_or(own.non_finite)) return {0, 1};
+    Summary whole = {contender_index(block_reduce(contender(z[own.top], own.top), Max()))};
+    const float highest = z[whole.top], below = threadIdx.x < gridDim.y ? z[own.top] - highest : -infinity();
+    whole.total = block_reduce(own.total * __expf(below), Add());
+    if (!is_drawn(draw)) return whole;
+    whole.weight = block_reduce(own.weight * __expf(below / draw.temperature), Add());
+    const float score = (z[own.winner] - highest) / draw.temperature + gumbel(uniform(key, own.winner));
+    whole.winner = contender_index(block_reduce(contender(score, own.winner), Max()));
+    return whole;
+}
+
+// The winner of all tokens, or if a filter refuses it, the winner of those above it, and so on.
+DEVICE u32 draw_token(const Logits& logits, const Draw& draw, const Summary& whole, uint2 key) {
+    const bool filtered = draw.top_k < logits.end || draw.top_p < 1.0f || draw.min_p > 0.0f;
+    const float highest = logits.z[whole.top];
     UNROLL_BY(1)
-    for (u32 token = NO_TARGET;;) {
-        const Survey higher = survey(logits, floor, top, highest, draw.temperature, key);
-        if (token == NO_TARGET) {
-            whole_weight = higher.weight;
-        } else {
-            const bool in_nucleus = draw.top_p >= 1.0f || higher.weight < draw.top_p * whole_weight;
-            if (in_nucleus && higher.count < draw.top_k && expf((floor - highest) / draw.temperature) >= draw.min_p)
-                return token;
-        }
-        token = higher.winner;
-        floor = logits.z[token];
+    for (u32 token = whole.winner;;) {
+        const float floor = logits.z[token];
         if (!filtered || floor >= highest) return token;
+        const Survey higher = survey(logits, floor, whole.top, highest, draw.temperature, key);
+        const bool in_nucleus = draw.top_p >= 1.0f || higher.weight < draw.top_p * whole.weight;
+        if (in_nucleus && higher.count < draw.top_k && expf((floor - highest) / draw.temperature) >= draw.min_p)
+            return token;
+        token = higher.winner;
     }
 }
 
 template <class Logprob>
 DEVICE void report_alternatives(Alternative* out, const Logits& logits, u32 count, Logprob logprob) {
     __shared__ u32 winners[ALTERNATIVES];
-    select_best(winners, logits.z, logits.width, count);
+    select_best(winners, logits.z, logits.end, count);
     if (threadIdx.x >= count) return;
     const auto standing = [&](u32 token) { return contender(logits.z[token], token); };
     const u32 token = winners[threadIdx.x];
@@ -126,31 +171,25 @@ DEVICE void report_alternatives(Alternative* out, const Logits& logits, u32 coun
 KERNEL(sample, Params) {
     const u32 output = blockIdx.x;
     if (output >= p.batch.live(OVER_OUTPUTS)) return;
-    const Logits logits = {p.logits + u64(output) * p.width, p.width};
+    const Logits logits = {p.logits + u64(output) * p.width, 0, p.width};
     const Draw& draw = p.draws[output];
+    const uint2 key = noise_key(draw, p.batch.row(p.batch.output_row(output)).position);
 
-    u64 best = 0;
-    bool non_finite = false;
-    logits.each([&](u32 token, float z) {
-        best = max(best, contender(z, token));
-        non_finite |= !isfinite(z);
-    });
-    if (__syncthreads_or(non_finite)) {
+    const u32 start = blockIdx.y * SLICE_TOKENS;
+    const Summary own = summarise({logits.z, start, min(start + SLICE_TOKENS, p.width)}, draw, key);
+    Summary* slices = p.summaries + output * gridDim.y;
+    if (threadIdx.x == 0) slices[blockIdx.y] = own;
+    if (!last_block(p.counters + output, gridDim.y)) return;
+    const Summary whole = join(slices, logits.z, draw, key);
+    if (whole.non_finite) {
         if (threadIdx.x == 0) p.picks[output] = {0, 0.0f, 1};
         return;
     }
-    u32 token = contender_index(block_reduce(best, Max()));
-    const float highest = logits.z[token];
-    float total = 0.0f;
-    logits.each([&](u32, float z) { total += __expf(z - highest); });
-    const float log_total = logf(block_reduce(total, Add()));
+    const float highest = logits.z[whole.top], log_total = logf(whole.total);
     const auto logprob = [&](u32 of) { return logits.z[of] - highest - log_total; };
 
-    if (draw.target != NO_TARGET) {
-        token = min(draw.target, p.width - 1);
-    } else if (draw.temperature > 0.0f) {
-        token = draw_token(logits, draw, token, noise_key(draw, p.batch.row(p.batch.output_row(output)).position));
-    }
+    u32 token = draw.target == NO_TARGET ? whole.top : min(draw.target, p.width - 1);
+    if (is_drawn(draw)) token = draw_token(logits, draw, whole, key);
     if (threadIdx.x == 0) p.picks[output] = {token, logprob(token), 0};
     const u32 wanted = min(draw.top_logprobs, min(ALTERNATIVES, p.width));
     if (wanted > 0) report_alternatives(p.alternatives + output * ALTERNATIVES, logits, wanted, logprob);

@@ -19,13 +19,13 @@ struct Sets {
 impl Sets {
     /// A larger set reads `mix` less often, but its last block would finish all its rows in turn.
     fn all(results: u32, slices: u32, processors: u32) -> Vec<Self> {
-        const MAX_FINISHED_ROWS: u32 = 16;
+        const MAX_FINISHED_ROWS: u32 = 8;
         let filling = results.div_ceil((2 * processors / slices).max(1));
         let finished = |rows: u32| Self { rows: rows.clamp(1, MAX_FINISHED_ROWS), finished: true };
         let apart = |rows: u32| Self { rows: rows.next_multiple_of(8), finished: false };
         let mut all = vec![
             finished(filling),
-            finished(2 * filling),
+            finished(filling.min(MAX_FINISHED_ROWS) / 2),
             apart(filling),
             apart(filling.div_ceil(4)),
         ];
@@ -114,12 +114,18 @@ impl Lowering<'_> {
     }
 
     pub fn sample(&mut self, op: &Sample) -> Result<()> {
+        /// The logits of one thread, and the size of `Summary` in `cuda/sample.cu`.
+        const HELD: u32 = 8;
+        const SUMMARY_BYTES: u32 = 20;
         let Sample { batch, logits, draws, picks, alternatives } = *op;
         let threads = if logits.width > 4096 { 1024 } else { THREADS };
+        let (outputs, slices) = (batch.max_outputs, logits.width.div_ceil(HELD * threads));
+        require(slices <= threads, "the vocabulary is too large")?;
         let kernel = Kernel::new("sample", threads)
             .with("ALTERNATIVES", Sample::ALTERNATIVES)
-            .with("HELD", 8u32);
-        let args = args![batch, logits, draws, picks, alternatives, logits.width];
-        self.launch(kernel, [batch.max_outputs, 1, 1], args)
+            .with("HELD", HELD);
+        let joining = args![self.scratch([outputs, slices, SUMMARY_BYTES]), self.counters(outputs)];
+        let args = args![batch, logits, draws, picks, alternatives, joining, logits.width];
+        self.launch(kernel, [outputs, slices, 1], args)
     }
 }
