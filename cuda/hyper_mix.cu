@@ -168,9 +168,12 @@ DEVICE void finish(const Params& p, u32 first, u32 rows) {
 
 KERNEL(hyper_finish, Params) {
     if (blockIdx.x >= p.batch.live(OVER)) return;
+    // The last rows are the likeliest to be in L2 still. The others travel while the sums are added.
+    constexpr u32 ROW_VALUES = STREAMS * HIDDEN;
+    const u32 result = p.batch.live(OVER) - 1 - blockIdx.x;
     await_inputs();
-    // The last rows are the likeliest to be in L2 still.
-    finish(p, p.batch.live(OVER) - 1 - blockIdx.x, 1);
+    if (warp() == WARPS - 1) prefetch(p.updated + u64(result) * ROW_VALUES, ROW_VALUES * sizeof(bf16));
+    finish(p, result, 1);
 }
 
 #else

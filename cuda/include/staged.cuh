@@ -1,21 +1,23 @@
 // The product for many tokens, which is limited by arithmetic.
 //
-// Weights and tokens pass through STAGES stages of shared memory, each holding one slab of every
-// tile and the same columns of every token. A warp expands one step's weights while it multiplies
-// the step before, also across the barrier between stages. It walks FOLDS segments of the columns.
+// Weights and tokens pass through as many stages as fit shared memory, up to MAX_STAGES. Each holds one
+// slab of every tile and the same columns of every token. A warp expands one step's weights while it
+// multiplies the step before, also across the barrier between stages. It walks FOLDS segments of the columns.
 #pragma once
 #include "sums.cuh"
 
-static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TOKEN_WARPS <= 2 && TILES % TOKEN_WARPS == 0 && STAGES >= 3,
-              "see Tiling");
+static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TOKEN_WARPS <= 2 && TILES % TOKEN_WARPS == 0, "see Tiling");
 
 constexpr u32 STRAND_QUADS = 8;
 constexpr u32 TOKEN_SLAB_BYTES = SLAB_COLS * sizeof(bf16), TOKEN_PIECES = TOKEN_SLAB_BYTES / 16;
-constexpr u32 X_BYTES = TOKENS * TOKEN_SLAB_BYTES, STAGE_BYTES = SHARED_BYTES / STAGES;
+constexpr u32 X_BYTES = TOKENS * TOKEN_SLAB_BYTES;
 
 template <u32 PACKING> struct Pipeline {
     using Slab = Codes<PACKING>;
     static constexpr u32 SLAB_BYTES = slab_bytes(PACKING);
+    static constexpr u32 STAGE_BYTES = ceil_div(X_BYTES + ROW_WARPS * TILES * SLAB_BYTES, 128) * 128;
+    static constexpr u32 STAGES = lesser(SHARED_BYTES / STAGE_BYTES, MAX_STAGES);
+    static_assert(STAGES >= 3, "see Tiling");
     static constexpr u32 TOKENS_PER_COPY = THREADS / TOKEN_PIECES, COPIES = ceil_div(TOKENS, TOKENS_PER_COPY);
     // The warps that share tiles each copy some.
     static constexpr u32 COPIED_TILES = TILES / TOKEN_WARPS;

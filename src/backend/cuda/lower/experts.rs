@@ -125,7 +125,12 @@ impl Products {
 
     /// Each way of running the first half, with another way of running the second.
     fn halves(&self, router: Router, target: Target) -> Vec<Halves> {
-        let ups = self.up.tilings(target);
+        let mut ups = self.up.tilings(target);
+        // Larger jobs read the shared expert, and any busy one, less often.
+        if self.up.tokens == 8 && router.batch.max_rows > 16 {
+            let larger = Product { tokens: 16, ..self.up.clone() }.tilings(target);
+            ups.extend(larger.into_iter().filter(|up| up.tokens == 16));
+        }
         let pair = |(index, &up): (usize, &Tiling)| {
             let tiles = self.down.tiles * self.down.tokens.div_ceil(up.tokens);
             let downs = Product { tokens: up.tokens, tiles, ..self.down.clone() }.tilings(target);

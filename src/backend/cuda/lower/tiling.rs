@@ -14,7 +14,7 @@ pub const MAX_PREFETCHED_BYTES: u64 = 32 << 20;
 const MAX_DECODING_TOKENS: u32 = 256;
 
 /// `(tokens, tiles, row_warps, token_warps, resident)` of staged blocks, largest first.
-const STAGED_SHAPES: [[u32; 5]; 13] = [
+const STAGED_SHAPES: [[u32; 5]; 14] = [
     [128, 2, 8, 1, 1],
     [128, 4, 4, 2, 1],
     [128, 2, 8, 2, 1],
@@ -27,6 +27,7 @@ const STAGED_SHAPES: [[u32; 5]; 13] = [
     [32, 2, 4, 1, 2],
     [32, 1, 4, 1, 2],
     [16, 2, 4, 1, 4],
+    [16, 4, 4, 1, 2],
     [8, 2, 4, 1, 4],
 ];
 
@@ -300,7 +301,8 @@ impl Tiling {
                 let stages = self.stages(product, target);
                 kernel
                     .shared(stages * self.stage_bytes(product))
-                    .with("STAGES", stages)
+                    // Narrower weights fit more stages, which only few tokens need.
+                    .with("MAX_STAGES", if self.tokens > 32 { stages } else { 2 * stages })
                     .with("FOLDS", if target.deterministic { FIXED_SEGMENTS } else { 1 })
                     .with("UNEVEN", mask(&mut product.packings().take(uneven)))
                     .with("RAGGED", !has_whole(1))
