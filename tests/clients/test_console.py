@@ -41,10 +41,12 @@ def test_a_chat_through_weir_up_shows_markdown_and_how_it_was_served(console):
     reply = say(console, "**a** `b`\n\n- c\n- d")
     expect(reply.locator("strong, code, li")).to_have_text(["a", "b", "c", "d"])
     expect(fact(reply, "First token")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
-    expect(fact(reply, "Speed")).to_have_text(re.compile(r"^[\d.]+K? tok/s$"))
     expect(fact(reply, "Cached")).to_have_text(re.compile(r"^0 of \d+$"))
-    expect(fact(reply, "Path")).to_have_text("router → decode → prefill")
+    expect(fact(reply, "Path")).to_have_text("router → prefill → decode")
     expect(fact(say(console, "e"), "Cached")).to_have_text(re.compile(r"^256 of \d+ \(256 device\)$"))
+    # A short reply may arrive all at once, and then has no speed.
+    configure(console, Max_tokens=300, Other_request_fields='{"ignore_eos": true}')
+    expect(fact(ask(console, "f"), "Speed")).to_have_text(re.compile(r"^[\d.]+K? tok/s$"))
 
     fact(reply, "Path").get_by_role("link").click()
     stages = console.get_by_role("region", name="Request").get_by_role("listitem")

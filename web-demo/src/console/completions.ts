@@ -100,11 +100,15 @@ async function* events(response: Response): AsyncGenerator<string> {
   }
 }
 
+/** The workers hear of a request at about the same time, so the order of their events is no guide. */
+const placeOnPath = (role: string) => ["router", "prefill"].concat(role).indexOf(role);
+
 /** The path is an operator's to see, so a reply goes without it if the key is a user's. */
 async function findPath(id: string, job: Job) {
   const timeline = await get<Timeline>(timelineRoute(id)).catch(() => undefined);
-  const processes = timeline?.events.map(({ process }) => process);
-  job.edit((reply) => (reply.path = processes && [...new Set(processes)].map(shortName)));
+  if (!timeline) return;
+  const roles = [...new Set(timeline.events.map(({ process }) => process))].map(shortName);
+  job.edit((reply) => (reply.path = roles.sort((a, b) => placeOnPath(a) - placeOnPath(b))));
 }
 
 export async function complete(job: Job) {
