@@ -319,6 +319,12 @@ impl Stream {
         Ok(unsafe { sys::cuStreamSynchronize(self.raw()) }.result()?)
     }
 
+    /// False after a fault too.
+    pub fn is_idle(&self) -> bool {
+        // SAFETY: the stream is alive.
+        self.0.context.bind().is_ok() && unsafe { sys::cuStreamQuery(self.raw()) }.result().is_ok()
+    }
+
     pub fn zero(&self, memory: &Memory) -> Result<()> {
         let (address, bytes) = (memory.address(), memory.bytes as usize);
         // SAFETY: the range is exactly one live allocation.

@@ -1,6 +1,7 @@
 //! Collectives between the ranks of one process, through NCCL.
 //!
 //! It is loaded here and not through cudarc, which does not look for `libnccl.so.2`.
+//! `main.rs` sets the variables that configure it.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -9,16 +10,19 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUdevice, CUstream};
 use libloading::Library;
 
-use super::driver::{Address, Stream};
+use super::driver::{Address, Card, Stream};
 use super::library::{self, function};
 use super::nvrtc::install_command;
 use crate::backend::{DeviceError, Result};
 use crate::ops::Dtype;
 
 type Comm = *mut c_void;
+type GetVersion = unsafe extern "C" fn(&mut u32) -> c_int;
 type InitAll = unsafe extern "C" fn(*mut Comm, c_int, *const CUdevice) -> c_int;
 
 const SUM: c_int = 0;
+/// NCCL 2.26. Earlier ones ask for more shared memory than sm_120 has.
+const OLDEST_FOR_SM_120: u32 = 22_600;
 
 struct Nccl {
     all_reduce:
@@ -26,6 +30,7 @@ struct Nccl {
     all_gather: unsafe extern "C" fn(Address, Address, usize, c_int, Comm, CUstream) -> c_int,
     abort: unsafe extern "C" fn(Comm) -> c_int,
     error_text: unsafe extern "C" fn(c_int) -> *const c_char,
+    last_error: unsafe extern "C" fn(Comm) -> *const c_char,
 }
 
 impl Nccl {
@@ -33,10 +38,35 @@ impl Nccl {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: NCCL returns a static string for any code.
-        let reason = unsafe { CStr::from_ptr((self.error_text)(status)) }.to_string_lossy();
-        Err(DeviceError(format!("NCCL failed: {reason} (NCCL_DEBUG=WARN shows more)")))
+        // SAFETY: NCCL returns strings of its own that it never frees, and ignores the communicator.
+        let [reason, detail] = unsafe {
+            [(self.error_text)(status), (self.last_error)(null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(DeviceError(format!("NCCL failed: {reason}: {}", detail.trim())))
     }
+}
+
+/// How to get an NCCL that suits the driver and the newest cards.
+pub fn update_advice(driver_version: u32) -> String {
+    let install = install_command(driver_version);
+    format!("run `{install} -U`, and put its folder on LD_LIBRARY_PATH if the system has NCCL too")
+}
+
+/// From NCCL's `10000 * major + 100 * minor + patch`.
+fn dotted(version: u32) -> String {
+    format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100)
+}
+
+fn check_version(version: u32, architecture: u32, driver_version: u32) -> Result<()> {
+    if architecture < 120 || version >= OLDEST_FOR_SM_120 {
+        return Ok(());
+    }
+    let (found, oldest) = (dotted(version), dotted(OLDEST_FOR_SM_120));
+    Err(DeviceError(format!(
+        "NCCL is {found}, and sm_{architecture} needs {oldest} or later; {}",
+        update_advice(driver_version)
+    )))
 }
 
 /// One rank's end of a group.
@@ -50,8 +80,8 @@ unsafe impl Send for Communicator {}
 
 impl Communicator {
     /// Joins the cards into a group, in rank order.
-    pub fn group(cards: &[CUdevice], driver_version: u32) -> Result<Vec<Self>> {
-        let (library, _) = library::find(&["libnccl.so.2".into()]).ok_or_else(|| {
+    pub fn group(cards: &[Card], driver_version: u32) -> Result<Vec<Self>> {
+        let (library, path) = library::find(&["libnccl.so.2".into()]).ok_or_else(|| {
             DeviceError(format!(
                 "NCCL (libnccl.so.2) is missing, and more than one card needs it; \
                  install it with `{}`",
@@ -60,6 +90,12 @@ impl Communicator {
         })?;
         // NCCL's own threads outlive its communicators, so it is never unloaded.
         let library: &Library = Box::leak(Box::new(library));
+        let mut version = 0;
+        // SAFETY: the type is that of nccl.h.
+        unsafe { function::<GetVersion>(library, "ncclGetVersion")?(&mut version) };
+        tracing::info!("using NCCL {} ({})", dotted(version), path.display());
+        check_version(version, cards[0].architecture, driver_version)?;
+        let devices: Vec<_> = cards.iter().map(|card| card.device).collect();
         let mut comms = vec![null_mut(); cards.len()];
         // SAFETY: the types are those of nccl.h, and both lists have an item for each rank.
         let nccl = unsafe {
@@ -68,9 +104,10 @@ impl Communicator {
                 all_gather: function(library, "ncclAllGather")?,
                 abort: function(library, "ncclCommAbort")?,
                 error_text: function(library, "ncclGetErrorString")?,
+                last_error: function(library, "ncclGetLastError")?,
             };
             let init = function::<InitAll>(library, "ncclCommInitAll")?;
-            nccl.check(init(comms.as_mut_ptr(), cards.len() as c_int, cards.as_ptr()))?;
+            nccl.check(init(comms.as_mut_ptr(), cards.len() as c_int, devices.as_ptr()))?;
             Arc::new(nccl)
         };
         Ok(comms.into_iter().map(|raw| Self { nccl: nccl.clone(), raw }).collect())
@@ -120,4 +157,12 @@ fn code_of(dtype: Dtype) -> c_int {
         Dtype::F32 => 7,
         Dtype::Bf16 => 9,
     }
+}
+
+#[test]
+fn an_nccl_from_before_sm_120_is_refused_only_for_those_cards() {
+    let refusal = check_version(22_501, 120, 13_000).unwrap_err().0;
+    assert!(refusal.starts_with("NCCL is 2.25.1, and sm_120 needs 2.26.0"), "{refusal}");
+    assert!(check_version(22_501, 90, 13_000).is_ok());
+    assert!(check_version(22_602, 120, 13_000).is_ok());
 }

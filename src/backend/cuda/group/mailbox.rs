@@ -106,6 +106,11 @@ impl Mailboxes {
         }
     }
 
+    /// Makes every kernel that waits give up. It blames `rank`, unless another is blamed already.
+    pub fn raise_alarm(&self, rank: u32) {
+        let _ = self.alarm().compare_exchange(0, rank + 1, Ordering::AcqRel, Ordering::Acquire);
+    }
+
     /// Only while no card is running anything.
     pub fn reset_alarm(&self) {
         self.alarm().store(0, Ordering::Release);

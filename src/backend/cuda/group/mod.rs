@@ -9,8 +9,8 @@ mod probe;
 mod tests;
 
 use std::sync::Arc;
-use std::sync::mpsc::channel;
-use std::time::Duration;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
 
 pub use self::mailbox::{Limits, Mailboxes, Method, Peers};
 pub use self::probe::{Survey, Timing};
@@ -26,6 +26,8 @@ use crate::ops::Dtype;
 
 /// NCCL's waits have no bound of their own, and this is far more than its start-up takes.
 const FORMING_TIMEOUT: Duration = Duration::from_secs(180);
+/// How long a rank that is closed lets its queued work go on.
+const PARTING_GRACE: Duration = Duration::from_millis(500);
 
 /// A call of NCCL's in a program.
 pub enum Collective {
@@ -63,6 +65,19 @@ pub struct Member {
 }
 
 impl Member {
+    /// Ends the direct sums that are still waiting on `compute`, perhaps for a rank that has
+    /// failed. They would hold up the closing of every card until their patience ran out.
+    pub fn leave(&self, compute: &Stream) {
+        let Some(mailboxes) = &self.mailboxes else { return };
+        let deadline = Instant::now() + PARTING_GRACE;
+        while !compute.is_idle() {
+            if Instant::now() >= deadline {
+                return mailboxes.raise_alarm(self.rank);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     /// Adds a collective to the graph that `recorder` is capturing.
     pub fn record(
         &self,
@@ -113,12 +128,13 @@ pub fn form(parts: Parts) -> Result<(Vec<Rank>, Survey)> {
     let work = move || drop(sender.send(parts.join()));
     let thread = std::thread::Builder::new().name("cuda-group".into()).spawn(work);
     thread.map_err(|error| DeviceError(format!("cannot start a thread: {error}")))?;
-    receiver.recv_timeout(FORMING_TIMEOUT).unwrap_or_else(|_| {
-        Err(DeviceError(format!(
-            "the cards did not finish their first sum in {FORMING_TIMEOUT:?}; an IOMMU or ACS may \
+    receiver.recv_timeout(FORMING_TIMEOUT).map_err(|error| match error {
+        RecvTimeoutError::Disconnected => DeviceError("joining the cards panicked".into()),
+        RecvTimeoutError::Timeout => DeviceError(format!(
+            "the cards did not finish their first sums in {FORMING_TIMEOUT:?}; an IOMMU or ACS may \
              be losing their writes to each other: run `weir selftest`, or set NCCL_P2P_DISABLE=1"
-        )))
-    })
+        )),
+    })?
 }
 
 impl Parts {
@@ -137,10 +153,9 @@ impl Parts {
     }
 
     fn ranks(&self, mailboxes: Option<&Arc<Mailboxes>>) -> Result<Vec<Rank>> {
-        let devices: Vec<_> = self.cards.iter().map(|card| card.device).collect();
         let mut communicators = match self.shares_one_card() {
             true => Vec::new().into_iter(),
-            false => Communicator::group(&devices, self.driver_version)?.into_iter(),
+            false => Communicator::group(&self.cards, self.driver_version)?.into_iter(),
         };
         let open = |(card, rank)| {
             let context = Context::retain(card)?;

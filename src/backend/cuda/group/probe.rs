@@ -11,6 +11,7 @@ use pollster::block_on;
 
 use super::{Limits, Mailboxes, Method, Parts, Peers};
 use crate::backend::cuda::inputs::{bare_batch, upload};
+use crate::backend::cuda::nccl::update_advice;
 use crate::backend::cuda::rank::Rank;
 use crate::backend::{Backend, DeviceError, ProgramId, Queue, Result, Sums, read_all};
 use crate::ops::{AllReduce, Dtype, Op, Tensor};
@@ -20,6 +21,9 @@ const WIDTH: u32 = 4096;
 const ROW_BYTES: u64 = 2 * WIDTH as u64;
 /// The sums in one program.
 const SUMS: u32 = 8;
+/// A message of 2 MiB. NCCL has another protocol for large ones, which is the one that fails on
+/// sm_120 if it was built with a toolkit older than the card.
+const LARGE_ROWS: u32 = 256;
 /// How long a measurement should take, for the host's own delays not to matter.
 const SAMPLE: Duration = Duration::from_millis(5);
 /// About two seconds here, and half a minute in serving.
@@ -88,6 +92,13 @@ pub fn choose(
         }
     }
 
+    if !parts.shares_one_card() {
+        check_large(ranks).map_err(|error| {
+            let advice = update_advice(parts.driver_version);
+            DeviceError(format!("NCCL cannot make a large sum: {error}; {advice}"))
+        })?;
+    }
+
     let limits = match parts.sums {
         Sums::Peer => {
             let one_shot_bytes = USUAL_ONE_SHOT_BYTES.min(max_bytes);
@@ -137,20 +148,31 @@ pub(super) fn trial(
     time
 }
 
-fn check_and_time(ranks: &mut [Rank], rows: u32) -> Result<Duration> {
+fn check_large(ranks: &mut [Rank]) -> Result<()> {
+    ranks.iter_mut().for_each(|rank| rank.use_peers(None));
+    checked_programs(ranks, LARGE_ROWS, 1)?;
+    on_each(ranks, |rank, _| rank.clear()).map(drop)
+}
+
+/// Each rank's program of `sums` sums, which has run once and given the right results.
+fn checked_programs(ranks: &mut [Rank], rows: u32, sums: u32) -> Result<Vec<ProgramId>> {
     // Preparing may wait for the whole card, so no rank runs until all have prepared.
-    let prepared = on_each(ranks, |rank, index| prepare(rank, index, rows))?;
+    let prepared = on_each(ranks, |rank, index| prepare(rank, index, rows, sums))?;
     let count = ranks.len() as u32;
     on_each(ranks, |rank, index| {
         let (program, tensors) = &prepared[index as usize];
         rank.run(*program)?;
-        tensors.iter().zip(0..).try_for_each(|(x, sum)| check(rank, *x, rows, sum, count))
-    })?;
+        tensors.iter().zip(0..).try_for_each(|(x, sum)| check(rank, *x, rows, sum, count))?;
+        Ok(*program)
+    })
+}
 
+fn check_and_time(ranks: &mut [Rank], rows: u32) -> Result<Duration> {
+    let programs = checked_programs(ranks, rows, SUMS)?;
     let mut time_of = |runs: u32| -> Result<Duration> {
         let times = on_each(ranks, |rank, index| {
             let start = Instant::now();
-            (0..runs).try_for_each(|_| rank.run(prepared[index as usize].0))?;
+            (0..runs).try_for_each(|_| rank.run(programs[index as usize]))?;
             block_on(rank.fence(Queue::Compute)).map(|()| start.elapsed())
         })?;
         // The rank that started last waited least for the others.
@@ -169,13 +191,13 @@ fn addends(rank: u32, sum: u32, rows: u32) -> impl Iterator<Item = f32> {
     (0..rows * WIDTH).map(move |_| rng.i8(-16..16).into())
 }
 
-fn prepare(rank: &mut Rank, index: u32, rows: u32) -> Result<(ProgramId, Vec<Tensor>)> {
+fn prepare(rank: &mut Rank, index: u32, rows: u32, sums: u32) -> Result<(ProgramId, Vec<Tensor>)> {
     let batch = bare_batch(rank, rows)?;
     let tensor = |sum| {
         let (dtype, values) = (Dtype::Bf16, addends(index, sum, rows).collect::<Vec<_>>());
         Ok(Tensor { buffer: upload(rank, &dtype.encode(&values))?, dtype, width: WIDTH })
     };
-    let tensors: Vec<_> = (0..SUMS).map(tensor).collect::<Result<_>>()?;
+    let tensors: Vec<_> = (0..sums).map(tensor).collect::<Result<_>>()?;
     let ops: Vec<_> = tensors.iter().map(|&x| Op::AllReduce(AllReduce { batch, x })).collect();
     Ok((rank.prepare(&ops)?, tensors))
 }

@@ -34,13 +34,17 @@ fn results(
     bytes: &[Vec<u8>],
     build: impl Fn(&mut Rank, BufferId) -> Op + Sync,
 ) -> Vec<Vec<u8>> {
-    let run = |rank: &mut Rank, index: u32| {
-        let own = &bytes[index as usize];
-        let buffer = filled(rank, own);
+    let prepare = |rank: &mut Rank, index: u32| {
+        let buffer = filled(rank, &bytes[index as usize]);
         let op = build(rank, buffer);
-        let program = rank.prepare(&[op])?;
+        Ok((rank.prepare(&[op])?, buffer))
+    };
+    // On real cards, allocating beside a rank that already waits in a sum can hang.
+    let prepared = on_each(ranks, prepare).unwrap();
+    let run = |rank: &mut Rank, index: u32| {
+        let (program, buffer) = prepared[index as usize];
         rank.run(program)?;
-        block_on(read_all(rank, buffer, own.len() as u64))
+        block_on(read_all(rank, buffer, bytes[0].len() as u64))
     };
     on_each(ranks, run).unwrap()
 }
@@ -106,20 +110,35 @@ fn overlapped_sums_are_done_before_the_next_collective_and_at_the_end_of_a_progr
     assert_eq!(on_each(&mut ranks, sum_twice).unwrap(), [[2.0, 20.0]; 2]);
 }
 
+fn start_two_sums(rank: &mut Rank) -> BufferId {
+    let x = Tensor { buffer: filled(rank, &[0u32; 4]), dtype: Dtype::F32, width: 4 };
+    let sum = Op::AllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
+    let program = rank.prepare(&[sum.clone(), sum]).unwrap();
+    rank.run(program).unwrap();
+    x.buffer
+}
+
 #[test]
 fn a_silent_rank_is_named_by_every_other_and_no_result_is_delivered() {
     for limits in [ONE_SHOT, TWO_SHOT] {
         let Some((mut ranks, mailboxes)) = group(2) else { return };
         use_limits(&mut ranks, &mailboxes, 2048, limits);
-        let rank = &mut ranks[0];
-        let x = Tensor { buffer: filled(rank, &[0u32; 4]), dtype: Dtype::F32, width: 4 };
-        let sum = Op::AllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
-        let program = rank.prepare(&[sum.clone(), sum]).unwrap();
-        rank.run(program).unwrap();
-        let error = block_on(rank.read(Queue::Compute, x.buffer.at(0), 16)).unwrap_err().0;
+        let sums = start_two_sums(&mut ranks[0]);
+        let error = block_on(ranks[0].read(Queue::Compute, sums.at(0), 16)).unwrap_err().0;
         assert!(error.starts_with("rank 1 (card 1) did not answer"), "{error}");
         assert!(block_on(ranks[1].fence(Queue::Compute)).is_err());
     }
+}
+
+#[test]
+fn closing_a_rank_ends_its_wait_for_one_that_will_never_answer() {
+    let Some((mut ranks, mailboxes)) = group(2) else { return };
+    use_limits(&mut ranks, &mailboxes, u32::MAX, ONE_SHOT);
+    drop(ranks.pop());
+    mailboxes.check().expect("an idle rank leaves without an alarm");
+    start_two_sums(&mut ranks[0]);
+    drop(ranks);
+    assert!(mailboxes.check().is_err());
 }
 
 #[test]

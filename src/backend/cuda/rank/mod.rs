@@ -169,6 +169,14 @@ impl Rank {
     }
 }
 
+impl Drop for Rank {
+    fn drop(&mut self) {
+        if let Some(member) = &self.member {
+            member.leave(&self.queues[Queue::Compute as usize].stream);
+        }
+    }
+}
+
 pub fn copy_launch(list: u64, spans: u32) -> Launch {
     Kernel::new("copy", 256).launch([spans, 1, 1], args![list])
 }
