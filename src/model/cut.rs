@@ -3,11 +3,15 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 
 use super::checkpoint::{Checkpoint, Stored};
 use crate::ops::{FP8_BLOCK, MXFP4_BLOCK, MatrixShape, WeightFormat};
+
+/// The bits that are all set in a NaN.
+const E4M3_NAN: u8 = 0x7f;
+const E8M0_NAN: u8 = 0xff;
 
 /// A rectangle of a matrix. Its edges fall between blocks of weights that share a scale.
 #[derive(Clone)]
@@ -111,7 +115,13 @@ impl Cut {
                 folded.collect::<Option<Vec<_>>>().with_context(unfit)?.into()
             }
         };
-        Ok([self.take(weight.bytes, 1), scales])
+        let values = self.take(weight.bytes, 1);
+        // GPUs widen these formats by shifting bits, which would turn a NaN into a large number.
+        let has_nan = has_code(&scales, E8M0_NAN)
+            || shape.format == WeightFormat::Fp8 && has_code(&values, E4M3_NAN);
+        let Stored { file, name, .. } = weight;
+        ensure!(!has_nan, "{file}: tensor `{name}` or its scales hold NaN; download it again");
+        Ok([values, scales])
     }
 
     /// The rectangle's part of a table that has a line for each `line_rows` of the matrix's rows.
@@ -126,6 +136,11 @@ impl Cut {
         }
         lines.chunks(line).map(|line| &line[kept.clone()]).collect::<Vec<_>>().concat().into()
     }
+}
+
+/// Whether a byte has all of `bits` set. It has no early exit, so that it vectorises.
+fn has_code(bytes: &[u8], bits: u8) -> bool {
+    bytes.iter().fold(0, |most, byte| (byte & bits).max(most)) == bits
 }
 
 /// The E8M0 scale of a block whose two NVFP4 halves have the same power of two, if they do.

@@ -5,7 +5,7 @@
 
 use std::f64::consts::TAU;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
 use super::config::check_positive;
@@ -31,6 +31,15 @@ impl Scaling {
 
     /// The angle that each pair turns by from one position to the next.
     pub fn frequencies(&self, theta: f32, pairs: u32) -> Result<Vec<f32>> {
+        let frequencies = self.scaled(theta, pairs)?;
+        ensure!(
+            frequencies.iter().all(|frequency| (0.0..=TAU as f32).contains(frequency)),
+            "`rope_theta` {theta} and `rope_scaling` give an angle that is not within one turn"
+        );
+        Ok(frequencies)
+    }
+
+    fn scaled(&self, theta: f32, pairs: u32) -> Result<Vec<f32>> {
         let required = |name: &str, value: Option<f32>| {
             let value = value.unwrap_or(0.0);
             check_positive(&[(&format!("rope_scaling.{name}"), value)]).map(|()| value)

@@ -107,8 +107,12 @@ impl Config {
             8,
             self.head_dim.min(self.index_head_dim),
         )?;
-        let counts = [
+        let layers = [
             ("num_hidden_layers", self.num_hidden_layers),
+            ("compress_ratios.length", self.compress_ratios.len() as u32),
+        ];
+        check_sizes(&layers, 1, 256)?;
+        let counts = [
             ("num_attention_heads", self.num_attention_heads),
             ("o_groups", self.o_groups),
             ("index_n_heads", self.index_n_heads),
@@ -121,14 +125,8 @@ impl Config {
             1,
             2048,
         )?;
-        check_sizes(
-            &[
-                ("vocab_size", self.vocab_size),
-                ("max_position_embeddings", self.max_position_embeddings),
-            ],
-            1,
-            1 << 24,
-        )?;
+        check_sizes(&[("vocab_size", self.vocab_size)], 1, 1 << 20)?;
+        check_sizes(&[("max_position_embeddings", self.max_position_embeddings)], 1, 1 << 24)?;
         check_sizes(&[("hc_mult", self.hc_mult)], 1, MAX_STREAMS)?;
         check_sizes(
             &[("num_experts_per_tok", self.num_experts_per_tok)],
@@ -148,6 +146,8 @@ impl Config {
             ("rope_theta", self.rope_theta),
             ("compress_rope_theta", self.compress_rope_theta),
             ("swiglu_limit", self.swiglu_limit),
+            ("hc_eps", self.hc_eps),
+            ("routed_scaling_factor", self.routed_scaling_factor),
         ])?;
         let (ratios, layers) = (&self.compress_ratios, self.num_hidden_layers);
         ensure!(
@@ -161,7 +161,7 @@ impl Config {
                 "`compress_ratios` holds {ratio}; each must be 0, 4 or 128"
             );
         }
-        self.frequencies(INDEXED_RATIO).map(drop)
+        self.frequencies(0).and(self.frequencies(INDEXED_RATIO)).map(drop)
     }
 
     pub fn check_ranks(&self, ranks: u32) -> Result<()> {

@@ -111,10 +111,36 @@ fn a_config_that_cannot_run_is_named_with_the_cause() {
         ("rope_scaling/type", json!("longrope"), ["config.json", "longrope"]),
         ("hidden_size", json!("wide"), ["config.json", "hidden_size"]),
         ("hidden_size", json!(100), ["config.json", "hidden_size"]),
+        ("hc_eps", json!(1e300), ["config.json", "`hc_eps` is inf"]),
+        ("rope_theta", json!(1e-30), ["config.json", "not within one turn"]),
+        ("rope_scaling/factor", json!(1e-30), ["config.json", "not within one turn"]),
+        ("compress_ratios", json!(vec![0; 100_000]), ["config.json", "from 1 to 256"]),
         ("o_groups", json!(0), ["config.json", "o_groups"]),
         ("index_topk", Value::Null, ["config.json", "index_topk"]),
     ] {
         assert_refused(configured(pointer, value).path(), &rounded(), &phrases);
+    }
+}
+
+#[test]
+fn a_nan_among_narrow_weights_or_their_scales_is_refused_by_name() {
+    for (matrix, part) in
+        [("attn.wq_a", "weight"), ("attn.wq_a", "scale"), ("ffn.experts.0.w2", "scale")]
+    {
+        let dir = changed(|dir| {
+            edit(&dir.join(SHARD), |bytes| {
+                let (length, header) = safetensors::SafeTensors::read_metadata(bytes).unwrap();
+                let tensor = header.info(&format!("layers.1.{matrix}.{part}")).unwrap();
+                bytes[8 + length + tensor.data_offsets.1 - 1] = 0xff;
+            })
+        });
+        let devices = On::Cpu.open(1, false).unwrap();
+        let (blueprints, source) = draw(dir.path(), &rounded(), devices).unwrap();
+        let error = format!("{:#}", Ranks::start(blueprints, &source, &|_| ()).err().unwrap());
+        assert!(
+            error.contains(&format!("`layers.1.{matrix}.weight` or its scales hold NaN")),
+            "{error}"
+        );
     }
 }
 

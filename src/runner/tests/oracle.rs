@@ -55,6 +55,16 @@ struct Findings {
     differences: Vec<(usize, usize)>,
 }
 
+impl Findings {
+    /// The errors must be sorted.
+    fn assert_within(&self, run: &str, median_limit: f32, max_limit: f32) {
+        let (errors, differing) = (&self.errors, self.differences.len());
+        let (median, max) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+        eprintln!("{run}: median {median:.2e}, maximum {max:.2e}, {differing} choices differ");
+        assert!(median <= median_limit && max <= max_limit);
+    }
+}
+
 impl Trial {
     fn tiny() -> Self {
         Self::of(tiny(), "golden/long")
@@ -79,24 +89,14 @@ impl Trial {
     }
 
     fn check_free(&self, on: On, settings: &Settings, limits: Limits) {
-        let Some(Findings { errors, differences }) = self.run(on, settings, false) else { return };
-        let (median, max) = (errors[errors.len() / 2], errors[errors.len() - 1]);
-        eprintln!(
-            "{on:?}, free: median {median:.2e}, maximum {max:.2e}, {} choices differ",
-            differences.len()
-        );
-        assert!(median <= limits.free_median && max <= limits.free_max);
+        let Some(findings) = self.run(on, settings, false) else { return };
+        findings.assert_within(&format!("{on:?}, free"), limits.free_median, limits.free_max);
     }
 
     fn check_forced(&self, on: On, settings: &Settings, limits: Limits) {
-        let Some(Findings { errors, differences }) = self.run(on, settings, true) else { return };
-        let (median, max) = (errors[errors.len() / 2], errors[errors.len() - 1]);
-        eprintln!(
-            "{on:?}, forced: median {median:.2e}, maximum {max:.2e}, {} choices differ",
-            differences.len()
-        );
-        assert!(median <= limits.free_median && max <= limits.forced_max);
-        for (table, position) in differences {
+        let Some(findings) = self.run(on, settings, true) else { return };
+        findings.assert_within(&format!("{on:?}, forced"), limits.free_median, limits.forced_max);
+        for (table, position) in findings.differences {
             let choices = &self.golden.choices[table];
             let margin =
                 choices.margins.as_ref().map_or(f32::INFINITY, |margins| margins[position]);
