@@ -29,12 +29,26 @@ pub async fn find(allowed: Adapters) -> Result<Vec<Adapter>> {
     found.retain(|adapter| {
         let flags = adapter.get_downlevel_capabilities().flags;
         flags.contains(wgpu::DownlevelFlags::COMPUTE_SHADERS)
+            && has_default_limits(&adapter.limits())
             && (allowed == Adapters::Any || !is_software(&adapter.get_info()))
     });
     let best = found.iter().map(Adapter::get_info).min_by_key(preference);
     let best = best.ok_or_else(|| DeviceError(none_usable(allowed, &seen)))?;
     found.retain(|adapter| describe(&adapter.get_info()) == describe(&best));
     Ok(found)
+}
+
+/// Whether it has WebGPU's defaults in all that the kernels use. OpenGL and phones may have less.
+fn has_default_limits(limits: &wgpu::Limits) -> bool {
+    let used = |limits: &wgpu::Limits| {
+        [
+            limits.max_storage_buffers_per_shader_stage,
+            limits.max_compute_invocations_per_workgroup,
+            limits.max_compute_workgroup_size_x,
+            limits.max_compute_workgroup_storage_size,
+        ]
+    };
+    used(limits).into_iter().zip(used(&wgpu::Limits::defaults())).all(|(has, needs)| has >= needs)
 }
 
 /// A browser offers one adapter, and unless it is asked for speed, a laptop's weaker one.
@@ -71,9 +85,9 @@ fn none_usable(allowed: Adapters, seen: &[String]) -> String {
     let seen = if seen.is_empty() { "none".into() } else { seen.join(", ") };
     let wanted = if allowed == Adapters::Hardware { "hardware adapter" } else { "adapter" };
     format!(
-        "wgpu has no {wanted} that runs compute shaders (found: {seen}). Install your GPU's driver \
-         with Vulkan support; on Debian and Ubuntu, `apt install libvulkan1 mesa-vulkan-drivers` \
-         covers AMD, Intel and a software device"
+        "wgpu has no {wanted} that runs compute shaders within WebGPU's default limits (found: \
+         {seen}). Install your GPU's driver with Vulkan support; on Debian and Ubuntu, \
+         `apt install libvulkan1 mesa-vulkan-drivers` covers AMD, Intel and a software device"
     )
 }
 
@@ -148,4 +162,10 @@ impl Request {
             DeviceError(format!("opening {}: {error}", describe(&adapter.get_info())))
         })
     }
+}
+
+#[test]
+fn an_adapter_below_the_default_limits_is_passed_over() {
+    assert!(has_default_limits(&wgpu::Limits::defaults()));
+    assert!(!has_default_limits(&wgpu::Limits::downlevel_defaults()));
 }
