@@ -1,18 +1,25 @@
 //! Widening each format of weights, a vector of words at a time. Plain loops over the lanes would
 //! be shorter, but the compiler does not vectorise them dependably.
 
+use bytemuck::Zeroable;
 use pulp::Simd;
 
-use super::kernel::{LINE, Line};
+use super::avx512;
+use super::kernel::{LINE, Words};
 use crate::ops::number::e8m0;
 use crate::ops::{FP8_BLOCK, WeightFormat};
 
 /// Rewrites a band's values and scales from the checkpoint's codes to those that are read here.
 pub fn recode(format: WeightFormat, values: &mut [u8], scales: &mut [u8]) {
     match format {
-        // The loop would read NaN as 480. A damaged weight must still spoil the result.
-        WeightFormat::Fp8 if values.iter().fold(false, |any, code| any | (code & 0x7f == 0x7f)) => {
-            scales.fill(0xff);
+        WeightFormat::Fp8 => {
+            // The loop would read NaN as 480. A damaged weight must still spoil the result.
+            if values.iter().fold(false, |any, code| any | (code & 0x7f == 0x7f)) {
+                scales.fill(0xff);
+            }
+            for words in bytemuck::cast_slice_mut::<_, [[[u8; 2]; 2]; LINE]>(values) {
+                *words = bytemuck::cast([words.map(|word| word[0]), words.map(|word| word[1])]);
+            }
         }
         WeightFormat::Mxfp4 => {
             let recoded = |code: u8| match code & 7 {
@@ -45,42 +52,63 @@ fn has_field<S: Simd>(simd: S, values: S::f32s, mask: u32, field: u32) -> S::m32
     simd.equal_u32s(bits, simd.splat_u32s(field))
 }
 
-/// Reads a column's codes as if all were normal, with an exponent bias of `2^EXPONENT - 1`.
+/// Vector `at` of a line of narrow items, one in each lane.
 #[inline(always)]
-fn as_normal<S: Simd, const EXPONENT: usize, const MANTISSA: usize>(
-    simd: S,
-    words: S::u32s,
-    column: usize,
-) -> S::f32s {
-    let bits = 1 + EXPONENT + MANTISSA;
-    let top = moved(simd, words, (column + 1) * bits - 1, 31, u32::MAX);
-    let mask = ((1 << (bits - 1)) - 1) << (23 - MANTISSA);
-    let fields = moved(simd, top, 31, 23 + EXPONENT, mask);
-    let biased = simd.or_u32s(fields, simd.splat_u32s((128 - (1 << EXPONENT)) << 23));
-    simd.transmute_f32s_u32s(simd.or_u32s(biased, simd.and_u32s(top, simd.splat_u32s(1 << 31))))
+fn spread<S: Simd, T: Copy + Into<u32>>(items: &[T; LINE], at: usize) -> S::u32s {
+    let mut words = [S::u32s::zeroed()];
+    let lanes: &mut [u32] = bytemuck::cast_slice_mut(&mut words);
+    for (lane, &item) in lanes.iter_mut().zip(&items[at * S::U32_LANES..]) {
+        *lane = item.into();
+    }
+    words[0]
 }
 
-/// The same, but right for subnormal codes too, which have no leading bit.
-#[inline(always)]
-fn minifloat<S: Simd, const EXPONENT: usize, const MANTISSA: usize>(
-    simd: S,
-    words: S::u32s,
-    column: usize,
-) -> S::f32s {
-    let normal = as_normal::<S, EXPONENT, MANTISSA>(simd, words, column);
-    let leading = simd.and_u32s(simd.transmute_u32s_f32s(normal), simd.splat_u32s(0xff80_0000));
-    let rest = simd.sub_f32s(normal, simd.transmute_f32s_u32s(leading));
-    let subnormal = has_field(simd, normal, ((1 << EXPONENT) - 1) << 23, 0);
-    simd.select_f32s(subnormal, simd.add_f32s(rest, rest), normal)
+/// One column of floating-point codes, which are read with an exponent bias of `2^EXPONENT - 1`.
+struct Minifloats<S: Simd, const EXPONENT: usize, const MANTISSA: usize>(S, S::u32s, usize);
+
+impl<S: Simd, const EXPONENT: usize, const MANTISSA: usize> Minifloats<S, EXPONENT, MANTISSA> {
+    const BITS: usize = 1 + EXPONENT + MANTISSA;
+    const LOWEST_POWER: u32 = (128 - (1 << EXPONENT)) << 23;
+
+    /// As if all were normal.
+    #[inline(always)]
+    fn magnitudes(&self) -> S::f32s {
+        let Self(simd, words, column) = *self;
+        let mask = ((1 << (Self::BITS - 1)) - 1) << (23 - MANTISSA);
+        let fields = moved(simd, words, column * Self::BITS, 23 - MANTISSA, mask);
+        simd.transmute_f32s_u32s(simd.or_u32s(fields, simd.splat_u32s(Self::LOWEST_POWER)))
+    }
+
+    #[inline(always)]
+    fn signed(&self, magnitudes: S::f32s) -> S::f32s {
+        let Self(simd, words, column) = *self;
+        let signs = moved(simd, words, (column + 1) * Self::BITS - 1, 31, 1 << 31);
+        simd.or_f32s(magnitudes, simd.transmute_f32s_u32s(signs))
+    }
+
+    /// A subnormal code has no leading bit. Reading a normal one so would only make it larger.
+    #[inline(always)]
+    fn values(&self) -> S::f32s {
+        let (simd, normal) = (self.0, self.magnitudes());
+        let leading = simd.splat_f32s(-2.0 * f32::from_bits(Self::LOWEST_POWER));
+        let subnormal = simd.mul_add_e_f32s(normal, simd.splat_f32s(2.0), leading);
+        self.signed(simd.min_f32s(normal, subnormal))
+    }
 }
 
-/// A [`WeightFormat`], as a type for which the loop is compiled.
+#[inline(always)]
+fn vector<S: Simd>(words: &Words, at: usize) -> S::u32s {
+    S::as_simd_u32s(words).0[at]
+}
+
+/// A [`WeightFormat`], as a type for which the loop is compiled. A band's rows make one or more
+/// vectors, and `at` says which.
 pub trait Format {
     /// The weights in a word.
     const COLUMNS: usize;
 
     /// One column's weights, before either kind of scale.
-    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s;
+    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s;
 
     /// What multiplies a whole band's sums over the [`FP8_BLOCK`] columns that hold a block.
     #[inline(always)]
@@ -90,8 +118,8 @@ pub trait Format {
 
     /// What multiplies each row's weights in a block.
     #[inline(always)]
-    fn row_scales(_scales: &[u8], _block: usize) -> Line {
-        [1.0; LINE]
+    fn row_scales<S: Simd>(simd: S, _scales: &[u8], _block: usize, _at: usize) -> S::f32s {
+        simd.splat_f32s(1.0)
     }
 }
 
@@ -105,8 +133,8 @@ impl Format for F32 {
     const COLUMNS: usize = 1;
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: S::u32s, _: usize) -> S::f32s {
-        simd.transmute_f32s_u32s(words)
+    fn widen<S: Simd>(simd: S, words: &Words, at: usize, _: usize) -> S::f32s {
+        simd.transmute_f32s_u32s(vector::<S>(words, at))
     }
 }
 
@@ -115,11 +143,10 @@ impl Format for F16 {
 
     /// An infinite weight reads as NaN: either spoils the result.
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
-        let finite = minifloat::<S, 5, 10>(simd, words, column);
-        let topmost =
-            has_field(simd, as_normal::<S, 5, 10>(simd, words, column), 31 << 23, 31 << 23);
-        simd.select_f32s(topmost, simd.splat_f32s(f32::NAN), finite)
+    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+        let codes = Minifloats::<S, 5, 10>(simd, vector::<S>(words, at), column);
+        let topmost = has_field(simd, codes.magnitudes(), 31 << 23, 31 << 23);
+        simd.select_f32s(topmost, simd.splat_f32s(f32::NAN), codes.values())
     }
 
     #[inline(always)]
@@ -132,17 +159,22 @@ impl Format for Bf16 {
     const COLUMNS: usize = 2;
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
-        simd.transmute_f32s_u32s(moved(simd, words, 16 * column, 16, 0xffff_0000))
+    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+        simd.transmute_f32s_u32s(moved(simd, vector::<S>(words, at), 16 * column, 16, 0xffff_0000))
     }
 }
 
 impl Format for Fp8 {
     const COLUMNS: usize = 4;
 
+    /// Once recoded, every row's first two columns come before their other two.
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
-        minifloat::<S, 4, 3>(simd, words, column)
+    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+        let pairs: &[u16; LINE] = &bytemuck::cast_slice(words)[column / 2];
+        match avx512::e4m3_as_f16(simd, &pairs[at * S::F32_LANES..], column % 2) {
+            Some(values) => values,
+            None => Minifloats::<S, 4, 3>(simd, spread::<S, _>(pairs, at), column % 2).values(),
+        }
     }
 
     #[inline(always)]
@@ -154,16 +186,27 @@ impl Format for Fp8 {
 impl Mxfp4 {
     /// Once recoded, all codes are normal: 0 is a half, and what would be 0.75 stands for zero.
     const ZERO: u8 = 1;
+    /// A quarter of each such code's value.
+    #[rustfmt::skip]
+    const QUARTERS: [f32; 16] = [
+        0.125, 0.0, 0.25, 0.375, 0.5, 0.75, 1.0, 1.5,
+        -0.125, 0.0, -0.25, -0.375, -0.5, -0.75, -1.0, -1.5,
+    ];
 }
 
 impl Format for Mxfp4 {
     const COLUMNS: usize = 8;
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: S::u32s, column: usize) -> S::f32s {
-        let normal = as_normal::<S, 2, 1>(simd, words, column);
-        let zero = has_field(simd, normal, u32::MAX, 124 << 23 | u32::from(Self::ZERO) << 22);
-        simd.select_f32s(zero, simd.splat_f32s(0.0), normal)
+    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+        let words = vector::<S>(words, at);
+        let lowest = moved(simd, words, 4 * column, 0, u32::MAX);
+        if let Some(values) = avx512::look_up(simd, Self::QUARTERS, lowest) {
+            return values;
+        }
+        let codes = Minifloats::<S, 2, 1>(simd, words, column);
+        let zero = has_field(simd, codes.magnitudes(), 7 << 22, u32::from(Self::ZERO) << 22);
+        simd.select_f32s(zero, simd.splat_f32s(0.0), codes.signed(codes.magnitudes()))
     }
 
     #[inline(always)]
@@ -171,49 +214,75 @@ impl Format for Mxfp4 {
         4.0
     }
 
+    /// The lowest scale is subnormal and the highest NaN, and both have a mantissa's first bit.
     #[inline(always)]
-    fn row_scales(scales: &[u8], block: usize) -> Line {
-        let mut line = [0.0; LINE];
-        for (scale, &code) in line.iter_mut().zip(&scales.as_chunks::<LINE>().0[block]) {
-            *scale = e8m0(code);
-        }
-        line
+    fn row_scales<S: Simd>(simd: S, scales: &[u8], block: usize, at: usize) -> S::f32s {
+        let codes = spread::<S, _>(&scales.as_chunks::<LINE>().0[block], at);
+        let powers = simd.transmute_f32s_u32s(moved(simd, codes, 0, 23, u32::MAX));
+        let next = simd.transmute_f32s_u32s(simd.add_u32s(codes, simd.splat_u32s(1)));
+        let marked = simd.or_f32s(powers, simd.splat_f32s(f32::from_bits(1 << 22)));
+        simd.select_f32s(has_field(simd, next, 0xfe, 0), marked, powers)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use pulp::Scalar;
-
     use super::*;
     use crate::ops::number::{e2m1, e4m3};
+
+    /// A column of the last row of a band, if it has this word and this scale, as each
+    /// instruction set of the CPU reads it.
+    fn read<F: Format>(format: WeightFormat, word: u32, scale: u8, column: usize) -> Vec<f32> {
+        fn last<F: Format, S: Simd>(simd: S, words: &Words, scales: &[u8], column: usize) -> f32 {
+            let at = LINE / S::F32_LANES - 1;
+            let values = [F::widen(simd, words, at, column), F::row_scales(simd, scales, 0, at)];
+            let lanes: &[f32] = bytemuck::cast_slice(&values);
+            lanes[S::F32_LANES - 1] * F::sum_scale(scales, 0) * lanes[lanes.len() - 1]
+        }
+        let (mut words, mut scales) = ([0; LINE], [scale; LINE]);
+        words[LINE - 1] = word;
+        recode(format, bytemuck::cast_slice_mut(&mut words), &mut scales);
+        let mut all = vec![last::<F, _>(pulp::Scalar, &words, &scales, column)];
+        #[cfg(target_arch = "x86_64")]
+        {
+            all.extend(pulp::x86::V3::try_new().map(|v| last::<F, _>(v, &words, &scales, column)));
+            all.extend(pulp::x86::V4::try_new().map(|v| last::<F, _>(v, &words, &scales, column)));
+        }
+        all
+    }
+
+    fn assert_all(got: Vec<f32>, want: f32) {
+        let same = |&got: &f32| got == want || got.is_nan() && !want.is_finite();
+        assert!(got.iter().all(same), "{got:?} for {want}");
+    }
 
     #[test]
     fn every_f16_code_is_widened_exactly() {
         for code in 0..=u16::MAX {
-            let want = half::f16::from_bits(code).to_f32();
             for (word, column) in [(code.into(), 0), (u32::from(code) << 16 | 7, 1)] {
-                let got = F16::widen(Scalar, word, column) * F16::sum_scale(&[], 0);
-                assert!(got == want || got.is_nan() && !want.is_finite(), "{code}");
+                let want = half::f16::from_bits(code).to_f32();
+                assert_all(read::<F16>(WeightFormat::F16, word, 127, column), want);
             }
         }
-    }
-
-    /// A column of a word whose bytes are all `byte`, at a scale of 1.
-    fn read<F: Format>(format: WeightFormat, byte: u8, column: usize) -> f32 {
-        let (mut word, mut scales) = ([byte; 4], [127; LINE]);
-        recode(format, &mut word, &mut scales);
-        let scale = F::sum_scale(&scales, 0) * F::row_scales(&scales, 0)[0];
-        F::widen(Scalar, u32::from_le_bytes(word), column) * scale
     }
 
     #[test]
     fn every_fp8_and_fp4_code_is_widened_exactly_and_nan_stays_nan() {
         for (byte, column) in (0..=255).flat_map(|byte| (0..8).map(move |column| (byte, column))) {
-            let got = read::<Fp8>(WeightFormat::Fp8, byte, column / 2);
-            assert!(got == e4m3(byte) || got.is_nan() && e4m3(byte).is_nan(), "{byte}");
-            let got = read::<Mxfp4>(WeightFormat::Mxfp4, byte, column);
-            assert_eq!(got, e2m1(byte >> (column % 2 * 4)), "{byte}");
+            let mut bytes = [0xab; 4];
+            bytes[column / 2] = byte;
+            let word = u32::from_le_bytes(bytes);
+            assert_all(read::<Fp8>(WeightFormat::Fp8, word, 127, column / 2), e4m3(byte));
+            let want = e2m1(byte >> (column % 2 * 4));
+            assert_all(read::<Mxfp4>(WeightFormat::Mxfp4, word, 127, column), want);
+        }
+    }
+
+    #[test]
+    fn every_scale_of_a_row_is_read_exactly() {
+        const ONE: u32 = 2;
+        for scale in 0..=255 {
+            assert_all(read::<Mxfp4>(WeightFormat::Mxfp4, ONE, scale, 0), e8m0(scale));
         }
     }
 }

@@ -69,6 +69,7 @@ pub fn pack<'a>(
         || {
             for first in (0..cols).step_by(LINE) {
                 for values in &inputs[..tile.len()] {
+                    prefetch(values.as_ptr().wrapping_add(first + 2 * LINE));
                     match values[first..].first_chunk() {
                         Some(line) => packed.push(*line),
                         None => packed.push(padded(&values[first..])),
@@ -137,12 +138,15 @@ fn strips<S: Simd, F: Format, const N: usize, const V: usize>(
             let mut sums = [[S::f32s::zeroed(); V]; N];
             for (block, x) in x.iter().enumerate().skip(first).take(SUMMED_BLOCKS) {
                 let words = &band.words[block * block_words..][..block_words];
-                let scales = F::row_scales(band.scales, block);
+                let mut scales = [S::f32s::zeroed(); V];
+                for (scales, at) in scales.iter_mut().zip(strip * V..) {
+                    *scales = F::row_scales(simd, band.scales, block, at);
+                }
                 for (word, words) in words.iter().enumerate() {
                     // The CPU's own prefetching stops at the end of a page.
                     prefetch(words.as_ptr().wrapping_byte_add(4096));
                     for column in 0..F::COLUMNS {
-                        let weights = widen::<S, F, V>(simd, words, &scales, strip, column);
+                        let weights = widen::<S, F, V>(simd, words, scales, strip, column);
                         for i in 0..N {
                             let value = simd.splat_f32s(x[i][word * F::COLUMNS + column]);
                             for v in 0..V {
@@ -178,16 +182,14 @@ pub fn prefetch<T>(_address: *const T) {
 fn widen<S: Simd, F: Format, const V: usize>(
     simd: S,
     words: &Words,
-    scales: &Line,
+    mut scales: [S::f32s; V],
     strip: usize,
     column: usize,
 ) -> [S::f32s; V] {
-    let mut weights = [S::f32s::zeroed(); V];
-    let (words, scales) = (S::as_simd_u32s(words).0, S::as_simd_f32s(scales).0);
-    for (weights, at) in weights.iter_mut().zip(strip * V..) {
-        *weights = simd.mul_f32s(F::widen(simd, words[at], column), scales[at]);
+    for (scales, at) in scales.iter_mut().zip(strip * V..) {
+        *scales = simd.mul_f32s(F::widen(simd, words, at, column), *scales);
     }
-    weights
+    scales
 }
 
 #[cfg(test)]

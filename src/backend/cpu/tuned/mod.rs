@@ -4,6 +4,7 @@
 //! in one lane, so a result's bits depend on the CPU but never on the tile or the thread.
 
 mod attention;
+mod avx512;
 mod formats;
 mod kernel;
 mod stack;
