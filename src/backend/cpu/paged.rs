@@ -11,24 +11,32 @@ use crate::ops::{Heads, PagedAttention, RopeStore, RowFormat};
 pub fn rope_store(op: &RopeStore, memory: &Memory) {
     let (rows, Heads { query, kv, width }) = (memory.rows(&op.batch), op.heads);
     let (rope, table) = (memory.read(op.rope.table), memory.read(op.pool.table));
-    let (mut qkv, mut queries) = (memory.load(&op.qkv, rows.len()), Vec::new());
-    for (row, qkv) in rows.iter().zip(qkv.chunks_mut(op.qkv.width as usize)) {
-        if let Some(bias) = op.bias {
-            add_scaled(qkv, 1.0, &memory.read(bias));
+    let (qkv, bias) = (memory.view(&op.qkv, rows.len()), op.bias.map(|bias| memory.read(bias)));
+    let (qkv, bias, rope): (&[f32], _, &[[f32; 2]]) = (&qkv, bias.as_deref(), &rope);
+    // Fills `out` with a row's heads from `first` on. All but the values are rotated.
+    let heads_of = |index: usize, first: u32, out: &mut [f32]| {
+        let columns = (first * width) as usize..(first * width) as usize + out.len();
+        out.copy_from_slice(&row_of(qkv, op.qkv.width, index)[columns.clone()]);
+        if let Some(bias) = bias {
+            add_scaled(out, 1.0, &bias[columns]);
         }
-        for head in qkv.chunks_mut(width as usize).take((query + kv) as usize) {
+        for head in out.chunks_mut(width as usize).take((query + kv - first) as usize) {
             let (first, second) = head.split_at_mut(op.rope.pairs as usize);
-            let angles = angles(&op.rope, &rope, row.position);
+            let angles = angles(&op.rope, rope, rows[index].position);
             for ((a, b), [cos, sin]) in first.iter_mut().zip(second).zip(angles) {
                 (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
             }
         }
-        let (own_queries, stored) = qkv.split_at(op.queries.width as usize);
-        queries.extend_from_slice(own_queries);
+    };
+    memory.fill(&op.queries, rows.len(), |queries| {
+        threads::for_each_row(queries, op.queries.width, |index, out| heads_of(index, 0, out));
+    });
+    let mut stored = vec![0.0; (2 * kv * width) as usize];
+    for (index, row) in rows.iter().enumerate() {
+        heads_of(index, query, &mut stored);
         let place = pool_row(&op.pool, &table, row.slot, row.position);
-        op.pool.format.encode(stored, &mut memory.write(op.pool.buffer)[place]);
+        op.pool.format.encode(&stored, &mut memory.write(op.pool.buffer)[place]);
     }
-    memory.store(&op.queries, &queries);
 }
 
 /// The rows of a prompt that share one reading of its keys.

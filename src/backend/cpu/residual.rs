@@ -29,22 +29,27 @@ pub fn softmax(logits: &mut [f32], sink: Option<f32>) {
 
 pub fn add_norm(op: &AddNorm, memory: &Memory) {
     let rows = memory.live(&op.batch, Over::Rows);
-    let mut residual = memory.load(&op.branch, rows);
-    if !op.first {
-        add_scaled(&mut residual, 1.0, &memory.view(&op.residual, rows));
-    }
-    if op.over == Over::Rows {
-        memory.fill(&op.residual, rows, |stored| stored.copy_from_slice(&residual));
-    }
-    let (weight, sources) = (memory.read(op.norm.weight), memory.sources(&op.batch, op.over));
+    let (sources, width) = (memory.sources(&op.batch, op.over), op.out.width);
+    let (branch, weight) = (memory.view(&op.branch, rows), memory.read(op.norm.weight));
+    let (branch, weight): (&[f32], &[f32]) = (&branch, &weight);
     memory.fill(&op.out, sources.len(), |out| {
-        for (&row, out) in sources.iter().zip(out.chunks_mut(op.out.width as usize)) {
-            out.copy_from_slice(&normalize(
-                row_of(&residual, op.out.width, row),
-                &weight,
-                op.norm.eps,
-            ));
-        }
+        memory.fill(&op.residual, rows, |residual| {
+            threads::for_each_row(out, width, |index, sum| {
+                sum.copy_from_slice(row_of(branch, width, sources[index]));
+                if !op.first {
+                    add_scaled(sum, 1.0, row_of(residual, width, sources[index]));
+                }
+            });
+            if op.over == Over::Rows {
+                threads::for_each_row(residual, width, |index, kept| {
+                    kept.copy_from_slice(row_of(out, width, index));
+                });
+            }
+        });
+        threads::for_each_row(out, width, |_, sum| {
+            let factor = inverse_rms(sum, op.norm.eps);
+            sum.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * factor * weight);
+        });
     });
 }
 

@@ -2,6 +2,15 @@
 
 pub use imp::{Threads, count, for_each, map};
 
+/// Calls `change(index, row)` for each row of `width` values. It is for little work on each.
+pub fn for_each_row(rows: &mut [f32], width: u32, change: impl Fn(usize, &mut [f32]) + Sync) {
+    const TASK_ROWS: usize = 32;
+    let tasks = rows.chunks_mut(TASK_ROWS * width as usize).zip((0..).step_by(TASK_ROWS));
+    for_each(tasks.collect(), |(rows, first)| {
+        rows.chunks_mut(width as usize).zip(first..).for_each(|(row, index)| change(index, row));
+    });
+}
+
 #[cfg(not(target_arch = "wasm32"))]
 mod imp {
     use std::sync::Arc;
@@ -71,7 +80,7 @@ mod imp {
 
     pub fn map<T: Send>(count: usize, item: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let item: &(dyn Fn(usize) -> T + Sync) = &item;
-        (0..count).into_par_iter().map(item).collect()
+        (0..count).into_par_iter().with_max_len(1).map(item).collect()
     }
 }
 

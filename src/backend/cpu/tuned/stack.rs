@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::formats::recode;
-use super::kernel::{Band, LINE, Line, MAX_TILE, Words, pack, tiles};
+use super::kernel::{Band, LINE, Line, MAX_TILE, Words, pack, prefetch, tiles};
 use crate::backend::Result;
 use crate::backend::bands::{self, BAND_ROWS};
 use crate::backend::cpu::matrix::{Product, Stack};
@@ -60,6 +60,8 @@ impl Banded {
             let band = self.band(product.index, product.rows.start / LINE + band);
             for tile in &tiles {
                 let sums = &mut sums[..tile.len()];
+                // The results lie a row apart, where the CPU would not look ahead.
+                out[tile.clone()].iter().for_each(|out| prefetch(&raw const out[done * LINE]));
                 band.multiply(&x[tile.start * cols / LINE..tile.end * cols / LINE], sums);
                 store(sums, &mut out[tile.clone()], done * LINE, product.gate_limit);
             }
@@ -77,15 +79,22 @@ struct Task<'a> {
 fn tasks<'a>(product: &Product<'_>, out: &'a mut [f32]) -> Vec<Task<'a>> {
     let (rows, bands) = (product.rows.len(), product.rows.len().div_ceil(LINE));
     let mut rest: Vec<_> = product.outputs(out).collect();
-    // Two tasks a thread, so that a slow thread holds up less. Each packs its inputs anew.
-    let runs = (2 * threads::count()).div_ceil(rest.len().div_ceil(TASK_INPUTS).max(1)).min(bands);
+    // Two tasks a thread at least, so that a slow thread holds up less. Each packs its inputs anew.
+    let (inputs, threads) = (rest.len(), threads::count());
+    let groups = inputs.div_ceil(TASK_INPUTS);
+    let runs = (1..bands).find(|runs| runs * groups >= 2 * threads && runs * groups % threads == 0);
+    let runs = runs.unwrap_or(bands);
+    // The groups are as equal as whole tiles allow.
+    let first_of = |group| inputs.min(inputs.div_ceil(MAX_TILE) * group / groups * MAX_TILE);
     let mut tasks = Vec::new();
-    for (group, rest) in rest.chunks_mut(TASK_INPUTS).enumerate() {
+    for group in 0..groups {
+        let inputs = first_of(group)..first_of(group + 1);
         for run in 0..runs {
             let bands = bands * run / runs..bands * (run + 1) / runs;
             let width = rows.min(bands.end * LINE) - bands.start * LINE;
-            let out = rest.iter_mut().filter_map(|rest| rest.split_off_mut(..width)).collect();
-            tasks.push(Task { first_input: group * TASK_INPUTS, bands, out });
+            let parts = rest[inputs.clone()].iter_mut();
+            let out = parts.filter_map(|rest| rest.split_off_mut(..width)).collect();
+            tasks.push(Task { first_input: inputs.start, bands, out });
         }
     }
     tasks
