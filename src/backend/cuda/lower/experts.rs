@@ -129,7 +129,8 @@ impl Products {
         // Larger jobs read the shared expert, and any busy one, less often.
         if self.up.tokens == 8 && router.batch.max_rows > 16 {
             let larger = Product { tokens: 16, ..self.up.clone() }.tilings(target);
-            ups.extend(larger.into_iter().filter(|up| up.tokens == 16));
+            let place = if router.batch.max_rows > 2 * MAX_GATHERED_ROWS { 0 } else { ups.len() };
+            ups.splice(place..place, larger.into_iter().filter(|up| up.tokens == 16));
         }
         let pair = |(index, &up): (usize, &Tiling)| {
             let tiles = self.down.tiles * self.down.tokens.div_ceil(up.tokens);
