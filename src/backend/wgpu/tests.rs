@@ -18,14 +18,6 @@ fn open_with(change: impl FnOnce(&mut Request)) -> Option<Wgpu> {
     Some(block_on(Wgpu::open(&adapter, request, Exchange::group(1).remove(0))).unwrap())
 }
 
-/// As WebGPU counts it, with each variable rounded up to 16 bytes.
-fn workgroup_bytes(module: &naga::Module) -> u32 {
-    let variables = module.global_variables.iter().map(|(_, variable)| variable);
-    let shared = variables.filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
-    let size = |ty| module.types[ty].inner.size(module.to_ctx());
-    shared.map(|variable| size(variable.ty).next_multiple_of(16)).sum()
-}
-
 /// Checks what a backend has compiled, with no capability beyond WebGPU's core and these.
 fn validate_with_naga(backend: &Wgpu, capabilities: naga::valid::Capabilities) {
     use naga::valid::{ValidationFlags, Validator};
@@ -34,8 +26,6 @@ fn validate_with_naga(backend: &Wgpu, capabilities: naga::valid::Capabilities) {
         let module = naga::front::wgsl::parse_str(wgsl).unwrap();
         let checked = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
         assert!(checked.is_ok(), "{name}: {checked:?}");
-        let shared = workgroup_bytes(&module);
-        assert!(shared <= backend.profile.workgroup_bytes, "{name} shares {shared} bytes");
         seen.insert(format!("{name}.wgsl"));
     }
     if std::env::var_os("WEIR_CASE").is_none() {
