@@ -6,6 +6,8 @@ use pollster::block_on;
 
 use super::probe::{limits_of, on_each, trial};
 use super::*;
+use crate::backend::cuda::driver::{Driver, Memory};
+use crate::backend::cuda::queue::StagedQueue;
 use crate::backend::cuda::tests::{alone_under_ptxsim, batch_of, filled, or_skip};
 use crate::backend::cuda::{describe, open, parts, survey};
 use crate::backend::{Backend, Options, Queue, read_all};
@@ -154,6 +156,29 @@ fn nccl_still_works_after_a_probe_whose_writes_were_lost() {
     assert!(error.contains("did not answer"), "{error}");
     mailboxes.reset_alarm();
     trial(&mut ranks, 1, |_| None).unwrap();
+}
+
+/// A host with one real card can show this much of the real NCCL.
+#[test]
+fn nccl_joins_a_lone_card_and_is_captured_replayed_and_closed() -> Result<()> {
+    let Some(cards) = or_skip(describe(0, 1)) else { return Ok(()) };
+    let context = Context::retain(&cards[0])?;
+    let Some(nccl) = or_skip(Communicator::group(&cards, Driver::start()?.version)) else {
+        return Ok(());
+    };
+    let (memory, recorder) = (Memory::new(&context, 32)?, Stream::new(&context)?);
+    let mut queue = StagedQueue::new(&context, "lone".into(), None)?;
+    let [from, to] = [memory.address(), memory.address() + 16];
+    let graph = recorder.capture(|| {
+        nccl[0].all_reduce(&recorder, from, 8, Dtype::Bf16)?;
+        nccl[0].all_gather(&recorder, [from, to], 4, Dtype::F32)
+    })?;
+    for round in [0x3f, 0x40] {
+        queue.write(from, &[round; 16])?;
+        queue.stream.replay(&graph)?;
+        assert_eq!(block_on(queue.read(to, 16)?)?, [round; 16]);
+    }
+    Ok(())
 }
 
 #[test]
