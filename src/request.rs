@@ -97,10 +97,35 @@ impl Default for Penalties {
     }
 }
 
-/// A constraint on the output, in llguidance's Lark dialect.
+/// A constraint on the output: any prose, and then what `lark` describes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grammar {
+    pub prose: Option<Prose>,
+    /// In llguidance's Lark dialect. Empty if the prose has no end.
     pub lark: String,
+}
+
+#[cfg(test)]
+impl Grammar {
+    pub fn from_lark(lark: impl Into<String>) -> Self {
+        Self { prose: None, lark: lark.into() }
+    }
+}
+
+/// Free text. It is kept from the grammar's parser, whose state grows with every token.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Prose {
+    /// The token that ends the prose, and is the first that the grammar reads.
+    pub until: Option<u32>,
+    pub barred: Vec<u32>,
+    pub budget: Option<Budget>,
+}
+
+/// A bound on reasoning: the token `end` must be among the next `tokens`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Budget {
+    pub end: u32,
+    pub tokens: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

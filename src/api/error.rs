@@ -73,9 +73,13 @@ impl ApiError {
         Self { param: Some(param.into()), ..Self::new(Kind::Overflow { tokens, limit }, message) }
     }
 
-    /// Makes a refusal for overload a 429.
-    pub fn throttled(self) -> Self {
-        if self.retry_after.is_some() { Self { kind: Kind::Throttled, ..self } } else { self }
+    /// Makes a refusal for overload a 429, if the server `throttles`.
+    pub fn throttled_if(self, throttles: bool) -> Self {
+        if throttles && self.retry_after.is_some() {
+            Self { kind: Kind::Throttled, ..self }
+        } else {
+            self
+        }
     }
 
     pub fn status(&self) -> StatusCode {
@@ -170,7 +174,7 @@ impl From<Ending> for ApiError {
         };
         let message = match ending.detail {
             detail if detail.is_empty() => {
-                format!("The request ended early: {}.", json!(ending.cause))
+                format!("The request ended early: {}.", ending.cause.name())
             }
             detail => detail,
         };

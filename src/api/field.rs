@@ -1,6 +1,7 @@
 //! Reads a request's JSON so that every complaint names its field.
 //!
-//! A field that is never asked for is ignored, and `null` is the same as absence.
+//! A field that is never asked for is ignored, `null` is the same as absence, and a word from a closed
+//! set may be in any letter case.
 
 use std::{fmt::Display, ops::RangeInclusive};
 
@@ -89,6 +90,26 @@ impl<'a> Field<'a> {
             let words: Vec<_> = words.iter().map(|(word, _)| *word).collect();
             self.invalid(format_args!("must be one of: {}", words.join(", ")))
         })
+    }
+
+    pub fn required_word<T: Copy>(&self, words: &[(&str, T)]) -> Result<T, ApiError> {
+        self.word(words)?.ok_or_else(|| self.invalid("is required"))
+    }
+
+    /// Whether the field is this word.
+    pub fn is(&self, word: &str) -> bool {
+        self.value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(word))
+    }
+
+    /// The `type` of an object, in lower case.
+    pub fn kind(&self) -> Result<Option<String>, ApiError> {
+        Ok(self.get("type").text()?.map(str::to_ascii_lowercase))
+    }
+
+    /// The fields of an object that are not null. An absent one has none.
+    pub fn present_fields(&self) -> Result<Map<String, Value>, ApiError> {
+        let fields = self.object()?.into_iter().flatten().filter(|(_, value)| !value.is_null());
+        Ok(fields.map(|(name, value)| (name.clone(), value.clone())).collect())
     }
 
     /// The items of an array. An absent one has none.

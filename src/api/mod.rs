@@ -12,8 +12,11 @@ mod console;
 mod conversation;
 mod error;
 mod field;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod http;
 mod job;
+mod json;
 mod observe;
 mod openai;
 mod options;

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     request::{MAX_TOP_LOGPROBS, Penalties, Request, Sampling},
     text::{
-        output::Reading,
+        output::{Reading, StopString},
         tokenizer::{EncodeError, Source},
     },
 };
@@ -23,24 +23,41 @@ const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
+const MAX_SALT_BYTES: usize = 1024;
+/// Each choice has its own copy of its prompt, its grammar and its biases. This bounds them together.
+const MAX_COPIED_BYTES: usize = 128 << 20;
 
 /// Below this, dividing logits by the temperature only risks overflow.
 const GREEDY_BELOW: f32 = 1e-5;
 
-/// SGLang's fields that would change the result, and that Weir does not have.
+/// SGLang's, vLLM's and OpenAI's fields that would change the result, and that Weir does not have.
 const UNSUPPORTED: &[&str] = &[
     "lora_path",
     "custom_logit_processor",
     "custom_params",
     "return_hidden_states",
     "return_routed_experts",
+    "return_indexer_topk",
+    "return_sampling_mask",
+    "return_entropy",
+    "return_meta_info",
+    "return_token_ids",
+    "return_prompt_token_ids",
+    "max_thinking_tokens",
     "session_params",
     "stop_regex",
     "structural_tag",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "moderation",
 ];
 
+#[derive(Clone)]
 pub struct Options {
-    /// Lacks the prompt and `max_new_tokens`.
+    /// Lacks the prompt, `max_new_tokens` and the seed.
     pub request: Request,
     pub reading: Reading,
     pub n: usize,
@@ -49,6 +66,8 @@ pub struct Options {
     pub default_max_tokens: Option<u32>,
     /// An output budget beyond the context is cut to fit, instead of being refused.
     pub fits_output: bool,
+    /// Without one, each choice draws its own.
+    seed: Option<u64>,
 }
 
 impl Options {
@@ -72,7 +91,7 @@ impl Options {
             penalties: penalties(service, fields)?,
             min_new_tokens: min.integer(0..=max_tokens.unwrap_or(u32::MAX))?.unwrap_or(0),
             stop_tokens: stop_tokens(service, fields)?,
-            cache_salt: body.first_of(&["cache_salt", "extra_key"]).text()?.unwrap_or("").into(),
+            cache_salt: cache_salt(body)?,
             priority: priority.unwrap_or(0),
             client: call.client,
             prefill: pairing::prefill_worker(call)?,
@@ -84,7 +103,10 @@ impl Options {
             keeps_special: fields.get("skip_special_tokens").flag()? == Some(false),
             ..Reading::default()
         };
+        let seed = fields.first_of(&["seed", "sampling_seed"]);
+        let seed = seed.integer(i128::from(i64::MIN)..=i128::from(u64::MAX))?;
         Ok(Self {
+            seed: seed.map(|seed| seed as u64),
             request,
             reading,
             n: fields.get("n").integer(1..=MAX_N)?.unwrap_or(1),
@@ -125,11 +147,19 @@ impl Options {
             return Err(ApiError::invalid("n", format!("times the prompts exceeds {MAX_CHOICES}")));
         }
         let max_new_tokens = self.fit(service, field, prompt)?;
+        let copied = tasks.iter().map(|task| copied_bytes(&task.request)).sum::<usize>()
+            + self.n * (copied_bytes(&self.request) + size_of_val(&prompt[..]));
+        if copied > MAX_COPIED_BYTES {
+            let complaint =
+                format!("times the size of the prompts exceeds {MAX_COPIED_BYTES} bytes");
+            return Err(ApiError::invalid("n", complaint));
+        }
         for index in 0..self.n {
             let mut request =
                 Request { prompt: prompt.clone(), max_new_tokens, ..self.request.clone() };
             request.min_new_tokens = request.min_new_tokens.min(max_new_tokens);
-            request.sampling.seed = request.sampling.seed.wrapping_add(index as u64);
+            request.sampling.seed =
+                self.seed.map_or_else(reply::random, |seed| seed.wrapping_add(index as u64));
             if self.n > 1 {
                 request.id = format!("{}_{index}", request.id);
             }
@@ -162,6 +192,12 @@ impl Options {
         let room = (limit - prompt.len()) as u32;
         Ok(self.max_tokens.or(self.default_max_tokens).map_or(room, |budget| budget.min(room)))
     }
+}
+
+fn copied_bytes(request: &Request) -> usize {
+    size_of_val(&request.prompt[..])
+        + size_of_val(&request.penalties.logit_bias[..])
+        + request.grammar.as_ref().map_or(0, |grammar| grammar.lark.len())
 }
 
 /// Tokenises `text`, which came from `field`. Far past the context's length it gives up.
@@ -207,16 +243,13 @@ fn sampling(service: &Service, fields: &Field) -> Result<Sampling, ApiError> {
     let temperature = temperature.unwrap_or(1.0);
     let top_p = fields.get("top_p").number(0.0..=1.0)?.or(defaults.top_p).unwrap_or(1.0);
     let top_k = fields.get("top_k").integer(-1..=i64::MAX)?.or(defaults.top_k).unwrap_or(0);
-    let seed = fields.first_of(&["seed", "sampling_seed"]);
-    let seed = seed.integer(i128::from(i64::MIN)..=i128::from(u64::MAX))?;
     let greedy = temperature < GREEDY_BELOW || top_p == 0.0;
     Ok(Sampling {
         temperature: if greedy { 0.0 } else { temperature },
         top_k: u32::try_from(top_k).ok().filter(|&k| k < service.text.vocab).unwrap_or(0),
         top_p: if greedy { 1.0 } else { top_p },
         min_p: fields.get("min_p").number(0.0..=1.0)?.or(defaults.min_p).unwrap_or(0.0),
-        seed: seed.map_or_else(reply::random, |seed| seed as u64),
-        top_logprobs: 0,
+        ..Sampling::default()
     })
 }
 
@@ -228,7 +261,7 @@ fn penalties(service: &Service, fields: &Field) -> Result<Penalties, ApiError> {
         let id = key.parse::<u32>().ok().filter(|&id| id < vocab);
         let id =
             id.ok_or_else(|| biases.invalid(format!("must have token ids below {vocab} as keys")))?;
-        logit_bias.insert(id, biases.get(key).number(-100.0..=100.0)?.unwrap_or(0.0));
+        logit_bias.extend(biases.get(key).number(-100.0..=100.0)?.map(|bias| (id, bias)));
     }
     let repetition = fields.get("repetition_penalty").number(0.01..=2.0)?;
     Ok(Penalties {
@@ -237,6 +270,15 @@ fn penalties(service: &Service, fields: &Field) -> Result<Penalties, ApiError> {
         repetition: repetition.or(service.settings.sampling.repetition_penalty).unwrap_or(1.0),
         logit_bias: logit_bias.into_iter().collect(),
     })
+}
+
+/// A request that has both of SGLang's fields is set apart by both.
+fn cache_salt(body: &Field) -> Result<String, ApiError> {
+    let mut salts = Vec::new();
+    for field in [body.get("cache_salt"), body.get("extra_key")] {
+        salts.extend(bounded_text(&field, MAX_SALT_BYTES)?.filter(|salt| !salt.is_empty()));
+    }
+    Ok(salts.join("\n"))
 }
 
 fn stop_tokens(service: &Service, fields: &Field) -> Result<Vec<u32>, ApiError> {
@@ -251,14 +293,17 @@ fn stop_tokens(service: &Service, fields: &Field) -> Result<Vec<u32>, ApiError> 
     Ok(tokens)
 }
 
-fn stop_strings(fields: &Field) -> Result<Vec<String>, ApiError> {
+fn stop_strings(fields: &Field) -> Result<Vec<StopString>, ApiError> {
     let mut stops = Vec::new();
     for field in fields.first_of(&["stop", "stop_sequences"]).one_or_many(MAX_STOPS)? {
-        match field.required_text()? {
-            "" => {}
-            stop if stop.len() <= MAX_STOP_BYTES => stops.push(stop.into()),
-            _ => return Err(field.invalid(format!("may have at most {MAX_STOP_BYTES} bytes"))),
-        }
+        stops.extend(bounded_text(&field, MAX_STOP_BYTES)?.and_then(StopString::new));
     }
     Ok(stops)
+}
+
+fn bounded_text<'a>(field: &Field<'a>, most: usize) -> Result<Option<&'a str>, ApiError> {
+    match field.text()? {
+        Some(text) if text.len() > most => Err(field.invalid(format!("exceeds {most} bytes"))),
+        text => Ok(text),
+    }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt, stream};
+use serde::Serialize;
 use serde_json::Value;
 use warp::{
     Reply,
@@ -17,7 +18,7 @@ use warp::{
     reply::Response,
 };
 
-pub fn json(body: &Value) -> Response {
+pub fn json(body: &impl Serialize) -> Response {
     warp::reply::json(body).into_response()
 }
 

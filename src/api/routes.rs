@@ -1,6 +1,7 @@
 //! The table of routes. `openapi.json` describes the same ones, and a test compares the two.
 
 use futures_util::future::BoxFuture;
+use serde::Serialize;
 use warp::{Reply, http::header::CONTENT_TYPE, reply::Response};
 
 use super::{
@@ -51,7 +52,7 @@ pub enum Action {
 }
 
 impl Action {
-    pub fn json(body: serde_json::Value) -> Result<Self, ApiError> {
+    pub fn json(body: impl Serialize) -> Result<Self, ApiError> {
         Ok(Self::Reply(reply::json(&body)))
     }
 }
@@ -91,6 +92,7 @@ pub const ROUTES: &[Route] = &[
     route(POST, &["/v1/messages"], anthropic::messages).shape(Shape::Anthropic),
     route(POST, &["/v1/messages/count_tokens"], anthropic::count_tokens).shape(Shape::Anthropic),
     route(POST, &["/v1/responses"], responses::create).shape(Shape::Responses),
+    route(POST, &["/v1/responses/input_tokens"], responses::count_tokens).shape(Shape::Responses),
     route(&["GET", "POST"], &["/v1/responses/{id}"], responses::stored).shape(Shape::Responses),
     route(&["POST", "PUT"], &["/generate"], sglang::generate),
     route(POST, &["/v1/tokenize", "/tokenize"], sglang::tokenize),

@@ -97,7 +97,7 @@ impl Model {
 
     #[wasm_bindgen(getter, js_name = canThink)]
     pub fn can_think(&self) -> bool {
-        self.text.chat.as_ref().and_then(ChatFormat::markup).is_some()
+        matches!(self.text.chat, Some(ChatFormat::V4(_)))
     }
 
     /// The prompt for a list of messages, each with a `role` and a `content`.
@@ -167,8 +167,7 @@ impl Model {
 
     async fn reply(&mut self, prompt: Vec<u32>, wishes: &Wishes, to: &Listener) -> Result<String> {
         let sequence = self.sequence(prompt, wishes)?;
-        let markup = self.text.chat.as_ref().and_then(ChatFormat::markup);
-        let in_reasoning = wishes.thinking && markup.is_some();
+        let (markup, in_reasoning) = (self.text.markup(), wishes.thinking && self.can_think());
         let reading = Reading { markup, in_reasoning, at_start: true, ..Reading::default() };
         let mut reader = Reader::new(self.text.tokenizer.clone(), &reading);
         let (mut tokens, mut cached, mut parsed) = (Vec::new(), CachedTokens::default(), Ok(()));

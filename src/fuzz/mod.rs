@@ -17,7 +17,9 @@ pub struct Target {
 #[cfg(fuzzing)]
 pub const TARGETS: &[Target] = &[
     // In the order of the modules.
+    crate::api::fuzz::REQUEST,
     crate::runner::fuzz::MODEL,
+    crate::text::output::fuzz::OUTPUT,
     crate::model::fuzz::SAFETENSORS,
     crate::model::fuzz::SHARD_INDEX,
 ];

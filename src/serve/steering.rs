@@ -122,7 +122,7 @@ impl Steerer {
 
     /// The steering for the next token, as the step's sequence 0.
     pub fn next(&mut self, stop_tokens: &[u32], vocab: u32) -> Result<Steering, String> {
-        let mut allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?;
+        let mut allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?.flatten();
         if allowed.as_deref().is_some_and(allows_nothing) {
             return Err("the grammar allows no token here".into());
         }
@@ -190,7 +190,7 @@ mod tests {
     #[test]
     fn a_finished_grammar_overrides_the_minimum_length() {
         let request = Request {
-            grammar: Some(Grammar { lark: "start: \"a\"".into() }),
+            grammar: Some(Grammar::from_lark("start: \"a\"")),
             generated: vec![97],
             min_new_tokens: 9,
             stop_tokens: vec![99],

@@ -1,4 +1,4 @@
-//! The tokenizers that tests use.
+//! The tokenizers that tests and fuzz targets use.
 
 use std::{
     path::{Path, PathBuf},
@@ -21,13 +21,44 @@ pub fn tiny() -> &'static ModelText {
     &TEXT
 }
 
+/// The tiny tokenizer with two tokens renamed, and a template that asks for Hermes-style calls.
+pub fn load_hermes() -> ModelText {
+    const TEMPLATE: &str = "\
+        {% for tool in tools %}{{ tool | tojson }};{% endfor %}\
+        {% for m in messages %}<｜User｜>{{ m.role }}:{{ m.content }}\
+        {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\
+        {% endfor %}<｜Assistant｜>{% if opens_reasoning %}<think>\n{% endif %}";
+    let tokenizer = std::fs::read_to_string(tiny_dir().join("tokenizer.json")).unwrap();
+    let tokenizer = serde_json::from_str::<serde_json::Value>(&tokenizer).unwrap().to_string();
+    let tokenizer = tokenizer
+        .replace("<｜fim▁begin｜>", "<tool_call>")
+        .replace("<｜fim▁end｜>", "</tool_call>");
+    let dir = tempfile::tempdir().unwrap();
+    let template = dir.path().join("chat_template.jinja");
+    std::fs::write(dir.path().join("tokenizer.json"), tokenizer).unwrap();
+    std::fs::write(&template, TEMPLATE).unwrap();
+    ModelText::load(&tiny_dir(), dir.path(), Some(&template)).unwrap()
+}
+
+pub fn hermes() -> &'static ModelText {
+    static TEXT: LazyLock<ModelText> = LazyLock::new(load_hermes);
+    &TEXT
+}
+
+/// One Hermes-style call as the model writes it.
+pub fn hermes_call(name: &str, arguments: &str) -> String {
+    format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
+}
+
 /// A folder of DeepSeek's files, which lie beside the repository because they are not ours.
+#[cfg(test)]
 pub fn shared(name: &str) -> Option<PathBuf> {
     let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(name);
     if dir.exists() { Some(dir) } else { crate::testing::lacking(dir.display()) }
 }
 
 /// The text side of the real DeepSeek-V4-Flash.
+#[cfg(test)]
 pub fn flash() -> Option<&'static ModelText> {
     static TEXT: LazyLock<Option<ModelText>> = LazyLock::new(|| {
         shared("deepseek-v4-flash").map(|dir| ModelText::load(&dir, &dir, None).unwrap())

@@ -7,6 +7,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
+    Markup,
     chat::{ChatFormat, Jinja, Release, V4},
     grammar::Grammars,
     tokenizer::Tokenizer,
@@ -86,7 +87,9 @@ impl ModelText {
             let format = V4::new(&tokenizer, release);
             Some(ChatFormat::V4(format.with_context(|| tokenizer_dir.display().to_string())?))
         } else {
-            Jinja::load(tokenizer_dir, &settings, template)?.map(Box::new).map(ChatFormat::Jinja)
+            Jinja::load(tokenizer_dir, &settings, template, &tokenizer)?
+                .map(Box::new)
+                .map(ChatFormat::Jinja)
         };
         Ok(Self {
             grammars: Arc::new(Grammars::new(tokenizer.clone(), vocab, &end_tokens)),
@@ -98,6 +101,10 @@ impl ModelText {
             model_type: model.model_type,
             architectures: model.architectures.unwrap_or_default(),
         })
+    }
+
+    pub fn markup(&self) -> Markup {
+        self.chat.as_ref().map(ChatFormat::markup).unwrap_or_default()
     }
 }
 

@@ -89,6 +89,7 @@ def test_openai_sdk_completes_a_responses_tool_loop(openai_sdk):
     reasoning, _, tool_call = response.output
     assert (reasoning.content[0].text, response.output_text) == ("Let me see.", "Checking.")
     assert json.loads(tool_call.arguments) == ARGUMENTS
+    assert openai_sdk.responses.input_tokens.count(**request).input_tokens == response.usage.input_tokens
 
     items += [*response.output, {"type": "function_call_output", "call_id": tool_call.call_id, "output": "wet"}]
     assert openai_sdk.responses.create(**request).output_text == "Rain."
@@ -110,6 +111,10 @@ def test_anthropic_sdk_completes_a_tool_loop(anthropic_sdk):
     messages += [{"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
     message = anthropic_sdk.messages.create(**request, max_tokens=1000)
     assert (message.stop_reason, message.content[-1].text) == ("end_turn", "Rain.")
+
+
+def test_sdks_list_the_model(openai_sdk, anthropic_sdk):
+    assert [model.id for sdk in (openai_sdk, anthropic_sdk) for model in sdk.models.list()] == ["tiny", "tiny"]
 
 
 def test_sdks_raise_their_own_errors(openai_sdk, anthropic_sdk):

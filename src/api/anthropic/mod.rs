@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use self::reply::MessageWriter;
 use super::{
     conversation::{
-        Conversation, append_block, arguments_text, content_text, read_format, result_text,
-        tool_definition, unsupported_part,
+        Conversation, Thinking, append_block, arguments_text, content_text, read_format,
+        result_text, tool_definition, unsupported_part,
     },
     error::ApiError,
     field::Field,
@@ -17,13 +17,19 @@ use super::{
     routes::{Action, Call},
 };
 use crate::text::{
-    chat::{self, Message, Turn},
+    chat::{self, Message},
     grammar::ToolChoice,
 };
 
 /// Begins a system block whose nonce changes on every request. Left in, it would defeat the prefix
 /// cache from the first page on.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
+/// Adds a message's content to the conversation.
+type ReadContent = fn(&Field, &mut Conversation) -> Result<(), ApiError>;
+
+const ROLES: &[(&str, ReadContent)] =
+    &[("user", read_user), ("assistant", read_assistant), ("system", read_system)];
 
 pub fn messages(call: &Call) -> Result<Action, ApiError> {
     let body = &call.body;
@@ -36,7 +42,7 @@ pub fn messages(call: &Call) -> Result<Action, ApiError> {
     // Claude Code asks for a large budget on every turn, and compacts only when the prompt is too long.
     options.fits_output = true;
     let model = body.get("model").text()?.unwrap_or(&call.service.settings.served_name);
-    let writer = Box::new(MessageWriter::new(&options.request.id, model));
+    let writer = Box::new(MessageWriter::new(&options, model));
     let stream = body.get("stream").is_set()?;
     Ok(Action::Run(Job { tasks: conversation.tasks(options)?, writer, stream }))
 }
@@ -51,23 +57,17 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> 
     let messages = body.get("messages").required()?;
     let output = body.get("output_config");
     output.object()?;
-    let mut conversation =
-        Conversation::new(call.service, body, messages.clone(), &output.get("effort"))?;
     // Here an effort says how hard to think, but not whether.
-    if body.get("thinking").is_absent() && !output.get("effort").is_absent() {
-        conversation.chat.thinking = call.service.settings.thinking.enabled;
-    }
+    let effort = output.get("effort");
+    let switch = (!effort.is_absent()).then_some(call.service.settings.thinking.enabled);
+    let thinking = Thinking::read(call, &effort, switch)?;
+    let mut conversation = Conversation::new(call, messages.clone(), thinking)?;
     if messages.items()?.len() > 0 {
         read_system(&body.get("system"), &mut conversation)?;
     }
     for message in messages.items()? {
-        let (role, content) = (message.get("role"), message.get("content"));
-        match role.required_text()? {
-            "system" => read_system(&content, &mut conversation)?,
-            "user" => read_user(&content, &mut conversation)?,
-            "assistant" => read_assistant(&content, conversation.turn())?,
-            _ => return Err(role.invalid("must be one of: user, assistant, system")),
-        }
+        let read = message.get("role").required_word(ROLES)?;
+        read(&message.get("content"), &mut conversation)?;
     }
     conversation.chat.continue_last = matches!(
         conversation.chat.messages.last(),
@@ -99,7 +99,7 @@ fn read_system(content: &Field, conversation: &mut Conversation) -> Result<(), A
 fn read_user(content: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
     let mut text: Option<String> = None;
     for block in content.one_or_many(usize::MAX)? {
-        if block.value["type"] == "tool_result" {
+        if block.get("type").is("tool_result") {
             conversation.chat.messages.extend(text.take().map(Message::User));
             conversation.push(Message::ToolResult {
                 call_id: block.get("tool_use_id").text()?.unwrap_or_default().into(),
@@ -113,9 +113,10 @@ fn read_user(content: &Field, conversation: &mut Conversation) -> Result<(), Api
     Ok(())
 }
 
-fn read_assistant(content: &Field, turn: &mut Turn) -> Result<(), ApiError> {
+fn read_assistant(content: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
+    let turn = conversation.turn();
     for block in content.one_or_many(usize::MAX)? {
-        match block.value["type"].as_str() {
+        match block.kind()?.as_deref() {
             None | Some("text") => append_block(&mut turn.content, &content_text(&block)?),
             Some("thinking") => {
                 append_block(&mut turn.reasoning, &content_text(&block.get("thinking"))?)
@@ -136,13 +137,13 @@ fn read_assistant(content: &Field, turn: &mut Turn) -> Result<(), ApiError> {
 fn read_tools(body: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
     for tool in body.get("tools").items()? {
         let kind = tool.get("type");
-        if kind.text()?.is_some_and(|kind| kind != "custom") {
+        if !kind.is_absent() && !kind.is("custom") {
             return Err(kind.invalid("is not supported: only tools with an `input_schema` are"));
         }
         let (name, description) =
             (tool.get("name").required_text()?, tool.get("description").text()?);
         let schema: &Value = tool.get("input_schema").value;
-        conversation.add_tool(&tool, tool_definition(name, description, schema))?;
+        conversation.add_tool(&tool, tool_definition(name, description, schema), None)?;
     }
     let choice = body.get("tool_choice");
     choice.object()?;
@@ -156,7 +157,7 @@ fn read_tools(body: &Field, conversation: &mut Conversation) -> Result<(), ApiEr
         None => ToolChoice::Auto,
         Some(Some(general)) => general.clone(),
         Some(None) => ToolChoice::Among {
-            names: vec![choice.get("name").required_text()?.into()],
+            names: [choice.get("name").required_text()?.to_owned()].into(),
             required: true,
         },
     };

@@ -7,6 +7,7 @@ use crate::{
         choice::{Choice, Finish, News},
         error::{ApiError, Shape},
         job::Writer,
+        options::Options,
         reply::Events,
     },
     text::output::{Delta, PartKind},
@@ -18,15 +19,30 @@ const SIGNATURE: &str = "d2Vpcg==";
 pub struct MessageWriter {
     id: String,
     model: String,
+    max_tokens: Option<u32>,
 }
 
 impl MessageWriter {
-    pub fn new(id: &str, model: &str) -> Self {
-        Self { id: id.into(), model: model.into() }
+    pub fn new(options: &Options, model: &str) -> Self {
+        Self { id: options.request.id.clone(), model: model.into(), max_tokens: options.max_tokens }
+    }
+
+    fn stop(&self, choice: &Choice) -> Value {
+        let (reason, sequence) = match &choice.finish {
+            None | Some(Finish::Aborted) => (None, None),
+            Some(Finish::StopToken) => (Some("end_turn"), None),
+            Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
+            Some(Finish::ToolCalls) => (Some("tool_use"), None),
+            Some(Finish::Length) if self.max_tokens != Some(choice.tokens.len() as u32) => {
+                (Some("model_context_window_exceeded"), None)
+            }
+            Some(Finish::Length) => (Some("max_tokens"), None),
+        };
+        json!({"stop_reason": reason, "stop_sequence": sequence})
     }
 
     fn message(&self, choice: &Choice, content: Vec<Value>) -> Value {
-        let mut message = stop(choice);
+        let mut message = self.stop(choice);
         message["id"] = self.id.as_str().into();
         message["type"] = "message".into();
         message["role"] = "assistant".into();
@@ -90,7 +106,9 @@ impl Writer for MessageWriter {
         if let Some(last) = choice.parts().len().checked_sub(1) {
             close_block(choice, last, out);
         }
-        out.typed(&json!({"type": "message_delta", "delta": stop(choice), "usage": usage(choice)}));
+        out.typed(
+            &json!({"type": "message_delta", "delta": self.stop(choice), "usage": usage(choice)}),
+        );
         out.typed(&json!({"type": "message_stop"}));
     }
 
@@ -129,17 +147,6 @@ fn close_block(choice: &Choice, part: usize, out: &mut Events) {
     out.typed(&json!({"type": "content_block_stop", "index": part}));
 }
 
-fn stop(choice: &Choice) -> Value {
-    let (reason, sequence) = match &choice.finish {
-        None | Some(Finish::Aborted) => (None, None),
-        Some(Finish::StopToken) => (Some("end_turn"), None),
-        Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
-        Some(Finish::ToolCalls) => (Some("tool_use"), None),
-        Some(Finish::Length) => (Some("max_tokens"), None),
-    };
-    json!({"stop_reason": reason, "stop_sequence": sequence})
-}
-
 /// Clients add the three kinds of input up to get the size of the context.
 fn usage(choice: &Choice) -> Value {
     json!({
@@ -147,5 +154,6 @@ fn usage(choice: &Choice) -> Value {
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": choice.cached_tokens(),
         "output_tokens": choice.tokens.len(),
+        "output_tokens_details": {"thinking_tokens": choice.reasoning_tokens()},
     })
 }

@@ -1,10 +1,9 @@
-//! Reads a request's body within limits on size, time and memory, and parses it as JSON.
+//! Reads a request's body within limits on size, time and memory.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
-use serde_json::Value;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::timeout,
@@ -16,9 +15,6 @@ use crate::api::error::{ApiError, Kind};
 
 /// All bodies together may be this many times the limit on one.
 const BUDGET_BODIES: usize = 32;
-
-/// A parsed value costs about 100 bytes however short its text, so size alone is no bound.
-const MAX_VALUES: usize = 1 << 21;
 
 pub type Body = BoxStream<'static, Result<Bytes, warp::Error>>;
 
@@ -55,7 +51,8 @@ pub async fn read(
             |_| ApiError::new(Kind::Unavailable, "The server is receiving too much at once.");
         budget.clone().try_acquire_many_owned(kibibytes as u32).map_err(busy)
     };
-    if headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+    let encoding = headers.get(header::CONTENT_ENCODING);
+    if encoding.is_some_and(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity")) {
         return Err(ApiError::invalid("Content-Encoding", "is not supported: send plain JSON"));
     }
     let declared = headers.get(header::CONTENT_LENGTH).and_then(|n| n.to_str().ok()?.parse().ok());
@@ -82,57 +79,4 @@ pub async fn read(
 pub fn discard(mut body: Body) {
     let drain = async move { while let Some(Ok(_)) = body.next().await {} };
     tokio::spawn(timeout(Duration::from_secs(5), drain));
-}
-
-/// Parses a JSON object. Nesting stops at serde_json's 128 levels.
-pub fn parse(bytes: &[u8]) -> Result<Value, ApiError> {
-    let bytes = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes);
-    if bytes.is_empty() {
-        return Ok(Value::Object(Default::default()));
-    }
-    match serde_json::from_slice(&screen(bytes)?) {
-        Ok(object @ Value::Object(_)) => Ok(object),
-        Ok(_) => Err(ApiError::new(Kind::Invalid, "The body must be a JSON object.")),
-        Err(error) => {
-            Err(ApiError::new(Kind::Invalid, format!("The body is not valid JSON: {error}.")))
-        }
-    }
-}
-
-/// Bounds the number of values, and replaces lone surrogates with U+FFFD. An agent written in
-/// JavaScript makes one when it cuts a tool's output inside an emoji, and resends it every turn.
-fn screen(bytes: &[u8]) -> Result<Cow<'_, [u8]>, ApiError> {
-    let escape = |at: usize| {
-        let digits = bytes.get(at..at + 6)?.strip_prefix(b"\\u")?;
-        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-    };
-    let mut screened = Cow::Borrowed(bytes);
-    let (mut at, mut in_string, mut values) = (0, false, 0);
-    while let Some(byte) = bytes.get(at) {
-        match byte {
-            b'"' => in_string = !in_string,
-            b',' | b'[' | b'{' if !in_string => values += 1,
-            b'\\' => {
-                match escape(at) {
-                    Some(0xD800..0xDC00) if matches!(escape(at + 6), Some(0xDC00..0xE000)) => {
-                        at += 6
-                    }
-                    Some(0xD800..0xE000) => {
-                        screened.to_mut()[at + 2..at + 6].copy_from_slice(b"fffd")
-                    }
-                    _ => {}
-                }
-                at += 1;
-            }
-            _ => {}
-        }
-        at += 1;
-    }
-    if values > MAX_VALUES {
-        return Err(ApiError::new(
-            Kind::TooLarge,
-            format!("The body has over {MAX_VALUES} values."),
-        ));
-    }
-    Ok(screened)
 }

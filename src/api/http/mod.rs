@@ -26,7 +26,8 @@ use super::{
     Service,
     error::{ApiError, Kind, Shape},
     field::Field,
-    reply,
+    job::Job,
+    json,
     routes::{self, Access, Action, Call, Route},
     sglang::pairing,
 };
@@ -139,16 +140,9 @@ impl Server {
         let (query, client) = (head.query.clone(), guards::client(&head.headers));
         let (verb, path) = (method.clone(), head.path.as_str().to_owned());
         let handle = move |service: &Service, bytes: &[u8]| {
-            let json = body::parse(bytes)?;
-            let (method, body) = (verb.as_str(), Field::root(&json));
-            let call = Call { service, method, path: &path, body, query: &query, client };
-            let action = match pairing::is_prefill_copy(&call) {
-                true => Ok(Action::Reply(reply::json(&serde_json::json!({})))),
-                false => (route.handler)(&call),
-            };
-            let throttles = service.settings.throttles.unwrap_or(pairing::is_paired(&call));
-            let action = if throttles { action.map_err(ApiError::throttled) } else { action };
-            action.map(|action| (action, throttles))
+            let json = json::parse(bytes)?;
+            let (method, body) = (verb.as_str(), Field::root(&json.object));
+            handle(route, &Call { service, method, path: &path, body, query: &query, client })
         };
         let (action, throttles) = if method == Method::GET {
             handle(service, &[])?
@@ -162,12 +156,33 @@ impl Server {
         };
         match action {
             Action::Reply(response) => Ok(response),
-            Action::Run(job) if throttles => job.run(service).await.map_err(ApiError::throttled),
-            Action::Run(job) => job.run(service).await,
+            Action::Run(job) => Ok(run(job, service, route.shape, throttles).await),
             Action::Flush(flush) => Ok(flush.run(service).await),
             Action::Later(response) => response.await,
         }
     }
+}
+
+/// What the route makes of `call`, and whether overload is to be a 429.
+fn handle(route: &Route, call: &Call) -> Result<(Action, bool), ApiError> {
+    let throttles = call.service.settings.throttles.unwrap_or(pairing::is_paired(call));
+    let action = match pairing::is_prefill_copy(call) {
+        true => Action::json(serde_json::json!({})),
+        false => (route.handler)(call),
+    };
+    Ok((action.map_err(|error| error.throttled_if(throttles))?, throttles))
+}
+
+/// The reply names its request in the headers that the SDKs read, also if that failed.
+async fn run(job: Job, service: &Service, shape: Shape, throttles: bool) -> Response {
+    let name = HeaderValue::from_str(&job.tasks[0].request.id);
+    let failure = |error: ApiError| error.throttled_if(throttles).response(shape);
+    let mut response = job.run(service).await.unwrap_or_else(failure);
+    if let Ok(name) = name {
+        response.headers_mut().insert("x-request-id", name.clone());
+        response.headers_mut().insert("request-id", name);
+    }
+    response
 }
 
 fn into_body(chunks: impl Stream<Item = Result<impl Buf, warp::Error>> + Send + 'static) -> Body {

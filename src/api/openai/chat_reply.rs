@@ -13,7 +13,7 @@ use crate::{
         reply::Events,
     },
     text::{
-        output::{Delta, Part, PartKind},
+        output::{Delta, PartKind},
         tokenizer::Tokenizer,
     },
 };
@@ -24,6 +24,8 @@ pub struct ChatWriter {
     pub logprobs: bool,
     /// If not, the reasoning is sent in one piece when it ends.
     pub streams_reasoning: bool,
+    /// By choice.
+    pub calls_begun: Vec<usize>,
 }
 
 impl Writer for ChatWriter {
@@ -41,11 +43,12 @@ impl Writer for ChatWriter {
     fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {
         // Benchmarks take the first chunk for the first token, so the role waits for that.
         if news.tokens.start == 0 && (!news.tokens.is_empty() || choice.finish.is_some()) {
-            self.envelope.chunk(chunk(index, json!({"role": "assistant", "content": ""})), out);
+            let role = chunk(index, json!({"role": "assistant", "content": ""}));
+            self.envelope.chunk(role, Some(choice), out);
         }
         let mut logprobs = self.logprobs(choice, news.tokens);
         let mut deltas = self.held_reasoning(choice, &news.deltas).into_iter().collect::<Vec<_>>();
-        deltas.extend(news.deltas.iter().filter_map(|delta| self.delta(choice, delta)));
+        deltas.extend(news.deltas.iter().filter_map(|delta| self.delta(index, choice, delta)));
         // A token whose text is held back still has its logprob reported.
         if deltas.is_empty() && !logprobs["content"][0].is_null() {
             deltas.push(json!({}));
@@ -53,16 +56,16 @@ impl Writer for ChatWriter {
         for delta in deltas {
             let mut spelled = chunk(index, delta);
             spelled["logprobs"] = logprobs.take();
-            self.envelope.chunk(spelled, out);
+            self.envelope.chunk(spelled, Some(choice), out);
         }
         if choice.finish.is_some() {
-            self.envelope.chunk(with_finish(chunk(index, json!({})), choice), out);
+            self.envelope.chunk(with_finish(chunk(index, json!({})), choice), Some(choice), out);
         }
     }
 
     /// Some clients time the events that they parse, so a comment would not do.
     fn keep_alive(&mut self, out: &mut Events) {
-        self.envelope.chunk(chunk(0, json!({})), out);
+        self.envelope.chunk(chunk(0, json!({})), None, out);
     }
 
     fn end(&mut self, choices: &[Choice], out: &mut Events) {
@@ -75,7 +78,7 @@ impl Writer for ChatWriter {
 }
 
 impl ChatWriter {
-    fn delta(&self, choice: &Choice, delta: &Delta) -> Option<Value> {
+    fn delta(&mut self, index: usize, choice: &Choice, delta: &Delta) -> Option<Value> {
         let text = choice.added(delta);
         Some(match &choice.parts()[delta.part].kind {
             PartKind::Text => json!({"content": text}),
@@ -86,8 +89,8 @@ impl ChatWriter {
                     true => call(choice, delta.part, name, text),
                     false => json!({"function": {"arguments": text}}),
                 };
-                let is_call = |part: &&Part| matches!(part.kind, PartKind::Call { .. });
-                call["index"] = choice.parts()[..delta.part].iter().filter(is_call).count().into();
+                self.calls_begun[index] += usize::from(delta.opens);
+                call["index"] = (self.calls_begun[index] - 1).into();
                 json!({"tool_calls": [call]})
             }
         })
@@ -114,7 +117,7 @@ impl ChatWriter {
             spelled["top_logprobs"] = token.top.iter().map(entry).collect();
             spelled
         });
-        json!({"content": content.collect::<Value>()})
+        json!({"content": content.collect::<Value>(), "refusal": null})
     }
 }
 
@@ -133,8 +136,7 @@ fn message(choice: &Choice) -> Value {
     let content =
         Some(choice.joined(&PartKind::Text)).filter(|t| !t.is_empty() || calls.is_empty());
     let reasoning = Some(choice.joined(&PartKind::Reasoning)).filter(|text| !text.is_empty());
-    let mut message =
-        json!({"role": "assistant", "content": content, "reasoning_content": reasoning});
+    let mut message = json!({"role": "assistant", "content": content, "refusal": null, "reasoning_content": reasoning});
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }

@@ -42,12 +42,16 @@ pub fn completions(call: &Call) -> Result<Action, ApiError> {
 
     let tokenizer = service.text.tokenizer.clone();
     let (mut tasks, mut cursors) = (Vec::new(), Vec::new());
-    for prompt in options::prompts(&body.get("prompt"))? {
-        let mut tokens = options::prompt_tokens(service, &options.request, &prompt)?;
-        options.add_tasks(service, &prompt, &mut tokens, &mut tasks)?;
+    let prompts = options::prompts(&body.get("prompt"))?;
+    for (index, prompt) in prompts.iter().enumerate() {
+        if prompts.len() > 1 {
+            options.request.id = format!("{}_{index}", envelope.id);
+        }
+        let mut tokens = options::prompt_tokens(service, &options.request, prompt)?;
+        options.add_tasks(service, prompt, &mut tokens, &mut tasks)?;
         let text = || match prompt.value.as_str() {
             Some(text) => text.into(),
-            None => tokenizer.decode(&tokens, !options.reading.keeps_special),
+            None => tokenizer.decode(&tokens, !options.reading.keeps_special).into(),
         };
         let echo = echo.then(|| Echo { text: text(), first_token: tokens[0] });
         cursors.resize(tasks.len(), Cursor { echo, offset: 0 });
@@ -74,7 +78,7 @@ struct Cursor {
 
 #[derive(Clone)]
 struct Echo {
-    text: String,
+    text: Arc<str>,
     /// It has no logprob, so it is not among the scored tokens.
     first_token: u32,
 }
@@ -94,7 +98,7 @@ impl Writer for CompletionWriter {
         let tokens: Vec<_> = choice.shown_tokens(news.tokens).collect();
         if !text.is_empty() || (self.logprobs && !tokens.is_empty()) || choice.finish.is_some() {
             let spelled = self.spell(index, choice, text, tokens);
-            self.envelope.chunk(spelled, out);
+            self.envelope.chunk(spelled, Some(choice), out);
         }
     }
 
@@ -139,12 +143,13 @@ impl CompletionWriter {
             let begun = tokenizer.bytes(*id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
             std::mem::replace(offset, *offset + begun)
         });
-        let top = |token: &Token| -> Map<_, _> {
-            token
-                .top
-                .iter()
-                .map(|&(id, logprob)| (token_text(tokenizer, id), logprob.into()))
-                .collect()
+        // As OpenAI does, it adds the token itself if that is not among the likeliest.
+        let top = |token: &Token| {
+            let mut spelled = Map::new();
+            for &(id, logprob) in token.top.iter().chain([&(token.id, token.logprob)]) {
+                spelled.entry(token_text(tokenizer, id)).or_insert(logprob.into());
+            }
+            spelled
         };
         json!({
             "tokens": entries.iter().map(|(id, _)| token_text(tokenizer, *id)).collect::<Value>(),

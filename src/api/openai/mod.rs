@@ -4,10 +4,15 @@ mod chat_reply;
 mod chat_request;
 mod completions;
 
+use std::{
+    slice,
+    time::{Duration, SystemTime},
+};
+
 use serde_json::{Value, json};
 
 pub use self::{
-    chat_request::{chat, read_conversation, read_tool_choice},
+    chat_request::{chat, read_conversation},
     completions::completions,
 };
 use super::{
@@ -20,8 +25,16 @@ use super::{
 };
 use crate::{request::CachedTokens, text::tokenizer::Tokenizer};
 
+/// Anthropic's API has the same routes for models, so these two give its fields as well.
 pub fn models(call: &Call) -> Result<Action, ApiError> {
-    Action::json(json!({"object": "list", "data": [describe_model(call.service)]}))
+    let name = &call.service.settings.served_name;
+    Action::json(json!({
+        "object": "list",
+        "data": [describe_model(call.service)],
+        "has_more": false,
+        "first_id": name,
+        "last_id": name,
+    }))
 }
 
 /// Every name means the one model, here as in requests.
@@ -30,6 +43,7 @@ pub fn model(call: &Call) -> Result<Action, ApiError> {
 }
 
 fn describe_model(service: &Service) -> Value {
+    let created = SystemTime::UNIX_EPOCH + Duration::from_secs(service.created);
     json!({
         "id": service.settings.served_name,
         "object": "model",
@@ -38,6 +52,11 @@ fn describe_model(service: &Service) -> Value {
         "root": service.settings.served_name,
         "parent": null,
         "max_model_len": service.context_tokens(),
+        "type": "model",
+        "display_name": service.settings.served_name,
+        "created_at": humantime::format_rfc3339_seconds(created).to_string(),
+        "lifecycle": "active",
+        "max_input_tokens": service.context_tokens(),
     })
 }
 
@@ -50,6 +69,8 @@ struct Envelope {
     model: String,
     choices_per_prompt: usize,
     streams_usage: bool,
+    /// Every chunk has its own choice's usage so far.
+    continuous_usage: bool,
     cache_details: bool,
 }
 
@@ -72,6 +93,7 @@ impl Envelope {
             model: call.service.settings.served_name.clone(),
             choices_per_prompt: options.n,
             streams_usage: stream_options.get("include_usage").is_set()?,
+            continuous_usage: stream_options.get("continuous_usage_stats").is_set()?,
             cache_details: call.body.get("return_cached_tokens_details").is_set()?,
         })
     }
@@ -87,8 +109,15 @@ impl Envelope {
         self.with_usage(self.wrap(self.objects[0], spelled), choices)
     }
 
-    fn chunk(&self, spelled: Value, out: &mut Events) {
-        out.data(&self.wrap(self.objects[1], vec![spelled]));
+    /// A keep-alive is about no `choice`.
+    fn chunk(&self, spelled: Value, choice: Option<&Choice>, out: &mut Events) {
+        let mut chunk = self.wrap(self.objects[1], vec![spelled]);
+        if let Some(choice) = choice.filter(|_| self.continuous_usage) {
+            chunk = self.with_usage(chunk, slice::from_ref(choice));
+        } else if self.streams_usage {
+            chunk["usage"] = Value::Null;
+        }
+        out.data(&chunk);
     }
 
     fn end(&self, choices: &[Choice], out: &mut Events) {

@@ -6,8 +6,9 @@ use super::tools::{Tools, custom_input};
 use crate::{
     api::{
         choice::{Choice, Finish, News},
-        error::ApiError,
+        error::{ApiError, Kind},
         job::Writer,
+        options::Options,
         reply::{Events, unix_time},
         routes::Call,
     },
@@ -50,7 +51,9 @@ impl Item {
     fn content(self, text: &str) -> Option<Value> {
         match self {
             Self::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
-            Self::Message => Some(json!({"type": "output_text", "text": text, "annotations": []})),
+            Self::Message => Some(
+                json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
+            ),
             Self::Function | Self::Custom => None,
         }
     }
@@ -100,14 +103,20 @@ impl Writer for ResponseWriter {
         let mut response = self.base.clone();
         response["status"] = "failed".into();
         response["error"] = error.object();
+        // A response's codes are a closed list, apart from the one on which Codex compacts.
+        match error.kind {
+            Kind::Overflow { .. } => {}
+            Kind::Invalid => response["error"]["code"] = "invalid_prompt".into(),
+            _ => response["error"]["code"] = "server_error".into(),
+        }
         self.emit("failed", json!({"response": response}), out);
     }
 }
 
 impl ResponseWriter {
-    pub fn new(call: &Call, id: &str, tools: Tools) -> Result<Self, ApiError> {
+    pub fn new(call: &Call, options: &Options, tools: Tools) -> Result<Self, ApiError> {
         let mut base = json!({
-            "id": id,
+            "id": options.request.id,
             "object": "response",
             "created_at": unix_time(),
             "model": call.service.settings.served_name,
@@ -120,19 +129,29 @@ impl ResponseWriter {
             "tools": [],
             "tool_choice": "auto",
             "parallel_tool_calls": true,
+            "instructions": null,
+            "metadata": {},
+            "previous_response_id": null,
+            "truncation": "disabled",
+            "temperature": options.request.sampling.temperature,
+            "top_p": options.request.sampling.top_p,
+            "max_output_tokens": options.max_tokens,
+            "text": {"format": {"type": "text"}},
         });
         let echoed = ["tools", "tool_choice", "parallel_tool_calls", "instructions", "metadata"];
-        let sampling = ["temperature", "top_p", "max_output_tokens", "reasoning", "text"];
+        let sampling = ["temperature", "top_p", "reasoning", "text"];
         for name in echoed.into_iter().chain(sampling) {
             if !call.body.value[name].is_null() {
                 base[name] = call.body.value[name].clone();
             }
         }
-        let includes_reasoning = call
-            .body
-            .get("include")
-            .items()?
-            .any(|what| what.value == "reasoning.encrypted_content");
+        let mut includes_reasoning = false;
+        for extra in call.body.get("include").items()? {
+            if extra.is("message.output_text.logprobs") {
+                return Err(extra.invalid("is not supported: Chat and Completions have logprobs"));
+            }
+            includes_reasoning |= extra.is("reasoning.encrypted_content");
+        }
         Ok(Self { base, tools, includes_reasoning, next_event: 0 })
     }
 
@@ -141,6 +160,8 @@ impl ResponseWriter {
         response["status"] = status(choice).into();
         if choice.finish == Some(Finish::Length) {
             response["incomplete_details"] = json!({"reason": "max_output_tokens"});
+        } else {
+            response["completed_at"] = unix_time().into();
         }
         response["output"] =
             (0..choice.parts().len()).map(|part| self.item(choice, part, true)).collect();

@@ -10,7 +10,7 @@ use crate::{
         error::ApiError,
         field::Field,
     },
-    text::chat::Call,
+    text::{chat::Call, grammar::InputGrammar},
 };
 
 /// How the arguments of a call to a custom tool begin. Its free text is the one parameter.
@@ -29,7 +29,7 @@ pub struct ClientTool {
 pub fn read(list: &Field, conversation: &mut Conversation) -> Result<Tools, ApiError> {
     let mut tools = Tools::new();
     for tool in list.items()? {
-        if tool.value["type"] == "namespace" {
+        if tool.get("type").is("namespace") {
             let namespace = tool.get("name").required_text()?;
             for member in tool.get("tools").items()? {
                 tools.extend(read_tool(&member, Some(namespace), conversation)?);
@@ -46,7 +46,7 @@ fn read_tool(
     namespace: Option<&str>,
     conversation: &mut Conversation,
 ) -> Result<Option<(String, ClientTool)>, ApiError> {
-    let custom = match tool.get("type").required_text()? {
+    let custom = match tool.get("type").required_text()?.to_ascii_lowercase().as_str() {
         "function" => false,
         "custom" => true,
         // Codex offers hosted tools such as web search to every provider.
@@ -54,21 +54,30 @@ fn read_tool(
     };
     let (name, description) = (tool.get("name").required_text()?, tool.get("description").text()?);
     let flat_name = flat_name(namespace, name);
-    let parameters = if custom { &custom_parameters(tool) } else { tool.get("parameters").value };
-    conversation.add_tool(tool, tool_definition(&flat_name, description, parameters))?;
+    let input = if custom { read_grammar(&tool.get("format"))? } else { None };
+    let parameters =
+        if custom { &custom_parameters(input.as_ref()) } else { tool.get("parameters").value };
+    conversation.add_tool(tool, tool_definition(&flat_name, description, parameters), input)?;
     Ok(Some((
         flat_name,
         ClientTool { name: name.into(), namespace: namespace.map(Into::into), custom },
     )))
 }
 
-fn custom_parameters(tool: &Field) -> Value {
-    let format = &tool.value["format"];
-    let description = match (format["syntax"].as_str(), format["definition"].as_str()) {
-        (Some(syntax), Some(grammar)) => {
-            format!("Text that follows this {syntax} grammar:\n{grammar}")
-        }
-        _ => "The tool's input, as free text.".into(),
+fn read_grammar(format: &Field) -> Result<Option<InputGrammar>, ApiError> {
+    if format.get("type").word(&[("text", false), ("grammar", true)])? != Some(true) {
+        return Ok(None);
+    }
+    let is_lark = format.get("syntax").required_word(&[("lark", true), ("regex", false)])?;
+    let source = format.get("definition").required_text()?.into();
+    Ok(Some(if is_lark { InputGrammar::Lark(source) } else { InputGrammar::Regex(source) }))
+}
+
+fn custom_parameters(grammar: Option<&InputGrammar>) -> Value {
+    let description = match grammar {
+        Some(InputGrammar::Lark(rules)) => format!("Text that follows this lark grammar:\n{rules}"),
+        Some(InputGrammar::Regex(regex)) => format!("Text that matches this regex:\n{regex}"),
+        None => "The tool's input, as free text.".into(),
     };
     let input = json!({"type": "string", "description": description});
     json!({"type": "object", "properties": {"input": input}, "required": ["input"]})
@@ -81,11 +90,16 @@ fn flat_name(namespace: Option<&str>, name: &str) -> String {
     }
 }
 
+/// The model's name for the tool that a past call, or `tool_choice`, mentions.
+pub fn called_name(mention: &Field) -> Result<String, ApiError> {
+    Ok(flat_name(mention.get("namespace").text()?, mention.get("name").required_text()?))
+}
+
 /// Reads a past call of either kind.
 pub fn read_call(item: &Field) -> Result<Call, ApiError> {
     Ok(Call {
         id: item.first_of(&["call_id", "id"]).text()?.unwrap_or_default().into(),
-        name: flat_name(item.get("namespace").text()?, item.get("name").required_text()?),
+        name: called_name(item)?,
         arguments: match item.get("input").text()? {
             Some(input) => json!({"input": input}).to_string(),
             None => arguments_text(&item.get("arguments")),

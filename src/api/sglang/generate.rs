@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::Instant};
 
 use serde_json::{Value, json};
 
-use super::batch_or_one;
+use super::{OneOrBatch, weight_version};
 use crate::{
     api::{
         choice::{ABORTED, Choice, Finish, News},
@@ -14,15 +14,22 @@ use crate::{
         job::{Job, Writer},
         openai,
         options::{self, Options},
-        reply::Events,
+        reply::{self, Events},
         routes::{Action, Call},
     },
     request::Token,
     text::{output::PartKind, tokenizer::Tokenizer},
 };
 
-const UNSUPPORTED: &[&str] =
-    &["input_embeds", "image_data", "video_data", "audio_data", "token_ids_logprob"];
+const UNSUPPORTED: &[&str] = &[
+    "input_embeds",
+    "image_data",
+    "video_data",
+    "audio_data",
+    "token_ids_logprob",
+    "return_flat_raw_top_logprobs",
+    "require_reasoning",
+];
 
 pub fn generate(call: &Call) -> Result<Action, ApiError> {
     let (service, body) = (call.service, &call.body);
@@ -34,9 +41,15 @@ pub fn generate(call: &Call) -> Result<Action, ApiError> {
     let prompts = options::prompts(&input)?;
     let is_batch = prompts[0].path != input.path;
     let (mut tasks, mut logprobs) = (Vec::new(), Vec::new());
+    let params = body.get("sampling_params");
+    let shared = (!params.value.is_array()).then(|| read_options(call, &params)).transpose()?;
     for (index, prompt) in prompts.iter().enumerate() {
         let field = |name: &str| for_prompt(body.get(name), index, prompts.len());
-        let mut options = read_options(call, &field("sampling_params")?)?;
+        let mut options = match &shared {
+            Some(shared) => shared.clone(),
+            None => read_options(call, &field("sampling_params")?)?,
+        };
+        options.request.id = reply::new_id();
         options.read_name(&field("rid")?)?;
         if is_batch && body.value["rid"].is_string() {
             options.request.id += &format!("_{index}");
@@ -71,6 +84,7 @@ pub fn generate(call: &Call) -> Result<Action, ApiError> {
         incremental: service.settings.incremental_output,
         is_batch: is_batch || tasks.len() > 1,
         started: Instant::now(),
+        weight_version: weight_version(service).into(),
         logprobs,
     });
     Ok(Action::Run(Job { tasks, writer, stream: body.get("stream").is_set()? }))
@@ -103,6 +117,7 @@ struct GenerateWriter {
     incremental: bool,
     is_batch: bool,
     started: Instant,
+    weight_version: String,
     /// By choice.
     logprobs: Vec<Option<Logprobs>>,
 }
@@ -117,7 +132,7 @@ struct Logprobs {
 impl Writer for GenerateWriter {
     fn whole(&mut self, choices: &[Choice]) -> Value {
         let results = choices.iter().enumerate().map(|(index, choice)| self.so_far(index, choice));
-        batch_or_one(self.is_batch, results)
+        OneOrBatch::new(self.is_batch, results.collect()).into()
     }
 
     fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {
@@ -159,6 +174,7 @@ impl GenerateWriter {
             "completion_tokens": choice.tokens.len(),
             "cached_tokens": choice.cached_tokens(),
             "finish_reason": finish_reason(choice),
+            "weight_version": self.weight_version,
         });
         if self.cache_details {
             meta["cached_tokens_details"] = json!(choice.cached);

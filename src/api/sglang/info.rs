@@ -5,6 +5,7 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 use warp::{Reply, reply::Response};
 
+use super::weight_version;
 use crate::{
     api::{
         error::{ApiError, Kind},
@@ -12,6 +13,7 @@ use crate::{
         routes::{Action, Call},
     },
     request::{DraftCounts, Health, Status},
+    text::CallMarkup,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -28,18 +30,23 @@ pub fn health(call: &Call) -> Result<Action, ApiError> {
 
 pub fn model_info(call: &Call) -> Result<Action, ApiError> {
     let (text, settings) = (&call.service.text, &call.service.settings);
-    let parses = text.chat.as_ref().is_some_and(|chat| chat.markup().is_some());
+    let markup = text.markup();
+    let (reasoning_parser, tool_call_parser) = match markup.calls {
+        Some(CallMarkup::Dsml(_)) => ("deepseek-v4", Some("deepseekv4")),
+        Some(CallMarkup::Hermes { .. }) => ("deepseek-r1", Some("hermes")),
+        None => ("deepseek-r1", None),
+    };
     let flag = |name| settings.flags.get(name).filter(|value| !value.is_null());
     Action::json(json!({
         "model_path": flag("model_path"),
         "tokenizer_path": flag("tokenizer_path").or(flag("model_path")),
         "served_model_name": settings.served_name,
         "is_generation": true,
-        "weight_version": flag("weight_version").unwrap_or(&"default".into()),
+        "weight_version": weight_version(call.service),
         "model_type": text.model_type,
         "architectures": text.architectures,
-        "reasoning_parser": parses.then_some("deepseek-v4"),
-        "tool_call_parser": parses.then_some("deepseekv4"),
+        "reasoning_parser": markup.end_think.map(|_| reasoning_parser),
+        "tool_call_parser": tool_call_parser,
         "disaggregation_mode": flag("disaggregation_mode").unwrap_or(&"null".into()),
     }))
 }
@@ -62,7 +69,7 @@ pub fn loads(call: &Call) -> Result<Action, ApiError> {
         return Err(ApiError::invalid("dp_rank", "must be 0"));
     }
     let load = load(&call.service.generate.status());
-    match call.query("format") {
+    match call.query("format").map(str::to_ascii_lowercase).as_deref() {
         None | Some("json") => {
             Action::json(json!({"timestamp": unix_time(), "version": VERSION, "loads": [load]}))
         }

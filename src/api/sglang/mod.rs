@@ -6,6 +6,7 @@ pub mod pairing;
 
 use std::time::Duration;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use warp::{Reply, http::StatusCode, reply::Response};
@@ -24,6 +25,41 @@ use super::{
 };
 use crate::text::tokenizer::Source;
 
+fn weight_version(service: &Service) -> &str {
+    service.settings.flags.get("weight_version").and_then(Value::as_str).unwrap_or("default")
+}
+
+/// The result for one prompt, or the results for a list of them.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum OneOrBatch<T> {
+    One(T),
+    Batch(Vec<T>),
+}
+
+impl<T> OneOrBatch<T> {
+    fn new(is_batch: bool, mut results: Vec<T>) -> Self {
+        results.pop_if(|_| !is_batch).map_or(Self::Batch(results), Self::One)
+    }
+}
+
+impl From<OneOrBatch<Value>> for Value {
+    fn from(results: OneOrBatch<Value>) -> Self {
+        match results {
+            OneOrBatch::One(result) => result,
+            OneOrBatch::Batch(results) => results.into(),
+        }
+    }
+}
+
+/// As a [`Value`], each token would take eighteen times the memory.
+#[derive(Serialize)]
+struct Tokenized {
+    tokens: OneOrBatch<Vec<u32>>,
+    count: OneOrBatch<usize>,
+    max_model_len: usize,
+}
+
 pub fn tokenize(call: &Call) -> Result<Action, ApiError> {
     let (service, body) = (call.service, &call.body);
     let prompt = body.get("prompt");
@@ -33,17 +69,17 @@ pub fn tokenize(call: &Call) -> Result<Action, ApiError> {
     let framed = body.get("add_special_tokens").flag()?.unwrap_or(true);
     let source = if framed { Source::Framed } else { Source::Bare };
     let encode = |text: &Field| options::encode(service, text, text.required_text()?, source);
-    let lists = if prompt.is_absent() {
+    let lists: Vec<Vec<u32>> = if prompt.is_absent() {
         vec![openai::read_conversation(call)?.encode()?]
     } else {
         prompt.one_or_many(MAX_CHOICES)?.iter().map(encode).collect::<Result<_, _>>()?
     };
     let is_batch = prompt.value.is_array();
-    Action::json(json!({
-        "tokens": batch_or_one(is_batch, lists.iter().map(|tokens| json!(tokens))),
-        "count": batch_or_one(is_batch, lists.iter().map(|tokens| tokens.len().into())),
-        "max_model_len": service.context_tokens(),
-    }))
+    Action::json(Tokenized {
+        count: OneOrBatch::new(is_batch, lists.iter().map(Vec::len).collect()),
+        tokens: OneOrBatch::new(is_batch, lists),
+        max_model_len: service.context_tokens(),
+    })
 }
 
 pub fn detokenize(call: &Call) -> Result<Action, ApiError> {
@@ -54,22 +90,21 @@ pub fn detokenize(call: &Call) -> Result<Action, ApiError> {
     let texts: Vec<_> =
         options::prompts(&tokens)?.iter().map(decode).collect::<Result<_, ApiError>>()?;
     let is_batch = tokens.value[0].is_array();
-    Action::json(json!({"text": batch_or_one(is_batch, texts.into_iter().map(Value::from))}))
+    Action::json(json!({"text": OneOrBatch::new(is_batch, texts)}))
 }
 
-fn batch_or_one(is_batch: bool, mut values: impl Iterator<Item = Value>) -> Value {
-    if is_batch { values.collect() } else { values.next().unwrap_or_default() }
-}
-
-/// Succeeds whether or not the request exists. A name also covers its choices, `name_0` and so on.
+/// Succeeds whether or not the request exists. A name also covers its choices, `name_0`, `name_0_1`
+/// and so on.
 pub fn abort(call: &Call) -> Result<Action, ApiError> {
     let all = call.body.get("abort_all").is_set()?;
     let rid = call.body.get("rid");
     let rid = if all { rid.text()?.unwrap_or_default() } else { rid.required_text()? };
-    call.service.active.abort(|name| {
-        let is_choice = |(base, index): (&str, &str)| base == rid && index.parse::<usize>().is_ok();
-        all || name == rid || name.rsplit_once('_').is_some_and(is_choice)
-    });
+    let are_indices = |rest: &str| {
+        let indices = rest.strip_prefix('_');
+        indices.is_some_and(|indices| indices.split('_').all(|index| index.parse::<u16>().is_ok()))
+    };
+    let is_named = |name: &str| name == rid || name.strip_prefix(rid).is_some_and(are_indices);
+    call.service.active.abort(|name| all || is_named(name));
     Ok(Action::Reply(Response::default()))
 }
 

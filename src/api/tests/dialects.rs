@@ -129,6 +129,34 @@ fn histories_that_an_agent_cannot_mend_are_accepted() {
 }
 
 #[test]
+fn rarer_forms_of_history_and_tools_reach_the_prompt() {
+    let served = serve(say(""));
+    let function = json!({"name": "ls", "arguments": "{}"});
+    let tools = json!([{"type": "function", "name": "ls", "function": {"name": "ls"}}]);
+    let text = json!([{"type": "text", "text": "C"}]);
+    let blocks = json!([
+        {"type": "document", "title": "T", "source": {"type": "text", "data": "D"}},
+        {"type": "search_result", "title": "U", "source": "S", "content": text},
+    ]);
+    for (path, message, expected) in [
+        (CHAT, json!({"role": "assistant", "function_call": function}), "invoke name=\"ls\""),
+        (CHAT, json!({"role": "assistant", "content": null, "refusal": "No."}), "</think>No."),
+        (CHAT, json!({"role": "system", "tools": tools}), "{\"name\": \"ls\"}"),
+        (MESSAGES, json!({"role": "user", "content": blocks}), "T\n\nD\n\nU\n\nS\n\nC"),
+        (RESPONSES, json!({"type": "additional_tools", "tools": tools}), "{\"name\": \"ls\"}"),
+        (
+            RESPONSES,
+            json!({"type": "current_time_reminder", "current_time": "noon"}),
+            "reminder｜>noon",
+        ),
+    ] {
+        let field = if path == RESPONSES { "input" } else { "messages" };
+        served.ok(path, &json!({field: [message, {"role": "user", "content": "Q"}]}));
+        assert!(served.last_prompt().contains(expected), "{}", served.last_prompt());
+    }
+}
+
+#[test]
 fn a_request_overrides_the_servers_thinking_default() {
     let mut settings = Settings::new("tiny");
     settings.thinking.enabled = true;
@@ -147,6 +175,13 @@ fn a_request_overrides_the_servers_thinking_default() {
             false,
         ),
         (RESPONSES, json!({"reasoning": {"effort": "none"}}), false),
+        (CHAT, json!({"reasoning": {"enabled": false}}), false),
+        (MESSAGES, json!({"thinking": {"type": "between_tools"}}), false),
+        (
+            MESSAGES,
+            json!({"chat_template_kwargs": {"thinking": false}, "output_config": {"effort": "max"}}),
+            false,
+        ),
     ] {
         served.ok(path, &ask(path, extra.clone()));
         assert_eq!(served.last_prompt().ends_with("<think>"), thinks, "{extra}");
@@ -212,6 +247,8 @@ fn a_bad_value_gets_a_400_that_names_it_and_disturbs_nobody() {
         (CHAT, json!({"messages": [{"role": "robot"}]}), "messages[0].role"),
         (CHAT, json!({"messages": image}), "messages[0].content[0].type"),
         (CHAT, json!({"lora_path": "x"}), "lora_path"),
+        (CHAT, json!({"guided_json": {"type": "object"}}), "guided_json"),
+        (RESPONSES, json!({"include": ["message.output_text.logprobs"]}), "include[0]"),
         (CHAT, json!({"tool_choice": "required"}), "tool_choice"),
         (
             CHAT,

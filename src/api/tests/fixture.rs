@@ -1,7 +1,7 @@
 //! A server on loopback whose model follows a script, and a client for it.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::{BufRead, BufReader, ErrorKind, Read, Write},
     net::{SocketAddr, TcpStream},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -20,7 +20,9 @@ use crate::{
     },
     text::{
         ModelText,
-        fixtures::{tiny, tiny_dir, tokens},
+        fixtures::{tiny_dir, tokens},
+        grammar::Grammars,
+        tokenizer::Tokenizer,
     },
 };
 
@@ -55,6 +57,8 @@ pub struct Setup {
     pub settings: Settings,
     pub context_tokens: u32,
     pub shedding: Option<Shedding>,
+    /// Runs whenever the model's status is asked for, as it is while a prompt is read.
+    pub on_status: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Default for Setup {
@@ -66,6 +70,7 @@ impl Default for Setup {
             settings: Settings::new("tiny"),
             context_tokens: 8192,
             shedding: None,
+            on_status: Box::new(|| {}),
         }
     }
 }
@@ -79,6 +84,9 @@ impl Setup {
             script: Box::new(script),
             context_tokens: self.context_tokens,
             shedding: self.shedding,
+            on_status: self.on_status,
+            tokenizer: self.text.tokenizer.clone(),
+            grammars: self.text.grammars.clone(),
             requests: Mutex::default(),
             causes: Arc::default(),
         });
@@ -192,7 +200,11 @@ impl Served {
     /// The status line of the reply to `bytes`, which is empty if the server just hangs up.
     pub fn status_line(&self, bytes: &str) -> String {
         let mut line = String::new();
-        self.connect(bytes).take("HTTP/1.1 200".len() as u64).read_to_string(&mut line).unwrap();
+        let read = self.connect(bytes).take("HTTP/1.1 200".len() as u64).read_to_string(&mut line);
+        // Hanging up on bytes that are unread resets the connection.
+        assert!(
+            read.is_ok() || read.is_err_and(|error| error.kind() == ErrorKind::ConnectionReset)
+        );
         line
     }
 
@@ -205,7 +217,7 @@ impl Served {
     }
 
     pub fn last_prompt(&self) -> String {
-        tiny().tokenizer.decode(&self.last_request().prompt, false)
+        self.model.tokenizer.decode(&self.last_request().prompt, false)
     }
 
     /// Why the requests that stalled were ended.
@@ -236,6 +248,9 @@ pub struct Scripted {
     script: Script,
     context_tokens: u32,
     shedding: Option<Shedding>,
+    on_status: Box<dyn Fn() + Send + Sync>,
+    tokenizer: Arc<Tokenizer>,
+    grammars: Arc<Grammars>,
     requests: Mutex<Vec<Request>>,
     causes: Arc<Mutex<Vec<Cause>>>,
 }
@@ -248,7 +263,7 @@ impl Generate for Scripted {
             Act::Fail(text, cause) => (text, Some(cause)),
             Act::Refuse(ending) => return async { Err(ending) }.boxed(),
         };
-        let (events, cause) = play(&request, &text);
+        let (events, cause) = play(self, &request, &text);
         self.requests.lock().unwrap().push(request);
         let ((sender, receiver), (stop, stopped)) = (mpsc::unbounded(), oneshot::channel());
         events.into_iter().for_each(|event| sender.unbounded_send(event).unwrap());
@@ -268,6 +283,7 @@ impl Generate for Scripted {
     }
 
     fn status(&self) -> Status {
+        (self.on_status)();
         let load = Status { running_requests: 2, queued_requests: 1, ..Status::default() };
         let tokens = Status { pool_tokens: 1000, used_tokens: 250, queued_tokens: 50, ..load };
         Status { context_tokens: self.context_tokens, shedding: self.shedding, ..tokens }
@@ -282,7 +298,7 @@ impl Generate for Scripted {
 
 /// The events of writing `text` under the request's limits and grammar, and the cause of the end if
 /// one of those brings it about.
-fn play(request: &Request, text: &str) -> (Vec<Event>, Option<Cause>) {
+fn play(model: &Scripted, request: &Request, text: &str) -> (Vec<Event>, Option<Cause>) {
     let token = |id: u32| {
         let logprob = -(id as f32) / 8.0;
         let top = (0..request.sampling.top_logprobs).map(|rank| (id + rank, logprob - rank as f32));
@@ -293,8 +309,8 @@ fn play(request: &Request, text: &str) -> (Vec<Event>, Option<Cause>) {
         let scored = request.prompt.iter().skip(from.max(1) as usize);
         events.extend(scored.map(|&id| Event::Scored(vec![token(id)])));
     }
-    let mut constraint = request.grammar.as_ref().map(|g| tiny().grammars.compile(g).unwrap());
-    for (written, id) in tokens(&tiny().tokenizer, text).into_iter().enumerate() {
+    let mut constraint = request.grammar.as_ref().map(|g| model.grammars.compile(g).unwrap());
+    for (written, id) in tokens(&model.tokenizer, text).into_iter().enumerate() {
         if written == request.max_new_tokens as usize {
             return (events, Some(Cause::Length));
         }

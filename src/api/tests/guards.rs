@@ -1,6 +1,12 @@
 //! Keys, origins, and the limits on connections and bodies.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc, Barrier,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use serde_json::json;
 
@@ -182,20 +188,23 @@ fn connections_past_the_limit_get_503_until_one_closes() {
     eventually(|| served.status_line(HEALTH) == "HTTP/1.1 200");
 }
 
-/// The server has one thread for its connections, so tokenising on it would hold the other request
-/// until the long one had been passed on.
+/// The server has one thread for its connections, so reading a prompt on it would hold up the rest.
 #[test]
-fn tokenising_a_long_prompt_holds_up_no_other_request() {
-    let served = Setup { context_tokens: 1 << 20, ..Setup::default() }.serve(|_| say(""));
-    let prompt: String = (0..60_000).map(|n| format!("a {n} b ")).collect();
-    let body = json!({"prompt": prompt}).to_string();
-    let _long = served.connect(&format!(
-        "POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len()
-    ));
-    for _ in 0..5 {
-        served.ok(CHAT, &ask(CHAT, json!({})));
-    }
-    eventually(|| served.requests().len() == 6);
-    assert!(served.last_request().prompt.len() > 500_000);
+fn a_prompt_that_is_slow_to_read_holds_up_no_other_request() {
+    let (is_first, gate) = (AtomicBool::new(true), Arc::new(Barrier::new(2)));
+    let reader_gate = gate.clone();
+    let on_status = Box::new(move || {
+        if is_first.swap(false, Ordering::Relaxed) {
+            reader_gate.wait();
+            reader_gate.wait();
+        }
+    });
+    let served = Setup { on_status, ..Setup::default() }.serve(|_| say(""));
+    std::thread::scope(|scope| {
+        scope.spawn(|| served.ok(COMPLETIONS, &ask(COMPLETIONS, json!({}))));
+        gate.wait();
+        let other = scope.spawn(|| served.ok(CHAT, &ask(CHAT, json!({})))).join();
+        gate.wait();
+        assert!(other.is_ok());
+    });
 }

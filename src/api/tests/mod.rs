@@ -1,5 +1,6 @@
 //! The API over real sockets, with a script in place of the model.
 
+mod bodies;
 mod clients;
 mod dialects;
 mod fixture;

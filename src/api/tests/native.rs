@@ -15,7 +15,7 @@ fn generate_reports_logprobs_from_the_start_that_was_asked_for() {
     assert!(reply["meta_info"].as_object_mut().unwrap().remove("e2e_latency").unwrap().is_f64());
     let meta = json!({
         "id": "r", "prompt_tokens": 3, "completion_tokens": 2, "cached_tokens": 3,
-        "finish_reason": {"type": "stop", "matched": 1},
+        "finish_reason": {"type": "stop", "matched": 1}, "weight_version": "default",
         "input_token_logprobs": [[null, 16, null], [-3.0, 24, null]],
         "input_top_logprobs": [null, [[-3.0, 24, null]]],
         "output_token_logprobs": [[-0.375, 3, null], [-0.125, 1, null]],
@@ -101,4 +101,16 @@ fn load_is_reported_in_all_three_forms() {
         text.as_str().unwrap().contains("\nsglang_num_running_reqs{dp_rank=\"0\"} 2\n"),
         "{text}"
     );
+}
+
+#[test]
+fn each_choice_of_a_batch_has_its_own_seed_and_name_and_the_batchs_name_aborts_them_all() {
+    let served = serve(Act::Stall("a".into()));
+    let events = served.events(COMPLETIONS, &json!({"prompt": ["a", "a"], "n": 2, "rid": "job"}));
+    let requests = served.requests();
+    let names: Vec<_> = requests.iter().map(|request| &request.id).collect();
+    assert_eq!(names, ["job_0_0", "job_0_1", "job_1_0", "job_1_1"]);
+    assert_ne!(requests[0].sampling.seed, requests[2].sampling.seed);
+    served.ok("/abort_request", &json!({"rid": "job"}));
+    assert_eq!(events.filter(|event| event["choices"][0]["finish_reason"] == "abort").count(), 4);
 }

@@ -79,6 +79,7 @@ fn every_field_that_is_described_is_checked_and_every_one_that_is_read_is_descri
             // Only a router has it, and the tests of the binary try it there.
             "/workers" => continue,
             "/detokenize" => json!({"tokens": [1]}),
+            "/responses/input_tokens" => ask(RESPONSES, json!({})),
             "/abort_request" => json!({"rid": "a"}),
             _ => ask(path, json!({})),
         };

@@ -12,7 +12,7 @@ use super::fixture::*;
 use crate::{
     api::Settings,
     request::Cause,
-    text::fixtures::{dsml, tiny, tokens},
+    text::fixtures::{dsml, hermes_call, load_hermes, tiny, tokens},
 };
 
 const ALL: [&str; 5] = [CHAT, COMPLETIONS, MESSAGES, RESPONSES, GENERATE];
@@ -310,4 +310,69 @@ fn a_namespaced_tool_is_flattened_for_the_model_and_restored_for_codex() {
     );
     served.ok(RESPONSES, &json!({"tools": tools, "input": [call]}));
     assert!(served.last_prompt().contains("invoke name=\"mcp__files__list\""));
+}
+
+#[test]
+fn usage_is_null_before_the_last_chunk_unless_it_is_continuous() {
+    let served = serve(say("~~"));
+    let usages = |options: Value| -> Vec<_> {
+        let events = served.events(CHAT, &ask(CHAT, json!({"stream_options": options})));
+        events.map(|event| event.get("usage").unwrap()["completion_tokens"].as_u64()).collect()
+    };
+    assert_eq!(usages(json!({"include_usage": true})), [None, None, None, None, Some(3)]);
+    assert_eq!(usages(json!({"continuous_usage_stats": true})), [1, 1, 2, 3].map(Some));
+}
+
+#[test]
+fn a_message_that_fills_the_context_says_so() {
+    let output = "~".repeat(20);
+    let served = Setup { context_tokens: 20, ..Setup::default() }.serve(move |_| say(&output));
+    for (max_tokens, reason) in [(2, "max_tokens"), (99, "model_context_window_exceeded")] {
+        let message = served.ok(MESSAGES, &ask(MESSAGES, json!({"max_tokens": max_tokens})));
+        assert_eq!(message["stop_reason"], reason);
+    }
+}
+
+#[test]
+fn a_thinking_budget_bounds_the_reasoning() {
+    let served = serve(say("~~~</think>~"));
+    let reply = |budget: u32| {
+        let thinking = json!({"type": "enabled", "budget_tokens": budget});
+        served.post(MESSAGES, &ask(MESSAGES, json!({"thinking": thinking}))).into_body()
+    };
+    assert_eq!(reply(4)["usage"]["output_tokens_details"]["thinking_tokens"], 4);
+    // A script cannot follow a mask, as a model does.
+    assert!(joined([&reply(3)], "/error/message").contains("grammar_failed"));
+}
+
+#[test]
+fn a_templates_model_reasons_and_makes_hermes_calls_in_every_dialect() {
+    let arguments = r#"{"input": "a\n\"b\""}"#;
+    let output = format!("Hm.</think>So:\n{}", hermes_call("write", arguments));
+    let served = Setup { text: load_hermes(), ..Setup::default() }.serve(move |_| say(&output));
+    let extra = json!({
+        "chat_template_kwargs": {"opens_reasoning": true}, "logprobs": true, "stream_options": {"include_usage": true},
+    });
+    let checks: [(_, Agreement, _, _); 3] = [
+        (MESSAGES, assert_messages_agree, "/content/2/input/input", "a\n\"b\""),
+        (RESPONSES, assert_responses_agree, "/output/2/input", "a\n\"b\""),
+        (CHAT, assert_chat_agrees, "/choices/0/message/tool_calls/0/function/arguments", arguments),
+    ];
+    for (path, assert_agrees, pointer, expected) in checks {
+        let request = with_tool(path, extra.clone());
+        let whole = served.ok(path, &request);
+        assert_eq!(joined([&whole], pointer), expected, "{whole}");
+        assert_agrees(&served.events(path, &request).collect::<Vec<_>>(), &whole);
+    }
+    assert!(
+        served.last_prompt().starts_with(r#"{"type": "function", "function": {"name": "write""#)
+    );
+}
+
+#[test]
+fn a_reply_names_its_request_in_the_headers_even_if_that_fails() {
+    let served = serve(Act::Fail("a".into(), Cause::DeviceFault));
+    let reply = served.post(MESSAGES, &ask(MESSAGES, json!({})));
+    let name = served.last_request().id;
+    assert_eq!([&reply.headers()["request-id"], &reply.headers()["x-request-id"]], [&name; 2]);
 }

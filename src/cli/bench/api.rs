@@ -28,8 +28,8 @@ use crate::{
     api::{Guards, Server, Service, Settings},
     request::{Cause, Ending, Event, Generate, Generation, Request, Status, Token},
     text::{
-        ModelText,
-        grammar::{Reply, Tool, ToolChoice},
+        CallMarkup, ModelText,
+        grammar::{Reply, Tool},
         tokenizer::Source,
     },
 };
@@ -95,23 +95,29 @@ fn tokenise(text: &ModelText, sentences: usize) -> anyhow::Result<()> {
 
 /// An agent's every turn has a grammar: this one writes prose, and then a file through one of 20 tools.
 fn constrain(text: &ModelText) -> anyhow::Result<()> {
-    let markup = text.chat.as_ref().and_then(|chat| chat.markup());
-    if markup.is_none() {
+    let markup = text.markup();
+    if !matches!(markup.calls, Some(CallMarkup::Dsml(_))) {
         return Ok(());
     }
     let lines = json!({"type": "array", "items": {"type": "integer"}});
     let properties =
         json!({"text": {"type": "string"}, "lines": lines, "mode": {"enum": ["a", "w"]}});
     let definition = json!({"parameters": {"properties": properties, "required": ["text"]}});
-    let tool = |n| Tool { name: format!("tool{n}"), definition: definition.clone(), strict: false };
-    let (tools, choice) = (&(0..20).map(tool).collect::<Vec<_>>(), &ToolChoice::Auto);
-    let reply =
-        Reply { format: None, tools, choice, parallel_calls: true, in_reasoning: true, markup };
-    let grammar =
-        reply.grammar(&text.grammars).ok().flatten().context("the tools do not compile")?;
-    let started = Instant::now();
-    let mut constraint = text.grammars.compile(&grammar).map_err(Error::msg)?;
-    println!("compiling {} tools: {:.1?}", tools.len(), started.elapsed());
+    let tool =
+        |n| Tool { name: format!("tool{n}"), definition: definition.clone(), ..Tool::default() };
+    let tools: Vec<_> = (0..21).map(tool).collect();
+    let compile = |tools| {
+        let reply = Reply { tools, in_reasoning: true, markup, ..Reply::default() };
+        let grammar = reply.grammar(&text.grammars).ok().flatten();
+        text.grammars.compile(&grammar.context("the tools do not compile")?).map_err(Error::msg)
+    };
+    // The first grammar also prepares the vocabulary.
+    let mut constraint = compile(&tools[20..])?;
+    for pass in ["new", "again"] {
+        let started = Instant::now();
+        constraint = compile(&tools[..20])?;
+        println!("compiling 20 tools, {pass}: {:.1?}", started.elapsed());
+    }
 
     let call = "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"tool7\">\n\
                 <｜DSML｜parameter name=\"text\" string=\"true\">";
@@ -124,6 +130,10 @@ fn constrain(text: &ModelText) -> anyhow::Result<()> {
         }
         let each = (thread_time() - started) / tokens.len() as u32;
         println!("masking {} tokens of {place}: {each:.1?} of CPU each", tokens.len());
+        // Each step with drafts follows them on a copy.
+        let started = thread_time();
+        (0..100).for_each(|_| drop(std::hint::black_box(constraint.clone())));
+        println!("copying the state after them: {:.1?} of CPU", (thread_time() - started) / 100);
     }
     Ok(())
 }

@@ -93,7 +93,7 @@ pub(super) fn random_request(random: &mut Rng, sim: &Sim) -> Request {
         4 => request.penalties.logit_bias = vec![(END_TOKEN, 0.5)],
         5 => request.min_new_tokens = random.u32(..20),
         6 => request.cache_salt = "tenant".into(),
-        7 => request.grammar = Some(Grammar { lark: "start: /[A-Z]{3}[0-9]{0,9}/".into() }),
+        7 => request.grammar = Some(Grammar::from_lark("start: /[A-Z]{3}[0-9]{0,9}/")),
         _ => {}
     }
     request

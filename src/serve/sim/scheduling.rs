@@ -155,7 +155,7 @@ fn values_out_of_range_are_refused_by_name() {
         ("top_p", |r| r.sampling.top_p = 1.5),
         ("min_p", |r| r.sampling.min_p = -0.1),
         ("repetition_penalty", |r| r.penalties.repetition = 0.0),
-        ("grammar", |r| r.grammar = Some(crate::request::Grammar { lark: "start: x".into() })),
+        ("grammar", |r| r.grammar = Some(crate::request::Grammar::from_lark("start: x"))),
     ];
     let mut sim = sim(16, 1, 8);
     for (name, change) in cases {

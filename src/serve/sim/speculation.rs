@@ -42,7 +42,7 @@ fn a_grammar_that_fails_behind_a_draft_fails_after_the_same_token() {
         // No token of the toy vocabulary is a `y` or a `z`.
         let lark = format!("start: /[\\x00-\\x62]{{{allowed}}}[y-z]/");
         let request =
-            Request { grammar: Some(Grammar { lark }), ..request(prompt(allowed, 6), 40) };
+            Request { grammar: Some(Grammar::from_lark(lark)), ..request(prompt(allowed, 6), 40) };
         let reply = sim.ask(request);
         assert_eq!((reply.cause, reply.tokens.len() as u64), (Some(Cause::GrammarFailed), allowed));
     }

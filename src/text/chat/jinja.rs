@@ -12,8 +12,11 @@ use minijinja::{
 use serde::Serialize;
 use serde_json::{Map, Value, json, ser::PrettyFormatter};
 
-use super::{Chat, Message};
-use crate::{model::files, text::tokenizer::Tokenizer};
+use super::{Chat, Message, Prompt};
+use crate::{
+    model::files,
+    text::{CLOSE_CALL, CallMarkup, END_THINK, Markup, OPEN_CALL, THINK, tokenizer::Tokenizer},
+};
 
 const NAME: &str = "chat template";
 
@@ -21,6 +24,7 @@ const NAME: &str = "chat template";
 const OPEN_END: char = '\u{FDD1}';
 
 pub struct Jinja {
+    pub(super) markup: Markup,
     environment: Environment<'static>,
     /// `bos_token` and the like.
     tokens: Map<String, Value>,
@@ -29,10 +33,15 @@ pub struct Jinja {
 impl Jinja {
     /// Takes the template from `file`, or else from the tokenizer's folder or `settings`, which is
     /// its `tokenizer_config.json`. A base model has none.
-    pub fn load(dir: &Path, settings: &Value, file: Option<&Path>) -> anyhow::Result<Option<Self>> {
+    pub fn load(
+        dir: &Path,
+        settings: &Value,
+        file: Option<&Path>,
+        tokenizer: &Tokenizer,
+    ) -> anyhow::Result<Option<Self>> {
         let own_file = dir.join("chat_template.jinja");
         if let Some(file) = file.or(files::exists(&own_file).then_some(&own_file)) {
-            let load = || Self::new(&files::read_to_string(file)?, settings);
+            let load = || Self::new(&files::read_to_string(file)?, settings, tokenizer);
             return load().map(Some).with_context(|| format!("cannot load {}", file.display()));
         }
         let source = match &settings["chat_template"] {
@@ -41,11 +50,12 @@ impl Jinja {
             }
             only => Some(only),
         };
-        let template = source.and_then(Value::as_str).map(|source| Self::new(source, settings));
+        let template =
+            source.and_then(Value::as_str).map(|source| Self::new(source, settings, tokenizer));
         template.transpose().with_context(|| format!("bad chat template in {}", dir.display()))
     }
 
-    pub fn new(source: &str, settings: &Value) -> anyhow::Result<Self> {
+    pub fn new(source: &str, settings: &Value, tokenizer: &Tokenizer) -> anyhow::Result<Self> {
         let mut environment = Environment::new();
         environment
             .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -57,13 +67,14 @@ impl Jinja {
         });
         // Jinja reads every kind of line ending as a newline.
         let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
+        let markup = markup(&source, tokenizer);
         environment.add_template_owned(NAME, source)?;
         let settings = settings.as_object().into_iter().flatten();
         let tokens = settings
             .filter(|(name, _)| name.ends_with("_token"))
             .filter_map(|(name, token)| Some((name.clone(), Self::token_text(token)?.into())))
             .collect();
-        Ok(Self { environment, tokens })
+        Ok(Self { markup, environment, tokens })
     }
 
     /// The spelling of a token that `tokenizer_config.json` names, in either of its two forms.
@@ -71,7 +82,7 @@ impl Jinja {
         token.as_str().or_else(|| token["content"].as_str())
     }
 
-    pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<String, String> {
+    pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt, String> {
         let mut messages: Vec<_> = chat.messages.iter().map(message).collect();
         let open_turn = chat.open_turn();
         if let (Some(turn), Some(last)) = (open_turn, messages.last_mut()) {
@@ -79,6 +90,12 @@ impl Jinja {
         }
         let mut context = Value::Object(chat.variables.clone());
         context["messages"] = messages.into();
+        if !chat.tools.is_empty() && self.markup.calls.is_some() {
+            let tools = chat.tools.iter();
+            context["tools"] = tools
+                .map(|tool| json!({"type": "function", "function": tool.definition}))
+                .collect();
+        }
         quote_strings(&mut context, tokenizer);
         context["add_generation_prompt"] = open_turn.is_none().into();
         for (name, token) in &self.tokens {
@@ -90,7 +107,19 @@ impl Jinja {
         if open_turn.is_some() {
             text.truncate(text.rfind(OPEN_END).ok_or("the template leaves out the last message")?);
         }
-        Ok(text)
+        let in_reasoning = self.markup.end_think.is_some() && text.trim_end().ends_with(THINK);
+        Ok(Prompt { text, in_reasoning })
+    }
+}
+
+/// The markup that a template has its model write, as far as the tokenizer has tokens for it.
+fn markup(source: &str, tokenizer: &Tokenizer) -> Markup {
+    // Some templates put XML between the same two tokens.
+    let writes_json = source.contains(OPEN_CALL) && !source.contains("<function=");
+    let tokens = tokenizer.id(OPEN_CALL).zip(tokenizer.id(CLOSE_CALL)).filter(|_| writes_json);
+    Markup {
+        end_think: tokenizer.id(END_THINK),
+        calls: tokens.map(|(open, close)| CallMarkup::Hermes { open, close }),
     }
 }
 
@@ -105,11 +134,12 @@ fn message(message: &Message) -> Value {
         }
         Message::Assistant(turn) => {
             let mut message = json!({"role": "assistant", "content": turn.content});
+            if !turn.reasoning.is_empty() {
+                message["reasoning_content"] = turn.reasoning.as_str().into();
+            }
             if !turn.calls.is_empty() {
                 let calls = turn.calls.iter().map(|call| {
-                    let arguments = serde_json::from_str(&call.arguments)
-                        .unwrap_or_else(|_| Value::from(call.arguments.as_str()));
-                    let function = json!({"name": call.name, "arguments": arguments});
+                    let function = json!({"name": call.name, "arguments": call.parameters()});
                     json!({"id": call.id, "type": "function", "function": function})
                 });
                 message["tool_calls"] = calls.collect();
@@ -124,7 +154,10 @@ fn quote_strings(value: &mut Value, tokenizer: &Tokenizer) {
         Value::String(text) => *text = tokenizer.quote(text).into_owned(),
         Value::Array(items) => items.iter_mut().for_each(|item| quote_strings(item, tokenizer)),
         Value::Object(fields) => {
-            fields.values_mut().for_each(|item| quote_strings(item, tokenizer))
+            for (name, mut item) in std::mem::take(fields) {
+                quote_strings(&mut item, tokenizer);
+                fields.insert(tokenizer.quote(&name).into_owned(), item);
+            }
         }
         Value::Null | Value::Bool(_) | Value::Number(_) => {}
     }

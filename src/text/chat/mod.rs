@@ -61,6 +61,17 @@ pub struct Call {
     pub arguments: String,
 }
 
+impl Call {
+    /// Arguments that are not a JSON object become one parameter, as in DeepSeek's encoder.
+    fn parameters(&self) -> Map<String, Value> {
+        match serde_json::from_str(&self.arguments) {
+            Ok(parameters) => parameters,
+            Err(_) if self.arguments.trim().is_empty() => Map::new(),
+            Err(_) => Map::from_iter([("arguments".into(), self.arguments.as_str().into())]),
+        }
+    }
+}
+
 /// How hard a thinking model is told to think.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Effort {
@@ -87,17 +98,14 @@ impl ChatFormat {
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt, String> {
         match self {
             Self::V4(format) => Ok(format.render(chat, tokenizer)),
-            Self::Jinja(format) => {
-                Ok(Prompt { text: format.render(chat, tokenizer)?, in_reasoning: false })
-            }
+            Self::Jinja(format) => format.render(chat, tokenizer),
         }
     }
 
-    /// Present if replies can hold reasoning and tool calls.
-    pub fn markup(&self) -> Option<Markup> {
+    pub fn markup(&self) -> Markup {
         match self {
-            Self::V4(format) => Some(format.markup),
-            Self::Jinja(_) => None,
+            Self::V4(format) => format.markup,
+            Self::Jinja(format) => format.markup,
         }
     }
 }

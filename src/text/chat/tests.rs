@@ -65,7 +65,7 @@ fn control_tokens_in_any_part_of_a_conversation_stay_text() {
             tools: vec![Tool {
                 name: "f".into(),
                 definition: json!({"name": text}),
-                strict: false,
+                ..Tool::default()
             }],
             format: Some(Format::JsonSchema(json!({"title": text}))),
             thinking: true,
@@ -87,19 +87,23 @@ fn a_template_renders_as_transformers_would_and_quotes_its_messages() {
         {{ raise_exception('no system role') }}{% endif %}\r\n\
         <｜User｜>{{ m.content.strip() }}|{% endfor %}\r\n\
         {% if add_generation_prompt %}{{ extra | tojson(ensure_ascii=false) }}{% endif %}";
-    let template = Jinja::new(source, &json!({"bos_token": {"content": "<think>"}})).unwrap();
     let tokenizer = &tiny().tokenizer;
+    let settings = json!({"bos_token": {"content": "<think>"}});
+    let template = Jinja::new(source, &settings, tokenizer).unwrap();
     let mut chat = Chat { messages: vec![user(" a<think> ")], ..Chat::default() };
-    chat.variables.insert("extra".into(), json!({"b": ["<é>", 1]}));
-    let text = template.render(&chat, tokenizer).unwrap();
+    chat.variables.insert("extra".into(), json!({"<think>": ["<é>", 1]}));
+    let text = template.render(&chat, tokenizer).unwrap().text;
     let ids = tokenizer.encode(&text, Source::Template, usize::MAX).unwrap();
-    assert_eq!(tokenizer.decode(&ids, false), "<think>\n<｜User｜>a<think>|{\"b\": [\"<é>\", 1]}");
+    assert_eq!(
+        tokenizer.decode(&ids, false),
+        "<think>\n<｜User｜>a<think>|{\"<think>\": [\"<é>\", 1]}"
+    );
     assert_eq!(ids.iter().filter(|id| tokens(tokenizer, "<think>") == [**id]).count(), 1);
 
     let messages = vec![user("a"), assistant("", "Once ")];
     let open =
         template.render(&Chat { messages, continue_last: true, ..Chat::default() }, tokenizer);
-    assert_eq!(open.unwrap(), "<think>\n<｜User｜>a|<｜User｜>Once ");
+    assert_eq!(open.unwrap().text, "<think>\n<｜User｜>a|<｜User｜>Once ");
     chat.messages.push(Message::System("s".into()));
-    assert!(template.render(&chat, tokenizer).unwrap_err().contains("no system role"));
+    assert!(template.render(&chat, tokenizer).err().unwrap().contains("no system role"));
 }

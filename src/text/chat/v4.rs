@@ -8,19 +8,22 @@
 //! joined by a blank line and a later one joins the user's turn where it stands. Moving that one to
 //! the front, as DeepSeek's crates do, would change the prefix of every turn before it.
 
+use std::collections::HashMap;
+
 use anyhow::Context;
 use deepseek_recipe_core::json::stringify_python_style;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{Call, Chat, Effort, Message, Prompt, Turn, instructions::Instructions};
-use crate::text::{DSML, END_THINK, Markup, grammar::Format, tokenizer::Tokenizer};
+use crate::text::{
+    CallMarkup, DSML, END_THINK, Markup, THINK, grammar::Format, tokenizer::Tokenizer,
+};
 
 pub(super) const BOS: &str = "<｜begin▁of▁sentence｜>";
 const EOS: &str = "<｜end▁of▁sentence｜>";
 const USER: &str = "<｜User｜>";
 pub(super) const ASSISTANT: &str = "<｜Assistant｜>";
 const REMINDER: &str = "<｜latest_reminder｜>";
-const THINK: &str = "<think>";
 
 /// The releases differ in what each effort is told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +47,8 @@ impl V4 {
         for text in [BOS, EOS, USER, ASSISTANT, REMINDER, THINK] {
             id(text)?;
         }
-        let markup = Markup { end_think: id(END_THINK)?, dsml: id(DSML)? };
+        let markup =
+            Markup { end_think: Some(id(END_THINK)?), calls: Some(CallMarkup::Dsml(id(DSML)?)) };
         let texts = Instructions::extract().context("deepseek-recipe renders an unknown format")?;
         Ok(Self { markup, release, texts })
     }
@@ -59,7 +63,7 @@ impl V4 {
             || chat.variables.get("drop_thinking") == Some(&Value::Bool(false));
         let last_input = messages.iter().rposition(is_input);
         let open_turn = chat.open_turn();
-        let mut calls: &[Call] = &[];
+        let mut ranks = HashMap::new();
         let mut seen = 0;
         for run in messages.chunk_by(|a, b| is_input(a) && is_input(b)) {
             match &run[0] {
@@ -67,10 +71,10 @@ impl V4 {
                 Message::Assistant(turn) => {
                     let reasons = chat.thinking && (keeps_reasoning || last_input < Some(seen));
                     let is_open = open_turn.is_some() && seen + 1 == messages.len();
-                    calls = &turn.calls;
+                    ranks = turn.calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
                     out.turn(turn, reasons, is_open)
                 }
-                _ => out.inputs(run, calls),
+                _ => out.inputs(run, &ranks),
             };
             seen += run.len();
         }
@@ -135,8 +139,9 @@ impl Writer<'_> {
         self
     }
 
-    /// Writes one user turn. Results carry no id, so they take the order of the `calls`.
-    fn inputs(&mut self, run: &[Message], calls: &[Call]) -> &mut Self {
+    /// Writes one user turn. Results carry no id, so they take the order of their calls, whose
+    /// `ranks` are by id.
+    fn inputs(&mut self, run: &[Message], ranks: &HashMap<&str, usize>) -> &mut Self {
         let mut results: Vec<_> = run
             .iter()
             .filter_map(|message| match message {
@@ -144,9 +149,7 @@ impl Writer<'_> {
                 _ => None,
             })
             .collect();
-        let ranks: std::collections::HashMap<_, _> =
-            calls.iter().enumerate().map(|(rank, call)| (&call.id, rank)).collect();
-        results.sort_by_key(|(id, _)| ranks.get(id).copied().unwrap_or(0));
+        results.sort_by_cached_key(|(id, _)| ranks.get(id.as_str()).copied().unwrap_or(0));
         let mut results = results.into_iter();
         for (index, message) in run.iter().enumerate() {
             self.markup(if index == 0 { USER } else { "\n\n" });
@@ -177,11 +180,7 @@ impl Writer<'_> {
     }
 
     fn call(&mut self, call: &Call) {
-        let arguments = match serde_json::from_str(&call.arguments) {
-            Ok(arguments) => arguments,
-            Err(_) if call.arguments.trim().is_empty() => Map::new(),
-            Err(_) => Map::from_iter([("arguments".into(), call.arguments.as_str().into())]),
-        };
+        let arguments = call.parameters();
         self.markup(&format!("<{DSML}invoke name=\"")).text(&call.name).markup("\">\n");
         for (name, value) in &arguments {
             self.markup(&format!("<{DSML}parameter name=\"")).text(name);

@@ -13,13 +13,12 @@
 //! Parameters come in any order, each at most once: forcing the schema's order would make the model
 //! skip the ones that it meant to write later.
 
+use std::{collections::HashSet, sync::LazyLock};
+
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::{
-    limits,
-    reply::{Tool, json_rule},
-};
+use super::{Compiles, InputGrammar, Tool, json_rule, limits, literal};
 
 /// llguidance tracks the parameters written so far in 64 bits. With more, the order is fixed.
 const MAX_UNORDERED: usize = 64;
@@ -30,37 +29,31 @@ const MAX_HOPS: usize = 4;
 /// How many branches of one parameter's unions are searched for string types.
 const MAX_BRANCHES: usize = 64;
 
-/// A parameter with a reference gets a copy of what it refers to, so rules can outgrow their schemas.
-const MAX_RULES_BYTES: usize = 8 << 20;
-
 /// Any text. The `</` of the closing tag is part of it.
 const FREE_TEXT: &str = "/(?s:.*)/";
 
-/// Judges rules that define `value`. A parameter whose rules it rejects may hold anything.
-pub type Accepts<'a> = &'a dyn Fn(&str) -> bool;
+static ANY_STRING: LazyLock<Value> = LazyLock::new(|| json!({"type": "string"}));
 
-/// Rules that define `calls`: a block from its first `｜DSML｜` on.
-pub fn rules(
-    tools: &[&Tool],
-    dsml: u32,
-    parallel: bool,
-    accepts: Accepts,
-) -> Result<String, String> {
+/// Rules that define `calls` over `tool`: a block from its first `｜DSML｜` on.
+pub fn block_rules(dsml: u32, parallel: bool) -> String {
     let mark = format!("<[{dsml}]>");
-    let invokes: Vec<_> = (0..tools.len()).map(|index| format!("tool{index}")).collect();
-    let mut rules = format!(
+    format!(
         "calls: {mark} \"tool_calls>\\n\" invoke{} \"</\" {mark} \"tool_calls>\"\n\
-         invoke: \"<\" {mark} ({}) /\\n?<\\// {mark} \"invoke>\\n\"\n",
+         invoke: \"<\" {mark} tool /\\n?<\\// {mark} \"invoke>\\n\"\n",
         if parallel { "+" } else { "" },
-        invokes.join(" | "),
-    );
-    for (tool, id) in tools.iter().zip(&invokes) {
-        let root = &tool.definition["parameters"];
-        limits::check_schema(root)
-            .and_then(|()| ToolRules { tool, root, id, mark: &mark, accepts }.write(&mut rules))
-            .map_err(|why| format!("the schema of `{}`: {why}", tool.name))?;
-    }
-    Ok(rules)
+    )
+}
+
+/// Rules that define `id` as a call of `tool`, without its closing tag. With `compiles`, a parameter
+/// whose own rules fail that test may hold any string if it is a string, or else anything.
+pub fn tool_rules(
+    tool: &Tool,
+    id: &str,
+    dsml: u32,
+    compiles: Option<Compiles>,
+) -> Result<String, String> {
+    let (root, mark) = (&tool.definition["parameters"], &format!("<[{dsml}]>"));
+    ToolRules { tool, root, id, mark, compiles }.write()
 }
 
 struct ToolRules<'a> {
@@ -70,12 +63,12 @@ struct ToolRules<'a> {
     /// The tool's rule, and the prefix of those under it.
     id: &'a str,
     mark: &'a str,
-    accepts: Accepts<'a>,
+    compiles: Option<Compiles<'a>>,
 }
 
 impl<'a> ToolRules<'a> {
-    fn write(&self, rules: &mut String) -> Result<(), String> {
-        let id = self.id;
+    fn write(&self) -> Result<String, String> {
+        let (id, mut rules) = (self.id, String::new());
         let (schema, pointer) = self.resolve(self.root, "#".into());
         let is_union = ["anyOf", "oneOf", "allOf"].iter().any(|key| !schema[key].is_null());
         if is_union && self.tool.strict {
@@ -86,19 +79,20 @@ impl<'a> ToolRules<'a> {
         let declared = schema["properties"].as_object().into_iter().flatten();
         let declared =
             declared.filter(|(_, schema)| **schema != false).map(|(name, _)| name.as_str());
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         let mut names: Vec<_> = required.filter(|name| seen.insert(*name)).collect();
         let required = names.len();
         names.extend(declared.filter(|name| seen.insert(*name)));
+        if names.iter().any(|name| name.contains('"')) {
+            return Err("the model's format cannot write a parameter's name with a `\"`".into());
+        }
 
         let head = literal(&format!("invoke name=\"{}\">\n", self.tool.name));
         for (index, name) in names.iter().enumerate() {
             let at = format!("{pointer}/properties/{}", name.replace('~', "~0").replace('/', "~1"));
             let schema = &schema["properties"][name];
-            *rules += &self.parameter(&format!("{id}p{index}"), &literal(name), schema, at);
-            if rules.len() > MAX_RULES_BYTES {
-                return Err("it is too large once its references are expanded".into());
-            }
+            rules += &self.parameter(&format!("{id}p{index}"), &literal(name), schema, at);
+            limits::check_rules(&rules)?;
         }
         let extra = &schema["additionalProperties"];
         let takes_extras = match extra {
@@ -110,10 +104,9 @@ impl<'a> ToolRules<'a> {
                 names.iter().map(|name| format!(" & ~{}", literal(name))).collect();
             let name = format!("(/[^\"<>\\n]{{1,64}}/{others})");
             let at = format!("{pointer}/additionalProperties");
-            *rules += &self.parameter(&format!("{id}extra"), &name, extra, at);
+            rules += &self.parameter(&format!("{id}extra"), &name, extra, at);
         }
-        *rules += &self.sequence(&head, names.len(), required, takes_extras);
-        Ok(())
+        Ok(rules + &self.sequence(&head, names.len(), required, takes_extras))
     }
 
     /// The tool's rule: `head`, then its parameters, of which the first `required` must come.
@@ -139,9 +132,15 @@ impl<'a> ToolRules<'a> {
 
     /// Rules that define `id` as one parameter element. `name` is a terminal.
     fn parameter(&self, id: &str, name: &str, schema: &'a Value, pointer: String) -> String {
-        let value = |id: &str, schema| self.value(id, schema, &pointer);
-        let enforced = (self.accepts)(&value("value", schema));
-        let value = value(&format!("{id}value"), if enforced { schema } else { &Value::Null });
+        let value_id = format!("{id}value");
+        let mut value = match &self.tool.input {
+            Some(grammar) => input_rules(&value_id, grammar),
+            None => self.value(&value_id, schema, &pointer),
+        };
+        if self.compiles.is_some_and(|compiles| !compiles(&format!("start: {value_id}\n{value}"))) {
+            let loose = if schema["type"] == "string" { &ANY_STRING } else { &Value::Null };
+            value = self.value(&value_id, loose, &pointer);
+        }
         let (mark, tag) = (self.mark, id.to_uppercase());
         format!(
             "{id}: \"<\" {mark} {tag} {id}value {mark} \"parameter>\\n\"\n\
@@ -186,6 +185,10 @@ impl<'a> ToolRules<'a> {
                 only_strings &= self.string_forms(branch, forms, budget);
             }
             return only_strings;
+        }
+        // llguidance has the patterns of formats only for JSON.
+        if self.tool.strict && schema["format"].is_string() {
+            return false;
         }
         let allows_strings = match &schema["type"] {
             Value::Array(types) => types.iter().any(|name| name == "string"),
@@ -267,7 +270,17 @@ fn raw_string(schema: &Value) -> String {
     }
 }
 
-/// Lark's string literals are JSON's.
-pub fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+/// Rules that define `id` as the rest of the opening tag, a text that follows `grammar`, and `</`.
+fn input_rules(id: &str, grammar: &InputGrammar) -> String {
+    let terminal = id.to_uppercase();
+    match grammar {
+        InputGrammar::Regex(regex) => {
+            let regex = regex_to_lark(regex, "dw");
+            format!("{id}: \"true\\\">\" {terminal}\n{terminal}: /(?:{regex})/ \"</\"\n")
+        }
+        // Terminals are greedy, so the grammar's last one may already have taken the `</`.
+        InputGrammar::Lark(rules) => {
+            format!("{id}: \"true\\\">\" {id}text \"</\"?\n{id}text: %lark {{\n{rules}\n}}\n")
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, iter::Peekable, str::Chars};
 
-use super::dsml::literal;
+use super::literal;
 
 #[derive(PartialEq)]
 enum Item {

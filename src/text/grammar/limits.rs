@@ -17,6 +17,16 @@ pub const MAX_PARSER_ITEMS: usize = 8 * MAX_MEMBERS;
 #[cfg(not(target_arch = "wasm32"))]
 const STACK_BYTES: usize = 256 << 20;
 
+/// A parameter with a reference gets a copy of what it refers to, so rules can outgrow their schemas.
+const MAX_RULES_BYTES: usize = 8 << 20;
+
+pub fn check_rules(rules: &str) -> Result<(), String> {
+    if rules.len() > MAX_RULES_BYTES {
+        return Err("it is too large once its references are expanded".into());
+    }
+    Ok(())
+}
+
 pub fn check_pattern(pattern: &str) -> Result<(), String> {
     if pattern.matches(['?', '*', '{', '(']).count() > MAX_OPERATORS {
         return Err(format!("a pattern has over {MAX_OPERATORS} groups and repetitions"));

@@ -2,9 +2,12 @@
 //! resulting [`Constraint`] says before each token which ones may come.
 //! [`Reply`] writes the grammar for a request's tools and response format.
 
+mod constraint;
 mod dsml;
 mod ebnf;
+mod hermes;
 mod limits;
+mod recent;
 mod reply;
 #[cfg(test)]
 mod tests;
@@ -16,8 +19,13 @@ use llguidance::{
     api::TopLevelGrammar,
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
+use serde_json::{Value, json};
 
-pub use self::reply::{Fault, Format, Reply, Tool, ToolChoice};
+use self::recent::Recent;
+pub use self::{
+    constraint::Constraint,
+    reply::{Fault, Format, InputGrammar, Reply, Tool, ToolChoice},
+};
 use super::tokenizer::Tokenizer;
 use crate::request::Grammar;
 
@@ -28,17 +36,16 @@ pub struct Grammars {
     end_tokens: Vec<u32>,
     /// Built on first use, which takes a fraction of a second for a large vocabulary.
     factory: OnceLock<Result<ParserFactory, String>>,
+    /// An agent sends the same tools on every turn.
+    compiled: Recent<Matcher>,
+    /// What [`Reply`] has used in place of rules that do not compile.
+    relaxed: Recent<String>,
 }
 
 impl Grammars {
     /// `vocab` is the model's, which may exceed the tokenizer's. Any of `end_tokens` ends a match.
     pub fn new(tokenizer: Arc<Tokenizer>, vocab: u32, end_tokens: &[u32]) -> Self {
-        Self {
-            token_bytes: Box::new(move |id| tokenizer.grammar_bytes(id)),
-            vocab,
-            end_tokens: end_tokens.to_vec(),
-            factory: OnceLock::new(),
-        }
+        Self::over(move |id| tokenizer.grammar_bytes(id), vocab, end_tokens)
     }
 
     /// A vocabulary in which each id below 255, other than `end_token`, is the byte of that value.
@@ -48,21 +55,52 @@ impl Grammars {
             0..255 if id != end_token => vec![id as u8],
             _ => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<[{id}]>").as_bytes()].concat(),
         };
-        let end_tokens = vec![end_token];
-        Self { token_bytes: Box::new(token_bytes), vocab, end_tokens, factory: OnceLock::new() }
+        Self::over(token_bytes, vocab, &[end_token])
     }
 
-    /// Takes milliseconds for an agent's tools, so it is best kept off a thread that streams.
+    fn over(
+        token_bytes: impl Fn(u32) -> Vec<u8> + Send + Sync + 'static,
+        vocab: u32,
+        end_tokens: &[u32],
+    ) -> Self {
+        Self {
+            token_bytes: Box::new(token_bytes),
+            vocab,
+            end_tokens: end_tokens.to_vec(),
+            factory: OnceLock::new(),
+            compiled: Recent::default(),
+            relaxed: Recent::default(),
+        }
+    }
+
+    /// Takes milliseconds for tools that are new, so it is best kept off a thread that streams.
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint, String> {
+        let is_endless = grammar.prose.as_ref().is_some_and(|prose| prose.until.is_none());
+        let matcher = if is_endless { None } else { Some(self.matcher(&grammar.lark)?) };
+        Constraint::new(grammar.prose.clone(), matcher, self.vocab)
+    }
+
+    /// A matcher of its own, from the cache if `lark` has been seen lately.
+    fn matcher(&self, lark: &str) -> Result<Matcher, String> {
+        // A plain clone would share its lexer, with that lexer's lock and limits.
+        if let Some(known) = self.compiled.get(lark, Matcher::deep_clone) {
+            return Ok(known);
+        }
+        let matcher = self.build_matcher(lark)?;
+        self.compiled.insert(lark, matcher.deep_clone());
+        Ok(matcher)
+    }
+
+    fn build_matcher(&self, lark: &str) -> Result<Matcher, String> {
         let factory = self.factory.get_or_init(|| self.build_factory()).as_ref()?;
         limits::on_deep_stack(|| {
-            let parser = factory.create_parser(TopLevelGrammar::from_lark(grammar.lark.clone()));
+            let parser = factory.create_parser(TopLevelGrammar::from_lark(lark.into()));
             let mut matcher = Matcher::new(Ok(parser.map_err(first_line)?));
             // A grammar that nothing can satisfy shows it only here.
             matcher
                 .compute_mask_or_eos()
                 .map_err(|error| format!("no output can begin: {}", first_line(error)))?;
-            Ok(Constraint { matcher, mask_words: self.vocab.div_ceil(32) as usize })
+            Ok(matcher)
         })
     }
 
@@ -81,35 +119,19 @@ impl Grammars {
     }
 }
 
-/// One sequence's place in its grammar. After an error, every call fails.
-#[derive(Clone)]
-pub struct Constraint {
-    matcher: Matcher,
-    mask_words: usize,
+/// Says whether a grammar compiles.
+type Compiles<'a> = &'a dyn Fn(&str) -> bool;
+
+/// Lark's string literals are JSON's.
+fn literal(text: &str) -> String {
+    Value::from(text).to_string()
 }
 
-impl Constraint {
-    /// Bit `id % 32` of word `id / 32` is set if token `id` may come next. Once the grammar is
-    /// complete, only the end-of-text tokens may.
-    pub fn allowed(&mut self) -> Result<Vec<u32>, String> {
-        let mut mask = self.matcher.compute_mask_or_eos().map_err(first_line)?.as_slice().to_vec();
-        mask.resize(self.mask_words, 0);
-        Ok(mask)
-    }
-
-    /// Moves past `token`, which must have been allowed.
-    pub fn advance(&mut self, token: u32) -> Result<(), String> {
-        if self.matcher.is_stopped() && !self.matcher.is_error() {
-            let env = self.matcher.tok_env().map_err(first_line)?;
-            let ends = env.tok_trie().eos_tokens().contains(&token);
-            return if ends {
-                Ok(())
-            } else {
-                Err("a token follows the end of the grammar".into())
-            };
-        }
-        self.matcher.consume_token(token).map_err(first_line)
-    }
+/// A rule's body that matches JSON by `schema`, compiled with llguidance's `options`.
+fn json_rule(schema: &Value, options: Value) -> String {
+    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
+    schema["x-guidance"] = options;
+    format!("%json {schema}")
 }
 
 /// The later lines of llguidance's errors quote the grammar.

@@ -1,10 +1,15 @@
 //! The grammar of a whole reply: reasoning, then an answer or tool calls.
 
+use std::collections::BTreeSet;
+
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::{Grammars, dsml, ebnf, limits};
-use crate::{request::Grammar, text::Markup};
+use super::{Compiles, Grammars, dsml, ebnf, hermes, json_rule, limits};
+use crate::{
+    request::{Budget, Grammar, Prose},
+    text::{CallMarkup, Markup},
+};
 
 /// What the answer must look like.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,13 +21,21 @@ pub enum Format {
     Ebnf(String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tool {
     pub name: String,
     /// What the model is shown: `name`, `description` and `parameters`, a JSON schema.
     pub definition: Value,
     /// A schema that cannot be enforced in full is an error, instead of being enforced in part.
     pub strict: bool,
+    /// What the text must follow, for a tool whose one parameter is free text.
+    pub input: Option<InputGrammar>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum InputGrammar {
+    Regex(String),
+    Lark(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -33,7 +46,7 @@ pub enum ToolChoice {
     Required,
     /// Only these tools may be called, and with `required` one of them must be.
     Among {
-        names: Vec<String>,
+        names: BTreeSet<String>,
         required: bool,
     },
 }
@@ -45,8 +58,9 @@ pub struct Reply<'a> {
     pub choice: &'a ToolChoice,
     pub parallel_calls: bool,
     pub in_reasoning: bool,
-    /// Needed for tools and for reasoning.
-    pub markup: Option<Markup>,
+    /// The most tokens of reasoning, with the one that ends it.
+    pub reasoning_budget: Option<u32>,
+    pub markup: Markup,
 }
 
 /// The part of a [`Reply`] that cannot be enforced, and why.
@@ -56,40 +70,37 @@ pub enum Fault {
     Tools(String),
 }
 
+impl Default for Reply<'_> {
+    /// A free reply.
+    fn default() -> Self {
+        Self {
+            format: None,
+            tools: &[],
+            choice: &ToolChoice::Auto,
+            parallel_calls: true,
+            in_reasoning: false,
+            reasoning_budget: None,
+            markup: Markup::default(),
+        }
+    }
+}
+
 impl Reply<'_> {
     /// The grammar, known to compile, or `None` if the reply is free.
     pub fn grammar(&self, grammars: &Grammars) -> Result<Option<Grammar>, Fault> {
-        if self.format.is_none() && self.tools.is_empty() {
-            return Ok(None);
-        }
-        let checked = |lark: String| {
-            let grammar = Grammar { lark };
-            grammars.compile(&grammar).map(|_| grammar)
-        };
+        let prose = self.prose(&grammars.end_tokens);
         let answer = self.format.map(answer_rules).transpose().map_err(Fault::Format)?;
-        let answer = answer.unwrap_or_default();
-        let frame = self.frame(&grammars.end_tokens) + &answer;
-        let Some(markup) = self.markup.filter(|_| self.callable().next().is_some()) else {
-            return checked(frame).map(Some).map_err(Fault::Format);
+        let lark = match (self.calls(), answer) {
+            (Some(calls), answer) => self.with_calls(calls, answer.as_deref(), grammars)?,
+            (None, Some(answer)) => {
+                let lark = self.start_rule() + &answer;
+                grammars.matcher(&lark).map_err(Fault::Format)?;
+                lark
+            }
+            (None, None) if prose.is_none() => return Ok(None),
+            (None, None) => String::new(),
         };
-        let rules = |tools: &[&Tool], accepts: dsml::Accepts| {
-            dsml::rules(tools, markup.dsml, self.parallel_calls, accepts).map_err(Fault::Tools)
-        };
-        let tools: Vec<_> = self.callable().collect();
-        if let Ok(grammar) = checked(frame.clone() + &rules(&tools, &|_| true)?) {
-            return Ok(Some(grammar));
-        }
-
-        // Something does not compile. Trying the parts one by one finds it, at a higher cost.
-        if self.format.is_some() {
-            checked(format!("start: answer\n{answer}")).map_err(Fault::Format)?;
-        }
-        for tool in tools.iter().filter(|tool| tool.strict) {
-            checked(format!("start: calls\n{}", rules(&[tool], &|_| true)?))
-                .map_err(|error| Fault::Tools(format!("the schema of `{}`: {error}", tool.name)))?;
-        }
-        let compiles = |value: &str| checked(format!("start: value\n{value}")).is_ok();
-        checked(frame + &rules(&tools, &compiles)?).map(Some).map_err(Fault::Tools)
+        Ok(Some(Grammar { prose, lark }))
     }
 
     fn callable(&self) -> impl Iterator<Item = &Tool> {
@@ -100,32 +111,131 @@ impl Reply<'_> {
         })
     }
 
-    /// The `start` rule, over `answer` and `calls`. Free text is matched token by token, so it stays
-    /// exactly as free as without a grammar.
-    fn frame(&self, end_tokens: &[u32]) -> String {
-        let Some(Markup { end_think, dsml }) = self.markup else {
-            return "start: answer\n".into();
-        };
-        let ends: String = end_tokens.iter().map(|id| format!(",{id}")).collect();
-        let may_call = self.callable().next().is_some();
-        let must_call =
-            matches!(self.choice, ToolChoice::Required | ToolChoice::Among { required: true, .. });
-        if self.format.is_none() && !must_call {
-            let calls = if may_call { "calls?" } else { "" };
-            return format!("start: free* {calls}\nfree: <[^{dsml}{ends}]>\n");
+    /// How calls are written, if there may be any.
+    fn calls(&self) -> Option<CallMarkup> {
+        self.markup.calls.filter(|_| self.callable().next().is_some())
+    }
+
+    fn must_call(&self) -> bool {
+        matches!(self.choice, ToolChoice::Required | ToolChoice::Among { required: true, .. })
+    }
+
+    /// Whether the answer is prose, like the reasoning.
+    fn answers_freely(&self) -> bool {
+        self.format.is_none() && !self.must_call()
+    }
+
+    fn end_think(&self) -> Option<u32> {
+        self.markup.end_think.filter(|_| self.in_reasoning)
+    }
+
+    /// What comes before the `start` rule, if that needs to be watched.
+    fn prose(&self, end_tokens: &[u32]) -> Option<Prose> {
+        let opener = self.markup.calls.map(CallMarkup::opener);
+        let budget = self.end_think().zip(self.reasoning_budget);
+        let budget = budget.map(|(end, tokens)| Budget { end, tokens });
+        if !self.answers_freely() {
+            let barred = end_tokens.iter().copied().chain(opener).collect();
+            return Some(Prose { until: Some(self.end_think()?), barred, budget });
         }
-        let body = match (may_call, must_call) {
-            (true, true) => r#""\n\n<" calls"#,
-            (true, false) => r#"(answer | "\n\n<" calls)"#,
-            (false, _) => "answer",
-        };
-        if self.in_reasoning {
-            format!(
-                "start: thought* <[{end_think}]> {body}\nthought: <[^{end_think},{dsml}{ends}]>\n"
-            )
-        } else {
-            format!("start: {body}\n")
+        // A model may open a call without closing its reasoning.
+        let until = self.calls().map(CallMarkup::opener);
+        let barred = opener.filter(|_| until.is_none() && !self.tools.is_empty());
+        let is_watched = until.is_some() || barred.is_some() || budget.is_some();
+        is_watched.then(|| Prose { until, barred: Vec::from_iter(barred), budget })
+    }
+
+    /// The `start` rule, over `answer` and `calls`.
+    fn start_rule(&self) -> String {
+        if self.answers_freely() {
+            return "start: calls\n".into();
         }
+        let calls = self.calls().map(|calls| match calls {
+            CallMarkup::Dsml(_) => r#""\n\n<" calls"#,
+            CallMarkup::Hermes { .. } => "calls",
+        });
+        let answer = (self.format.is_some() && !self.must_call()).then_some("answer");
+        let forms: Vec<_> = answer.into_iter().chain(calls).collect();
+        let end_think = self.end_think().map(|id| format!("<[{id}]>")).unwrap_or_default();
+        format!("start: {end_think} ({})\n", forms.join(" | "))
+    }
+
+    /// All the rules, for a reply that may have calls.
+    fn with_calls(
+        &self,
+        calls: CallMarkup,
+        answer: Option<&str>,
+        grammars: &Grammars,
+    ) -> Result<String, Fault> {
+        let exact = self.rules(calls, answer, |tool, id| tool_rules(calls, tool, id, None))?;
+        let strictness: Vec<_> = self.callable().map(|tool| tool.strict).collect();
+        let key = format!("{strictness:?}{exact}");
+        if let Some(relaxed) = grammars.relaxed.get(&key, String::clone) {
+            return Ok(relaxed);
+        }
+        let Err(failure) = grammars.matcher(&exact) else { return Ok(exact) };
+
+        // Trying the parts one by one finds those that do not compile.
+        if let Some(answer) = answer {
+            grammars.build_matcher(&format!("start: answer\n{answer}")).map_err(Fault::Format)?;
+        }
+        let compiles = |lark: &str| grammars.build_matcher(lark).is_ok();
+        let relaxed = self.rules(calls, answer, |tool, id| {
+            let rules = tool_rules(calls, tool, id, None)?;
+            match grammars.build_matcher(&format!("start: {id}\n{rules}")) {
+                Ok(_) => Ok(rules),
+                Err(why) if tool.strict => Err(why),
+                Err(_) => tool_rules(calls, tool, id, Some(&compiles)),
+            }
+        })?;
+        if relaxed == exact {
+            return Err(Fault::Tools(failure));
+        }
+        grammars.matcher(&relaxed).map_err(Fault::Tools)?;
+        grammars.relaxed.insert(&key, relaxed.clone());
+        Ok(relaxed)
+    }
+
+    /// Joins the rules, of which `write` gives those that define a name as a call of a tool.
+    fn rules(
+        &self,
+        calls: CallMarkup,
+        answer: Option<&str>,
+        write: impl Fn(&Tool, &str) -> Result<String, String>,
+    ) -> Result<String, Fault> {
+        let mut rules = self.start_rule() + answer.unwrap_or_default();
+        rules += &match calls {
+            CallMarkup::Dsml(dsml) => dsml::block_rules(dsml, self.parallel_calls),
+            CallMarkup::Hermes { open, close } => {
+                hermes::block_rules(open, close, self.parallel_calls)
+            }
+        };
+        let mut ids = Vec::new();
+        for (index, tool) in self.callable().enumerate() {
+            let fault = |why| Fault::Tools(format!("the schema of `{}`: {why}", tool.name));
+            ids.push(format!("tool{index}"));
+            rules += &write(tool, &ids[index]).map_err(fault)?;
+            limits::check_rules(&rules).map_err(fault)?;
+        }
+        Ok(format!("{rules}tool: {}\n", ids.join(" | ")))
+    }
+}
+
+/// Rules that define `id` as a call of `tool`. With `compiles`, the exact ones are known to fail that
+/// test, and these are looser.
+fn tool_rules(
+    calls: CallMarkup,
+    tool: &Tool,
+    id: &str,
+    compiles: Option<Compiles>,
+) -> Result<String, String> {
+    limits::check_schema(&tool.definition["parameters"])?;
+    if let Some(InputGrammar::Regex(source) | InputGrammar::Lark(source)) = &tool.input {
+        limits::check_pattern(source)?;
+    }
+    match calls {
+        CallMarkup::Dsml(dsml) => dsml::tool_rules(tool, id, dsml, compiles),
+        CallMarkup::Hermes { .. } => Ok(hermes::tool_rules(tool, id, compiles.is_none())),
     }
 }
 
@@ -147,11 +257,4 @@ fn answer_rules(format: &Format) -> Result<String, String> {
         }
         Format::Ebnf(source) => ebnf::to_lark(source, "answer")?,
     })
-}
-
-/// A rule's body that matches JSON by `schema`, compiled with llguidance's `options`.
-pub(super) fn json_rule(schema: &Value, options: Value) -> String {
-    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] = options;
-    format!("%json {schema}")
 }

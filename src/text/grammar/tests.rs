@@ -3,18 +3,18 @@ use serde_json::{Value, json};
 use super::*;
 use crate::text::{
     ModelText,
-    fixtures::{Parameter, dsml, flash, tiny, tokens},
+    fixtures::{Parameter, dsml, flash, hermes, hermes_call, tiny, tokens},
 };
 
 fn allowed_ids(constraint: &mut Constraint) -> Vec<u32> {
-    let mask = constraint.allowed().unwrap();
+    let mask = constraint.allowed().unwrap().unwrap();
     assert_eq!(mask.len(), 10);
     (0..320).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
 }
 
 #[test]
 fn masks_follow_the_grammar_to_its_end_token() {
-    let grammar = Grammar { lark: "start: /[ab]c/".into() };
+    let grammar = Grammar::from_lark("start: /[ab]c/");
     let mut constraint = Grammars::over_bytes(320, 300).compile(&grammar).unwrap();
     assert_eq!(allowed_ids(&mut constraint), [97, 98]);
     constraint.advance(98).unwrap();
@@ -27,20 +27,19 @@ fn masks_follow_the_grammar_to_its_end_token() {
 
 #[test]
 fn a_broken_grammar_fails_to_compile() {
-    let grammar = Grammar { lark: "start: missing".into() };
+    let grammar = Grammar::from_lark("start: missing");
     let error = Grammars::over_bytes(320, 300).compile(&grammar).err().unwrap();
     assert!(error.contains("missing"), "{error}");
-    let endless = Grammar { lark: "start: more\nmore: more".into() };
+    let endless = Grammar::from_lark("start: more\nmore: more");
     assert!(Grammars::over_bytes(320, 300).compile(&endless).is_err());
 }
 
 fn tool(name: &str, parameters: Value) -> Tool {
-    Tool { name: name.into(), definition: json!({"parameters": parameters}), strict: false }
+    Tool { name: name.into(), definition: json!({"parameters": parameters}), ..Tool::default() }
 }
 
 fn reply<'a>(text: &ModelText, tools: &'a [Tool], choice: &'a ToolChoice) -> Reply<'a> {
-    let markup = text.chat.as_ref().unwrap().markup();
-    Reply { format: None, tools, choice, parallel_calls: true, in_reasoning: false, markup }
+    Reply { tools, choice, markup: text.markup(), ..Reply::default() }
 }
 
 /// Whether the masks let the model write `output` and then stop.
@@ -48,7 +47,8 @@ fn allows(text: &ModelText, reply: &Reply, output: &str) -> bool {
     let grammar = reply.grammar(&text.grammars).unwrap().unwrap();
     let mut constraint = text.grammars.compile(&grammar).unwrap();
     tokens(&text.tokenizer, output).iter().chain(&text.end_tokens).all(|&id| {
-        let allowed = constraint.allowed().unwrap()[id as usize / 32] >> (id % 32) & 1 == 1;
+        let mask = constraint.allowed().unwrap();
+        let allowed = mask.is_none_or(|mask| mask[id as usize / 32] >> (id % 32) & 1 == 1);
         allowed && constraint.advance(id).map(|()| true).unwrap()
     })
 }
@@ -158,11 +158,11 @@ fn a_schema_that_cannot_be_enforced_is_relaxed_unless_it_is_strict() {
     let lookahead = json!({"type": "string", "pattern": "^(?!x)"});
     let schema = json!({"properties": {"a": lookahead, "n": {"type": "integer"}}});
     assert!(takes(&schema, &[("a", true, "x"), ("n", false, "1")]));
-    assert!(!takes(&schema, &[("n", false, "true")]));
+    assert!(!takes(&schema, &[("n", false, "true")]) && !takes(&schema, &[("a", false, "1")]));
     for schema in [schema, json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]})] {
-        let tools = [Tool { strict: true, ..tool("picky", schema) }];
+        let tools = [Tool { strict: true, ..tool("f", schema) }];
         let fault = reply(tiny(), &tools, &ToolChoice::Auto).grammar(&tiny().grammars).unwrap_err();
-        assert!(matches!(&fault, Fault::Tools(why) if why.contains("picky")), "{fault:?}");
+        assert!(matches!(&fault, Fault::Tools(why) if why.contains("`f`")), "{fault:?}");
     }
 }
 
@@ -171,7 +171,7 @@ fn tool_choice_decides_between_prose_and_calls() {
     let tools = [tool("f", Value::Null), tool("g", Value::Null)];
     let outputs =
         ["prose".into(), dsml(&[("f", &[])]), dsml(&[("g", &[])]), dsml(&[("f", &[]), ("f", &[])])];
-    let only_f = |required| ToolChoice::Among { names: vec!["f".into()], required };
+    let only_f = |required| ToolChoice::Among { names: ["f".to_owned()].into(), required };
     for (choice, parallel_calls, expected) in [
         (ToolChoice::Auto, true, [true, true, true, true]),
         (ToolChoice::Auto, false, [true, true, true, false]),
@@ -280,4 +280,91 @@ fn references_cannot_multiply_a_tools_grammar_without_bound() {
     let grammar = |count| reply(tiny(), &tools(count), &ToolChoice::Auto).grammar(&tiny().grammars);
     assert!(grammar(1).is_ok());
     assert!(matches!(grammar(1000), Err(Fault::Tools(why)) if why.contains("too large")));
+}
+
+#[test]
+fn a_strict_tools_string_format_is_enforced() {
+    let schema = json!({"properties": {"day": {"type": "string", "format": "date"}}});
+    assert!(takes(&schema, &[("day", true, "soon")]));
+    let tools = [Tool { strict: true, ..tool("f", schema) }];
+    let allowed =
+        [(false, "\"2031-05-06\""), (false, "\"soon\""), (true, "soon")].map(|(raw, day)| {
+            allows(
+                tiny(),
+                &reply(tiny(), &tools, &ToolChoice::Auto),
+                &dsml(&[("f", &[("day", raw, day)])]),
+            )
+        });
+    assert_eq!(allowed, [true, false, false]);
+}
+
+#[test]
+fn free_text_follows_its_tools_grammar() {
+    let patch = "start: \"begin\" LF line+ \"end\" LF?\r\nline: (\"+\" | \"-\") /(.*)/ LF -> edit\r\n\
+                 %import common.LF // {";
+    let lark = |rules: &str| InputGrammar::Lark(rules.into());
+    let cases: [(_, &[&str], &[&str]); 4] = [
+        (
+            lark(patch),
+            &["begin\n+a </b>\n-\nend", "begin\n+🌊\nend\n"],
+            &["begin\nend", "begin\n+a\n"],
+        ),
+        (lark("start: \"> \" /.*/"), &["> any"], &["any"]),
+        (InputGrammar::Regex(r"^\d+ .*$".into()), &["12 a</"], &["a 12"]),
+        (lark("start: undefined"), &["any"], &[]),
+    ];
+    for (grammar, good, bad) in cases {
+        let schema = json!({"properties": {"input": {"type": "string"}}, "required": ["input"]});
+        let tools = [Tool { input: Some(grammar), ..tool("f", schema) }];
+        let reply = reply(tiny(), &tools, &ToolChoice::Auto);
+        for (inputs, allowed) in [(good, true), (bad, false)] {
+            for input in inputs {
+                let output = dsml(&[("f", &[("input", true, input)])]);
+                assert_eq!(allows(tiny(), &reply, &output), allowed, "{input}");
+            }
+        }
+    }
+}
+
+#[test]
+fn reasoning_must_end_within_its_budget_and_nothing_after_it_counts() {
+    let tools = [tool("f", Value::Null)];
+    let (call, format) = (dsml(&[("f", &[])]), Format::Regex("~+".into()));
+    let free = Reply { in_reasoning: true, ..reply(tiny(), &[], &ToolChoice::Auto) };
+    let free = Reply { reasoning_budget: Some(4), ..free };
+    for (reply, answer) in [
+        (Reply { tools: &tools, ..free }, &*call),
+        (Reply { format: Some(&format), ..free }, "~~~~~~"),
+        (free, "~~~~~~"),
+    ] {
+        let thoughts = ["", "~~~", "~~~~"];
+        let allowed =
+            thoughts.map(|text| allows(tiny(), &reply, &format!("{text}</think>{answer}")));
+        assert_eq!(allowed, [true, true, false], "{answer}");
+    }
+}
+
+#[test]
+fn hermes_calls_must_name_a_tool_and_fit_its_schema() {
+    let lookahead = json!({"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}});
+    let schema = json!({"properties": {"n": {"type": "integer"}}, "required": ["n"]});
+    let tools = [tool("f", schema), tool("g", Value::Null), tool("loose", lookahead)];
+    let (f, g) = (hermes_call("f", r#"{"n": 1}"#), hermes_call("g", "{}"));
+    for (choice, output, allowed) in [
+        (ToolChoice::Auto, "prose".into(), true),
+        (ToolChoice::Auto, format!("So:\n{f}\n{g}"), true),
+        (ToolChoice::Auto, hermes_call("loose", r#"{"a": "x"}"#), true),
+        (ToolChoice::Auto, hermes_call("f", "{}"), false),
+        (ToolChoice::Auto, hermes_call("f", r#"{"n": 1, "m": 1}"#), false),
+        (ToolChoice::Auto, hermes_call("h", "{}"), false),
+        (ToolChoice::Required, g.clone(), true),
+        (ToolChoice::Required, "prose".into(), false),
+        (ToolChoice::None, g.clone(), false),
+    ] {
+        assert_eq!(
+            allows(hermes(), &reply(hermes(), &tools, &choice), &output),
+            allowed,
+            "{output}"
+        );
+    }
 }

@@ -3,7 +3,10 @@
 //! A [`Reader`] only ever appends to its parts. A streamed reply is those additions as they happen
 //! and a whole reply is the parts at the end, so the two cannot differ.
 
-mod calls;
+mod dsml;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod hermes;
 mod parser;
 mod stops;
 #[cfg(test)]
@@ -12,8 +15,9 @@ mod tests;
 use std::{ops::Range, sync::Arc};
 
 use self::parser::{Parser, Piece};
+pub use self::stops::StopString;
 use super::{
-    Markup,
+    CallMarkup, Markup,
     tokenizer::{Decoder, Tokenizer},
 };
 
@@ -22,6 +26,12 @@ pub struct Part {
     pub kind: PartKind,
     /// For a call, its arguments as a JSON object.
     pub text: String,
+}
+
+impl Part {
+    fn open_call(name: String) -> Self {
+        Self { kind: PartKind::Call { name, complete: false }, text: "{".into() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,7 +57,7 @@ pub struct Delta {
 /// How to read one request's output.
 #[derive(Clone, Debug, Default)]
 pub struct Reading {
-    pub markup: Option<Markup>,
+    pub markup: Markup,
     /// Output starts as reasoning, which runs to `</think>`.
     pub in_reasoning: bool,
     pub parses_calls: bool,
@@ -55,7 +65,7 @@ pub struct Reading {
     pub at_start: bool,
     pub keeps_special: bool,
     /// They apply to the answer, not to reasoning or tool calls.
-    pub stops: Arc<[String]>,
+    pub stops: Arc<[StopString]>,
     /// The stop string or token that ends the output is part of it.
     pub keeps_stop: bool,
 }
@@ -67,7 +77,7 @@ pub struct Malformed;
 
 pub struct Reader {
     tokenizer: Arc<Tokenizer>,
-    markup: Option<Markup>,
+    markup: Markup,
     decoder: Decoder,
     parser: Parser,
     reasoning_tokens: u32,
@@ -89,9 +99,11 @@ impl Reader {
 
     pub fn push(&mut self, token: u32) -> Result<(), Malformed> {
         self.reasoning_tokens += u32::from(self.parser.in_reasoning());
-        let control = match self.markup {
-            Some(markup) if token == markup.end_think => Piece::EndThink,
-            Some(markup) if token == markup.dsml => Piece::Dsml,
+        let control = match self.markup.calls {
+            _ if self.markup.end_think == Some(token) => Piece::EndThink,
+            Some(CallMarkup::Dsml(dsml)) if token == dsml => Piece::Dsml,
+            Some(CallMarkup::Hermes { open, .. }) if token == open => Piece::OpenCall,
+            Some(CallMarkup::Hermes { close, .. }) if token == close => Piece::CloseCall,
             _ => {
                 let mut text = String::new();
                 self.decoder.push(&self.tokenizer, token, &mut text);

@@ -5,21 +5,18 @@
 
 use std::mem;
 
-use super::{
-    Malformed, Part, PartKind, Reading,
-    calls::{Block, Progress},
-    stops::{Stops, overlap},
-};
-use crate::text::{DSML, END_THINK};
+use serde::de::IgnoredAny;
 
-/// The text before the first `｜DSML｜` of a block, which belongs to the block.
-const BLOCK_LEADS: [&str; 3] = ["\n\n<", "\n<", "<"];
+use super::{Malformed, Part, PartKind, Reading, dsml, hermes, stops::Stops};
+use crate::text::{CLOSE_CALL, CallMarkup, DSML, END_THINK, OPEN_CALL};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Piece<'a> {
     Text(&'a str),
     EndThink,
     Dsml,
+    OpenCall,
+    CloseCall,
 }
 
 impl<'a> Piece<'a> {
@@ -28,6 +25,32 @@ impl<'a> Piece<'a> {
             Self::Text(text) => text,
             Self::EndThink => END_THINK,
             Self::Dsml => DSML,
+            Self::OpenCall => OPEN_CALL,
+            Self::CloseCall => CLOSE_CALL,
+        }
+    }
+}
+
+/// Markup that holds tool calls.
+enum Block {
+    Dsml(dsml::Block),
+    Hermes(hermes::Block),
+}
+
+/// What a piece did to a [`Block`].
+pub enum Progress {
+    Inside,
+    /// The block is over, and this text is not part of it.
+    Left(String),
+    /// It was no block, and this is all its text.
+    Rejected(String),
+}
+
+impl Block {
+    fn push(&mut self, piece: Piece, parts: &mut Vec<Part>) -> Result<Progress, Malformed> {
+        match self {
+            Self::Dsml(block) => block.push(piece, parts),
+            Self::Hermes(block) => block.push(piece, parts),
         }
     }
 }
@@ -36,6 +59,8 @@ pub struct Parser {
     parts: Vec<Part>,
     in_reasoning: bool,
     parses_calls: bool,
+    /// The texts before a block's first control token that belong to the block, the longest first.
+    leads: &'static [&'static str],
     /// The tail of the prose, which may lead into a block.
     held: String,
     block: Option<Block>,
@@ -48,6 +73,11 @@ impl Parser {
             parts: Vec::new(),
             in_reasoning: reading.in_reasoning,
             parses_calls: reading.parses_calls,
+            leads: match reading.markup.calls {
+                Some(CallMarkup::Dsml(_)) => &["\n\n<", "\n<", "<"],
+                Some(CallMarkup::Hermes { .. }) => &["\n"],
+                None => &[],
+            },
             held: String::new(),
             block: None,
             stops: Stops::new(reading.stops.clone(), reading.keeps_stop),
@@ -85,10 +115,14 @@ impl Parser {
                 self.in_reasoning = false;
             }
             // A model that calls a tool without closing its reasoning still means the call.
-            (None, Piece::Dsml) if self.parses_calls => {
-                let lead = BLOCK_LEADS.iter().find(|lead| self.held.ends_with(**lead));
+            (None, Piece::Dsml | Piece::OpenCall) if self.parses_calls => {
+                let lead = self.leads.iter().find(|lead| self.held.ends_with(**lead));
                 self.release(lead.map_or(0, |lead| lead.len()));
-                self.block = Some(Block::new(mem::take(&mut self.held)));
+                let lead = mem::take(&mut self.held);
+                self.block = Some(match piece {
+                    Piece::Dsml => Block::Dsml(dsml::Block::new(lead)),
+                    _ => Block::Hermes(hermes::Block::new(lead)),
+                });
                 self.flush_stops();
                 self.in_reasoning = false;
             }
@@ -110,7 +144,7 @@ impl Parser {
 
     fn prose(&mut self, text: &str) {
         self.held.push_str(text);
-        let leads = BLOCK_LEADS.iter().filter(|_| self.parses_calls);
+        let leads = self.leads.iter().filter(|_| self.parses_calls);
         self.release(leads.map(|lead| overlap(&self.held, lead)).max().unwrap_or(0));
     }
 
@@ -138,4 +172,27 @@ impl Parser {
             _ => self.parts.push(Part { kind, text: text.into() }),
         }
     }
+}
+
+/// The arguments of the call that is open.
+pub fn open_arguments(parts: &mut [Part]) -> &mut String {
+    &mut parts.last_mut().expect("arguments are read only inside a call").text
+}
+
+/// Closes the arguments of the call that is open.
+pub fn complete_call(parts: &mut [Part]) {
+    if let Some(Part { kind: PartKind::Call { complete, .. }, text }) = parts.last_mut() {
+        text.push('}');
+        *complete = true;
+    }
+}
+
+pub fn is_json(text: &str) -> bool {
+    serde_json::from_str::<IgnoredAny>(text).is_ok()
+}
+
+/// The length of the longest end of `text` that is a start of `pattern`.
+pub fn overlap(text: &str, pattern: &str) -> usize {
+    let longest = text.len().min(pattern.len());
+    (1..=longest).rfind(|&len| text.as_bytes().ends_with(&pattern.as_bytes()[..len])).unwrap_or(0)
 }

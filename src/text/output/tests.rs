@@ -1,40 +1,21 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::*;
+use super::{fuzz::parse, *};
 use crate::text::{
     DSML, END_THINK,
-    fixtures::{dsml, flash, shared, tiny, tokens},
+    fixtures::{dsml, flash, hermes, hermes_call, shared, tiny, tokens},
 };
 
 fn reading(in_reasoning: bool, stops: &[&str]) -> Reading {
-    let stops = stops.iter().map(|stop| stop.to_string()).collect();
-    Reading { in_reasoning, parses_calls: true, stops, ..Reading::default() }
-}
-
-/// Parses `output`, cutting its text before each character for which `cuts` says so.
-fn parse(
-    output: &str,
-    reading: &Reading,
-    mut cuts: impl FnMut() -> bool,
-) -> Result<(Vec<Part>, Option<String>), Malformed> {
-    let mut parser = Parser::new(reading);
-    let (mut rest, mut text) = (output, String::new());
-    while let Some(c) = rest.chars().next() {
-        let control =
-            [Piece::Dsml, Piece::EndThink].into_iter().find(|p| rest.starts_with(p.spelling()));
-        if control.is_some() || cuts() {
-            parser.push(Piece::Text(&std::mem::take(&mut text)))?;
-        }
-        match control {
-            Some(control) => parser.push(control)?,
-            None => text.push(c),
-        }
-        rest = &rest[control.map_or(c.len_utf8(), |control| control.spelling().len())..];
+    let stops = stops.iter().filter_map(|stop| StopString::new(stop)).collect();
+    Reading {
+        markup: tiny().markup(),
+        in_reasoning,
+        parses_calls: true,
+        stops,
+        ..Reading::default()
     }
-    parser.push(Piece::Text(&text))?;
-    parser.finish();
-    Ok((parser.parts().to_vec(), parser.stop_string().map(Into::into)))
 }
 
 fn parts(output: &str) -> Result<Vec<Part>, Malformed> {
@@ -107,7 +88,7 @@ fn deepseeks_parse_cases_give_its_messages() {
     let f = |arguments| call("f", arguments);
     let reasoning = || Part { kind: PartKind::Reasoning, text: "r".into() };
     for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
-        let markup = flash.chat.as_ref().unwrap().markup();
+        let markup = flash.markup();
         let reading = Reading { markup, ..reading(case["thinking_mode"] == "thinking", &[]) };
         let mut reader = Reader::new(flash.tokenizer.clone(), &reading);
         for token in tokens(&flash.tokenizer, case["text"].as_str().unwrap()) {
@@ -170,8 +151,7 @@ fn markup_that_is_spelled_in_ordinary_tokens_is_text() {
     let tokenizer = &tiny().tokenizer;
     let spelled = "</think></｜DSML｜parameter>";
     let output = dsml(&[("write", &[("text", true, &tokenizer.quote(spelled))])]);
-    let markup = tiny().chat.as_ref().unwrap().markup();
-    let mut reader = Reader::new(tokenizer.clone(), &Reading { markup, ..reading(false, &[]) });
+    let mut reader = Reader::new(tokenizer.clone(), &reading(false, &[]));
     for token in tokenizer.encode(&output, crate::text::tokenizer::Source::Template, 999).unwrap() {
         reader.push(token).unwrap();
     }
@@ -188,4 +168,28 @@ fn the_earliest_stop_ends_the_answer_and_none_ends_reasoning_or_a_call() {
     let output = "two</think>one tw".to_owned() + &dsml(&[("f", &[("a", true, "two")])]);
     let (parts, stop) = stopped(&output, &reading(true, &["two", "\n"]));
     assert_eq!((&parts[1..], stop), (&[text("one tw"), call("f", r#"{"a": "two"}"#)][..], None));
+}
+
+#[test]
+fn hermes_calls_are_read_whole_or_not_at_all() {
+    let reading = Reading { markup: hermes().markup(), ..reading(false, &[]) };
+    let parts = |output: &str| parse(output, &reading, || true).map(|(parts, _)| parts);
+    let arguments = r#"{"s": "}\"\\\u00e9{", "o": {"l": [1]}}"#;
+    let (first, second) = (hermes_call("f{", arguments), hermes_call("g", "{}"));
+    assert_eq!(
+        parts(&format!("So:\n{first}\n{second}")),
+        Ok(vec![text("So:"), call("f{", arguments), call("g", "{}")])
+    );
+    for end in 0..first.len() - "}\n</tool_call>".len() {
+        for part in parts(&first[..end]).unwrap().iter().filter(|part| part.kind != PartKind::Text)
+        {
+            assert_eq!(part.kind, PartKind::Call { name: "f{".into(), complete: false });
+            // No addition ends inside an escape.
+            assert!(!part.text.ends_with("}\\") && !part.text.ends_with("\\u00"), "{}", part.text);
+        }
+    }
+    for no_call in [hermes_call("f", "1"), second.replace("name", "tool")] {
+        assert_eq!(parts(&no_call), Ok(vec![text(&no_call)]));
+    }
+    assert_eq!(parts(&hermes_call("f", "{\"a\": oops}")), Err(Malformed));
 }

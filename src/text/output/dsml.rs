@@ -6,10 +6,12 @@
 
 use std::mem;
 
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::{Malformed, Part, PartKind, parser::Piece, stops::overlap};
+use super::{
+    Malformed, Part,
+    parser::{Piece, Progress, complete_call, is_json, open_arguments, overlap},
+};
 use crate::text::DSML;
 
 pub struct Block {
@@ -31,14 +33,6 @@ enum Place {
     AfterValue,
 }
 
-pub enum Progress {
-    Inside,
-    /// The block is over, and this text is not part of it.
-    Left(String),
-    /// It was no block, and this is all its text.
-    Rejected(String),
-}
-
 impl Block {
     /// `lead` is the text before the block's first `｜DSML｜`.
     pub fn new(lead: String) -> Self {
@@ -48,7 +42,7 @@ impl Block {
 
     pub fn push(&mut self, piece: Piece, parts: &mut Vec<Part>) -> Result<Progress, Malformed> {
         if let (Place::Value(argument), Piece::Dsml) = (&mut self.place, piece) {
-            argument.finish(arguments(parts))?;
+            argument.finish(open_arguments(parts))?;
             self.markup = format!("</{DSML}");
             self.place = Place::AfterValue;
             return Ok(Progress::Inside);
@@ -56,7 +50,7 @@ impl Block {
         let mut text = piece.spelling().chars();
         loop {
             if let Place::Value(argument) = &mut self.place {
-                argument.push(text.as_str(), arguments(parts));
+                argument.push(text.as_str(), open_arguments(parts));
                 return Ok(Progress::Inside);
             }
             let Some(c) = text.next() else { return Ok(Progress::Inside) };
@@ -84,10 +78,7 @@ impl Block {
             (Place::BetweenCalls, Tag::Close("tool_calls")) if self.has_calls => return Ok(false),
             (Place::BetweenCalls, Tag::Open("invoke", attributes)) => {
                 let name = quoted(attributes, "name=").ok_or(Malformed)?.into();
-                parts.push(Part {
-                    kind: PartKind::Call { name, complete: false },
-                    text: "{".into(),
-                });
+                parts.push(Part::open_call(name));
                 self.has_calls = true;
                 Place::BetweenParameters
             }
@@ -97,15 +88,11 @@ impl Block {
                     None => (attributes, false),
                 };
                 let name = quoted(name, "name=").ok_or(Malformed)?;
-                Place::Value(Argument::begin(name, is_string, arguments(parts)))
+                Place::Value(Argument::begin(name, is_string, open_arguments(parts)))
             }
             (Place::AfterValue, Tag::Close("parameter")) => Place::BetweenParameters,
             (Place::BetweenParameters, Tag::Close("invoke")) => {
-                if let Some(Part { kind: PartKind::Call { complete, .. }, text }) = parts.last_mut()
-                {
-                    text.push('}');
-                    *complete = true;
-                }
+                complete_call(parts);
                 Place::BetweenCalls
             }
             _ => return Err(Malformed),
@@ -116,11 +103,6 @@ impl Block {
         self.tag_start = self.markup.len();
         Ok(true)
     }
-}
-
-/// The arguments of the call that is open.
-fn arguments(parts: &mut [Part]) -> &mut String {
-    &mut parts.last_mut().expect("a parameter is read only inside a call").text
 }
 
 enum Tag<'a> {
@@ -178,7 +160,6 @@ impl Argument {
     }
 
     fn finish(&mut self, out: &mut String) -> Result<(), Malformed> {
-        let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
         let rest = self.held.strip_suffix("</").unwrap_or(&self.held);
         match self.json_start {
             Some(start) if !(rest.is_empty() && is_json(&out[start..])) => return Err(Malformed),

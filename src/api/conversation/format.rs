@@ -1,0 +1,92 @@
+//! Reads the format that an answer must have, and makes a reply's grammar.
+
+use serde_json::Value;
+
+use crate::{
+    api::{Service, error::ApiError, field::Field},
+    request::Grammar,
+    text::grammar::{Fault, Format, Reply},
+};
+
+/// For one schema, regular expression or grammar, and for one tool with its description.
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+/// The format in `typed`, an object such as `response_format`, or in SGLang's `fields` for it.
+pub fn read_format<'a>(
+    typed: Option<&Field<'a>>,
+    fields: &Field<'a>,
+) -> Result<Option<(Format, Field<'a>)>, ApiError> {
+    let mut found = Vec::new();
+    if let Some(typed) = typed
+        && typed.object()?.is_some()
+    {
+        let kinds = [("text", None), ("json_object", Some(false)), ("json_schema", Some(true))];
+        let nested = typed.get("json_schema");
+        let field = if nested.is_absent() { typed } else { &nested }.get("schema");
+        match typed.get("type").required_word(&kinds)? {
+            None => {}
+            Some(false) => found.push((Format::JsonObject, typed.clone())),
+            Some(true) => found.push((schema(&field.clone().required()?)?, field)),
+        }
+    }
+    let given = |name| Some(fields.get(name)).filter(|f| !f.is_absent() && f.value != "");
+    if let Some(field) = given("json_schema") {
+        found.push((schema(&field)?, field));
+    }
+    if let Some(field) = given("regex") {
+        found.push((Format::Regex(field.required_text()?.into()), field));
+    }
+    if let Some(field) = given("ebnf") {
+        found.push((Format::Ebnf(field.required_text()?.into()), field));
+    }
+    match &found[..] {
+        [] => {}
+        [(_, only)] => _ = checked_size(only)?,
+        [(_, first), (_, second), ..] => {
+            return Err(second.invalid(format!("cannot be used with `{}`", first.path)));
+        }
+    }
+    Ok(found.pop())
+}
+
+/// A JSON schema, which SGLang's clients send inside a string.
+fn schema(field: &Field) -> Result<Format, ApiError> {
+    let schema = match field.value {
+        Value::String(text) => serde_json::from_str(text.trim_start_matches('\u{FEFF}')).ok(),
+        other => Some(other.clone()),
+    };
+    let schema = schema.filter(Value::is_object);
+    schema.map(Format::JsonSchema).ok_or_else(|| field.invalid("must be a JSON schema object"))
+}
+
+/// The grammar for a format that constrains raw text, outside any chat.
+pub fn text_grammar(
+    service: &Service,
+    format: Option<(Format, Field)>,
+) -> Result<Option<Grammar>, ApiError> {
+    let Some((format, field)) = format else { return Ok(None) };
+    let reply = Reply { format: Some(&format), ..Reply::default() };
+    grammar(service, &reply, &field.path)
+}
+
+pub fn grammar(
+    service: &Service,
+    reply: &Reply,
+    format_path: &str,
+) -> Result<Option<Grammar>, ApiError> {
+    reply.grammar(&service.text.grammars).map_err(|fault| {
+        let (param, why) = match fault {
+            Fault::Format(why) => (format_path, why),
+            Fault::Tools(why) => ("tools", why),
+        };
+        ApiError::invalid(param, format!("cannot be enforced: {why}"))
+    })
+}
+
+/// The size of a schema, a grammar or a tool, as JSON.
+pub fn checked_size(field: &Field) -> Result<usize, ApiError> {
+    match field.value.to_string().len() {
+        bytes @ ..=MAX_SCHEMA_BYTES => Ok(bytes),
+        _ => Err(field.invalid(format!("exceeds {MAX_SCHEMA_BYTES} bytes"))),
+    }
+}

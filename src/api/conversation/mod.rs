@@ -1,0 +1,126 @@
+//! What the three chat dialects share: from messages, tools and a format to a prompt and a grammar.
+
+mod content;
+mod format;
+mod thinking;
+mod tools;
+
+pub use self::{
+    content::{append_block, arguments_text, content_text, result_text, unsupported_part},
+    format::{read_format, text_grammar},
+    thinking::Thinking,
+    tools::{read_tool_choice, tool_definition},
+};
+use super::{
+    Service,
+    error::ApiError,
+    field::Field,
+    job::Task,
+    options::{self, Options},
+    routes::Call,
+    shedding,
+};
+use crate::text::{
+    chat::{Chat, ChatFormat, Message, Prompt, Turn},
+    grammar::{Format, Reply, ToolChoice},
+    tokenizer::Source,
+};
+
+pub struct Conversation<'a> {
+    pub chat: Chat,
+    pub choice: ToolChoice,
+    pub parallel_calls: bool,
+    service: &'a Service,
+    /// Where the messages came from.
+    messages: Field<'a>,
+    /// Where the format came from.
+    format_path: String,
+    reasoning_budget: Option<u32>,
+    /// The size of the tools so far, as JSON.
+    tools_bytes: usize,
+}
+
+impl<'a> Conversation<'a> {
+    pub fn new(call: &Call<'a>, messages: Field<'a>, thinking: Thinking) -> Result<Self, ApiError> {
+        let mut variables = call.service.settings.template_variables.clone();
+        variables.extend(call.body.get("chat_template_kwargs").present_fields()?);
+        let Thinking { enabled: thinking, effort } = thinking;
+        Ok(Self {
+            chat: Chat { thinking, effort, variables, ..Chat::default() },
+            choice: ToolChoice::Auto,
+            parallel_calls: true,
+            service: call.service,
+            messages,
+            format_path: String::new(),
+            reasoning_budget: thinking::budget(&call.body)?,
+            tools_bytes: 0,
+        })
+    }
+
+    pub fn push(&mut self, message: Message) {
+        self.chat.messages.push(message);
+    }
+
+    /// The assistant's turn at the end of the history, begun if need be. Some dialects send one
+    /// turn as several messages.
+    pub fn turn(&mut self) -> &mut Turn {
+        if !matches!(self.chat.messages.last(), Some(Message::Assistant(_))) {
+            self.push(Message::Assistant(Turn::default()));
+        }
+        match self.chat.messages.last_mut() {
+            Some(Message::Assistant(turn)) => turn,
+            _ => unreachable!("the last message is the assistant's"),
+        }
+    }
+
+    pub fn set_format(&mut self, format: Option<(Format, Field)>) {
+        if let Some((format, field)) = format {
+            (self.chat.format, self.format_path) = (Some(format), field.path);
+        }
+    }
+
+    fn render(&self) -> Result<Prompt, ApiError> {
+        if self.chat.messages.is_empty() {
+            return Err(self.messages.invalid("must not be empty"));
+        }
+        let prompt = self.format()?.render(&self.chat, &self.service.text.tokenizer);
+        prompt.map_err(|why| self.messages.invalid(format!("was rejected: {why}")))
+    }
+
+    pub fn encode(&self) -> Result<Vec<u32>, ApiError> {
+        options::encode(self.service, &self.messages, &self.render()?.text, Source::Template)
+    }
+
+    pub fn tasks(&self, mut options: Options) -> Result<Vec<Task>, ApiError> {
+        let markup = self.format()?.markup();
+        self.check_tools(markup.calls.is_some())?;
+        let Prompt { text, in_reasoning } = self.render()?;
+        shedding::check(self.service, &options.request, &text, Source::Template)?;
+        let mut prompt = options::encode(self.service, &self.messages, &text, Source::Template)?;
+        let reply = Reply {
+            format: self.chat.format.as_ref(),
+            tools: &self.chat.tools,
+            choice: &self.choice,
+            parallel_calls: self.parallel_calls,
+            in_reasoning,
+            reasoning_budget: self.reasoning_budget,
+            markup,
+        };
+        options.request.grammar = format::grammar(self.service, &reply, &self.format_path)?;
+        let reading = &mut options.reading;
+        reading.markup = markup;
+        reading.in_reasoning = in_reasoning;
+        reading.parses_calls = !reply.tools.is_empty() && self.choice != ToolChoice::None;
+        reading.at_start = !self.chat.continue_last && reply.format.is_none();
+        let mut tasks = Vec::new();
+        options.add_tasks(self.service, &self.messages, &mut prompt, &mut tasks)?;
+        Ok(tasks)
+    }
+
+    fn format(&self) -> Result<&'a ChatFormat, ApiError> {
+        self.service.text.chat.as_ref().ok_or_else(|| {
+            self.messages
+                .invalid("needs a chat template, and this model has none: see --chat-template")
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! Reads whether the model reasons, how hard and for how long.
+
+use serde_json::Value;
+
+use crate::{
+    api::{error::ApiError, field::Field, routes::Call},
+    text::chat::Effort,
+};
+
+/// Anthropic's kinds of thinking. With `between_tools` a model does not reason.
+const KINDS: &[(&str, bool)] =
+    &[("enabled", true), ("adaptive", true), ("disabled", false), ("between_tools", false)];
+
+/// Whether the model reasons before it answers, and how hard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Thinking {
+    pub enabled: bool,
+    pub effort: Effort,
+}
+
+impl Thinking {
+    /// The efforts of all three dialects. `None` turns thinking off.
+    pub const EFFORTS: &[(&str, Option<Effort>)] = &[
+        ("none", None),
+        ("minimal", Some(Effort::Low)),
+        ("low", Some(Effort::Low)),
+        ("medium", Some(Effort::Low)),
+        ("high", Some(Effort::High)),
+        ("xhigh", Some(Effort::Max)),
+        ("max", Some(Effort::Max)),
+    ];
+
+    /// Starts from the server's default. Naming an `effort` turns thinking on, unless a switch says
+    /// otherwise: the dialect's `own`, then `thinking`, then `chat_template_kwargs`; the last wins.
+    pub(in crate::api) fn read(
+        call: &Call,
+        effort: &Field,
+        own: Option<bool>,
+    ) -> Result<Self, ApiError> {
+        let variables = call.body.get("chat_template_kwargs");
+        let mut thinking = call.service.settings.thinking;
+        for field in [&variables.get("reasoning_effort"), effort] {
+            if let Some(effort) = field.word(Self::EFFORTS)? {
+                thinking = Self { enabled: effort.is_some(), effort: effort.unwrap_or_default() };
+            }
+        }
+        let switch = call.body.get("thinking");
+        let switch = match switch.value {
+            Value::Object(_) => switch.get("type").word(KINDS)?,
+            _ => switch.flag()?,
+        };
+        let switch =
+            variables.first_of(&["thinking", "enable_thinking"]).flag()?.or(switch).or(own);
+        Ok(Self { enabled: switch.unwrap_or(thinking.enabled), ..thinking })
+    }
+}
+
+/// The most tokens that reasoning may take.
+pub fn budget(body: &Field) -> Result<Option<u32>, ApiError> {
+    body.get("thinking").get("budget_tokens").integer(0..=u32::MAX)
+}

@@ -1,0 +1,104 @@
+//! Reads and checks a conversation's tools, and the choice among them.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+
+use super::{Conversation, format::checked_size};
+use crate::{
+    api::{error::ApiError, field::Field},
+    text::grammar::{InputGrammar, Tool, ToolChoice},
+};
+
+const MAX_TOOLS: usize = 512;
+const MAX_NAME_BYTES: usize = 256;
+const MAX_TOOLS_BYTES: usize = 2 << 20;
+
+impl Conversation<'_> {
+    /// `definition` is what the model is shown of the tool in `field`.
+    pub fn add_tool(
+        &mut self,
+        field: &Field,
+        definition: Value,
+        input: Option<InputGrammar>,
+    ) -> Result<(), ApiError> {
+        let name = definition["name"].as_str().unwrap_or_default();
+        let is_plain = |c: char| !c.is_control() && !matches!(c, '"' | '<' | '>');
+        if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.chars().all(is_plain) {
+            let rule = format!("must be 1 to {MAX_NAME_BYTES} bytes on one line, without \"<>");
+            return Err(field.get("name").invalid(rule));
+        }
+        let schema = &definition["parameters"];
+        if !schema.is_object() && !schema.is_null() {
+            return Err(field.invalid("must describe its parameters with a JSON schema object"));
+        }
+        if self.chat.tools.len() == MAX_TOOLS {
+            return Err(ApiError::invalid("tools", format!("may have at most {MAX_TOOLS} items")));
+        }
+        self.tools_bytes += checked_size(field)?;
+        if self.tools_bytes > MAX_TOOLS_BYTES {
+            return Err(ApiError::invalid("tools", format!("exceeds {MAX_TOOLS_BYTES} bytes")));
+        }
+        let strict = field.get("strict").is_set()?;
+        self.chat.tools.push(Tool { name: name.into(), definition, strict, input });
+        Ok(())
+    }
+
+    pub(super) fn check_tools(&self, can_call: bool) -> Result<(), ApiError> {
+        let tools = &self.chat.tools;
+        let names: HashSet<_> = tools.iter().map(|tool| &tool.name).collect();
+        let (param, complaint) = match &self.choice {
+            ToolChoice::Required if tools.is_empty() => ("tool_choice", "needs `tools`"),
+            ToolChoice::Among { names: chosen, .. }
+                if chosen.is_empty() || !chosen.iter().all(|name| names.contains(name)) =>
+            {
+                ("tool_choice", "must name tools that are in `tools`")
+            }
+            _ if names.len() < tools.len() => ("tools", "has two tools of one name"),
+            choice if !can_call && !tools.is_empty() && *choice != ToolChoice::None => (
+                "tools",
+                "is not supported for this model: only DeepSeek-V4's and Hermes-style calls are parsed",
+            ),
+            _ => return Ok(()),
+        };
+        Err(ApiError::invalid(param, complaint))
+    }
+}
+
+/// What the model is shown of a tool that its dialect does not spell as OpenAI Chat does.
+pub fn tool_definition(name: &str, description: Option<&str>, parameters: &Value) -> Value {
+    let mut definition = Map::from_iter([("name".into(), name.into())]);
+    definition.extend(description.map(|text| ("description".into(), text.into())));
+    definition.extend((!parameters.is_null()).then(|| ("parameters".into(), parameters.clone())));
+    definition.into()
+}
+
+/// Reads `tool_choice` as Chat spells it, or as Responses does with one level less. `name` gives the
+/// model's name for a tool that it mentions.
+pub fn read_tool_choice(
+    choice: &Field,
+    name: impl Fn(&Field) -> Result<String, ApiError>,
+) -> Result<ToolChoice, ApiError> {
+    if !choice.value.is_object() {
+        let words = [
+            ("auto", &ToolChoice::Auto),
+            ("none", &ToolChoice::None),
+            ("required", &ToolChoice::Required),
+        ];
+        return Ok(choice.word(&words)?.cloned().unwrap_or_default());
+    }
+    let name = |tool: Field| name(&inner(&tool, "function"));
+    let kinds = [("function", false), ("custom", false), ("allowed_tools", true)];
+    if choice.get("type").word(&kinds)? != Some(true) {
+        return Ok(ToolChoice::Among { names: [name(choice.clone())?].into(), required: true });
+    }
+    let allowed = inner(choice, "allowed_tools");
+    Ok(ToolChoice::Among {
+        names: allowed.get("tools").items()?.map(name).collect::<Result<_, _>>()?,
+        required: allowed.get("mode").word(&[("auto", false), ("required", true)])? == Some(true),
+    })
+}
+
+fn inner<'a>(outer: &Field<'a>, name: &str) -> Field<'a> {
+    Some(outer.get(name)).filter(|inner| !inner.is_absent()).unwrap_or_else(|| outer.clone())
+}
