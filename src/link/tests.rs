@@ -185,3 +185,14 @@ async fn the_generated_secret_is_shared_and_private() {
     fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
     assert!(format!("{:#}", Folder::open(path).err().unwrap()).contains("mode 700"));
 }
+
+#[tokio::test]
+async fn a_stored_secret_of_version_1_is_still_the_same_secret() {
+    let dir = tempfile::tempdir().unwrap();
+    let folder = Folder::open(dir.path().join("peers")).unwrap();
+    let stored = include_bytes!("../../tests/data/stored/secret-v1");
+    std::fs::write(dir.path().join("peers/secret-v1"), stored).unwrap();
+    let (from_file, told) =
+        (Node::new(folder.secret().unwrap(), LONG), node(&"0123456789abcdef".repeat(4), LONG));
+    assert!(meet((&from_file, &told), io::duplex(1 << 10)).await.0.is_ok());
+}

@@ -146,6 +146,13 @@ mod tests {
     }
 
     #[test]
+    fn a_stored_kernel_of_version_1_is_a_hit() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/stored/kernel-v1");
+        let image = cached(Some(path.as_ref()), || Err(DeviceError("a miss".into()))).unwrap();
+        assert!(image.starts_with(b".version 8.0\n") && image.ends_with(b"{ ret; }\n"));
+    }
+
+    #[test]
     fn a_damaged_or_unwritable_cache_is_only_a_miss() {
         let folder = tempfile::tempdir().unwrap();
         let get = |path: &Path, made: &str| cached(Some(path), || Ok(made.into())).unwrap();

@@ -29,15 +29,17 @@ impl Tuning {
         let Some(bytes) = path(device).and_then(|path| std::fs::read(path).ok()) else {
             return Self::default();
         };
-        match serde_json::from_slice(&bytes) {
-            Ok(Stored { version: VERSION, variants, .. }) => variants,
-            _ => {
-                tracing::warn!(
-                    "ignoring a damaged tuning file; `weir bench step --tune` makes another"
-                );
-                Self::default()
-            }
-        }
+        Self::parse(&bytes).unwrap_or_else(|| {
+            tracing::warn!(
+                "ignoring a damaged tuning file; `weir bench step --tune` makes another"
+            );
+            Self::default()
+        })
+    }
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let stored: Stored = serde_json::from_slice(bytes).ok()?;
+        (stored.version == VERSION).then_some(stored.variants)
     }
 
     pub fn save(&self, device: &str) -> Result<()> {
@@ -54,4 +56,18 @@ impl Tuning {
 fn path(device: &str) -> Option<PathBuf> {
     let name = blake3::keyed_hash(sources_hash().as_bytes(), device.as_bytes()).to_hex();
     Some(cache_folder()?.join(format!("tuning-{}.json", &name[..16])))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_tuning_of_version_1_is_read_and_one_of_another_is_not() {
+        let stored = include_str!("../../../tests/data/stored/tuning-v1.json");
+        let tuning = Tuning::parse(stored.as_bytes()).unwrap();
+        let variant = &tuning.0["project 32 x 4096 x 1536, 6291456 bytes"];
+        assert!(variant.starts_with("Tiling { tokens: 32, tiles: 1,") && tuning.0.len() == 1);
+        assert!(Tuning::parse(stored.replacen(": 1,", ": 2,", 1).as_bytes()).is_none());
+    }
 }
