@@ -14,7 +14,6 @@ static OPENED_CARDS: OnceLock<Vec<Card>> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Choice {
-    /// CUDA if it can run, else a hardware wgpu adapter, else the CPU
     Auto,
     Cuda,
     #[value(alias = "wgsl")]
@@ -24,20 +23,21 @@ pub enum Choice {
 
 #[derive(Args, Clone, Debug)]
 pub struct BackendFlags {
-    /// Where the model runs; a backend that is named and cannot run is an error
-    #[arg(long, value_name = "NAME", default_value = "auto", ignore_case = true)]
+    /// Where the model runs; auto is CUDA if it can run, else a GPU through wgpu, else the CPU
+    #[arg(long, value_name = "NAME", default_value = "auto")]
     backend: Choice,
 
     /// The first NVIDIA card to use
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub base_gpu_id: u32,
 
-    /// How NVIDIA cards make a decode step's sums over ranks
-    #[arg(long, value_name = "HOW", default_value = "auto", ignore_case = true)]
+    /// How NVIDIA cards make a decode step's sums over ranks; auto takes whichever is faster here
+    #[arg(long, value_name = "HOW", default_value = "auto")]
     all_reduce: Sums,
 
-    /// When NVIDIA cards round the inputs of prefill's products to FP8; never in deterministic mode
-    #[arg(long, value_name = "WHEN", default_value = "auto", ignore_case = true)]
+    /// When NVIDIA cards round the inputs of prefill's products to FP8; auto is in large steps on
+    /// cards with block-scaled instructions, and never in deterministic mode
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub fp8_prefill: Fp8Prefill,
 
     /// Start each CUDA kernel only when the one before it has ended, which is slower

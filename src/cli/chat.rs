@@ -9,13 +9,24 @@ use anyhow::Context;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::endpoint::{Endpoint, EndpointFlags, printable};
+use super::{
+    endpoint::{Endpoint, EndpointFlags, printable},
+    interrupt::Catch,
+    values::non_negative,
+};
+
+pub const EXAMPLES: &str = "\
+Each line is a message. Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.
+
+Examples:
+  weir chat
+  weir chat http://router:30000 --thinking --temperature 0.6
+  echo 'What is a weir?' | weir chat --max-tokens 50";
 
 const DIM: &str = "\x1b[2m";
 const PLAIN: &str = "\x1b[0m";
 
 #[derive(Args)]
-#[command(after_help = "Each line is a message. /clear starts afresh; /exit or Ctrl-D leaves.")]
 pub struct ChatFlags {
     #[command(flatten)]
     endpoint: EndpointFlags,
@@ -24,12 +35,12 @@ pub struct ChatFlags {
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
 
-    /// 0 is greedy [default: the server's]
-    #[arg(long, value_name = "T")]
+    /// How freely to sample; 0 is greedy [default: the server's]
+    #[arg(long, value_name = "T", value_parser = non_negative)]
     temperature: Option<f64>,
 
     /// The longest reply [default: the rest of the context]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "TOKENS")]
     max_tokens: Option<u32>,
 
     /// Ask the model to think before it answers
@@ -42,11 +53,8 @@ pub fn run(flags: &ChatFlags) -> anyhow::Result<()> {
     let interactive = io::stdin().is_terminal();
     let model = endpoint.model()?;
     if interactive {
-        eprintln!(
-            "{} at {}. /clear starts afresh; Ctrl-D leaves.",
-            printable(&model),
-            endpoint.base
-        );
+        let (model, url) = (printable(&model), &endpoint.base);
+        writeln!(io::stderr(), "{model} at {url}. /clear starts afresh; Ctrl-D leaves.")?;
     }
     let system = flags.system.iter().map(|text| json!({"role": "system", "content": text}));
     let mut messages: Vec<_> = system.collect();
@@ -54,19 +62,24 @@ pub fn run(flags: &ChatFlags) -> anyhow::Result<()> {
     let mut lines = io::stdin().lines();
     loop {
         if interactive {
-            eprint!("> ");
+            write!(io::stderr(), "> ")?;
         }
-        let Some(line) = lines.next().transpose()? else { return Ok(()) };
+        let line = lines.next().transpose().context("cannot read standard input")?;
+        let Some(line) = line else {
+            // The shell's prompt should not follow ours.
+            return Ok(write!(io::stderr(), "{}", if interactive { "\n" } else { "" })?);
+        };
+        let line = line.trim_start_matches('\u{FEFF}');
         match line.trim() {
             "" => {}
             "/exit" | "/quit" => return Ok(()),
             "/clear" => messages.truncate(fixed_messages),
             _ => {
                 messages.push(json!({"role": "user", "content": line}));
-                match answer(&endpoint, flags, &model, &messages) {
+                match answer(&endpoint, flags, &model, &messages, interactive.then(Catch::new)) {
                     Ok(answer) => messages.push(answer),
-                    Err(error) if interactive => {
-                        eprintln!("error: {error:#}");
+                    Err(error) if interactive && !super::is_closed_output(&error) => {
+                        writeln!(io::stderr(), "error: {error:#}")?;
                         messages.pop();
                     }
                     Err(error) => return Err(error),
@@ -76,12 +89,13 @@ pub fn run(flags: &ChatFlags) -> anyhow::Result<()> {
     }
 }
 
-/// Prints the answer as it comes, and returns it as a message.
+/// Prints the answer as it comes, and returns it as a message. Ctrl-C ends it early, if `ctrl_c`.
 fn answer(
     endpoint: &Endpoint,
     flags: &ChatFlags,
     model: &str,
     messages: &[Value],
+    ctrl_c: Option<Catch>,
 ) -> anyhow::Result<Value> {
     let request = json!({
         "model": model,
@@ -96,15 +110,19 @@ fn answer(
     let (dim, plain) = if io::stderr().is_terminal() { (DIM, PLAIN) } else { ("", "") };
     let mut reasoning = false;
     for chunk in endpoint.events("/v1/chat/completions", request.to_string())? {
+        if ctrl_c.as_ref().is_some_and(Catch::has_caught) {
+            writeln!(io::stderr(), "\n{dim}stopped{plain}")?;
+            return Ok(json!({"role": "assistant", "content": content}));
+        }
         let chunk = chunk?;
         let delta = &chunk["choices"][0]["delta"];
         if let Some(text) = delta["reasoning_content"].as_str() {
-            eprint!("{dim}{}{plain}", printable(text));
+            write!(io::stderr(), "{dim}{}{plain}", printable(text))?;
             reasoning = true;
         }
         if let Some(text) = delta["content"].as_str() {
             if std::mem::take(&mut reasoning) {
-                eprintln!();
+                writeln!(io::stderr())?;
             }
             write!(io::stdout(), "{}", printable(text)).and_then(|()| io::stdout().flush())?;
             content.push_str(text);
@@ -115,7 +133,7 @@ fn answer(
     let (tokens, seconds) =
         (tokens.context("the reply was cut off")?, started.elapsed().as_secs_f64());
     if io::stderr().is_terminal() {
-        eprintln!("{dim}{tokens} tokens in {seconds:.1} s{plain}");
+        writeln!(io::stderr(), "{dim}{tokens} tokens in {seconds:.1} s{plain}")?;
     }
     Ok(json!({"role": "assistant", "content": content}))
 }

@@ -9,7 +9,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::backends::BackendFlags;
 use super::speculation::SpeculationFlags;
+use super::values::share;
 use crate::executor::Executor;
+use crate::model::hub::Needs;
 use crate::model::{Checkpoint, Config, Source};
 use crate::ops::{Dtype, Encoding};
 use crate::runner::{Blueprint, Ranks, Settings};
@@ -23,8 +25,8 @@ pub struct DeviceFlags {
     #[command(flatten)]
     backend: BackendFlags,
 
-    /// dummy makes up the weights, for benchmarks: a folder then needs only its config and tokenizer
-    #[arg(long, value_name = "FORMAT", default_value = "auto", ignore_case = true)]
+    /// dummy makes up the weights, for benchmarks, and needs only a config and a tokenizer
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
     load_format: LoadFormat,
 
     #[command(flatten)]
@@ -34,16 +36,16 @@ pub struct DeviceFlags {
 /// The flags that decide what a device holds.
 #[derive(Args, Clone, Debug)]
 pub struct MemoryFlags {
-    /// float32 rounds nothing, the cache included (CPU and wgpu only)
-    #[arg(long, value_name = "TYPE", default_value = "auto", ignore_case = true)]
+    /// The precision of activations; float32 rounds nothing, the cache included (CPU and wgpu only)
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
     dtype: Precision,
 
     /// How keys and values are cached; auto is fp8_e4m3 for DeepSeek-V4 and bf16 for other models
-    #[arg(long, value_name = "TYPE", default_value = "auto", ignore_case = true)]
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
     kv_cache_dtype: KvDtype,
 
     /// How DeepSeek-V4's index keys are cached; auto is bf16
-    #[arg(long, value_name = "TYPE", default_value = "auto", ignore_case = true)]
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
     index_key_dtype: IndexKeyDtype,
 
     /// How many devices share each layer
@@ -118,12 +120,15 @@ enum IndexKeyDtype {
     Float32,
 }
 
-fn share(text: &str) -> Result<f64, String> {
-    let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
-    share.ok_or_else(|| "expected a number above 0 and at most 1".into())
-}
-
 impl DeviceFlags {
+    /// The files of a checkpoint that a worker with these flags reads.
+    pub fn needs(&self) -> Needs {
+        match self.load_format {
+            LoadFormat::Auto => Needs::Weights,
+            LoadFormat::Dummy => Needs::Text,
+        }
+    }
+
     /// The name of the backend that [`start`] would use.
     pub fn choose_backend(&self) -> Result<&'static str> {
         Ok(self.backend.open(1, self.memory.dtype == Precision::Float32)?[0].caps().backend)

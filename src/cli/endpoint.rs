@@ -14,15 +14,20 @@ use ureq::{
     tls::{RootCerts, TlsConfig},
 };
 
+pub const USUAL_URL: &str = "http://127.0.0.1:30000";
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 /// Enough to keep a connection for each stream of a load test.
 const IDLE_CONNECTIONS: usize = 4096;
 /// How much of an error's body is read.
 const MAX_ERROR_BYTES: u64 = 4096;
+/// How much of its message is shown: a proxy's may be a whole page.
+const MAX_ERROR_CHARS: usize = 400;
 
 #[derive(Args)]
 pub struct EndpointFlags {
     /// The server
-    #[arg(default_value = "http://127.0.0.1:30000", env = "WEIR_URL")]
+    #[arg(default_value = USUAL_URL, env = "WEIR_URL")]
     url: String,
 
     /// The server's key, if it has one
@@ -48,7 +53,9 @@ impl Rejection {
         _ = body.take(MAX_ERROR_BYTES).read_to_end(&mut bytes);
         let error: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         let message = error["error"]["message"].as_str().or(error["message"].as_str());
-        Self { status, message: printable(message.unwrap_or(&String::from_utf8_lossy(&bytes))) }
+        let message = printable(message.unwrap_or(&String::from_utf8_lossy(&bytes)));
+        let line = message.split_whitespace().collect::<Vec<_>>().join(" ");
+        Self { status, message: line.chars().take(MAX_ERROR_CHARS).collect() }
     }
 }
 
@@ -62,7 +69,7 @@ pub struct Endpoint {
 impl Endpoint {
     /// `timeout` bounds each call, to the end of its reply.
     pub fn new(flags: &EndpointFlags, timeout: Option<Duration>) -> Self {
-        let base = flags.url.trim_end_matches('/').trim_end_matches("/v1");
+        let base = flags.url.trim().trim_end_matches('/').trim_end_matches("/v1");
         let scheme = if base.contains("://") { "" } else { "http://" };
         let config = Agent::config_builder()
             .http_status_as_error(false)
@@ -71,6 +78,7 @@ impl Endpoint {
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .max_idle_connections(IDLE_CONNECTIONS)
             .max_idle_connections_per_host(IDLE_CONNECTIONS)
+            .timeout_connect(Some(CONNECT_PATIENCE))
             .timeout_global(timeout);
         Self {
             agent: config.build().into(),
@@ -116,9 +124,10 @@ impl Endpoint {
         };
         let response = match response.context("the server's URL or key is not valid")? {
             Err(ureq::Error::Timeout(_)) => bail!("{} did not answer in time", self.base),
-            other => other.with_context(|| {
-                format!("cannot reach {} (is `weir serve` running?)", self.base)
-            })?,
+            Err(ureq::Error::Io(error)) => {
+                bail!("cannot reach {} (is the server running?): {error}", self.base)
+            }
+            other => other.with_context(|| format!("cannot reach {}", self.base))?,
         };
         let (status, body) = (response.status(), response.into_body().into_reader());
         if !status.is_success() {

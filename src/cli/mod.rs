@@ -6,10 +6,12 @@ mod chat;
 mod device;
 mod doctor;
 mod endpoint;
+mod interrupt;
 mod logging;
 mod numa;
 mod plan;
 mod recording;
+mod report;
 mod router;
 mod scheduling;
 mod selftest;
@@ -17,17 +19,43 @@ mod serve;
 mod settings;
 mod sglang;
 mod speculation;
+#[cfg(test)]
+mod tests;
 mod up;
+mod values;
 
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
 
-use self::settings::Settings;
+use self::{bench::Bench, logging::LogFlags, settings::Settings};
+
+const EXAMPLES: &str = "\
+Examples:
+  # Download a small chat model, and serve it.
+  weir up --model-path HuggingFaceTB/SmolLM2-135M-Instruct
+  # In another terminal, talk to it and ask how it is doing.
+  weir chat
+  weir doctor
+
+`weir COMMAND --help` has each command's flags and examples.";
+
+const COMPLETION_EXAMPLES: &str = "\
+Examples:
+  weir completions bash > ~/.local/share/bash-completion/completions/weir
+  weir completions zsh > ~/.zfunc/_weir   # a folder in your fpath
+  weir completions fish > ~/.config/fish/completions/weir.fish";
+
+/// What a shell reports for a program that SIGPIPE has ended.
+const CLOSED_PIPE: u8 = 141;
 
 /// An inference server for DeepSeek-V4.
 #[derive(Parser)]
-#[command(name = "weir", version, max_term_width = 110)]
+#[command(name = "weir", bin_name = "weir", version, max_term_width = 110, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,66 +63,111 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model with a router, a prefill worker and a decode worker, supervised
+    /// Serve a model with a router, a prefill worker and a decode worker
     #[command(after_help = up::EXAMPLES)]
     Up(Box<serve::ServeFlags>),
-    /// Serve a model over HTTP, with SGLang's flags
+    /// Serve a model with one worker; takes SGLang's flags
     #[command(after_help = serve::EXAMPLES)]
     Serve(Box<serve::ServeFlags>),
-    /// Serve the API over running workers, with the SGLang router's flags
+    /// Serve the API over running workers; takes the SGLang router's flags
     #[command(after_help = router::EXAMPLES)]
     Router(Box<router::RouterFlags>),
+    /// Chat with a running server in the terminal
+    #[command(after_help = chat::EXAMPLES)]
+    Chat(chat::ChatFlags),
     /// Say whether a server is stuck, what has happened to it, why, and what to change
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::DoctorFlags),
-    /// Chat with a running server in the terminal
-    Chat(chat::ChatFlags),
     /// Work out a model's memory, capacity and speed limits from its config alone
+    #[command(after_help = plan::EXAMPLES)]
     Plan(plan::PlanFlags),
     /// Check every kernel against the CPU reference, and the links between this machine's cards
+    #[command(after_help = selftest::EXAMPLES)]
     Selftest(selftest::SelftestFlags),
-    /// Measure speed
-    #[command(subcommand)]
-    Bench(bench::Bench),
+    /// Measure a server's speed and recall, or this machine's kernels
+    #[command(subcommand, after_help = bench::EXAMPLES)]
+    Bench(Bench),
+    /// Print a script that lets a shell complete commands and flags
+    #[command(after_help = COMPLETION_EXAMPLES)]
+    Completions {
+        /// The shell to write it for
+        shell: Shell,
+    },
 }
 
 /// Runs the `weir` command line.
 pub fn main() -> ExitCode {
     let result = run();
     recording::stop(&result);
-    match result {
+    match result.map_err(anyhow::Error::downcast::<clap::Error>) {
         Ok(code) => code,
-        Err(error) => match error.downcast::<clap::Error>() {
-            Ok(usage) => usage.exit(),
-            Err(error) => {
-                eprintln!("error: {error:#}");
-                ExitCode::FAILURE
-            }
-        },
+        Err(Ok(usage)) => usage.exit(),
+        // The reader has seen enough, as `head` does.
+        Err(Err(error)) if is_closed_output(&error) => ExitCode::from(CLOSED_PIPE),
+        Err(Err(error)) => {
+            _ = writeln!(io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        }
     }
 }
 
+/// Only writes to standard output and error fail without saying what was being done.
+fn is_closed_output(error: &anyhow::Error) -> bool {
+    let outermost = error.chain().next().and_then(|error| error.downcast_ref::<io::Error>());
+    outermost.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 fn run() -> anyhow::Result<ExitCode> {
-    let command = Cli::command()
-        .mut_subcommand("up", sglang::accept_flags)
-        .mut_subcommand("serve", sglang::accept_flags)
-        .mut_subcommand("router", sglang::accept_router_flags);
-    let (matches, settings) = Settings::parse(command, std::env::args_os().collect())?;
+    let (matches, settings) = Settings::parse(parser(), std::env::args_os().collect())?;
     let command = Cli::from_arg_matches(&matches)?.command;
     match &command {
         Command::Up(flags) | Command::Serve(flags) => flags.log.start(),
         Command::Router(flags) => flags.log.start(),
-        _ => logging::LogFlags::default().start(),
+        Command::Bench(Bench::Worker(flags)) => flags.serve.log.start(),
+        _ => {
+            LogFlags::default().start();
+            interrupt::handle();
+        }
     }
     let done = match command {
-        Command::Doctor(flags) => return doctor::run(&flags),
-        Command::Serve(flags) => serve::run(*flags, &settings),
         Command::Up(flags) => up::run(&flags, &settings),
+        Command::Serve(flags) => serve::run(*flags, &settings),
         Command::Router(flags) => router::run(&flags, &settings),
         Command::Chat(flags) => chat::run(&flags),
+        Command::Doctor(flags) => return doctor::run(&flags),
         Command::Plan(flags) => plan::run(&flags),
         Command::Selftest(flags) => selftest::run(flags),
         Command::Bench(bench) => bench.run(),
+        Command::Completions { shell } => print_completions(shell),
     };
     done.map(|()| ExitCode::SUCCESS)
+}
+
+/// Weir's own flags, and those of SGLang's that it only recognises.
+fn parser() -> clap::Command {
+    let command = Cli::command().mut_subcommands(|sub| match sub.get_name() {
+        "up" => up::adapt_help(sglang::accept_flags(sub)),
+        "serve" => sglang::accept_flags(sub),
+        "router" => sglang::accept_router_flags(sub),
+        _ => sub,
+    });
+    // The long form would give every flag four lines, and has little more to say.
+    let help = Arg::new("help").short('h').long("help").help("Print help").global(true);
+    ignoring_case(command)
+        .disable_help_flag(true)
+        .arg(help.action(ArgAction::HelpShort).display_order(usize::MAX))
+}
+
+fn ignoring_case(command: clap::Command) -> clap::Command {
+    command.mut_subcommands(ignoring_case).mut_args(|arg| {
+        let takes_values = arg.get_action().takes_values();
+        arg.ignore_case(takes_values)
+    })
+}
+
+fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }

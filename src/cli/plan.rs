@@ -1,7 +1,6 @@
 //! `weir plan`: memory, capacity and speed limits for a model and a card, from its config alone.
 
 use std::io::Write;
-use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
@@ -9,19 +8,28 @@ use serde_json::json;
 
 use super::device::MemoryFlags;
 use crate::backend::tally;
+use crate::model::hub::{self, Needs};
 use crate::model::{Config, Source};
 use crate::runner::{Blueprint, Plan, gib};
+
+pub const EXAMPLES: &str = "\
+It needs no GPU and no weights. Its speeds are upper limits, from memory traffic alone.
+
+Examples:
+  weir plan --model-path deepseek-ai/DeepSeek-V4-Flash --tp 4
+  weir plan --model-path /models/DeepSeek-V4-Flash --gpu h200 --tp 2 --json";
 
 const REQUESTS: [u32; 4] = [1, 32, 64, 256];
 const CONTEXTS: [u32; 3] = [2048, 131_072, 524_288];
 
 #[derive(Args, Clone, Debug)]
 pub struct PlanFlags {
-    /// A folder with the model's config.json; no weights are needed
-    #[arg(long, alias = "model", value_name = "DIR")]
-    model_path: PathBuf,
+    /// A folder with the model's config.json, or the model's name on the Hugging Face hub
+    #[arg(long, alias = "model", value_name = "PATH")]
+    model_path: String,
 
-    #[arg(long, value_name = "CARD", default_value = "rtx-pro-6000", ignore_case = true)]
+    /// The card; rtx-pro-6000 is the Workstation or Max-Q edition, and h100 the SXM one
+    #[arg(long, value_name = "CARD", default_value = "rtx-pro-6000")]
     gpu: Gpu,
 
     /// Print JSON instead of tables
@@ -34,13 +42,12 @@ pub struct PlanFlags {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Gpu {
-    /// Workstation or Max-Q edition
     #[value(name = "rtx-pro-6000")]
     RtxPro6000,
     #[value(name = "rtx-pro-6000-server")]
     RtxPro6000Server,
-    /// SXM
     H100,
+    H200,
 }
 
 impl Gpu {
@@ -50,12 +57,13 @@ impl Gpu {
             Gpu::RtxPro6000 => ("RTX PRO 6000", 95, 1792.0),
             Gpu::RtxPro6000Server => ("RTX PRO 6000 Server", 95, 1597.0),
             Gpu::H100 => ("H100", 78, 3350.0),
+            Gpu::H200 => ("H200", 139, 4800.0),
         }
     }
 }
 
 pub fn run(flags: &PlanFlags) -> Result<()> {
-    let config = Config::read(&flags.model_path)?;
+    let config = Config::read(&hub::resolve(&flags.model_path, None, Needs::Config)?)?;
     let ((card, memory_gib, gb_s), ranks) = (flags.gpu.figures(), flags.memory.tp_size);
     let devices = (0..ranks).map(|_| tally::open(card, memory_gib << 30)).collect();
     let steps: Vec<_> =

@@ -8,7 +8,10 @@ use std::{
 use anyhow::Context;
 use clap::Args;
 
-use super::settings::Settings;
+use super::{
+    settings::Settings,
+    values::{MEGABYTE, megabytes},
+};
 use crate::{
     link::Node,
     observe::{
@@ -17,8 +20,6 @@ use crate::{
         record::{Process, run_name},
     },
 };
-
-const MEGABYTE: u64 = 1_000_000;
 
 /// Kept here, so that however the command ends, [`stop`] can record it.
 static RECORDER: OnceLock<Arc<Recorder>> = OnceLock::new();
@@ -31,8 +32,8 @@ pub struct RecordingFlags {
     state_dir: Option<PathBuf>,
 
     /// The most that the records in that folder may take; 0 keeps none
-    #[arg(long, value_name = "MB", default_value_t = 512)]
-    recorder_size: u32,
+    #[arg(long, value_name = "MB", default_value = "512", value_parser = megabytes)]
+    recorder_size: f64,
 
     /// With its role, names this process in the records, across restarts [default: HOSTNAME:PORT]
     #[arg(long, value_name = "NAME")]
@@ -62,15 +63,14 @@ impl RecordingFlags {
             settings: settings.public(),
             changes: Vec::new(),
         };
-        let journal =
-            self.folder()?.map(|folder| (folder, u64::from(self.recorder_size) * MEGABYTE));
+        let journal = self.folder()?.map(|folder| (folder, (self.recorder_size * MEGABYTE) as u64));
         let recorder = Recorder::start(process, journal)?;
         Ok(RECORDER.get_or_init(|| recorder).clone())
     }
 
     /// A folder that was asked for must work. Without the usual one, serving still can.
     fn folder(&self) -> anyhow::Result<Option<Folder>> {
-        if self.recorder_size == 0 {
+        if self.recorder_size == 0.0 {
             return Ok(None);
         }
         let dir = self.state_dir.clone().or_else(crate::folders::state);

@@ -12,6 +12,7 @@ use super::{
     serve::{self, Description, Front, HttpFlags, PeerFlags, StopSignals, Trust},
     settings::Settings,
     sglang,
+    values::{seconds, seconds_or_zero},
 };
 use crate::{
     api::{self, Service},
@@ -21,11 +22,11 @@ use crate::{
 };
 
 pub const EXAMPLES: &str = "\
-The router takes the tokenizer and the model's settings from its workers. Every flag can also be set
+The router takes the tokenizer and the model's settings from its workers. Every flag can also be set \
 as a variable (WEIR_PORT) or in the file of --config. The SGLang router's other flags are accepted.
 
 Examples:
-  weir router --pd-disaggregation --prefill http://127.0.0.1:30001 --decode http://127.0.0.1:30002
+  weir router --prefill http://127.0.0.1:30001 --decode http://127.0.0.1:30002
   weir router --worker-urls http://10.0.0.1:30000 http://10.0.0.2:30000";
 
 /// How long the other workers get to answer once the first has, so that requests do not start on
@@ -59,12 +60,12 @@ pub struct RouterFlags {
     decode: Vec<Address>,
 
     /// Take every address of each worker's name as a worker, and look the names up again this often
-    #[arg(long, value_name = "SECONDS", value_parser = serve::seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     dns_discovery_interval: Option<Duration>,
 
     /// Exit if no worker has answered after this long
-    #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
-    worker_startup_timeout_secs: u32,
+    #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = seconds)]
+    worker_startup_timeout_secs: Duration,
 
     /// How many more workers a request may try, after refusals or after losing its own
     #[arg(long, value_name = "N", default_value_t = Config::default().max_retries)]
@@ -75,8 +76,9 @@ pub struct RouterFlags {
     disable_retries: bool,
 
     /// How long an admitted request waits for a worker when none is left
-    #[arg(long, value_name = "SECONDS", default_value_t = Config::default().failover_timeout.as_secs())]
-    failover_timeout_secs: u64,
+    #[arg(long, value_name = "SECONDS", value_parser = seconds_or_zero)]
+    #[arg(default_value = Config::default().failover_timeout.as_secs().to_string())]
+    failover_timeout: Duration,
 
     #[command(flatten)]
     http: HttpFlags,
@@ -92,7 +94,7 @@ impl RouterFlags {
     fn config(&self) -> Config {
         Config {
             max_retries: if self.disable_retries { 0 } else { self.retry_max_retries },
-            failover_timeout: Duration::from_secs(self.failover_timeout_secs),
+            failover_timeout: self.failover_timeout,
             supervises: false,
         }
     }
@@ -121,6 +123,8 @@ impl RouterFlags {
 pub fn run(flags: &RouterFlags, settings: &Settings) -> anyhow::Result<()> {
     sglang::review_router(settings);
     let workers = flags.workers()?;
+    flags.http.guards()?;
+    flags.peers.given_secret()?;
     if flags.dry_run {
         return settings.print();
     }
@@ -137,16 +141,20 @@ pub fn run(flags: &RouterFlags, settings: &Settings) -> anyhow::Result<()> {
                 workers.into_iter().for_each(|(address, role)| gateway.router.add(address, role))
             }
         }
-        let patience = Duration::from_secs(flags.worker_startup_timeout_secs.into());
+        tracing::info!("waiting for a worker");
         tokio::select! {
-            started = timeout(patience, gateway.start(settings)) => {
+            started = timeout(flags.worker_startup_timeout_secs, gateway.start(settings)) => {
                 started.context("no worker answered within --worker-startup-timeout-secs")??;
             }
-            () = signals.next() => return Ok(()),
+            () = signals.next() => {
+                tracing::info!("stopped before a worker had answered");
+                return Ok(());
+            }
         }
         signals.next().await;
         gateway.drain(&mut signals).await;
         gateway.front.close().await;
+        tracing::info!("stopped");
         Ok(())
     })
 }

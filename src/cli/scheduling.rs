@@ -2,9 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 
+use super::values::{GIGABYTE, gigabytes, non_negative, seconds_or_inf};
 use crate::{
     engine::{Config, HostSize},
     serve::{
@@ -12,8 +13,6 @@ use crate::{
         cache::{CacheConfig, WritePolicy},
     },
 };
-
-const GIGABYTE: f64 = 1e9;
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Scheduling and cache")]
@@ -27,7 +26,7 @@ pub struct SchedulingFlags {
     max_queued_tokens: u64,
 
     /// Refuse a request whose predicted wait is longer than this; inf never does
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds_or_inf)]
     max_queue_wait: Duration,
 
     /// The role that this worker reports to routers. Any worker can play both
@@ -47,15 +46,16 @@ pub struct SchedulingFlags {
     #[arg(long, alias = "enable-hicache")]
     enable_hierarchical_cache: bool,
 
-    /// The host cache's size for the whole worker, everything counted; 0 uses --hicache-ratio
-    #[arg(long, value_name = "GB", default_value_t = 0.0, value_parser = amount)]
+    /// The host cache's size for the whole worker, such as 300 or 1.5TB; 0 uses --hicache-ratio
+    #[arg(long, value_name = "GB", default_value_t = 0.0, value_parser = gigabytes)]
     hicache_size: f64,
 
     /// The host cache's size as a multiple of the device's
-    #[arg(long, value_name = "RATIO", default_value_t = 2.0, value_parser = amount)]
+    #[arg(long, value_name = "RATIO", default_value_t = 2.0, value_parser = non_negative)]
     hicache_ratio: f64,
 
-    /// When a page is copied to the host
+    /// When a page is copied to the host: as soon as it is computed, once its conversation has come
+    /// back, or shortly before the device evicts it
     #[arg(long, value_name = "POLICY", default_value = "write_through")]
     hicache_write_policy: Policy,
 
@@ -68,15 +68,15 @@ pub struct SchedulingFlags {
     hicache_storage_dir: Option<PathBuf>,
 
     /// The disk cache's size [default: 4 times --hicache-size, or else 10]
-    #[arg(long, value_name = "GB", value_parser = amount)]
+    #[arg(long, value_name = "GB", value_parser = gigabytes)]
     hicache_storage_size: Option<f64>,
 
     /// Fail health checks while one step or copy has taken longer than this
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds_or_inf)]
     soft_watchdog_timeout: Duration,
 
     /// Exit when one step or copy has taken longer than this
-    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds_or_inf)]
     watchdog_timeout: Duration,
 }
 
@@ -89,13 +89,10 @@ enum Role {
 
 #[derive(ValueEnum, Clone, Copy, Debug)]
 enum Policy {
-    /// As soon as it is computed
     #[value(name = "write_through")]
     Through,
-    /// Only once its conversation has come back
     #[value(name = "write_through_selective")]
     Selective,
-    /// Shortly before the device evicts it
     #[value(name = "write_back")]
     Back,
 }
@@ -105,17 +102,6 @@ enum StorageBackend {
     File,
 }
 
-fn amount(text: &str) -> Result<f64, &'static str> {
-    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
-    number.ok_or("expected a number, 0 or more")
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.parse().ok().filter(|&number: &f64| number > 0.0);
-    let number = number.ok_or("expected a number of seconds above 0, or inf")?;
-    Ok(Duration::try_from_secs_f64(number).unwrap_or(Duration::MAX))
-}
-
 impl SchedulingFlags {
     pub fn role(&self) -> &'static str {
         match self.disaggregation_mode {
@@ -123,6 +109,10 @@ impl SchedulingFlags {
             Role::Prefill => "prefill",
             Role::Decode => "decode",
         }
+    }
+
+    pub fn is_prefill(&self) -> bool {
+        matches!(self.disaggregation_mode, Role::Prefill)
     }
 
     pub fn config(&self) -> anyhow::Result<Config> {
@@ -191,6 +181,16 @@ impl SchedulingFlags {
             .hicache_storage_dir
             .clone()
             .or_else(|| Some(crate::folders::cache()?.join("prefixes")));
-        dir.ok_or_else(|| anyhow::anyhow!("there is no home folder: give --hicache-storage-dir"))
+        dir.context("there is no home folder: give --hicache-storage-dir")
+    }
+
+    /// Finds an unwritable disk cache before the model is loaded, which can take minutes.
+    pub fn probe_storage(&self) -> anyhow::Result<()> {
+        let Some(dir) = self.config()?.storage_dir else { return Ok(()) };
+        let dir = std::path::absolute(dir)?;
+        let probe = dir.ancestors().find(|dir| dir.exists()).map(tempfile::tempfile_in);
+        probe.transpose().map(drop).with_context(|| {
+            format!("cannot keep the disk cache in {} (see --hicache-storage-dir)", dir.display())
+        })
     }
 }

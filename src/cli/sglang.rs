@@ -166,6 +166,9 @@ const VARIABLES: [(&str, &str); 5] = [
     ("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", "hicache-storage-dir"),
 ];
 
+/// Marks the flags that are only recognised. They are hidden, so it is never shown.
+const HEADING: &str = "SGLang's";
+
 const RUNNING_TIMEOUT: &str = "SGLANG_REQ_RUNNING_TIMEOUT";
 
 struct Flag {
@@ -179,7 +182,7 @@ struct Flag {
 impl Flag {
     fn hidden(&self) -> Arg {
         let name = self.spellings[0];
-        let arg = Arg::new(name).long(name).aliases(&self.spellings[1..]).hide(true);
+        let arg = foreign(name).aliases(&self.spellings[1..]);
         match self.neutral_values {
             Some(_) => arg.action(ArgAction::Append).num_args(1..),
             None => arg.action(ArgAction::SetTrue),
@@ -196,20 +199,46 @@ fn flags() -> impl Iterator<Item = Flag> {
     })
 }
 
+fn foreign(name: &'static str) -> Arg {
+    Arg::new(name).long(name).hide(true).help_heading(HEADING)
+}
+
+pub fn is_foreign(arg: &Arg) -> bool {
+    arg.get_help_heading() == Some(HEADING)
+}
+
+/// Whether `command` runs with this flag of SGLang's, at least at some value.
+#[cfg(test)]
+pub fn is_ignored(command: &Command, arg: &Arg) -> bool {
+    let is_refused = flags().any(|flag| {
+        arg.get_long() == Some(flag.spellings[0])
+            && flag.group.verdict == Verdict::Refused
+            && flag.neutral_values.is_none_or(str::is_empty)
+    });
+    is_foreign(arg) && (command.get_name() == "router" || !is_refused)
+}
+
+/// SGLang's scripts rely on Python's argparse: a prefix names a flag, and the last value wins.
+fn read_like_argparse(command: Command) -> Command {
+    command.infer_long_args(true).args_override_self(true).mut_args(|arg| {
+        let takes_values = arg.get_action().takes_values();
+        arg.allow_negative_numbers(takes_values)
+    })
+}
+
 /// Adds the flags to `command`, hidden from its help.
 pub fn accept_flags(command: Command) -> Command {
-    command.args(flags().map(|flag| flag.hidden()))
+    read_like_argparse(command.args(flags().map(|flag| flag.hidden())))
 }
 
 /// Adds those of the SGLang router's flags that `command` lacks, hidden from its help.
 pub fn accept_router_flags(command: Command) -> Command {
     let of_router = flags().filter(|flag| flag.group.reason == OF_THE_ROUTER).map(|f| f.hidden());
-    let of_model =
-        ["model-path", "tokenizer-path"].map(|name| Arg::new(name).long(name).hide(true));
+    let of_model = ["model-path", "tokenizer-path"].map(foreign);
     let is_lacking =
         |arg: &Arg| command.get_arguments().all(|own| own.get_long() != arg.get_long());
     let lacking: Vec<_> = of_router.chain(of_model).filter(is_lacking).collect();
-    command.args(lacking)
+    read_like_argparse(command.args(lacking))
 }
 
 /// Logs those that were given.
@@ -232,7 +261,7 @@ pub fn variable_for(flag: &str) -> Option<(String, String)> {
 fn read_variable(name: &str) -> Option<String> {
     let is_off =
         |value: &str| name.ends_with("_TIMEOUT") && value.parse().is_ok_and(|s: f64| s <= 0.0);
-    std::env::var(name).ok().filter(|value| !value.is_empty() && !is_off(value))
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty() && !is_off(value.trim()))
 }
 
 /// Fails on anything that cannot be ignored, and otherwise logs what is.
@@ -275,24 +304,19 @@ pub fn review(settings: &Settings) -> anyhow::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
-    use crate::cli::Cli;
+    use crate::cli::{parser, settings::spellings};
 
     fn serve() -> Command {
-        accept_flags(Cli::command().find_subcommand("serve").unwrap().clone())
+        parser().find_subcommand("serve").unwrap().clone()
     }
 
     #[test]
     fn no_flag_is_both_implemented_and_ignored() {
         let serve = serve();
         let mut seen = std::collections::HashSet::new();
-        for arg in serve.get_arguments() {
-            for name in arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default())
-            {
-                assert!(seen.insert(name), "--{name} is defined twice");
-            }
+        for name in serve.get_arguments().flat_map(spellings) {
+            assert!(seen.insert(name), "--{name} is defined twice");
         }
         for (variable, flag) in VARIABLES {
             assert!(seen.contains(flag), "{variable} sets --{flag}, which does not exist");
@@ -304,8 +328,11 @@ mod tests {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
         let manual = std::fs::read_to_string(path).unwrap();
         let serve = serve();
-        let flags =
-            serve.get_arguments().filter_map(Arg::get_long).map(|name| format!("`--{name}`"));
+        let flags = serve
+            .get_arguments()
+            .filter(|arg| !arg.is_hide_set() || is_foreign(arg))
+            .filter_map(Arg::get_long)
+            .map(|name| format!("`--{name}`"));
         let variables = VARIABLES.iter().map(|(name, _)| format!("`{name}`"));
         let missing: Vec<_> =
             flags.chain(variables).filter(|name| !manual.contains(name)).collect();

@@ -9,13 +9,7 @@ use crate::model::{Algorithm, Config, Speculation};
 #[derive(Args, Clone, Debug)]
 pub struct SpeculationFlags {
     /// Draft tokens with the checkpoint's own drafter: EAGLE for MTP, DSPARK for the 0731 release's
-    #[arg(
-        long,
-        alias = "speculative-algo",
-        value_name = "NAME",
-        default_value = "none",
-        ignore_case = true
-    )]
+    #[arg(long, alias = "speculative-algo", value_name = "NAME", default_value = "none")]
     speculative_algorithm: Name,
 
     /// The most drafts that EAGLE makes in a step [default: 3]

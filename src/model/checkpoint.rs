@@ -182,7 +182,7 @@ pub(super) fn shard_names(index: Index) -> Result<BTreeSet<String>> {
     let names: BTreeSet<_> = index.weight_map.into_values().collect();
     for name in &names {
         let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(inside, "the shard {name:?} is outside the checkpoint's folder");
+        ensure!(inside, "the shard {name:?} is outside the model's folder");
     }
     Ok(names)
 }
@@ -190,7 +190,7 @@ pub(super) fn shard_names(index: Index) -> Result<BTreeSet<String>> {
 #[cfg(not(target_arch = "wasm32"))]
 fn map(path: &Path) -> Result<Bytes> {
     let unreadable = || format!("cannot read {}", path.display());
-    let file = std::fs::File::open(path).with_context(unreadable)?;
+    let file = files::open(path).with_context(unreadable)?;
     // SAFETY: the bytes are only read, and only while loading. As with any loader that maps its
     // input, another process must not shorten the file meanwhile.
     Ok(Box::new(unsafe { memmap2::Mmap::map(&file) }.with_context(unreadable)?))

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Algorithm, Speculation, json, llama, v4};
@@ -11,6 +12,17 @@ pub struct Config {
     pub(super) architecture: Architecture,
     /// The file's contents, without its layout.
     pub(super) canonical: String,
+    pub labels: Labels,
+}
+
+/// What the file says besides the forward pass.
+#[derive(Deserialize)]
+pub struct Labels {
+    /// In lower case.
+    pub model_type: String,
+    #[serde(default)]
+    pub architectures: Vec<String>,
+    pub eos_token_id: Option<json::TokenIds>,
 }
 
 pub(super) enum Architecture {
@@ -21,7 +33,7 @@ pub(super) enum Architecture {
 impl Config {
     pub fn read(dir: &Path) -> Result<Self> {
         let path = dir.join("config.json");
-        if !path.exists() {
+        if !super::files::exists(&path) {
             super::checkpoint::refuse_other_formats(dir)?;
         }
         Self::from_json(json::read(&path)?).with_context(|| path.display().to_string())
@@ -35,9 +47,9 @@ impl Config {
         if let Some(key) = vision {
             bail!("`{key}` marks a vision model, and Weir serves text models only");
         }
-        let model_type =
-            json["model_type"].as_str().context("`model_type` is missing")?.to_lowercase();
-        let architecture = match model_type.as_str() {
+        let mut labels: Labels = json::typed(&json)?;
+        labels.model_type.make_ascii_lowercase();
+        let architecture = match labels.model_type.as_str() {
             "deepseek_v4" => Architecture::V4(v4::Config::from_json(&json)?),
             "llama" | "mistral" | "qwen2" => Architecture::Llama(llama::Config::from_json(&json)?),
             "deepseek_v41" => bail!(
@@ -48,11 +60,16 @@ impl Config {
             ),
         };
         json.sort_all_objects();
-        Ok(Self { architecture, canonical: json.to_string() })
+        Ok(Self { architecture, canonical: json.to_string(), labels })
     }
 
     pub fn is_v4(&self) -> bool {
         matches!(self.architecture, Architecture::V4(_))
+    }
+
+    /// Only V4's 0731 release has it.
+    pub fn has_dspark(&self) -> bool {
+        matches!(&self.architecture, Architecture::V4(config) if config.dspark_block_size > 0)
     }
 
     pub fn vocab(&self) -> u32 {

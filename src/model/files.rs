@@ -1,21 +1,51 @@
 //! Where a model's files are read from: the file system or, in a browser, what the page has mounted.
 
+use std::io::{Error, Result};
+use std::path::Path;
+
 #[cfg(not(target_arch = "wasm32"))]
-pub use std::fs::{read, read_to_string};
+pub use self::stored::{exists, open, read};
 
 #[cfg(target_arch = "wasm32")]
-pub use self::mounted::{exists, mount, read, read_to_string, take};
+pub use self::mounted::{exists, mount, read, take};
+
+pub fn read_to_string(path: &Path) -> Result<String> {
+    String::from_utf8(read(path)?).map_err(|_| Error::other("it is not UTF-8 text"))
+}
 
 #[cfg(not(target_arch = "wasm32"))]
-pub fn exists(path: &std::path::Path) -> bool {
-    path.exists()
+mod stored {
+    use std::fs::File;
+    use std::io::{Error, ErrorKind, Read, Result};
+    use std::path::Path;
+
+    /// A broken link counts, so that it is reported and not taken for a file that the model lacks.
+    pub fn exists(path: &Path) -> bool {
+        path.symlink_metadata().is_ok()
+    }
+
+    /// A hub's snapshot holds only links, which break when it is copied or mounted on its own.
+    pub fn open(path: &Path) -> Result<File> {
+        File::open(path).map_err(|error| match path.read_link() {
+            Ok(target) if error.kind() == ErrorKind::NotFound => Error::other(format!(
+                "it is a link to {}, which is missing; mount the whole hub cache, or copy with cp -rL",
+                target.display()
+            )),
+            _ => error,
+        })
+    }
+
+    pub fn read(path: &Path) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        open(path)?.read_to_end(&mut bytes).map(|_| bytes)
+    }
 }
 
 #[cfg(target_arch = "wasm32")]
 mod mounted {
     use std::cell::RefCell;
     use std::collections::BTreeMap;
-    use std::io::{Error, ErrorKind, Result};
+    use std::io::{ErrorKind, Result};
     use std::path::{Path, PathBuf};
 
     thread_local! {
@@ -32,10 +62,6 @@ mod mounted {
 
     pub fn read(path: &Path) -> Result<Vec<u8>> {
         FILES.with_borrow(|files| files.get(path).cloned()).ok_or(ErrorKind::NotFound.into())
-    }
-
-    pub fn read_to_string(path: &Path) -> Result<String> {
-        String::from_utf8(read(path)?).map_err(Error::other)
     }
 
     /// Unmounts a file and returns it. Weights are too large to copy within 4 GiB of addresses.

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 /// Reads a file that may start with a byte-order mark. Errors name the file and the field.
@@ -14,13 +15,32 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     refuse_lfs_pointer(bytes)?;
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    typed(&serde_json::from_slice(bytes).context("not valid JSON")?)
+    let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
+    typed(&serde_json::from_str(text.trim_start_matches('\u{feff}')).context("not valid JSON")?)
 }
 
 /// Reads a type out of a value. Errors name the field.
 pub fn typed<T: DeserializeOwned>(value: &serde_json::Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|error| anyhow!("{error}"))
+}
+
+/// A field such as `eos_token_id`.
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "expected a token's id, or a list of them")]
+pub enum TokenIds {
+    One(i64),
+    Several(Vec<i64>),
+}
+
+impl TokenIds {
+    /// A negative id stands for no token.
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        let ids = match self {
+            Self::One(id) => std::slice::from_ref(id),
+            Self::Several(ids) => ids,
+        };
+        ids.iter().filter_map(|&id| id.try_into().ok())
+    }
 }
 
 pub(super) fn refuse_lfs_pointer(bytes: &[u8]) -> Result<()> {

@@ -12,7 +12,10 @@ use super::{
     grammar::Grammars,
     tokenizer::Tokenizer,
 };
-use crate::model::{files, json};
+use crate::model::{
+    Config, files,
+    json::{self, TokenIds},
+};
 
 pub struct ModelText {
     pub tokenizer: Arc<Tokenizer>,
@@ -37,23 +40,9 @@ pub struct SamplingDefaults {
     pub repetition_penalty: Option<f32>,
 }
 
-#[derive(Deserialize)]
-struct ModelFile {
-    model_type: String,
-    architectures: Option<Vec<String>>,
-    vocab_size: u32,
-    #[serde(default)]
-    eos_token_id: Value,
-    /// Only the 0731 release has it.
-    dspark_block_size: Option<u32>,
-}
-
 #[derive(Default, Deserialize)]
-struct GenerationFile {
-    #[serde(default)]
-    eos_token_id: Value,
-    #[serde(flatten)]
-    sampling: SamplingDefaults,
+struct GenerationEnds {
+    eos_token_id: Option<TokenIds>,
 }
 
 impl ModelText {
@@ -63,11 +52,13 @@ impl ModelText {
         tokenizer_dir: &Path,
         template: Option<&Path>,
     ) -> anyhow::Result<Self> {
-        let model: ModelFile = json::read(&model_dir.join("config.json"))?;
-        let generation: GenerationFile = read_optional(&model_dir.join("generation_config.json"))?;
+        let (model, generation) =
+            (Config::read(model_dir)?, model_dir.join("generation_config.json"));
+        let (ends, sampling): (GenerationEnds, _) =
+            (read_optional(&generation)?, read_optional(&generation)?);
         let settings: Value = read_optional(&tokenizer_dir.join("tokenizer_config.json"))?;
         let tokenizer = Arc::new(Tokenizer::read(&tokenizer_dir.join("tokenizer.json"))?);
-        let vocab = model.vocab_size;
+        let vocab = model.vocab();
         ensure!(
             tokenizer.vocab() <= vocab,
             "the tokenizer in {} has {} tokens, but the model has only {vocab}",
@@ -76,14 +67,15 @@ impl ModelText {
         );
 
         let named_end = Jinja::token_text(&settings["eos_token"]).and_then(|end| tokenizer.id(end));
-        let listed_ends = [&model.eos_token_id, &generation.eos_token_id].into_iter().flat_map(ids);
+        let listed_ends =
+            model.labels.eos_token_id.iter().chain(&ends.eos_token_id).flat_map(TokenIds::iter);
         let mut end_tokens: Vec<u32> =
             listed_ends.chain(named_end).filter(|&id| id < vocab).collect();
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let chat = if model.model_type == "deepseek_v4" && template.is_none() {
-            let release = model.dspark_block_size.map_or(Release::Original, |_| Release::July);
+        let chat = if model.is_v4() && template.is_none() {
+            let release = if model.has_dspark() { Release::July } else { Release::Original };
             let format = V4::new(&tokenizer, release);
             Some(ChatFormat::V4(format.with_context(|| tokenizer_dir.display().to_string())?))
         } else {
@@ -97,9 +89,9 @@ impl ModelText {
             chat,
             vocab,
             end_tokens,
-            sampling: generation.sampling,
-            model_type: model.model_type,
-            architectures: model.architectures.unwrap_or_default(),
+            sampling,
+            model_type: model.labels.model_type,
+            architectures: model.labels.architectures,
         })
     }
 
@@ -110,10 +102,4 @@ impl ModelText {
 
 fn read_optional<T: DeserializeOwned + Default>(path: &Path) -> anyhow::Result<T> {
     if files::exists(path) { json::read(path) } else { Ok(T::default()) }
-}
-
-/// The token ids in a field that holds one, several or none.
-fn ids(field: &Value) -> impl Iterator<Item = u32> {
-    let all = field.as_array().map_or(std::slice::from_ref(field), Vec::as_slice);
-    all.iter().filter_map(|id| id.as_u64()?.try_into().ok())
 }

@@ -36,7 +36,7 @@ def run(program, *arguments):
 def settings(binary, *arguments):
     """What a command line comes to, which also shows that Weir accepts it."""
     lines = run(binary, *arguments, "--dry-run").splitlines()
-    return {found[1]: json.loads(found[2]) for line in lines if (found := re.match(r"(\S+) = (.*?)(  #|$)", line))}
+    return {found[1]: json.loads(found[2]) for line in lines if (found := re.match(r"(?:# )?(\S+) = (.*?)(  #|$)", line))}
 
 
 def test_the_units_are_valid_and_hardened_and_their_settings_are_accepted(binary, tmp_path):

@@ -246,6 +246,9 @@ def test_conversations_that_outgrow_the_cache_thrash_it_and_the_advised_size_kee
 def test_a_card_with_an_ecc_error_is_named_by_uuid_and_pci_address_and_so_is_a_hot_one(cluster):
     site, faults = Operated.on_cards(cluster)
     site.up.generate(prompt(1, 20), 2)
+    released = (Path(__file__).parents[1] / "data/released/metrics.txt").read_text()
+    of_cards = re.findall(r"(\S+) gauge pci uuid", released)
+    assert of_cards and eventually(lambda: all(f"\n{name}{{" in site.up.call("GET", "/metrics").text for name in of_cards))
     (faults / "1").touch()
     site.up.logs("Xid 48")
     assert len(site.up.tokens(prompt(2, 20), 2)) == 2

@@ -181,7 +181,7 @@ def test_a_stream_goes_on_when_a_worker_dies_and_the_split_returns_with_it(clust
 
 def test_with_no_worker_left_requests_end_with_that_cause(cluster):
     worker = cluster.paced(None)
-    router = cluster.router("--failover-timeout-secs", 1, regular=[worker])
+    router = cluster.router("--failover-timeout", 1, regular=[worker])
     stream = router.stream(prompt(1, 10), 50_000)
     worker.kill()
     with pytest.raises(RuntimeError, match="no worker is available"):

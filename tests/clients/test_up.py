@@ -1,13 +1,15 @@
 """`weir up` starts, restarts, replaces and stops its workers."""
 
 import os
+import pty
 import re
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from cluster import TINY_V4, eventually, follows_the_oracle, prompt
+from cluster import PATIENCE, TINY_V4, eventually, follows_the_oracle, prompt
 
 FLAGS = ("--port", 0, "--model-path", TINY_V4, "--max-total-tokens", 1024, "--max-running-requests", 4)
 
@@ -64,10 +66,25 @@ def test_it_leaves_no_process_behind(up, how):
     eventually(lambda: not any(map(is_running, pids(up))), 10)
 
 
+def test_closing_its_terminal_stops_it(cluster):
+    ours, its = pty.openpty()
+    command = [cluster.binary, "up", *map(str, FLAGS), "--backend", "cpu"]
+    with subprocess.Popen(command, stderr=its, env=cluster.environment) as up:
+        try:
+            os.close(its)
+            with open(ours, "rb") as terminal:
+                assert any(b"ready at" in line for line in terminal)
+            # As a shell does for its jobs.
+            up.send_signal(signal.SIGHUP)
+            assert up.wait(PATIENCE) == 0
+        finally:
+            up.kill()
+
+
 def test_a_worker_that_cannot_start_stops_everything_with_its_reason(cluster):
     up = cluster.spawn(cluster.binary, "up", *FLAGS, "--page-size", 3)
     assert up.child.wait(60) == 1
-    assert "--page-size is 3" in up.log and "worker did not start" in up.log
+    assert "worker did not start: --page-size is 3" in up.log
     eventually(lambda: not any(map(is_running, pids(up))), 10)
 
 

@@ -1,53 +1,13 @@
-//! Settings, SGLang's flags, and what a failed start says.
+//! Settings from flags, variables and files, and what becomes of SGLang's flags.
 
-use std::{
-    io::Write,
-    net::{TcpListener, TcpStream},
-    process::Command,
-};
+use std::process::Command;
 
-use crate::harness::{eventually, tiny_v4, weir};
-
-/// Whether it succeeded, and its standard output and error.
-fn run(command: &mut Command) -> (bool, String, String) {
-    let output = command.output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (output.status.success(), text(output.stdout), text(output.stderr))
-}
+use crate::harness::{assert_fails_in_one_line, run, weir};
 
 fn dry_run(flags: &str) -> Command {
     let mut command = weir();
     command.args(["serve", "--dry-run"]).args(flags.split_whitespace());
     command
-}
-
-#[track_caller]
-fn assert_fails_in_one_line(command: &mut Command, cause: &str) {
-    let (succeeded, _, error) = run(command);
-    assert!(!succeeded && error.lines().count() == 1 && error.contains(cause), "{error}");
-}
-
-#[test]
-fn a_busy_port_fails_before_the_model_is_looked_for() {
-    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = taken.local_addr().unwrap().port().to_string();
-    let mut serve = weir();
-    serve.args(["serve", "--model-path", "/no/such/model", "--port", &port]);
-    assert_fails_in_one_line(&mut serve, &format!("cannot listen on 127.0.0.1:{port}"));
-}
-
-#[test]
-fn a_missing_or_broken_file_is_named() {
-    let serve = |model: &std::path::Path| {
-        let mut serve = weir();
-        serve.args(["serve", "--port", "0", "--model-path"]).arg(model);
-        serve
-    };
-    assert_fails_in_one_line(&mut serve("/no/such/model".as_ref()), "/no/such/model");
-    let dir = tempfile::tempdir().unwrap();
-    std::fs::copy(tiny_v4().join("config.json"), dir.path().join("config.json")).unwrap();
-    std::fs::write(dir.path().join("tokenizer.json"), "{").unwrap();
-    assert_fails_in_one_line(&mut serve(dir.path()), "tokenizer.json");
 }
 
 #[test]
@@ -77,15 +37,58 @@ fn the_command_line_beats_variables_which_beat_the_file() {
         assert!(effective.contains(line), "{line} is not in\n{effective}");
     }
     assert!(!effective.contains("hunter2") && !log.contains("hunter2"));
+}
 
-    // What a dry run prints is itself a file of settings, with the same effect.
-    std::fs::write(&file, &effective).unwrap();
-    let (_, again, log) = run(dry_run("--config").arg(&file));
-    let values = |text: &str| -> Vec<String> {
-        let lines = text.lines().filter(|line| !line.starts_with('#'));
-        lines.map(|line| line.split("  #").next().unwrap().into()).collect()
-    };
-    assert_eq!(values(&again), values(&effective), "{log}");
+/// The lines of a dry run that are not comments, without their origins.
+fn given(command: &mut Command) -> Vec<String> {
+    let (succeeded, effective, log) = run(command);
+    assert!(succeeded, "{log}");
+    let lines = effective.lines().filter(|line| !line.starts_with('#'));
+    lines.map(|line| line.split("  #").next().unwrap().into()).collect()
+}
+
+#[test]
+fn a_file_of_version_1_keeps_its_meaning_and_a_dry_run_writes_one_with_the_same() {
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/stored/config-v1.toml");
+    let mut expected = [
+        "version = 1",
+        r#"model-path = "/models/DeepSeek V4 Flash""#,
+        r#"served-model-name = "v4""#,
+        r#"default-chat-template-kwargs = "{\"thinking\":true}""#,
+        "default-thinking = false",
+        r#"cors-allowed-origins = ["https://a.example","https://b.example"]"#,
+        r#"kv-cache-dtype = "fp8_e4m3""#,
+        "tp-size = 4",
+        "context-length = 524288",
+        "mem-fraction-static = 0.85",
+        r#"max-queue-wait = "inf""#,
+        "enable-hierarchical-cache = true",
+        "hicache-size = 300",
+        r#"hicache-write-policy = "write_back""#,
+        "peer-timeout = 60",
+    ];
+    expected.sort_unstable();
+    for command in ["serve", "up"] {
+        let written = tempfile::NamedTempFile::new().unwrap();
+        let (_, effective, _) = run(weir().args([command, "--dry-run", "--config", stored]));
+        std::fs::write(&written, effective).unwrap();
+        for file in [stored.as_ref(), written.path()] {
+            let mut lines = given(weir().args([command, "--dry-run", "--config"]).arg(file));
+            lines.sort_unstable();
+            assert_eq!(lines, expected);
+        }
+    }
+}
+
+#[test]
+fn letter_case_units_and_carriage_returns_change_no_setting() {
+    let plain = "--model m --disaggregation-mode prefill --max-payload-size 1048576 --port 1 \
+                 --recorder-size 2000 --watchdog-timeout 600 --speculative-algorithm EAGLE";
+    let typed = "--model m --disaggregation-mode PREFILL --max-payload-size 1MiB \
+                 --recorder-size 2gb --watchdog-timeout 10m --speculative-algorithm nextn";
+    let mut typed = dry_run(typed);
+    typed.env("WEIR_PORT", "1\r").env("WEIR_HOST", "\r");
+    assert_eq!(given(&mut typed), given(&mut dry_run(plain)));
 }
 
 #[test]
@@ -93,8 +96,14 @@ fn a_bad_setting_says_where_it_came_from() {
     assert_fails_in_one_line(dry_run("--model m").env("WEIR_PORT", "tcp://x"), "WEIR_PORT");
     assert_fails_in_one_line(dry_run("--model m").env("WEIR_API_KEY", ""), "--api-key is empty");
     let file = tempfile::NamedTempFile::new().unwrap();
-    for (settings, cause) in [("prot = 1", "`prot` is not a setting"), ("\napi-key = k", "line 2")]
-    {
+    for (settings, cause) in [
+        ("prot = 1", "`prot` is not a setting"),
+        ("\napi-key = k", "line 2"),
+        ("version = 2", "it is of version 2"),
+        ("tp = 2\ntp_size = 4", "`tp-size` is set twice"),
+        ("hicache-size = 'lots'", "a size such as 300GB"),
+        ("peer-secret = ''", "--peer-secret"),
+    ] {
         std::fs::write(&file, settings).unwrap();
         assert_fails_in_one_line(dry_run("--model m --config").arg(file.path()), cause);
     }
@@ -130,27 +139,4 @@ fn flags_that_would_change_results_or_capacity_are_refused_by_name() {
     }
     let mut command = dry_run("--model m");
     assert_fails_in_one_line(command.env("SGLANG_REQ_RUNNING_TIMEOUT", "9"), "RUNNING_TIMEOUT");
-}
-
-/// The server is held in its start by a `tokenizer.json` that is a pipe with no writer.
-#[cfg(unix)]
-#[test]
-fn health_is_503_while_the_model_loads_and_a_signal_ends_the_start() {
-    let dir = tempfile::tempdir().unwrap();
-    std::fs::copy(tiny_v4().join("config.json"), dir.path().join("config.json")).unwrap();
-    assert!(
-        Command::new("mkfifo").arg(dir.path().join("tokenizer.json")).status().unwrap().success()
-    );
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let mut serve = weir();
-    serve.args(["serve", "--port", &address.port().to_string(), "--model-path"]).arg(dir.path());
-    let mut server = serve.spawn().unwrap();
-    let mut socket = eventually("it listens", || TcpStream::connect(address).ok());
-    let sent = socket.write_all(b"GET /health HTTP/1.1\r\nhost: x\r\nconnection: close\r\n\r\n");
-    let reply = sent.and_then(|()| std::io::read_to_string(socket));
-    // SAFETY: `kill` touches no memory, and the child has not been waited for.
-    unsafe { libc::kill(server.id() as i32, libc::SIGINT) };
-    assert!(server.wait().unwrap().success());
-    let reply = reply.unwrap();
-    assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("still loading"), "{reply}");
 }

@@ -1,4 +1,4 @@
-//! Starts `weir serve` on a free loopback port, and talks to it.
+//! Runs the binary, and talks to it when it serves on a free loopback port.
 
 use std::{
     io::{BufRead, BufReader},
@@ -15,6 +15,15 @@ use ureq::Agent;
 /// Only a broken server takes this long: kernels are slow to compile and to simulate.
 const PATIENCE: Duration = Duration::from_secs(600);
 
+/// Flags for a server that starts quickly.
+pub const SMALL: [&str; 5] = [
+    "--port=0",
+    "--backend=cpu",
+    "--max-total-tokens=1024",
+    "--max-running-requests=2",
+    "--chunked-prefill-size=128",
+];
+
 pub fn tiny_v4() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/tiny-v4")
 }
@@ -23,12 +32,28 @@ pub fn tiny_v4() -> PathBuf {
 pub fn weir() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
     for (name, _) in std::env::vars_os() {
-        if ["WEIR_", "SGLANG_", "RUST_LOG"].iter().any(|p| name.to_string_lossy().starts_with(p)) {
+        let upper = name.to_string_lossy().to_uppercase();
+        let is_setting =
+            ["WEIR_", "SGLANG_", "HF_", "RUST_LOG"].iter().any(|p| upper.starts_with(p));
+        if is_setting || upper.ends_with("_PROXY") {
             command.env_remove(name);
         }
     }
     command.env("XDG_STATE_HOME", env!("CARGO_TARGET_TMPDIR"));
     command
+}
+
+/// Whether it succeeded, and its standard output and error.
+pub fn run(command: &mut Command) -> (bool, String, String) {
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.success(), text(output.stdout), text(output.stderr))
+}
+
+#[track_caller]
+pub fn assert_fails_in_one_line(command: &mut Command, cause: &str) {
+    let (succeeded, _, error) = run(command);
+    assert!(!succeeded && error.lines().count() == 1 && error.contains(cause), "{error}");
 }
 
 /// A running server, which is killed when this is dropped.
@@ -46,7 +71,12 @@ impl Server {
     pub fn start(flags: &[&str]) -> Self {
         let mut command = weir();
         command.args(["serve", "--port", "0", "--backend", "cpu", "--model-path"]).arg(tiny_v4());
-        let mut child = command.args(flags).stderr(Stdio::piped()).spawn().unwrap();
+        Self::spawn(command.args(flags)).ready()
+    }
+
+    /// Starts any command, and keeps its log.
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let log = Arc::new(Mutex::new(String::new()));
         let (lines, shared) = (BufReader::new(child.stderr.take().unwrap()).lines(), log.clone());
         let log_reader = Some(thread::spawn(move || {
@@ -54,13 +84,23 @@ impl Server {
         }));
         let config = Agent::config_builder().http_status_as_error(false).proxy(None);
         let agent = config.timeout_global(Some(PATIENCE)).build().into();
-        let mut server = Self { url: String::new(), child, log, log_reader, agent };
-        server.url = eventually("the server is ready", || {
-            let (ended, log) = (server.log_reader.as_ref()?.is_finished(), server.log());
-            assert!(!ended, "the server did not start");
-            Some(log.split_once("ready at ")?.1.split(['\n', '"']).next()?.to_owned())
-        });
-        server
+        Self { url: String::new(), child, log, log_reader, agent }
+    }
+
+    pub fn ready(mut self) -> Self {
+        self.url = self.logs("ready at ");
+        self
+    }
+
+    /// Waits for `words` in the log, and returns the rest of their line or JSON string.
+    pub fn logs(&self, words: &str) -> String {
+        eventually(&format!("it logs {words:?}"), || {
+            let ended = self.log_reader.as_ref().is_none_or(JoinHandle::is_finished);
+            let log = self.log();
+            let rest = log.split_once(words).and_then(|(_, rest)| rest.split(['\n', '"']).next());
+            assert!(rest.is_some() || !ended, "it ended without logging {words:?}");
+            rest.map(String::from)
+        })
     }
 
     /// The status and the body. A body that is not JSON comes as a JSON string.

@@ -2,5 +2,10 @@
 
 mod cache;
 mod cli;
+#[cfg(unix)]
+mod files;
 mod harness;
+mod released;
 mod serve;
+#[cfg(unix)]
+mod start;

@@ -21,8 +21,9 @@ fn a_disconnect_frees_the_worker() {
     assert_eq!(server.get("/flush_cache").0, 400);
     drop(stream);
     eventually("the worker is idle", || (running() == 0).then_some(()));
-    eventually("the cause is logged", || server.log().contains("client_gone").then_some(()));
-    assert_eq!(server.get("/flush_cache").0, 200);
+    server.logs("client_gone");
+    // A step that was queued for it may still be running.
+    eventually("it can flush", || (server.get("/flush_cache").0 == 200).then_some(()));
 }
 
 #[test]
@@ -77,7 +78,7 @@ fn a_second_ctrl_c_ends_running_requests_with_an_error() {
     let mut server = Server::start(&["--shutdown-grace-period-secs", "600"]);
     let stream = server.stream("/generate", &endless());
     server.signal(libc::SIGINT);
-    eventually("the first is noticed", || server.log().contains("stopping").then_some(()));
+    server.logs("stopping");
     server.signal(libc::SIGINT);
     assert_eq!(stream.last().unwrap()["error"]["code"], "service_unavailable");
     assert!(server.wait().success());

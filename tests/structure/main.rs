@@ -3,6 +3,7 @@
 //! Each rule is tried on the real tree, and on made-up source that breaks it.
 
 mod kernels;
+mod package;
 mod source;
 
 use std::path::Path;

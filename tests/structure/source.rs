@@ -1,6 +1,6 @@
-//! Reads Rust source as tokens and lists the paths that its product code names.
+//! Reads Rust source as tokens and lists the paths and the strings in its product code.
 //!
-//! Comments, strings and everything under `#[cfg(test)]` are left out.
+//! Comments and everything under `#[cfg(test)]` are left out.
 
 use std::fs;
 use std::path::Path;
@@ -22,6 +22,8 @@ pub struct Source {
     /// The modules of `lib.rs`, in the order of their declarations.
     pub layers: Vec<String>,
     pub mentions: Vec<Mention>,
+    /// Each plain string literal, after its file.
+    pub strings: Vec<(String, String)>,
     test_modules: Vec<Vec<String>>,
 }
 
@@ -54,7 +56,7 @@ impl Source {
 
     /// `prefix` is what precedes the braces of a `use` tree.
     fn scan(&mut self, file: &str, module: &[String], prefix: &[String], stream: TokenStream) {
-        use TokenTree::{Group, Ident, Punct};
+        use TokenTree::{Group, Ident, Literal, Punct};
         let tokens: Vec<TokenTree> = stream.into_iter().collect();
         let mut rest = tokens.as_slice();
         while !rest.is_empty() {
@@ -75,6 +77,12 @@ impl Source {
                 [Ident(_), ..] => self.scan_path(file, module, prefix, rest),
                 [Group(group), after @ ..] => {
                     self.scan(file, module, prefix, group.stream());
+                    after
+                }
+                [Literal(literal), after @ ..] => {
+                    let text = literal.to_string();
+                    let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+                    self.strings.extend(text.map(|text| (file.into(), text.into())));
                     after
                 }
                 _ => &rest[1..],

@@ -2,6 +2,7 @@
 //! model. The server has one thread; the clients read over loopback on another.
 
 use std::{
+    io::{Write, stdout},
     net::SocketAddr,
     path::PathBuf,
     sync::Arc,
@@ -24,6 +25,7 @@ use tokio::{
     runtime::Builder,
 };
 
+use super::cpu_time::thread_time;
 use crate::{
     api::{Guards, Server, Service, Settings},
     request::{Cause, Ending, Event, Generate, Generation, Request, Status, Token},
@@ -64,7 +66,7 @@ pub fn run(flags: &ApiFlags) -> anyhow::Result<()> {
     let server = Server::new(Guards::default());
     server.start_serving(Service::new(Arc::new(Recital(sentence)), text, Settings::new("bench")));
     let user = json!([{"role": "user", "content": "Recite."}]);
-    println!("{:<22} {:>10} {:>24}", "route", "tokens/s", "per second of server CPU");
+    writeln!(stdout(), "{:<22} {:>10} {:>24}", "route", "tokens/s", "per second of server CPU")?;
     for (route, prompt) in [
         ("/v1/chat/completions", "messages"),
         ("/v1/messages", "messages"),
@@ -75,7 +77,7 @@ pub fn run(flags: &ApiFlags) -> anyhow::Result<()> {
         let rate = |time: Duration| {
             flags.connections as f64 * f64::from(flags.tokens) / time.as_secs_f64()
         };
-        println!("{route:<22} {:>10.0} {:>24.0}", rate(wall), rate(cpu));
+        writeln!(stdout(), "{route:<22} {:>10.0} {:>24.0}", rate(wall), rate(cpu))?;
     }
     Ok(())
 }
@@ -87,7 +89,11 @@ fn tokenise(text: &ModelText, sentences: usize) -> anyhow::Result<()> {
     for pass in ["new", "with one more sentence"] {
         let started = thread_time();
         let tokens = text.tokenizer.encode(&prompt, Source::Bare, usize::MAX)?.len();
-        println!("tokenising {tokens} tokens, {pass}: {:.1?} of CPU", thread_time() - started);
+        writeln!(
+            stdout(),
+            "tokenising {tokens} tokens, {pass}: {:.1?} of CPU",
+            thread_time() - started
+        )?;
         prompt += SENTENCE;
     }
     Ok(())
@@ -116,7 +122,7 @@ fn constrain(text: &ModelText) -> anyhow::Result<()> {
     for pass in ["new", "again"] {
         let started = Instant::now();
         constraint = compile(&tools[..20])?;
-        println!("compiling 20 tools, {pass}: {:.1?}", started.elapsed());
+        writeln!(stdout(), "compiling 20 tools, {pass}: {:.1?}", started.elapsed())?;
     }
 
     let call = "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"tool7\">\n\
@@ -129,11 +135,15 @@ fn constrain(text: &ModelText) -> anyhow::Result<()> {
             constraint.allowed().and_then(|_| constraint.advance(token)).map_err(Error::msg)?;
         }
         let each = (thread_time() - started) / tokens.len() as u32;
-        println!("masking {} tokens of {place}: {each:.1?} of CPU each", tokens.len());
+        writeln!(stdout(), "masking {} tokens of {place}: {each:.1?} of CPU each", tokens.len())?;
         // Each step with drafts follows them on a copy.
         let started = thread_time();
         (0..100).for_each(|_| drop(std::hint::black_box(constraint.clone())));
-        println!("copying the state after them: {:.1?} of CPU", (thread_time() - started) / 100);
+        writeln!(
+            stdout(),
+            "copying the state after them: {:.1?} of CPU",
+            (thread_time() - started) / 100
+        )?;
     }
     Ok(())
 }
@@ -201,19 +211,4 @@ impl Generate for Recital {
     fn flush_cache(&self) -> BoxFuture<'_, Result<(), String>> {
         async { Ok(()) }.boxed()
     }
-}
-
-/// The CPU time that this thread has used.
-#[cfg(unix)]
-pub fn thread_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call only writes to `time`, which outlives it.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
-/// Wall time, which bounds the CPU time from above.
-#[cfg(not(unix))]
-pub fn thread_time() -> Duration {
-    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

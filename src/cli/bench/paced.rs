@@ -33,8 +33,8 @@ use crate::{
 
 const PAGE_TOKENS: usize = 256;
 /// DeepSeek-V4-Flash's sizes, with FP8 entries and bf16 index keys.
-const PAGE_BYTES: u64 = 1_150_000;
-const SNAPSHOT_BYTES: u64 = 3_600_000;
+pub const PAGE_BYTES: u64 = 1_150_000;
+pub const SNAPSHOT_BYTES: u64 = 3_600_000;
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -43,7 +43,7 @@ pub struct PacedFlags {
     #[command(flatten)]
     pace: Pace,
     #[command(flatten)]
-    serve: ServeFlags,
+    pub serve: ServeFlags,
 }
 
 #[derive(Args, Clone, Copy)]

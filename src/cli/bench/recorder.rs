@@ -5,13 +5,17 @@
 
 use std::{
     future::poll_fn,
+    io::{Write, stdout},
     time::{Duration, Instant},
 };
 
 use anyhow::anyhow;
 use clap::Args;
 
-use super::paced::{Pace, Paced, Sizes};
+use super::{
+    cpu_time::time_of_thread,
+    paced::{Pace, Paced, Sizes},
+};
 use crate::{
     executor::{Done, Executor},
     observe::{
@@ -73,16 +77,21 @@ pub fn run(flags: &RecorderFlags) -> anyhow::Result<()> {
 
     let started = Instant::now();
     let Tally { in_hooks, ended, steps, .. } = drive(flags, &mut device, &recorder)?;
-    let (wall, on_its_thread) = (started.elapsed().as_secs_f64(), thread_time("weir-recorder"));
+    let (wall, on_its_thread) = (started.elapsed().as_secs_f64(), time_of_thread("weir-recorder"));
     recorder.stop(None);
     let share = |part: Duration| 100.0 * part.as_secs_f64() / wall;
-    println!(
+    writeln!(
+        stdout(),
         "{steps} steps of {} sequences and {ended} requests in {wall:.1} s",
         device.layout().slots
-    );
-    println!("on the scheduler's thread, with the log: {:.3}% of the time", share(in_hooks));
+    )?;
+    writeln!(
+        stdout(),
+        "on the scheduler's thread, with the log: {:.3}% of the time",
+        share(in_hooks)
+    )?;
     if let Some(spent) = on_its_thread {
-        println!("on the recorder's own thread: {:.3}% of a core", share(spent));
+        writeln!(stdout(), "on the recorder's own thread: {:.3}% of a core", share(spent))?;
     }
 
     let (started, window) =
@@ -90,7 +99,7 @@ pub fn run(flags: &RecorderFlags) -> anyhow::Result<()> {
     let runs = folder.read(&window, |_| true)?;
     let records: usize = runs.iter().map(|run| run.entries.len()).sum();
     doctor::examine(runs, &window);
-    println!("{records} records read and diagnosed in {:.1?}", started.elapsed());
+    writeln!(stdout(), "{records} records read and diagnosed in {:.1?}", started.elapsed())?;
     Ok(())
 }
 
@@ -132,13 +141,4 @@ fn drive(flags: &RecorderFlags, device: &mut Paced, recorder: &Recorder) -> anyh
         scheduler.work_done(started.elapsed(), ticket, done);
     }
     Ok(tally)
-}
-
-/// The CPU time of this process's thread of that name, on Linux.
-fn thread_time(name: &str) -> Option<Duration> {
-    let read =
-        |task: &std::fs::DirEntry, file| std::fs::read_to_string(task.path().join(file)).ok();
-    let mut tasks = std::fs::read_dir("/proc/self/task").ok()?.flatten();
-    let task = tasks.find(|task| read(task, "comm").is_some_and(|comm| comm.trim() == name))?;
-    Some(Duration::from_nanos(read(&task, "schedstat")?.split(' ').next()?.parse().ok()?))
 }

@@ -1,7 +1,12 @@
 //! `weir bench router`: what the router adds to a token's delay and to a request's cost. Paced workers
 //! run on other threads of this process, and are reached over loopback TCP.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io::{Write, stdout},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::anyhow;
 use clap::Args;
@@ -12,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    api::thread_time,
+    cpu_time::thread_time,
     paced::{self, Pace, Paced, Sizes},
 };
 use crate::{
@@ -51,15 +56,15 @@ pub fn run(flags: &RouterFlags) -> anyhow::Result<()> {
     let routing = Builder::new_current_thread().enable_all().build()?;
 
     let (engine, address) = bench.start_worker(20, STREAMS)?;
-    println!("from the end of a step to each of its {STREAMS} tokens, in ms");
-    println!("{:<16} {:>8} {:>8}", "", "median", "99%");
+    writeln!(stdout(), "from the end of a step to each of its {STREAMS} tokens, in ms")?;
+    writeln!(stdout(), "{:<16} {:>8} {:>8}", "", "median", "99%")?;
     let direct = bench.workers.block_on(bench.workers.spawn(delays(engine)))??;
     let routed = routing.block_on(async { delays(bench.router(&[address]).await).await })?;
     for (name, [median, tail]) in [("at the worker", direct), ("at the router", routed)] {
-        println!("{name:<16} {median:>8.2} {tail:>8.2}");
+        writeln!(stdout(), "{name:<16} {median:>8.2} {tail:>8.2}")?;
     }
 
-    println!("\nthe router's CPU time for a request of {PROMPT_TOKENS} tokens");
+    writeln!(stdout(), "\nthe router's CPU time for a request of {PROMPT_TOKENS} tokens")?;
     let mut addresses = Vec::new();
     for count in [4, 16, 100] {
         while addresses.len() < count {
@@ -67,7 +72,7 @@ pub fn run(flags: &RouterFlags) -> anyhow::Result<()> {
         }
         let cost =
             routing.block_on(async { request_cost(bench.router(&addresses).await).await })?;
-        println!("{count:>4} workers {:>8} µs", cost.as_micros());
+        writeln!(stdout(), "{count:>4} workers {:>8} µs", cost.as_micros())?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::timing::{Limits, time};
 use crate::backend::{Backend, Timed, Trial};
 use crate::cli::backends::BackendFlags;
 use crate::cli::device::MemoryFlags;
-use crate::cli::selftest::save_json;
+use crate::cli::report::ReportFlags;
 use crate::model::Config;
 use crate::ops::Op;
 use crate::runner::{Rehearsal, Scene, decode_bytes};
@@ -42,9 +42,8 @@ pub struct StepFlags {
     #[arg(long)]
     tune: bool,
 
-    /// Also write the results to this file
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
+    #[command(flatten)]
+    report: ReportFlags,
 
     #[command(flatten)]
     backend: BackendFlags,
@@ -137,7 +136,7 @@ pub fn run(flags: &StepFlags) -> Result<()> {
         steps.push(step);
         let (backend, device) = (caps.backend, &caps.device);
         let report = json!({"version": 1, "backend": backend, "device": device, "limits": limits, "ranks": ranks, "steps": steps});
-        save_json(flags.json.as_deref(), &report)?;
+        flags.report.save(&report)?;
     }
     ensure!(!steps.is_empty(), "no step could run");
     Ok(())

@@ -5,7 +5,6 @@ mod pcie;
 mod ranks;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
@@ -13,8 +12,17 @@ use pollster::block_on;
 use serde_json::{Value, json};
 
 use super::backends::{self, BackendFlags};
+use super::report::ReportFlags;
 use crate::backend::cases::{self, Case, Verdict};
 use crate::backend::{Backend, Fp8Prefill, cuda};
+
+pub const EXAMPLES: &str = "\
+It needs no model. The exit code is 1 if a case fails.
+
+Examples:
+  weir selftest
+  weir selftest --backend wgpu --filter moe/ --json selftest.json
+  weir selftest --filter all_reduce --tp 4   # only the sums between four cards";
 
 /// The name by which `--filter` chooses the check between cards.
 const RANKS_CASE: &str = "all_reduce/between cards";
@@ -29,9 +37,8 @@ pub struct CaseFlags {
     #[arg(long, value_name = "TEXT")]
     filter: Option<String>,
 
-    /// Also write the results to this file
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
+    #[command(flatten)]
+    report: ReportFlags,
 }
 
 impl CaseFlags {
@@ -44,15 +51,8 @@ impl CaseFlags {
     }
 
     pub fn save(&self, report: &Value) -> Result<()> {
-        save_json(self.json.as_deref(), report)
+        self.report.save(report)
     }
-}
-
-/// Rewrites the file, if one is asked for, so that a run that is cut short leaves what it has.
-pub fn save_json(path: Option<&Path>, report: &Value) -> Result<()> {
-    let Some(path) = path else { return Ok(()) };
-    std::fs::write(path, format!("{report:#}\n"))
-        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 #[derive(Args, Clone, Debug)]
@@ -60,8 +60,7 @@ pub struct SelftestFlags {
     #[command(flatten)]
     cases: CaseFlags,
 
-    /// How many NVIDIA cards to check the sums between; `--filter all_reduce` checks only those
-    /// [default: all from --base-gpu-id on]
+    /// How many NVIDIA cards to check the sums between [default: all from --base-gpu-id on]
     #[arg(long, visible_alias = "tp", value_name = "N", value_parser = value_parser!(u32).range(1..=8))]
     tp_size: Option<u32>,
 }

@@ -13,8 +13,11 @@ use serde_json::{Map, Value};
 use super::description::Sources;
 use crate::{
     api::{self, Guards, Key, Thinking},
-    cli::settings::Settings,
-    model::hub,
+    cli::{
+        settings::Settings,
+        values::{bytes, json_object, seconds, seconds_or_zero},
+    },
+    model::hub::{self, Needs},
     text::{ModelText, SamplingDefaults},
 };
 
@@ -53,7 +56,8 @@ pub struct ModelFlags {
     #[arg(long, value_name = "EFFORT", value_parser = efforts())]
     default_reasoning_effort: Option<String>,
 
-    /// Where temperature and the like come from when a request has none
+    /// Where temperature and the like come from when a request has none: generation_config.json,
+    /// or OpenAI's defaults
     #[arg(long, value_name = "SOURCE", default_value = "model")]
     sampling_defaults: DefaultsFrom,
 
@@ -72,9 +76,7 @@ pub struct ModelFlags {
 
 #[derive(ValueEnum, Clone, Copy, Serialize, Deserialize)]
 enum DefaultsFrom {
-    /// generation_config.json
     Model,
-    /// Temperature 1 and no filter
     Openai,
 }
 
@@ -89,11 +91,11 @@ pub struct HttpFlags {
     #[arg(long, value_name = "PORT", default_value_t = 30000)]
     pub port: u16,
 
-    /// Require this key on every route but health
+    /// Require this key of clients; WEIR_API_KEY keeps it off the command line
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
 
-    /// Require this key, instead, to flush the cache and to abort requests
+    /// Require this key instead to flush the cache, abort requests, change workers and read records
     #[arg(long, value_name = "KEY")]
     admin_api_key: Option<String>,
 
@@ -101,8 +103,9 @@ pub struct HttpFlags {
     #[arg(long, value_name = "ORIGIN", num_args = 1.., value_delimiter = ',')]
     cors_allowed_origins: Vec<String>,
 
-    /// The largest request body
+    /// The largest request body, such as 64MiB
     #[arg(long, value_name = "BYTES", default_value_t = Guards::default().max_body_bytes as u32)]
+    #[arg(value_parser = bytes)]
     max_payload_size: u32,
 
     /// The most open connections; the excess gets 503
@@ -132,17 +135,8 @@ pub struct HttpFlags {
     overload_status: Option<String>,
 
     /// On SIGTERM or Ctrl-C, give running requests this long to finish
-    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
-    pub shutdown_grace_period_secs: u32,
-}
-
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds from 0.001 to 86400")
-}
-
-pub fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
-    serde_json::from_str(text)
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds_or_zero)]
+    pub shutdown_grace_period_secs: Duration,
 }
 
 fn efforts() -> PossibleValuesParser {
@@ -156,13 +150,13 @@ impl ModelFlags {
     }
 
     /// Finds or downloads the checkpoint. Blocks.
-    pub fn find(&self) -> anyhow::Result<Sources> {
-        let dir = hub::resolve(&self.model_path, self.revision.as_deref())?;
+    pub fn find(&self, needs: Needs) -> anyhow::Result<Sources> {
+        let dir = hub::resolve(&self.model_path, self.revision.as_deref(), needs)?;
         let tokenizer_dir = match self.tokenizer_path.as_deref() {
             None => dir.clone(),
             Some(path) if path == self.model_path => dir.clone(),
             Some(path) if Path::new(path).is_file() => Path::new(path).with_file_name(""),
-            Some(path) => hub::resolve(path, None)?,
+            Some(path) => hub::resolve(path, None, Needs::Tokenizer)?,
         };
         Ok(Sources { model_dir: dir, tokenizer_dir, template: self.chat_template.clone() })
     }
@@ -203,9 +197,10 @@ impl HttpFlags {
     /// Says that the server is stopping, and returns how long requests have.
     pub fn begin_grace(&self) -> Duration {
         let grace = self.shutdown_grace_period_secs;
-        tracing::info!("stopping: requests have {grace} s to finish, or until a second signal");
+        let seconds = grace.as_secs_f64();
+        tracing::info!("stopping: requests have {seconds} s to finish, or until a second signal");
         super::systemd::stopping();
-        Duration::from_secs(grace.into())
+        grace
     }
 
     pub fn guards(&self) -> anyhow::Result<Guards> {

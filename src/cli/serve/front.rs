@@ -30,6 +30,7 @@ impl Front {
         };
         front.listen(&http.host, http.port).await?;
         let address = front.addresses[0];
+        tracing::debug!("listening at http://{address}");
         if is_open && !address.ip().is_loopback() {
             tracing::warn!("anyone who can reach {address} can use this server: see --api-key");
         }

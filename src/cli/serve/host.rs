@@ -1,4 +1,4 @@
-//! What a server needs from the operating system: sockets, threads, signals and its supervisor.
+//! What a server needs from the operating system: sockets, threads and its supervisor.
 
 use std::{
     io::{self, Write},
@@ -43,58 +43,6 @@ fn raise_descriptor_limit() {
     }
 }
 
-/// Requests to stop: Ctrl-C and SIGTERM. None is missed once this exists.
-pub struct StopSignals {
-    #[cfg(unix)]
-    signals: [tokio::signal::unix::Signal; 2],
-}
-
-#[cfg(unix)]
-impl StopSignals {
-    pub fn new() -> io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self { signals: [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?] })
-    }
-
-    pub async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.signals;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    }
-}
-
-#[cfg(not(unix))]
-impl StopSignals {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self {})
-    }
-
-    pub async fn next(&mut self) {
-        _ = tokio::signal::ctrl_c().await;
-    }
-}
-
-/// Requests to replace the workers: SIGHUP, where there is such a thing.
-pub struct Hangups(#[cfg(unix)] tokio::signal::unix::Signal);
-
-impl Hangups {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(
-            #[cfg(unix)]
-            tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?,
-        ))
-    }
-
-    pub async fn next(&mut self) {
-        #[cfg(unix)]
-        self.0.recv().await;
-        #[cfg(not(unix))]
-        std::future::pending::<()>().await;
-    }
-}
-
 /// Tells the supervisor where this worker serves.
 pub fn report_address(address: SocketAddr) -> io::Result<()> {
     writeln!(io::stdout(), "http://{address}")
@@ -104,7 +52,9 @@ pub fn report_address(address: SocketAddr) -> io::Result<()> {
 pub fn follow_supervisor() {
     std::thread::spawn(|| {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
-        std::process::exit(1);
+        // SAFETY: it takes no pointer. Unlike `exit`, it runs no driver's handler, which would wait
+        // for a card that hangs.
+        unsafe { libc::_exit(1) }
     });
 }
 

@@ -5,6 +5,7 @@ mod flags;
 mod front;
 mod host;
 mod peers;
+mod signals;
 mod systemd;
 
 use std::{
@@ -19,10 +20,11 @@ use tokio::time::sleep;
 use self::flags::ModelFlags;
 pub use self::{
     description::Description,
-    flags::{HttpFlags, json_object, seconds},
+    flags::HttpFlags,
     front::Front,
-    host::{Hangups, StopSignals, block_on, until},
+    host::{block_on, until},
     peers::{PeerFlags, Trust, accept_links},
+    signals::{Hangup, Hangups, StopSignals},
 };
 use super::{
     backends,
@@ -43,12 +45,15 @@ use crate::{
 };
 
 pub const EXAMPLES: &str = "\
-Every flag can also be set as a variable (WEIR_MODEL_PATH) or in the file of --config. SGLang's other
-flags are accepted, or refused by name.
+Every flag can also be set as a variable (WEIR_MODEL_PATH) or in the file of --config. Sizes and times \
+take a unit too, as in 300GB or 5m. SGLang's other flags are ignored with a line, or refused by name.
 
 Examples:
   weir serve --model-path HuggingFaceTB/SmolLM2-135M-Instruct
-  weir serve --model-path /models/DeepSeek-V4-Flash --tp 4 --context-length 524288";
+  weir serve --model-path /models/DeepSeek-V4-Flash --tp 4 \\
+      --context-length 524288 --speculative-algorithm EAGLE
+  # Write a file for --config.
+  weir serve --model-path /models/DeepSeek-V4-Flash --dry-run > weir.toml";
 
 /// The flags that can make two workers' state differ.
 const MODEL_FLAGS: [&str; 7] = [
@@ -71,13 +76,8 @@ pub struct ServeFlags {
     #[arg(long)]
     pub dry_run: bool,
 
-    /// A second port on which a prefill worker listens, for SGLang's router to name [default: 8998,
-    /// if it is free]
-    #[arg(long, value_name = "PORT")]
-    disaggregation_bootstrap_port: Option<u16>,
-
     /// Print the URL on standard output when ready, and exit when standard input closes
-    #[arg(long, hide_short_help = true)]
+    #[arg(long, hide = true)]
     supervised: bool,
 
     #[command(flatten)]
@@ -87,13 +87,18 @@ pub struct ServeFlags {
     #[command(flatten)]
     pub device: DeviceFlags,
     #[command(flatten)]
-    scheduling: SchedulingFlags,
+    pub scheduling: SchedulingFlags,
     #[command(flatten)]
     pub peers: PeerFlags,
     #[command(flatten)]
     pub log: LogFlags,
     #[command(flatten)]
     pub recording: RecordingFlags,
+
+    /// A second port on which a prefill worker listens, for SGLang's router to name [default: 8998,
+    /// if it is free]
+    #[arg(long, value_name = "PORT", help_heading = "Peers")]
+    disaggregation_bootstrap_port: Option<u16>,
 }
 
 impl ServeFlags {
@@ -101,12 +106,13 @@ impl ServeFlags {
     pub fn check(&self, settings: &Settings) -> anyhow::Result<()> {
         sglang::review(settings)?;
         self.scheduling.config()?;
+        self.peers.given_secret()?;
         self.http.guards().map(drop)
     }
 
-    async fn listen(&self, is_prefill: bool) -> anyhow::Result<Front> {
+    async fn listen(&self) -> anyhow::Result<Front> {
         let (mut front, host) = (Front::open(&self.http).await?, &self.http.host);
-        if is_prefill && !self.supervised {
+        if self.scheduling.is_prefill() && !self.supervised {
             match self.disaggregation_bootstrap_port {
                 Some(port) if port == self.http.port => {}
                 Some(port) => (front.listen(host, port).await)
@@ -145,15 +151,15 @@ async fn serve(
     open: impl FnOnce(&Path) -> anyhow::Result<Box<dyn Executor + Send>> + Send + 'static,
 ) -> anyhow::Result<()> {
     let (trust, mut signals) = (flags.peers.trust()?, StopSignals::new()?);
-    let is_prefill = settings.get("disaggregation-mode").is_some_and(|m| m.value == "prefill");
-    let mut front = flags.listen(is_prefill).await?;
+    flags.scheduling.probe_storage()?;
+    let mut front = flags.listen().await?;
     let (role, port) = (flags.scheduling.role(), front.addresses[0].port());
     let recorder = flags.recording.start(role, port, &trust.node, settings)?;
 
     let (model, config) = (flags.model.clone(), flags.scheduling.config()?);
-    let node = trust.node.clone();
+    let (node, needs) = (trust.node.clone(), flags.device.needs());
     let loading = tokio::task::spawn_blocking(move || {
-        let sources = model.find()?;
+        let sources = model.find(needs)?;
         let (text, description) = (sources.load_text()?, Description::encode(&model, &sources)?);
         let (executor, grammars) = (open(&sources.model_dir)?, text.grammars.clone());
         let engine = Engine::start(executor, config, grammars, node, recorder)?;
@@ -174,7 +180,7 @@ async fn serve(
     let announcements: Vec<_> = front.addresses.iter().filter_map(announce).collect();
     let settings = api::Settings {
         allowed_peers: trust.allowed,
-        is_prefill,
+        is_prefill: flags.scheduling.is_prefill(),
         ..flags.model.api_settings(&text, &flags.http, settings)
     };
     front.server.start_serving(Service::new(engine.clone(), text, settings).recorded_by(recorder));

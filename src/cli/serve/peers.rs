@@ -2,13 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use clap::Args;
 use tokio::sync::Semaphore;
 
-use super::flags::seconds;
 use crate::{
     api::Server,
+    cli::values::seconds,
     link::{AllowList, Allowed, Folder, Node, Purpose, Secret},
     router::Worker,
 };
@@ -42,18 +42,22 @@ pub struct Trust {
 }
 
 impl PeerFlags {
+    pub fn given_secret(&self) -> anyhow::Result<Option<Secret>> {
+        self.peer_secret.as_deref().map(Secret::new).transpose().context("cannot use --peer-secret")
+    }
+
     pub fn trust(&self) -> anyhow::Result<Trust> {
         let folder = crate::folders::state().map(|dir| dir.join("peers"));
         let folder = folder.context("there is no home folder").and_then(Folder::open);
         let mut improvised_secret = None;
-        let secret = match (&self.peer_secret, &folder) {
-            (Some(text), _) => Secret::new(text).context("cannot use --peer-secret")?,
-            (None, Ok(folder)) => folder.secret()?,
-            // A worker on its own needs no peer.
-            (None, Err(error)) => {
-                tracing::warn!("no peer can connect without --peer-secret: {error:#}");
-                Secret::new(improvised_secret.insert(Secret::generate()))?
-            }
+        let stored = || folder.as_ref().map_err(|error| anyhow!("{error:#}"))?.secret();
+        let secret = match self.given_secret()? {
+            Some(secret) => secret,
+            // A worker on its own needs no peer, and `weir up` tells its own.
+            None => stored().or_else(|error| {
+                tracing::warn!("peers that are started separately need --peer-secret: {error:#}");
+                Secret::new(improvised_secret.insert(Secret::generate()))
+            })?,
         };
         let allowed = AllowList { listed: self.allowed_peers.clone(), folder: folder.ok() };
         Ok(Trust { node: Node::new(secret, self.peer_timeout), allowed, improvised_secret })
@@ -73,7 +77,6 @@ pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<Worker>) {
                     let why = worker.serve(link).await;
                     tracing::info!("the router at {from} has gone: {why}");
                 }
-
                 Ok((Purpose::HandOff, link)) => worker.engine.accept_hand_off(link),
                 Err(error) => tracing::warn!("refused a link from {from}: {error}"),
             }

@@ -32,7 +32,8 @@ pub struct Child {
     process: process::Child,
     /// The worker exits when this closes, so it cannot outlive a supervisor that is killed.
     _lifeline: Option<ChildStdin>,
-    log: JoinHandle<()>,
+    /// Gives the error that the worker ended with, if it wrote one.
+    log: JoinHandle<Option<String>>,
 }
 
 impl Child {
@@ -66,8 +67,10 @@ impl Child {
             }
         }
         let status = self.exit().await?;
-        _ = timeout(Duration::from_secs(1), &mut self.log).await;
-        bail!("it ended with {status}")
+        match timeout(Duration::from_secs(1), &mut self.log).await {
+            Ok(Ok(Some(error))) => bail!(error),
+            _ => bail!("it ended with {status}"),
+        }
     }
 
     pub async fn exit(&mut self) -> std::io::Result<ExitStatus> {
@@ -87,14 +90,16 @@ impl Child {
 }
 
 /// Copies a worker's log to ours, with its name on each line of text and in each JSON object.
-async fn copy_log(log: ChildStderr, name: &'static str) {
-    let mut lines = BufReader::new(log).split(b'\n');
+async fn copy_log(log: ChildStderr, name: &'static str) -> Option<String> {
+    let (mut lines, mut error) = (BufReader::new(log).split(b'\n'), None);
     while let Ok(Some(line)) = lines.next_segment().await {
         let line = String::from_utf8_lossy(&line);
+        error = line.strip_prefix("error: ").map(String::from).or(error);
         let line = match line.strip_prefix("{\"") {
             Some(fields) => format!("{{\"worker\":\"{name}\",\"{fields}\n"),
             None => format!("{name:<7} | {line}\n"),
         };
         _ = std::io::stderr().write_all(line.as_bytes());
     }
+    error
 }

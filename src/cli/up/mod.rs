@@ -14,7 +14,7 @@ use self::{child::Recipe, keeper::Keeper, shares::Devices};
 use super::{
     backends,
     router::Gateway,
-    serve::{self, Hangups, ServeFlags, StopSignals},
+    serve::{self, Hangup, Hangups, ServeFlags, StopSignals},
     settings::Settings,
 };
 use crate::{
@@ -23,16 +23,32 @@ use crate::{
 };
 
 pub const EXAMPLES: &str = "\
-It takes the flags of `weir serve`. --tp-size is each worker's; --hicache-size is for both together.
-SIGHUP replaces the workers one at a time.
+Every flag can also be set as a variable (WEIR_MODEL_PATH) or in the file of --config. The two sizes of \
+the cache are for both workers together, and other flags for each. SIGHUP replaces the workers one at a \
+time.
 
 Examples:
   weir up --model-path HuggingFaceTB/SmolLM2-135M-Instruct
-  weir up --model-path /models/DeepSeek-V4-Flash --tp 4 --enable-hierarchical-cache --hicache-size 300";
+  weir up --model-path /models/DeepSeek-V4-Flash --tp 4 \\
+      --enable-hierarchical-cache --hicache-size 300GB";
 
 const ROLES: [(&str, Role); 2] = [("prefill", Role::Prefill), ("decode", Role::Decode)];
 /// What a stopping worker gets beyond its grace period, to bring its disk cache up to date.
 const SAVING: Duration = Duration::from_secs(120);
+
+/// Says where the flags of `weir serve` mean something else here.
+pub fn adapt_help(command: clap::Command) -> clap::Command {
+    command.mut_args(|arg| match arg.get_long() {
+        Some("disaggregation-mode" | "disaggregation-bootstrap-port") => arg.hide(true),
+        Some("tp-size") => arg.hide_default_value(true).help(
+            "How many devices each worker has [default: for DeepSeek-V4 half of the NVIDIA cards, else 1]",
+        ),
+        Some("hicache-size") => arg.help(
+            "The host cache's size for both workers, such as 300 or 1.5TB; 0 uses --hicache-ratio",
+        ),
+        _ => arg,
+    })
+}
 
 pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
     ensure!(
@@ -43,6 +59,7 @@ pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
     if flags.dry_run {
         return settings.print();
     }
+    flags.scheduling.probe_storage()?;
     serve::block_on(async {
         let (mut signals, hangups) = (StopSignals::new()?, Hangups::new()?);
         let (http, trust) = (&flags.http, flags.peers.trust()?);
@@ -52,11 +69,14 @@ pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
         let instance = gateway.router.recorder.instance();
         let arguments = tokio::select! {
             arguments = worker_arguments(flags, settings, instance) => arguments?,
-            () = signals.next() => return Ok(()),
+            () = signals.next() => {
+                tracing::info!("stopped before the workers were started");
+                return Ok(());
+            }
         };
         // Read once: after an upgrade this path holds the new program, which SIGHUP then starts.
         let program = std::env::current_exe()?;
-        let patience = Duration::from_secs(http.shutdown_grace_period_secs.into()) + SAVING;
+        let patience = http.shutdown_grace_period_secs + SAVING;
         let keeper = |((name, role), args)| {
             let recipe = Recipe { name, program: program.clone(), args, secret: secret.clone() };
             Keeper::new(recipe, role, gateway.router.clone(), patience)
@@ -78,14 +98,14 @@ async fn supervise(
     let serving = async {
         all_serving(keepers).await;
         gateway.start(settings).await?;
-        loop {
-            hangups.next().await;
+        while hangups.next().await == Hangup::Sent {
             replace_in_turn(keepers).await;
         }
+        anyhow::Ok(())
     };
     tokio::select! {
         kept = &mut keeping => return kept.map(drop),
-        failed = serving => return failed,
+        served = serving => served?,
         () = signals.next() => {}
     }
     tokio::select! {
@@ -128,7 +148,7 @@ async fn worker_arguments(
 ) -> anyhow::Result<[Vec<OsString>; 2]> {
     let (model, device) = (flags.model.clone(), flags.device.clone());
     let (dir, backend, devices) = tokio::task::spawn_blocking(move || {
-        let (backend, dir) = (device.choose_backend()?, model.find()?.model_dir);
+        let (backend, dir) = (device.choose_backend()?, model.find(device.needs())?.model_dir);
         let cards = backends::cards(backend);
         let devices = Devices { cards, shards: model::Config::read(&dir)?.is_v4() };
         anyhow::Ok((dir, backend, devices))

@@ -37,15 +37,13 @@ pub fn divide(settings: &Settings, devices: Devices) -> [Vec<String>; 2] {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
-    use crate::cli::Cli;
+    use crate::cli::parser;
 
     fn shares(flags: &str, cards: u32, shards: bool) -> [String; 2] {
         let line = format!("weir up --model-path m --mem-fraction-static 0.9 {flags}");
         let args = line.split_whitespace().map(Into::into).collect();
-        let (_, settings) = Settings::parse(Cli::command(), args).unwrap();
+        let (_, settings) = Settings::parse(parser(), args).unwrap();
         let shares = divide(&settings, Devices { cards, shards });
         shares.map(|flags| flags.join(" ").replace(" --hicache-size=0", ""))
     }
@@ -55,7 +53,10 @@ mod tests {
         let apart = |ranks, cards: [u32; 2], rest| {
             cards.map(|card| format!("--tp-size={ranks} --base-gpu-id={card}{rest}"))
         };
-        assert_eq!(shares("--hicache-size 300", 8, true), apart(4, [0, 4], " --hicache-size=150"));
+        assert_eq!(
+            shares("--hicache-size 300GB", 8, true),
+            apart(4, [0, 4], " --hicache-size=150")
+        );
         assert_eq!(shares("--base-gpu-id 1", 8, true), apart(2, [1, 3], ""));
         assert_eq!(shares("--tp 2", 8, true), apart(2, [0, 2], ""));
         assert_eq!(shares("", 8, false), apart(1, [0, 1], ""));

@@ -10,14 +10,13 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{Config, json};
+use super::{Config, checkpoint, json};
 use cache::{Cache, is_contained};
 use client::{Client, HubError, Listing};
 use settings::Settings;
@@ -26,9 +25,30 @@ const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-/// What serving reads besides the config and the weights, where the model has it.
-const SMALL_FILES: [&str; 5] =
-    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", TOKENIZER, INDEX];
+/// What serving reads beside the tokenizer, where the model has it.
+const SMALL_FILES: [&str; 4] =
+    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", INDEX];
+
+/// How much of a model to download.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    Config,
+    Tokenizer,
+    /// Both of those.
+    Text,
+    /// Everything.
+    Weights,
+}
+
+impl Needs {
+    fn first_files(self) -> &'static [&'static str] {
+        match self {
+            Self::Config => &[CONFIG],
+            Self::Tokenizer => &[TOKENIZER],
+            Self::Text | Self::Weights => &[CONFIG, TOKENIZER],
+        }
+    }
+}
 
 /// Decides from a folder that holds only `config.json` whether the rest is worth downloading.
 type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
@@ -36,17 +56,22 @@ type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
 /// The folder that holds `model`, which is a folder or a hub id (`owner/name`).
 ///
 /// `revision` is a branch, tag or commit on the hub. This blocks until the download ends.
-pub fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+pub fn resolve(model: &str, revision: Option<&str>, needs: Needs) -> Result<PathBuf> {
     if let Some(folder) = local_folder(model)? {
         return Ok(folder);
     }
     let settings = Settings::read(&|name| std::env::var(name).ok())?;
-    snapshot(&settings, model, revision.unwrap_or("main"), &|folder| Config::read(folder).map(drop))
+    snapshot(&settings, model, revision.unwrap_or("main"), needs, &|folder| {
+        Config::read(folder).map(drop)
+    })
 }
 
 /// `None` means that nothing local has this name and that it could be a hub id.
 fn local_folder(model: &str) -> Result<Option<PathBuf>> {
     match std::fs::metadata(model) {
+        Ok(_) if is_cache_entry(model.as_ref()) => {
+            bail!("{model} is part of a hub cache; name the model, or a folder in its `snapshots`")
+        }
         Ok(found) if found.is_dir() => Ok(Some(model.into())),
         Ok(_) if is_gguf(model) => {
             bail!("{model} is a GGUF file; Weir needs a folder of safetensors weights")
@@ -62,6 +87,10 @@ fn local_folder(model: &str) -> Result<Option<PathBuf>> {
             "the folder {model:?} does not exist, and that is not a hub id (owner/name) either"
         ),
     }
+}
+
+fn is_cache_entry(folder: &Path) -> bool {
+    folder.join("snapshots").is_dir() && !folder.join(CONFIG).exists()
 }
 
 fn is_gguf(name: &str) -> bool {
@@ -80,10 +109,16 @@ fn is_hub_id(model: &str) -> bool {
 }
 
 /// The complete snapshot of `repo` at `revision`: brought up to date if the hub answers, else as cached.
-fn snapshot(settings: &Settings, repo: &str, revision: &str, check: Check) -> Result<PathBuf> {
+fn snapshot(
+    settings: &Settings,
+    repo: &str,
+    revision: &str,
+    needs: Needs,
+    check: Check,
+) -> Result<PathBuf> {
     ensure!(is_contained(revision), "{revision:?} is not a branch, tag or commit");
     let cache = Cache::new(&settings.cache, repo);
-    let cached = || complete_snapshot(&cache, revision);
+    let cached = || complete_snapshot(&cache, revision, needs);
     if settings.offline {
         return cached().map_err(|why| {
             anyhow!("HF_HUB_OFFLINE is set, and {repo} is not cached in full: {why}")
@@ -100,19 +135,27 @@ fn snapshot(settings: &Settings, repo: &str, revision: &str, check: Check) -> Re
         }
         Err(refused) => return Err(refused.into()),
     };
-    let folder = fetch(&client, &cache, &listing, check)?;
+    let folder = fetch(&client, &cache, &listing, needs, check)?;
     // Last, so that an interrupted update leaves the revision naming the previous, complete snapshot.
-    if let Err(error) = cache.set_ref(revision, &listing.commit) {
+    if (needs == Needs::Weights || complete_snapshot(&cache, revision, Needs::Weights).is_err())
+        && let Err(error) = cache.set_ref(revision, &listing.commit)
+    {
         tracing::warn!("{error}");
     }
     Ok(folder)
 }
 
 /// Downloads what serving needs, cheapest first, so that an unusable model is refused early.
-fn fetch(client: &Client, cache: &Cache, listing: &Listing, check: Check) -> Result<PathBuf> {
+fn fetch(
+    client: &Client,
+    cache: &Cache,
+    listing: &Listing,
+    needs: Needs,
+    check: Check,
+) -> Result<PathBuf> {
     let repo = client.repo();
     let has = |name: &str| listing.files.contains(name);
-    if !has(WEIGHTS) && !has(INDEX) {
+    if needs == Needs::Weights && !has(WEIGHTS) && !has(INDEX) {
         if listing.files.iter().any(|name| is_gguf(name)) {
             bail!(
                 "{repo} holds only GGUF weights; name the safetensors model that they were made from"
@@ -127,36 +170,44 @@ fn fetch(client: &Client, cache: &Cache, listing: &Listing, check: Check) -> Res
         }
         download::files(client, cache, &listing.commit, names)
     };
-    download(&[CONFIG])?;
-    check(&folder)?;
-    download(
-        &SMALL_FILES.into_iter().filter(|&name| name == TOKENIZER || has(name)).collect::<Vec<_>>(),
-    )?;
-    download(&weight_files(&folder)?.iter().map(String::as_str).collect::<Vec<_>>())?;
+    if needs != Needs::Tokenizer {
+        download(&[CONFIG])?;
+        check(&folder)?;
+    }
+    if needs != Needs::Config {
+        download(
+            &SMALL_FILES
+                .into_iter()
+                .filter(|name| has(name))
+                .chain([TOKENIZER])
+                .collect::<Vec<_>>(),
+        )?;
+    }
+    download(&weight_files(&folder, needs)?.iter().map(String::as_str).collect::<Vec<_>>())?;
     Ok(folder)
 }
 
 /// The cached snapshot, or what it lacks.
-fn complete_snapshot(cache: &Cache, revision: &str) -> Result<PathBuf> {
+fn complete_snapshot(cache: &Cache, revision: &str, needs: Needs) -> Result<PathBuf> {
     let folder = cache.snapshot(&cache.commit_of(revision)?);
-    let weights = weight_files(&folder)?;
-    for name in [CONFIG, TOKENIZER].into_iter().chain(weights.iter().map(String::as_str)) {
+    let weights = weight_files(&folder, needs)?;
+    for name in needs.first_files().iter().copied().chain(weights.iter().map(String::as_str)) {
         ensure!(folder.join(name).exists(), "{} is missing", folder.join(name).display());
     }
     Ok(folder)
 }
 
 /// The shards that the folder's index names, or the single weights file if it has no index.
-fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
+fn weight_files(folder: &Path, needs: Needs) -> Result<BTreeSet<String>> {
+    if needs != Needs::Weights {
+        return Ok(BTreeSet::new());
     }
     let path = folder.join(INDEX);
     if !path.exists() {
         return Ok([WEIGHTS.to_owned()].into());
     }
-    let shards: BTreeSet<String> = json::read::<Index>(&path)?.weight_map.into_values().collect();
+    let shards =
+        checkpoint::shard_names(json::read(&path)?).with_context(|| path.display().to_string())?;
     if let Some(name) = shards.iter().find(|name| !is_contained(name)) {
         bail!("{} names the shard {name:?}, which is outside the model's folder", path.display());
     }

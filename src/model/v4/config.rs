@@ -59,7 +59,7 @@ pub struct Config {
     num_nextn_predict_layers: u32,
     /// 0 without DSpark.
     #[serde(default)]
-    dspark_block_size: u32,
+    pub dspark_block_size: u32,
     #[serde(default)]
     pub dspark_noise_token_id: u32,
     #[serde(default)]

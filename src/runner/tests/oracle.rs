@@ -327,7 +327,11 @@ fn check_greedy(on: On, dir: &Path, reference: &Path, count: usize) {
 
 fn check_smollm2(on: On, count: usize) {
     let reference = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/smollm2-greedy.json");
-    match crate::model::hub::resolve("HuggingFaceTB/SmolLM2-135M-Instruct", None) {
+    match crate::model::hub::resolve(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        None,
+        crate::model::hub::Needs::Weights,
+    ) {
         Ok(dir) => check_greedy(on, &dir, &reference, count),
         Err(error) => super::harness::lacking(format!("SmolLM2: {error:#}")).unwrap_or(()),
     }

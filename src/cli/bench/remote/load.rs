@@ -14,11 +14,18 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{
-    ReportFlags, in_parallel, mean,
+    in_parallel, mean,
     prose::filler,
     target::{Route, Target, TargetFlags, Usage, has_output},
 };
-use crate::cli::endpoint::Rejection;
+use crate::cli::{endpoint::Rejection, report::ReportFlags};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  weir bench serve http://127.0.0.1:30000 --concurrency 1,64 --json speed.json
+  # Mostly cached, as agents' turns are.
+  weir bench serve --request-rate 5 --requests 300 \\
+      --prompt-tokens 140000 --shared-tokens 135000";
 
 const HEADING: &str = "\
 streams  done  refused  failed    req/s  goodput  output tok/s  prompt tok/s  cached  \
@@ -29,7 +36,7 @@ pub struct LoadFlags {
     #[command(flatten)]
     target: TargetFlags,
 
-    /// The route to call
+    /// Whether to call /v1/completions or /v1/chat/completions
     #[arg(long, value_name = "ROUTE", default_value = "completions")]
     route: Route,
 
@@ -51,7 +58,7 @@ pub struct LoadFlags {
     #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = value_parser!(u32).range(1..=1 << 24))]
     prompt_tokens: u32,
 
-    /// How much of that all prompts share. It is sent once before the first run
+    /// How much of each prompt all share; it is sent once before the first run
     #[arg(long, value_name = "TOKENS", default_value_t = 0)]
     shared_tokens: u32,
 
@@ -63,11 +70,11 @@ pub struct LoadFlags {
     #[arg(long, value_name = "MS", default_value_t = 5000)]
     first_token_target: u32,
 
-    /// And only if its later tokens took no more than this each, on average
+    /// Goodput counts a request only if its later tokens took no more than this each, on average
     #[arg(long, value_name = "MS", default_value_t = 50)]
     per_token_target: u32,
 
-    /// For prompts and arrival times [default: a new one, so that no earlier prompt is cached]
+    /// The seed of prompts and arrival times [default: a new one, so that no earlier prompt is cached]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 

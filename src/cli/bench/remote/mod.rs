@@ -7,33 +7,11 @@ mod prose;
 mod target;
 
 use std::{
-    path::{Path, PathBuf},
     sync::atomic::{AtomicUsize, Ordering},
     thread,
 };
 
 use anyhow::Context;
-use clap::Args;
-use serde::Serialize;
-
-#[derive(Args)]
-struct ReportFlags {
-    /// Also write the results to this file
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-}
-
-impl ReportFlags {
-    /// Rewrites the file. Called before any work too, so that a bad path costs none.
-    fn save(&self, report: &impl Serialize) -> anyhow::Result<()> {
-        self.json.as_deref().map_or(Ok(()), |path| write_json(path, report))
-    }
-}
-
-fn write_json(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
-    std::fs::write(path, serde_json::to_string_pretty(value)? + "\n")
-        .with_context(|| format!("cannot write {}", path.display()))
-}
 
 /// The results of `task(0)` to `task(count - 1)`, which start in that order on up to `threads`.
 fn in_parallel<T: Send>(

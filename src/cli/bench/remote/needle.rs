@@ -9,10 +9,16 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{
-    ReportFlags, in_parallel, mean,
+    in_parallel, mean,
     prose::Haystack,
     target::{Reply, Route, Target, TargetFlags},
 };
+use crate::cli::report::ReportFlags;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  weir bench needle http://127.0.0.1:30000 --lengths 2000,128000,500000
+  weir bench needle --lengths 250,1000 --depths 0,50,100 --trials 1";
 
 /// From nothing recalled to everything.
 const SHADES: [&str; 5] = ["··", "░░", "▒▒", "▓▓", "██"];
@@ -43,7 +49,7 @@ pub struct NeedleFlags {
 /// The flags that shape haystacks and their answers.
 #[derive(Args)]
 pub struct PromptFlags {
-    /// The route to call
+    /// Whether to call /v1/completions or /v1/chat/completions
     #[arg(long, value_name = "ROUTE", default_value = "completions")]
     pub route: Route,
 
@@ -55,7 +61,7 @@ pub struct PromptFlags {
     #[arg(long, value_name = "TOKENS", default_value_t = 24, value_parser = value_parser!(u32).range(1..))]
     pub output_tokens: u32,
 
-    /// For the text and the numbers
+    /// The seed of the text and the numbers
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
 }

@@ -11,16 +11,14 @@ use serde_json::{Map, Value, json};
 use super::prose::{Ruler, SENTENCE_WORDS, filler};
 use crate::cli::{
     endpoint::{Endpoint, EndpointFlags},
-    serve::{json_object, seconds},
+    values::{json_object, seconds},
 };
 
 #[derive(ValueEnum, Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
-    /// /v1/completions
     #[default]
     Completions,
-    /// /v1/chat/completions
     Chat,
 }
 

@@ -3,6 +3,7 @@
 pub mod burst;
 pub mod scheduler;
 
+use super::paced::{PAGE_BYTES, SNAPSHOT_BYTES};
 use crate::{
     executor::{Done, Input, Layout, Output, Part, Step, Work},
     request::{Request, Token},
@@ -20,8 +21,8 @@ fn flash_layout(pool_tokens: u32) -> Layout {
         pages,
         slots: BATCH,
         snapshots: 2 * BATCH + pages / 64,
-        page_bytes: 1_150_000,
-        snapshot_bytes: 3_600_000,
+        page_bytes: PAGE_BYTES,
+        snapshot_bytes: SNAPSHOT_BYTES,
         slot_bytes: 15_400_000,
         context_tokens: pool_tokens,
         vocab: u32::MAX,

@@ -43,7 +43,7 @@ impl Fixture {
     }
 
     fn get(&self) -> Result<PathBuf> {
-        snapshot(&self.settings, REPO, "main", &|_| Ok(()))
+        snapshot(&self.settings, REPO, "main", Needs::Weights, &|_| Ok(()))
     }
 
     #[track_caller]
@@ -76,9 +76,11 @@ fn a_folder_is_used_as_it_is_and_other_paths_are_explained() {
     let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
     fs::write(path("model.GGUF"), "").unwrap();
     fs::write(path(CONFIG), "").unwrap();
-    assert_eq!(resolve(&path(""), None).unwrap(), folder.path());
-    assert_refused(resolve(&path("model.GGUF"), None), "model.GGUF is a GGUF file");
-    assert_refused(resolve(&path(CONFIG), None), "config.json is a file");
+    assert_eq!(resolve(&path(""), None, Needs::Weights).unwrap(), folder.path());
+    assert_refused(resolve(&path("model.GGUF"), None, Needs::Weights), "model.GGUF is a GGUF file");
+    assert_refused(resolve(&path(CONFIG), None, Needs::Weights), "config.json is a file");
+    fs::create_dir_all(path("cached/snapshots")).unwrap();
+    assert_refused(resolve(&path("cached"), None, Needs::Weights), "part of a hub cache");
     for absent in
         [&path("absent"), "./absent", "../absent", "absent", "a/b/c", "models/x.gguf", "~/x", ""]
     {
@@ -196,8 +198,31 @@ fn content_that_differs_from_its_description_is_never_used() {
 fn an_unsupported_config_is_refused_before_anything_else_is_downloaded() {
     let fixture = Fixture::new();
     let check = |folder: &Path| bail!("unsupported {}", fs::read_to_string(folder.join(CONFIG))?);
-    assert_refused(snapshot(&fixture.settings, REPO, "main", &check), "unsupported {}");
+    assert_refused(
+        snapshot(&fixture.settings, REPO, "main", Needs::Weights, &check),
+        "unsupported {}",
+    );
     assert_eq!(fs::read_dir(fixture.model_path("blobs")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_plan_or_a_tokenizer_downloads_no_weights_and_keeps_a_whole_snapshot_in_use() {
+    let mut fixture = Fixture::new();
+    let get =
+        |fixture: &Fixture, needs| snapshot(&fixture.settings, REPO, "main", needs, &|_| Ok(()));
+    let held = |needs| {
+        let folder = get(&fixture, needs).unwrap();
+        [CONFIG, TOKENIZER, WEIGHTS].map(|name| folder.join(name).exists())
+    };
+    assert_eq!(
+        [held(Needs::Config), held(Needs::Text)],
+        [[true, false, false], [true, true, false]]
+    );
+    let whole = fixture.get().unwrap();
+    fixture.hub.state().commit = "b".repeat(40);
+    assert_eq!(held(Needs::Tokenizer), [false, true, false]);
+    fixture.settings.offline = true;
+    assert_eq!(fixture.get().unwrap(), whole);
 }
 
 #[test]
@@ -210,7 +235,7 @@ fn names_from_the_hub_cannot_leave_the_cache() {
     assert!(!is_contained("/x.safetensors") && !is_contained("C:x.safetensors"));
     let fixture = Fixture::new();
     assert_refused(
-        snapshot(&fixture.settings, REPO, "../x", &|_| Ok(())),
+        snapshot(&fixture.settings, REPO, "../x", Needs::Weights, &|_| Ok(())),
         "is not a branch, tag or commit",
     );
     fixture.hub.state().weights_etag = Some("../x");
@@ -245,7 +270,10 @@ fn offline_mode_asks_the_hub_nothing() {
     fixture.hub.state().seen.clear();
     fixture.settings.offline = true;
     assert_eq!(fixture.get().unwrap(), folder);
-    assert_refused(snapshot(&fixture.settings, REPO, "v2", &|_| Ok(())), "HF_HUB_OFFLINE is set");
+    assert_refused(
+        snapshot(&fixture.settings, REPO, "v2", Needs::Weights, &|_| Ok(())),
+        "HF_HUB_OFFLINE is set",
+    );
     assert!(fixture.hub.state().seen.is_empty());
 }
 
@@ -322,7 +350,7 @@ fn variables_have_the_precedence_that_huggingface_hub_gives_them() {
 #[test]
 #[ignore = "full run"]
 fn smollm2_downloads_from_the_real_hub() {
-    let folder = resolve("HuggingFaceTB/SmolLM2-135M-Instruct", None).unwrap();
+    let folder = resolve("HuggingFaceTB/SmolLM2-135M-Instruct", None, Needs::Weights).unwrap();
     assert_eq!(fs::metadata(folder.join(WEIGHTS)).unwrap().len(), 269_060_552);
     assert!(folder.join("tokenizer_config.json").exists());
 }

@@ -20,12 +20,19 @@ use self::{
     verdict::Verdict,
 };
 use super::{
-    ReportFlags, in_parallel,
+    in_parallel,
     needle::PromptFlags,
     prose::Haystack,
     target::{Reply, Target, TargetFlags},
-    write_json,
 };
+use crate::cli::report::{ReportFlags, write_json};
+
+pub const EXAMPLES: &str = "\
+The two servers need not run at the same time. A replay's exit code is 1 if it fails.
+
+Examples:
+  weir bench parity record old.json http://old:30000 --lengths 2000,128000
+  weir bench parity replay old.json http://new:30000";
 
 /// The most that OpenAI's Completions allows.
 const TOP_LOGPROBS: u32 = 5;
@@ -36,14 +43,16 @@ const SPREAD_TOKENS: u32 = 256;
 #[derive(Subcommand)]
 pub enum Parity {
     /// Ask the server that is trusted, and write its logprobs and answers to a file
+    #[command(after_help = EXAMPLES)]
     Record(RecordFlags),
     /// Ask another server the same, cold and then cached, and pass or fail it
+    #[command(after_help = EXAMPLES)]
     Replay(ReplayFlags),
 }
 
 #[derive(Args)]
 pub struct SessionFlags {
-    /// The record
+    /// The record's file
     file: PathBuf,
 
     #[command(flatten)]

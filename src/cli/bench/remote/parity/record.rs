@@ -8,7 +8,10 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::cli::bench::remote::target::{Reply, Route};
+use crate::{
+    cli::bench::remote::target::{Reply, Route},
+    model::json,
+};
 
 const FORMAT: &str = "weir-parity";
 const VERSION: u32 = 1;
@@ -57,11 +60,11 @@ impl Record {
     }
 
     fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        let json: Value = serde_json::from_slice(bytes).context("it is not whole JSON")?;
+        let json: Value = json::parse(bytes)?;
         ensure!(json["format"] == FORMAT, "`weir bench parity record` did not write it");
         let version = &json["version"];
         ensure!(*version == VERSION, "it is of version {version}, and this Weir reads {VERSION}");
-        let record: Self = serde_path_to_error::deserialize(json)?;
+        let record: Self = json::typed(&json)?;
         // Anything would pass against nothing.
         let is_sound = |group: &Group| {
             !group.probes.is_empty() && group.probes.iter().all(|probe| has_logprobs(&probe.reply))
@@ -83,13 +86,19 @@ mod tests {
     use super::*;
 
     const FIXTURE: &str =
-        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/parity-v1.json"));
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/stored/parity-v1.json"));
 
     #[test]
     fn a_file_of_version_1_is_read_and_written_back_the_same() {
         let record = Record::parse(FIXTURE.as_bytes()).unwrap();
         let fixture: Value = serde_json::from_str(FIXTURE).unwrap();
+        let probe = &record.groups[0].probes[0];
+        assert_eq!((record.groups[0].length, &*probe.answer), (64, "18644"));
+        assert_eq!((&*probe.reply.text, probe.reply.usage.prompt_tokens), (" 18644.", 73));
+        assert_eq!(probe.reply.positions[0].top[1].0, " the");
+        assert!((probe.reply.positions[0].top[1].1 + 4.734119).abs() < 1e-6);
         assert_eq!(serde_json::to_value(record).unwrap(), fixture);
+        assert!(Record::parse(format!("\u{FEFF}{FIXTURE}\r\n").as_bytes()).is_ok());
     }
 
     #[test]
@@ -104,6 +113,6 @@ mod tests {
         assert!(with("format", Value::Null).contains("did not write it"));
         assert!(with("groups", Value::Array(Vec::new())).contains("no probes"));
         assert!(with("route", 5.into()).starts_with("route"));
-        assert!(why(&FIXTURE[..100]).contains("not whole"));
+        assert!(why(&FIXTURE[..100]).contains("not valid JSON"));
     }
 }

@@ -78,7 +78,6 @@ fn distance(reference: &Reply, reply: &Reply) -> f64 {
     let agreeing = pairs.clone().take_while(|(then, now)| then.token == now.token).count();
     let distances =
         pairs.take(agreeing + 1).map(|(then, now)| shift(then, now).max(shift(now, then)));
-
     mean(distances).unwrap_or(NO_REPLY_DISTANCE)
 }
 

@@ -1,8 +1,9 @@
 //! `weir doctor`: asks a server for its diagnosis, or makes one from its records, and prints it.
 
+mod text;
+
 use std::{
-    fmt::Write as _,
-    io::Write as _,
+    io::Write,
     path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
@@ -13,24 +14,24 @@ use clap::Args;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::endpoint::{Endpoint, EndpointFlags, printable};
+use self::text::{write_report, write_timeline};
+use super::endpoint::{Endpoint, EndpointFlags, USUAL_URL, printable};
 use crate::observe::{
     Timeline, Window,
-    doctor::{self, Incident, Report, State, words},
+    doctor::{self, State},
     journal::Folder,
     record::{self, Run},
 };
 
 pub const EXAMPLES: &str = "\
-The exit code is 0 if the server is healthy or has recovered, 3 if overloaded, 4 if degraded, 5 if stuck.
+The exit code is 0 if the server is healthy or has recovered, 3 if overloaded, 4 if degraded, 5 if stuck. \
 Without a URL or a folder, it asks the usual port, and if nothing answers there reads the usual folder.
 
 Examples:
   weir doctor http://router:30000 --since 12h
-  weir doctor --state-dir /var/lib/weir --since 2026-01-31T02:00:00Z --until 2026-01-31T04:00:00Z
+  weir doctor --state-dir /var/lib/weir --until 2026-01-31T04:00:00Z
   weir doctor --request chatcmpl-5c1e07a2b6f04d3e9a8b7c6d";
 
-const USUAL_URL: &str = "http://127.0.0.1:30000";
 const PATIENCE: Duration = Duration::from_secs(15);
 /// For a sign of life from a server on this host, whose folder can be read instead.
 const LOCAL_PATIENCE: Duration = Duration::from_millis(1500);
@@ -57,7 +58,7 @@ pub struct DoctorFlags {
     #[arg(long, value_name = "ID")]
     request: Option<String>,
 
-    /// Print JSON
+    /// Print JSON instead of text
     #[arg(long)]
     json: bool,
 }
@@ -123,7 +124,7 @@ impl DoctorFlags {
                 "the server gave no diagnosis (on its host, --state-dir reads its records)",
             ));
         };
-        eprintln!("{error:#}; reading {} instead", dir.display());
+        _ = writeln!(std::io::stderr(), "{error:#}; reading {} instead", dir.display());
         from_files(&[dir])
     }
 
@@ -157,85 +158,5 @@ impl DoctorFlags {
         // A reader that has seen enough, as `head` does, must not change the exit code.
         _ = std::io::stdout().write_all(printable(&text).as_bytes());
         Ok(())
-    }
-}
-
-/// The name of an enum's variant, as in JSON.
-fn name(value: impl Serialize) -> String {
-    serde_json::json!(value).as_str().unwrap_or_default().into()
-}
-
-fn write_report(out: &mut String, report: &Report) {
-    _ = writeln!(out, "{}. {}\n", name(report.state).to_uppercase(), report.summary);
-    let width = report.processes.iter().map(|process| process.name.len()).max().unwrap_or(0);
-    for process in &report.processes {
-        _ = writeln!(out, "  {:width$}  {}", process.name, process.summary);
-    }
-    for (number, incident) in (1..).zip(&report.incidents) {
-        write_incident(out, number, incident);
-    }
-    _ = writeln!(out, "\nCache: {}", report.cache.summary);
-    for larger in &report.cache.larger {
-        let hits = words::share(larger.hit_rate, 1.0);
-        _ = writeln!(out, "  --hicache-size {}: {hits}", larger.hicache_size_gb);
-    }
-    let changes = report.changes.iter().map(|c| {
-        let record::Change { setting, from, to } = &c.change;
-        format!("{} {}: {setting} from {from} to {to}", words::time(c.at), c.process)
-    });
-    write_list(out, "\nChanged between starts:", changes);
-    write_list(out, "\nNot known:", report.gaps.iter().cloned());
-    _ = writeln!(out, "\nExamined {} to {}.", words::time(report.since), words::time(report.until));
-}
-
-fn write_incident(out: &mut String, number: usize, incident: &Incident) {
-    let Incident { start, end, cause, summary, .. } = incident;
-    let end = match end {
-        Some(end) => format!("for {}", words::span(end - start)),
-        None => "and going on".into(),
-    };
-    let doubt = if incident.certain { "" } else { " (not certain)" };
-    _ = writeln!(out, "\nIncident {number}: {cause}{doubt}, from {} {end}", words::time(*start));
-    _ = writeln!(out, "  {summary}");
-    write_list(out, "  Evidence:", incident.evidence.iter().cloned());
-    let consequences = incident.consequences.iter();
-    let after = |at| words::span(at - start);
-    write_list(
-        out,
-        "  It led to:",
-        consequences.map(|c| format!("{}, after {}: {}", c.cause, after(c.at), c.summary)),
-    );
-    write_list(
-        out,
-        "  Ruled out:",
-        incident.ruled_out.iter().map(|r| format!("{}: {}", r.cause, r.reason)),
-    );
-    let advice = incident.advice.iter().map(|advice| match (&advice.setting, &advice.value) {
-        (Some(setting), Some(value)) => format!("Set {setting} to {value}, {}.", advice.reason),
-        _ => advice.reason.clone(),
-    });
-    write_list(out, "  What to do:", advice);
-    if !incident.requests.is_empty() {
-        _ = writeln!(out, "  Requests that it hit: {}", incident.requests.join(", "));
-    }
-}
-
-fn write_list(out: &mut String, title: &str, items: impl ExactSizeIterator<Item = String>) {
-    if items.len() > 0 {
-        _ = writeln!(out, "{title}");
-        items.for_each(|item| _ = writeln!(out, "    - {item}"));
-    }
-}
-
-fn write_timeline(out: &mut String, timeline: &Timeline) {
-    let Timeline { id, cause, events, .. } = timeline;
-    let first_at = events.first().map_or(0, |event| event.at);
-    let cause = cause.map_or("no end is recorded", |cause| cause.name());
-    _ = writeln!(out, "{id}, at {}: {cause}\n", words::time(first_at));
-    let width = events.iter().map(|event| event.process.len()).max().unwrap_or(0);
-    for event in events {
-        let (after, stage) = (event.after_ms, name(event.stage));
-        let line = format!("{after:>8} ms  {:width$}  {stage:11}  {}", event.process, event.detail);
-        _ = writeln!(out, "{}", line.trim_end());
     }
 }

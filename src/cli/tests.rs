@@ -1,0 +1,84 @@
+//! The command line as a whole: its help, and the flags that have been released.
+
+use std::collections::BTreeSet;
+
+use clap::{Arg, Command};
+
+use super::{
+    parser,
+    settings::{Settings, spellings},
+    sglang,
+};
+
+/// Each command that `--help` lists, after the words that call it.
+fn commands(words: String, command: &Command) -> Vec<(String, &Command)> {
+    let listed = command.get_subcommands().filter(|sub| !sub.is_hide_set());
+    let below: Vec<_> =
+        listed.flat_map(|sub| commands(format!("{words} {}", sub.get_name()), sub)).collect();
+    [vec![(words, command)], below].concat()
+}
+
+#[test]
+fn the_definitions_are_consistent() {
+    parser().debug_assert();
+}
+
+#[test]
+fn every_command_explains_each_flag_and_has_examples_that_parse() {
+    for (words, command) in commands("weir".into(), &parser()) {
+        for arg in command.get_arguments().filter(|arg| !arg.is_hide_set()) {
+            assert!(arg.get_help().is_some(), "`{words}` does not explain {}", arg.get_id());
+        }
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let is_too_wide = |line: &str| line.starts_with("  ") && line.len() > 80;
+        assert!(!help.lines().any(is_too_wide), "an example of `{words}` would be wrapped");
+        let help = help.replace("\\\n", "");
+        let examples: Vec<_> = help.lines().filter(|line| line.starts_with("  weir ")).collect();
+        assert!(!examples.is_empty(), "`{words}` has no example");
+        for example in examples {
+            let args = example.split_whitespace().take_while(|word| !["#", ">"].contains(word));
+            let parsed = Settings::parse(parser(), args.map(Into::into).collect());
+            assert!(parsed.is_ok(), "{example}: {}", parsed.err().unwrap());
+        }
+    }
+}
+
+/// Each way to spell a flag, with `=` if it takes a value, and each of its choices.
+fn uses(arg: &Arg) -> Vec<String> {
+    let name = arg.get_long().map_or_else(|| format!("<{}>", arg.get_id()), |l| format!("--{l}"));
+    if !arg.get_action().takes_values() {
+        return spellings(arg).map(|spelling| format!("--{spelling}")).collect();
+    }
+    let choices = arg.get_possible_values();
+    let choices = choices.iter().flat_map(|choice| choice.get_name_and_aliases());
+    let mut uses: Vec<_> = choices.map(|choice| format!("{name}={choice}")).collect();
+    uses.extend(spellings(arg).skip(1).map(|alias| format!("--{alias}=")));
+    uses.push(format!("{name}="));
+    uses
+}
+
+#[test]
+fn every_released_flag_is_still_taken_and_every_flag_is_listed_as_released() {
+    let mut taken = BTreeSet::new();
+    for (words, command) in commands("weir".into(), &parser()) {
+        let promised = |arg: &&Arg| !arg.is_hide_set() || sglang::is_ignored(command, arg);
+        let flags = command.get_arguments().filter(promised).flat_map(uses);
+        taken.extend(flags.map(|flag| (words.clone(), flag)));
+    }
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/released/flags.txt");
+    let listed = std::fs::read_to_string(path).unwrap();
+    // A line that begins with `weir` names the commands that take the flags below it.
+    let (mut released, mut under) = (BTreeSet::new(), "");
+    for line in listed.lines() {
+        match line.starts_with("weir") {
+            true => under = line,
+            false => released.extend(under.split(", ").flat_map(|words| {
+                line.split_whitespace().map(move |flag| (words.to_owned(), flag.to_owned()))
+            })),
+        }
+    }
+    let (gone, new): (Vec<_>, Vec<_>) =
+        (released.difference(&taken).collect(), taken.difference(&released).collect());
+    assert!(gone.is_empty(), "these were released, and must keep working: {gone:?}");
+    assert!(new.is_empty(), "add these to tests/data/released/flags.txt: {new:?}");
+}
