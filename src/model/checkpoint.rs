@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
@@ -180,9 +180,8 @@ pub(super) struct Index {
 
 pub(super) fn shard_names(index: Index) -> Result<BTreeSet<String>> {
     let names: BTreeSet<_> = index.weight_map.into_values().collect();
-    for name in &names {
-        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(inside, "the shard {name:?} is outside the model's folder");
+    if let Some(name) = names.iter().find(|name| !files::is_contained(name)) {
+        bail!("the shard {name:?} is outside the model's folder");
     }
     Ok(names)
 }

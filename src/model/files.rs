@@ -13,6 +13,12 @@ pub fn read_to_string(path: &Path) -> Result<String> {
     String::from_utf8(read(path)?).map_err(|_| Error::other("it is not UTF-8 text"))
 }
 
+/// Whether joining `name` to a folder stays inside that folder, on every platform.
+pub fn is_contained(name: &str) -> bool {
+    !name.contains(|c: char| c == '\\' || c == ':' || c.is_control())
+        && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}
+
 #[cfg(not(target_arch = "wasm32"))]
 mod stored {
     use std::fs::File;
@@ -35,9 +41,15 @@ mod stored {
         })
     }
 
+    /// Reads a file other than weights.
     pub fn read(path: &Path) -> Result<Vec<u8>> {
+        /// The largest tokenizers take about half of this.
+        const MAX_BYTES: u64 = 64 << 20;
         let mut bytes = Vec::new();
-        open(path)?.read_to_end(&mut bytes).map(|_| bytes)
+        if open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+            return Err(Error::other(format!("it is over {} MiB", MAX_BYTES >> 20)));
+        }
+        Ok(bytes)
     }
 }
 

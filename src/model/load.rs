@@ -1,6 +1,6 @@
 //! From a model's weights to a backend's buffers and matrices.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use safetensors::Dtype as Stored;
 
@@ -11,6 +11,10 @@ use crate::ops::random::{self, RandomWeights};
 use crate::ops::{
     BufferId, Dtype, FeedForward, Matrix, MatrixData, MatrixShape, Norm, Tensor, WeightFormat,
 };
+
+/// Flash has 0.15 GB of small tensors. They are made before the model's size is known, so without a
+/// bound a config alone could cost minutes.
+const MAX_SMALL_BYTES: u64 = 2 << 30;
 
 /// Where a model's weights come from.
 pub enum Source {
@@ -202,6 +206,11 @@ impl<'a> Loader<'a> {
 
     pub fn upload<T: bytemuck::Pod>(&mut self, items: &[T]) -> Result<BufferId> {
         self.uploads.small_bytes += size_of_val(items) as u64;
+        ensure!(
+            self.uploads.small_bytes <= MAX_SMALL_BYTES,
+            "config.json implies over {} GiB of norms, mixers and routing tables",
+            MAX_SMALL_BYTES >> 30
+        );
         let buffer = self.backend.alloc(size_of_val(items) as u64)?;
         self.backend.write(Queue::Compute, buffer.at(0), bytemuck::cast_slice(items))?;
         Ok(buffer)

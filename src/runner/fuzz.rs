@@ -102,3 +102,15 @@ fn any_metadata_is_refused_or_gives_a_plan_that_fits() {
     }
     MODEL.check_mutations(150);
 }
+
+#[test]
+#[ignore = "full run"]
+fn a_config_at_all_its_limits_is_refused_before_its_weights_are_made_up() {
+    let mut config: serde_json::Value = json::parse(&samples()[0]).unwrap();
+    for (key, value) in [("hidden_size", 65_536), ("hc_mult", 8), ("num_hidden_layers", 256)] {
+        config[key] = value.into();
+    }
+    config["compress_ratios"] = vec![4; 256].into();
+    let error = format!("{:#}", plan(config.to_string().as_bytes()).err().unwrap());
+    assert!(error.contains("over 2 GiB of norms"), "{error}");
+}

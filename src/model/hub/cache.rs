@@ -130,12 +130,6 @@ impl Cache {
     }
 }
 
-/// Whether joining `name` to a folder stays inside that folder, on every platform.
-pub fn is_contained(name: &str) -> bool {
-    !name.contains(|c: char| c == '\\' || c == ':' || c.is_control())
-        && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
-}
-
 pub fn is_commit(text: &str) -> bool {
     is_hex(text, 40)
 }

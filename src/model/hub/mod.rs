@@ -16,8 +16,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::files::is_contained;
 use super::{Config, checkpoint, json};
-use cache::{Cache, is_contained};
+use cache::Cache;
 use client::{Client, HubError, Listing};
 use settings::Settings;
 
@@ -206,10 +207,5 @@ fn weight_files(folder: &Path, needs: Needs) -> Result<BTreeSet<String>> {
     if !path.exists() {
         return Ok([WEIGHTS.to_owned()].into());
     }
-    let shards =
-        checkpoint::shard_names(json::read(&path)?).with_context(|| path.display().to_string())?;
-    if let Some(name) = shards.iter().find(|name| !is_contained(name)) {
-        bail!("{} names the shard {name:?}, which is outside the model's folder", path.display());
-    }
-    Ok(shards)
+    checkpoint::shard_names(json::read(&path)?).with_context(|| path.display().to_string())
 }

@@ -145,6 +145,22 @@ fn a_nan_among_narrow_weights_or_their_scales_is_refused_by_name() {
 }
 
 #[test]
+fn metadata_past_its_limit_is_refused_without_being_read() {
+    let lengthened = |name: &str, start: &[u8]| {
+        changed(|dir| {
+            fs::write(dir.join(name), start).unwrap();
+            // The file is sparse, so it takes no room.
+            fs::File::options().write(true).open(dir.join(name)).unwrap().set_len(1 << 36).unwrap();
+        })
+    };
+    for name in ["config.json", "model.safetensors.index.json"] {
+        assert_refused(lengthened(name, b"{").path(), &rounded(), &[name, "over 64 MiB"]);
+    }
+    let dir = lengthened(SHARD, &100_000_001u64.to_le_bytes());
+    assert_refused(dir.path(), &rounded(), &[SHARD, "not a safetensors file"]);
+}
+
+#[test]
 fn a_folder_of_gguf_files_is_refused_by_name() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("model-q4.gguf"), "GGUF").unwrap();
