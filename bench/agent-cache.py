@@ -9,24 +9,20 @@ resident memory the server has than one without that tier. Flags that this scrip
 """
 
 import argparse
-import json
 import random
 import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+
+import servers
 
 WORKING_SET_PER_POOL = 5
 HOST_TIER = ["--enable-hierarchical-cache", "--hicache-ratio", "8"]
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass
@@ -38,8 +34,7 @@ class Reply:
 
 @dataclass
 class Server:
-    url: str
-    pid: int
+    process: servers.Server
     host_bytes: float
     host_tokens: int
 
@@ -52,31 +47,17 @@ class Server:
             "stream": True,
         }
         started, first_token_seconds, last = time.perf_counter(), 0.0, {}
-        with OPENER.open(f"{self.url}/generate", json.dumps(body).encode()) as response:
-            for line in response:
-                if line.startswith(b"data: {"):
-                    first_token_seconds = first_token_seconds or time.perf_counter() - started
-                    last = json.loads(line.removeprefix(b"data: "))
+        with self.process.send("/generate", body) as connection:
+            for event in servers.events(servers.checked(connection.getresponse())):
+                first_token_seconds, last = first_token_seconds or time.perf_counter() - started, event
         return Reply(last["output_ids"], last["meta_info"]["cached_tokens_details"], first_token_seconds)
-
-    def resident_bytes(self) -> int:
-        return int(Path(f"/proc/{self.pid}/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
 
 
 @contextmanager
 def serve(weir: str, flags: list[str]) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder, (path := Path(folder, "log")).open("w") as log:
-        process = subprocess.Popen([weir, "serve", "--port", "0", *flags], stderr=log)
-        try:
-            while not (ready := re.search(r"ready at (\S+)", text := path.read_text())):
-                if process.poll() is not None:
-                    sys.exit(f"the server did not start:\n{path.read_text()}")
-                time.sleep(0.05)
-            host = re.search(r"host cache: (\S+) GB, room for up to (\d+) tokens", text)
-            yield Server(ready[1], process.pid, *((float(host[1]) * 1e9, int(host[2])) if host else (0, 0)))
-        finally:
-            process.terminate()
-            process.wait()
+    with servers.start(weir, "serve", *flags) as process:
+        host = re.search(r"host cache: (\S+) GB, room for up to (\d+) tokens", process.log)
+        yield Server(process, *((float(host[1]) * 1e9, int(host[2])) if host else (0, 0)))
 
 
 def random_tokens(count: int) -> list[int]:
@@ -139,7 +120,7 @@ def peak_memory(server: Server, tokens: int, length: int) -> int:
     for index, prompt in enumerate(prompts):
         server.ask(prompt, 2)
         server.ask(prompts[max(0, index - 5)], 2)
-        peak = max(peak, server.resident_bytes())
+        peak = max(peak, servers.resident_bytes(server.process.pid))
     return peak
 
 
@@ -159,7 +140,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("measure", choices=["traffic", "memory"])
     parser.add_argument("--weir", default="target/release/weir", help="the binary")
-    parser.add_argument("--model-path", default="tests/data/tiny-v4")
+    parser.add_argument("--model-path", default=str(servers.TINY_V4))
     parser.add_argument("--page-size", type=int, default=256)
     parser.add_argument("--agents", type=int, default=12)
     parser.add_argument("--concurrency", type=int, default=2, help="agents whose turns run at once")

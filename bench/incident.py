@@ -13,15 +13,14 @@ import json
 import random
 import re
 import statistics
-import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-TINY_V4 = Path(__file__).parents[1] / "tests/data/tiny-v4"
+from servers import TINY_V4, start
+
 OVERLOAD = 10
 RETRIES = 2
 SATURATION_SECONDS = 10
@@ -30,32 +29,16 @@ GAUGES = ["num_running_reqs", "num_waiting_reqs", "num_waiting_uncached_tokens",
 
 
 @contextlib.contextmanager
-def weir(binary: str, *arguments: str) -> Iterator[int]:
-    """Runs a server on a free loopback port, and gives the port."""
-    with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as sink:
-        process = subprocess.Popen([binary, *arguments, "--port=0"], stderr=sink)
-        try:
-            while not (ready := re.search(r"ready at \S+:(\d+)\n", Path(log.name).read_text())):
-                if process.poll() is not None:
-                    raise SystemExit(log.read())
-                time.sleep(0.05)
-            yield int(ready[1])
-        finally:
-            process.kill()
-            process.wait()
-
-
-@contextlib.contextmanager
 def deployment(options: argparse.Namespace, limits: list[str]) -> Iterator[list[int]]:
     """Gives the ports of the router and of both workers."""
     command = ["bench", "worker"] if options.paced else ["serve"]
     worker = [*command, f"--model-path={options.model_path}", "--local-prefill-tokens=0", *limits, *options.flags]
     with (
-        weir(options.weir, *worker, "--disaggregation-mode=prefill", "--disaggregation-bootstrap-port=0") as prefill,
-        weir(options.weir, *worker, "--disaggregation-mode=decode") as decode,
-        weir(options.weir, "router", f"--prefill=127.0.0.1:{prefill}", f"--decode=127.0.0.1:{decode}") as router,
+        start(options.weir, *worker, "--disaggregation-mode=prefill", "--disaggregation-bootstrap-port=0") as prefill,
+        start(options.weir, *worker, "--disaggregation-mode=decode") as decode,
+        start(options.weir, "router", f"--prefill={prefill.address}", f"--decode={decode.address}") as router,
     ):
-        yield [router, prefill, decode]
+        yield [router.port, prefill.port, decode.port]
 
 
 async def call(port: int, line: str, body: bytes = b"") -> tuple[int, bytes, bytes]:
