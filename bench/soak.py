@@ -114,6 +114,7 @@ class Soak:
         self.up, self.conversations, self.options = up, conversations, options
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
+        self.first: dict[str, Held] = {}
         self.lock = threading.Lock()
 
     def count(self, what: str, amount: int = 1) -> None:
@@ -224,25 +225,33 @@ class Soak:
             with self.up.send(turn.dialect.path, {**turn.body, "cache_salt": str(time.time())}) as connection:
                 checked(connection.getresponse()).read()
 
-    def rest(self, phase: str) -> dict[str, Held]:
+    def rest(self, phase: str) -> None:
         self.expect_zero(IDLE_GAUGES, f"after {phase!r}")
         self.fill()
         time.sleep(REST_SECONDS)
-        held = {role: Held.by(pid) for role, pid in self.pids().items()}
-        print(f"after {phase!r}: {self.tally()}", *(f"  {role}: {held[role]}" for role in held), sep="\n", flush=True)
-        return held
+        self.first = self.first or self.held()
+        # The router asks for each worker's clock once a minute, which wakes a thread of the pool.
+        if not wait_for(lambda: not self.grown(), 4 * REST_SECONDS):
+            self.fault(f"these hold more than after the warm-up: {self.grown()}")
+        print(f"after {phase!r}: {self.tally()}")
+        print(*(f"  {role}: {held}" for role, held in self.held().items()), sep="\n", flush=True)
+
+    def held(self) -> dict[str, Held]:
+        return {role: Held.by(pid) for role, pid in self.pids().items()}
+
+    def grown(self) -> list[str]:
+        return [role for role, held in self.held().items() if held.exceeds(self.first[role], self.options.memory_slack)]
 
     def tally(self) -> str:
         return ", ".join(f"{count} {what}" for what, count in sorted(self.counts.items()))
 
     def run(self, disk: Path) -> None:
         chance = random.Random(self.options.seed)
-        first: dict[str, Held] = {}
         for phase, share, victim in PHASES:
             self.run_phase(60 * self.options.minutes * share, victim, chance)
-            for role, held in self.rest(phase).items():
-                if held.exceeds(first.setdefault(role, held), self.options.memory_slack):
-                    self.fault(f"the {role} process has grown from {first[role]} to {held}")
+            if self.faults:
+                return
+            self.rest(phase)
         for role in "prefill", "decode":
             self.count_cache_traffic(role)
         self.up.get("/flush_cache")

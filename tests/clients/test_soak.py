@@ -1,0 +1,33 @@
+"""`bench/soak.py` passes a sound cluster, and fails one that gives other replies or grows."""
+
+import subprocess
+import sys
+
+import pytest
+
+import soak
+
+
+def run(binary, *arguments):
+    command = [sys.executable, soak.__file__, "--weir", binary, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    print(done.stdout, done.stderr)
+    return done
+
+
+@pytest.mark.full_run
+def test_a_minute_of_disconnects_bursts_and_kills_changes_no_reply_and_leaks_nothing(binary):
+    # So short a warm-up leaves more of the heap to be touched later.
+    assert run(binary, "--minutes", "1", "--pause", "1", "--memory-slack", "25").returncode == 0
+
+
+@pytest.mark.full_run
+def test_a_cluster_that_rounds_its_cache_differently_fails_the_soak(binary):
+    done = run(binary, "--minutes", "1", "--", "--index-key-dtype=fp4")
+    assert done.returncode == 1 and "instead of" in done.stdout
+
+
+def test_one_more_descriptor_or_thread_or_more_memory_than_the_slack_is_growth():
+    first = soak.Held(descriptors=20, threads=10, megabytes=50)
+    later = [(20, 10, 60), (19, 9, 5), (21, 10, 50), (20, 11, 50), (20, 10, 61)]
+    assert [soak.Held(*held).exceeds(first, 10) for held in later] == [False, False, True, True, True]
