@@ -17,3 +17,32 @@ fn within(variable: &str, under_home: &str) -> Option<PathBuf> {
     let chosen = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     Some(chosen.or_else(|| Some(env::home_dir()?.join(under_home)))?.join("weir"))
 }
+
+/// Creates a folder, and any above it, for this user alone.
+pub fn create_private(path: &std::path::Path) -> std::io::Result<()> {
+    let mut builder = std::fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// Options that create a file, if it is missing, for this user alone.
+pub fn private_file() -> std::fs::OpenOptions {
+    let mut options = std::fs::OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.create(true);
+    options
+}
+
+#[cfg(unix)]
+pub fn is_own(about: &std::fs::Metadata) -> bool {
+    // SAFETY: `geteuid` takes nothing and cannot fail.
+    std::os::unix::fs::MetadataExt::uid(about) == unsafe { libc::geteuid() }
+}
+
+/// A user's profile is private by default.
+#[cfg(not(unix))]
+pub fn is_own(_: &std::fs::Metadata) -> bool {
+    true
+}

@@ -2,7 +2,7 @@
 //! generated secret, and a locked file for each address at which one of their workers listens.
 
 use std::{
-    fs::{self, DirBuilder, File, TryLockError},
+    fs::{self, File, TryLockError},
     io::{self, Read, Write},
     path::{Path, PathBuf},
     time::Duration,
@@ -11,6 +11,7 @@ use std::{
 use anyhow::Context;
 
 use super::{Address, Secret};
+use crate::folders;
 
 /// Both names carry the version of their format.
 const SECRET_FILE: &str = "secret-v1";
@@ -31,10 +32,7 @@ pub struct Announcement {
 impl Folder {
     /// Creates the folder if need be. Fails if other users could look into it.
     pub fn open(path: PathBuf) -> anyhow::Result<Self> {
-        let mut builder = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        let opened = builder.recursive(true).create(path.join(WORKERS_FOLDER));
+        let opened = folders::create_private(&path.join(WORKERS_FOLDER));
         (opened.and_then(|()| check_private(&path)))
             .with_context(|| format!("cannot use {}", path.display()))?;
         Ok(Self(path))
@@ -81,10 +79,7 @@ impl Drop for Announcement {
 }
 
 fn open_locked(path: &Path) -> io::Result<File> {
-    let mut options = File::options();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let file = options.read(true).append(true).create(true).open(path)?;
+    let file = folders::private_file().read(true).append(true).open(path)?;
     file.lock()?;
     Ok(file)
 }
@@ -98,8 +93,7 @@ fn is_locked(path: &Path) -> bool {
 fn check_private(path: &Path) -> io::Result<()> {
     use std::os::unix::fs::MetadataExt;
     let about = fs::metadata(path)?;
-    // SAFETY: `geteuid` has no arguments and cannot fail.
-    if about.uid() != unsafe { libc::geteuid() } || about.mode() & 0o077 != 0 {
+    if !folders::is_own(&about) || about.mode() & 0o077 != 0 {
         return Err(io::Error::other("it must belong to this user, with mode 700"));
     }
     Ok(())

@@ -10,6 +10,8 @@
 
 mod address;
 mod ends;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handshake;
 mod local;
 mod pump;

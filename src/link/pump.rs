@@ -26,6 +26,7 @@ use super::{
 const BUFFER_BYTES: usize = 64 << 10;
 /// How many heartbeats fit into the peer's patience.
 const HEARTBEATS: u32 = 5;
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 
 pub fn start(stream: impl Stream, session: Session, address: &str) -> Link {
     let (sender, receiver, queues) = ends::new();
@@ -37,15 +38,11 @@ pub fn start(stream: impl Stream, session: Session, address: &str) -> Link {
 async fn run(stream: impl Stream, session: Session, queues: Queues) {
     let Queues { mut outgoing, incoming, state } = queues;
     let (read, write) = io::split(stream);
-    let mut reader = Reader {
-        stream: BufReader::with_capacity(BUFFER_BYTES, read),
-        tags: Tags { key: session.receive_key, frames: 0 },
-        patience: session.patience,
-    };
+    let mut reader = Reader::new(read, session.receive_key, session.patience);
     let mut writer = Writer {
         stream: BufWriter::with_capacity(BUFFER_BYTES, write),
-        tags: Tags { key: session.send_key, frames: 0 },
-        heartbeat: session.peer_patience / HEARTBEATS,
+        tags: Tags::new(session.send_key),
+        heartbeat: (session.peer_patience / HEARTBEATS).max(SHORTEST_HEARTBEAT),
     };
     let writing = async {
         let written = writer.drain(&mut outgoing, incoming.closed(), &state).await;
@@ -63,13 +60,17 @@ async fn run(stream: impl Stream, session: Session, queues: Queues) {
 }
 
 /// Numbers the frames of one direction, so that none can be dropped, repeated or moved.
-struct Tags {
+pub struct Tags {
     key: [u8; 32],
     frames: u64,
 }
 
 impl Tags {
-    fn begin(&mut self, lengths: &[[u8; 4]; 2]) -> blake3::Hasher {
+    pub fn new(key: [u8; 32]) -> Self {
+        Self { key, frames: 0 }
+    }
+
+    pub fn begin(&mut self, lengths: &[[u8; 4]; 2]) -> blake3::Hasher {
         self.frames += 1;
         let mut hasher = blake3::Hasher::new_keyed(&self.key);
         hasher.update(&self.frames.to_le_bytes()).update(lengths.as_flattened());
@@ -124,13 +125,18 @@ impl<W: AsyncWrite + Unpin> Writer<W> {
     }
 }
 
-struct Reader<R> {
+pub struct Reader<R> {
     stream: BufReader<R>,
     tags: Tags,
     patience: Duration,
 }
 
 impl<R: AsyncRead + Unpin> Reader<R> {
+    pub fn new(stream: R, key: [u8; 32], patience: Duration) -> Self {
+        let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
+        Self { stream, tags: Tags::new(key), patience }
+    }
+
     async fn deliver(&mut self, incoming: &mpsc::Sender<Frame<Vec<u8>>>) -> Error {
         loop {
             match self.read().await {
@@ -142,25 +148,20 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         }
     }
 
-    async fn read(&mut self) -> Result<Frame<Vec<u8>>, Error> {
+    pub async fn read(&mut self) -> Result<Frame<Vec<u8>>, Error> {
         let mut lengths = [[0; 4]; 2];
         self.fill(lengths.as_flattened_mut()).await?;
         let mut hasher = self.tags.begin(&lengths);
         self.check_tag(&hasher).await?;
-        let message = self.read_part(lengths[0]).await?;
-        let payload = self.read_part(lengths[1]).await?;
+        let [message, payload] = lengths.map(|length| u32::from_le_bytes(length) as usize);
+        if message.max(payload) > MAX_PART_BYTES {
+            return Err(Error::TooLarge(message.max(payload)));
+        }
+        let (mut message, mut payload) = (vec![0; message], vec![0; payload]);
+        self.fill(&mut message).await?;
+        self.fill(&mut payload).await?;
         self.check_tag(hasher.update(&message).update(&payload)).await?;
         Ok(Frame { message, payload })
-    }
-
-    async fn read_part(&mut self, length: [u8; 4]) -> Result<Vec<u8>, Error> {
-        let length = u32::from_le_bytes(length) as usize;
-        if length > MAX_PART_BYTES {
-            return Err(Error::TooLarge(length));
-        }
-        let mut part = vec![0; length];
-        self.fill(&mut part).await?;
-        Ok(part)
     }
 
     async fn check_tag(&mut self, hasher: &blake3::Hasher) -> Result<(), Error> {

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The most workers that are asked about one request for one duty.
-pub const SHORTLIST: usize = 4;
+const SHORTLIST: usize = 4;
 /// How many of them may be chosen for having had its prefix. The rest keep the load even.
 const HINTED: usize = 2;
 /// Hints are forgotten a generation of this many at a time.

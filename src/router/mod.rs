@@ -7,6 +7,8 @@
 mod connection;
 mod discovery;
 mod fleet;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod member;
 mod observe;
 mod progress;

@@ -16,6 +16,8 @@ pub mod sim;
 mod steering;
 mod validate;
 
+#[cfg(fuzzing)]
+pub use self::scheduler::fuzz;
 pub use self::{
     admission::Limits,
     scheduler::{Action, Config, Gauges, HandOffConfig, RequestId, Scheduler, Totals},

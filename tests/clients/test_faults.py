@@ -219,7 +219,10 @@ def test_a_long_prefill_is_healthy_and_a_stuck_step_is_not(cluster):
 def test_garbage_closes_only_its_own_connection(cluster, alone):
     split = Split(cluster)
     stream = split.router.stream(prompt(1, 600), 100)
-    for garbage in random.Random(0).randbytes(200), b"weir\x02\0\0\0" + bytes(200):
+    for garbage, reason in [
+        (random.Random(0).randbytes(200), "not a Weir worker"),
+        (b"weir\x02\0\0\0" + bytes(200), "another secret"),
+    ]:
         with socket.create_connection(("127.0.0.1", split.decode.port), timeout=60) as stranger:
             stranger.sendall(b"GET /weir/link HTTP/1.1\r\nconnection: upgrade\r\nupgrade: weir-link\r\n\r\n")
             assert b" 101 " in stranger.recv(4096)
@@ -227,5 +230,5 @@ def test_garbage_closes_only_its_own_connection(cluster, alone):
             with contextlib.suppress(ConnectionResetError):
                 while stranger.recv(4096):
                     pass
-    split.decode.logs("(?s)refused a link.*not a Weir worker.*refused a link.*another secret")
+        split.decode.logs(f"refused a link.*{reason}")
     assert list(stream) == alone(prompt(1, 600), 100)

@@ -71,7 +71,7 @@ impl Lease {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Lease {
     pub(super) fn pinned(&self) -> impl Iterator<Item = ItemId> {
         self.nodes

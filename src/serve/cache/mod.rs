@@ -7,7 +7,7 @@
 //! An item (a page or a snapshot) is in a tier's eviction order exactly while it has a copy in that
 //! tier and no sequence pins it.
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod audit;
 mod disk;
 mod host;

@@ -25,6 +25,8 @@ mod start;
 
 use std::{collections::VecDeque, time::Duration};
 
+#[cfg(fuzzing)]
+pub use self::hand_off::fuzz;
 pub use self::{
     gauges::{Gauges, Totals},
     hand_off::{HandOff, HandOffConfig},
@@ -263,7 +265,7 @@ impl Scheduler {
     }
 
     /// Checks that all memory has exactly one owner.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn audit(&self) {
         let snapshots = self.in_flight.iter().filter_map(|(_, work)| match work {
             InFlight::Snapshot { id, .. } => Some(*id),

@@ -6,6 +6,8 @@
 //! Whatever goes wrong, the owner parks its sequence, which keeps the pages that have arrived, and
 //! prefills the rest itself.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod peers;
 mod stream;
 

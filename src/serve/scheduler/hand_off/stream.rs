@@ -286,7 +286,7 @@ impl Scheduler {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Transfer {
     /// The snapshot that it is filling, which no node owns yet.
     pub fn new_snapshot(&self) -> Option<crate::executor::SnapshotId> {
