@@ -23,6 +23,8 @@ use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{runtime::Handle, sync::watch};
 
+#[cfg(fuzzing)]
+pub use self::store::fuzz;
 use self::{
     driver::{Command, Driver},
     peers::Peers,

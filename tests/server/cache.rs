@@ -126,6 +126,38 @@ fn hits_equal_the_cold_run_on_cuda() {
     check_every_tier("--backend cuda --chunked-prefill-size 256", 256, &[259]);
 }
 
+/// `tests/data/disk-cache` was written by 0.1.0, for this prompt.
+#[test]
+fn a_disk_cache_of_the_first_format_is_still_a_hit_and_still_right() {
+    let dir = tempfile::tempdir().unwrap();
+    copy_folder(&tiny_v4().with_file_name("disk-cache"), dir.path());
+    let server = on_disk("", dir.path(), &[]);
+    let score = |salt: &str| {
+        let prompt: Vec<_> = (0..300).map(|at| 8 + (at * at + 7 * at) % 241).collect();
+        let mut request = body(&prompt, 1);
+        (request["logprob_start_len"], request["cache_salt"]) = (257.into(), salt.into());
+        let meta = server.ok("/generate", &request)["meta_info"].take();
+        let entries = &meta["input_token_logprobs"].as_array().unwrap()[1..];
+        let logprobs: Vec<_> = entries.iter().map(|entry| entry[0].as_f64().unwrap()).collect();
+        (meta["cached_tokens_details"]["storage"].as_u64().unwrap(), logprobs)
+    };
+    let ((stored_tokens, hit), (_, cold)) = (score(""), score("cold"));
+    assert_eq!((stored_tokens, hit.len()), (256, 42));
+    // Another processor, or a later kernel, may round differently.
+    let error = hit.iter().zip(cold).map(|(a, b)| (a - b).abs()).sum::<f64>() / 42.0;
+    assert!(error < 0.07, "the mean error of a logprob is {error}");
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match entry.path().is_dir() {
+            true => copy_folder(&entry.path(), &to.join(entry.file_name())),
+            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
+        }
+    }
+}
+
 #[test]
 fn an_agents_next_turn_recomputes_at_most_a_page_also_when_its_reasoning_is_dropped() {
     let (server, cold) = (deterministic("", &[]), deterministic("--disable-radix-cache", &[]));
@@ -184,10 +216,7 @@ fn concurrent_requests_share_a_prefix_and_salts_and_flushes_separate_them() {
 #[test]
 fn other_weights_of_the_same_shape_at_the_same_path_are_a_miss() {
     let (dir, model) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let files = fs::read_dir(tiny_v4()).unwrap().map(Result::unwrap);
-    for file in files.filter(|file| file.path().is_file()) {
-        fs::write(model.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
-    }
+    copy_folder(&tiny_v4(), model.path());
     let stored_tokens = || {
         let server = on_disk("", dir.path(), &["--model-path", model.path().to_str().unwrap()]);
         let stored = ask(&server, &prompt(0, 300), 1).cached[2];

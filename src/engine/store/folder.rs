@@ -1,10 +1,10 @@
-//! The disk tier's format, version 1.
+//! The disk tier's folders. [`entry`] has the format of their files.
 //!
 //! ```text
 //! DIR/v1-FINGERPRINT-N/      one model's entries, for the worker that holds its lock
 //!     lock
-//!     order                  MAGIC, then the file names, coldest first; written at shutdown
-//!     ab/abcd….page          MAGIC, a BLAKE3 hash of the file's name and the bytes, the bytes
+//!     order                  written at shutdown
+//!     ab/abcd….page
 //!     ab/abcd….snapshot
 //! ```
 //!
@@ -14,23 +14,24 @@
 use std::{
     cmp::Reverse,
     collections::HashSet,
-    fs::{self, DirBuilder, File, OpenOptions, TryLockError},
-    io::{self, ErrorKind, Read, Write},
+    fs::{self, File, TryLockError},
+    io::{self, BufReader, Write},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use crate::{
-    executor::Layout,
-    serve::cache::{EntryName, Kind, PageKey},
-};
+use super::entry;
+use crate::{executor::Layout, folders, serve::cache::EntryName};
 
-const VERSION: u32 = 1;
-const MAGIC: &str = "weir-kv1\n";
+const PREFIX: &str = "v1-";
+const FINGERPRINT_DIGITS: usize = 16;
+/// Another model's folder is removed when nothing has been written to it for this long.
+const ABANDONED_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Clone)]
 pub struct Folder {
     path: PathBuf,
-    /// The size of each [`Kind`].
+    /// The size of each [`Kind`](crate::serve::cache::Kind).
     item_bytes: [u64; 2],
 }
 
@@ -41,9 +42,9 @@ impl Folder {
         let model = blake3::Hash::from(layout.fingerprint).to_hex();
         let mut number = 0;
         loop {
-            let path = dir.join(format!("v{VERSION}-{}-{number}", &model[..16]));
-            create_private_dir(&path)?;
-            check_ownership(&path)?;
+            let path = dir.join(format!("{PREFIX}{}-{number}", &model[..FINGERPRINT_DIGITS]));
+            folders::create_private(&path)?;
+            make_private(&path)?;
             let lock = create_private_file(&path.join("lock"))?;
             let item_bytes = [layout.page_bytes, layout.snapshot_bytes];
             match lock.try_lock() {
@@ -58,21 +59,31 @@ impl Folder {
         &self.path
     }
 
+    /// Removes the folders beside this one that other weights have left behind. No budget covers them.
+    pub fn remove_abandoned_neighbours(&self) {
+        let neighbours = self.path.parent().and_then(|dir| fs::read_dir(dir).ok());
+        for path in neighbours.into_iter().flatten().flatten().map(|entry| entry.path()) {
+            let is_other = model_of(&path).is_some_and(|model| Some(model) != model_of(&self.path));
+            if is_other && let Some(_lock) = lock_if_abandoned(&path) {
+                let outcome = fs::remove_dir_all(&path).err().map(|error| error.to_string());
+                tracing::info!(error = outcome, "removed the unused disk cache {}", path.display());
+            }
+        }
+    }
+
     fn path_of(&self, name: EntryName) -> PathBuf {
-        let file = file_name(name);
+        let file = entry::file_name(name);
         self.path.join(&file[..2]).join(file)
     }
 
     /// Every entry, coldest first.
     pub fn list(&self) -> io::Result<Vec<EntryName>> {
-        let mut present = HashSet::new();
         // What cannot be listed is a miss like any other damage.
-        for shard in fs::read_dir(&self.path)?.flatten().flat_map(|dir| fs::read_dir(dir.path())) {
-            present
-                .extend(shard.flatten().filter_map(|file| parse_name(file.file_name().to_str()?)));
-        }
-        let order = fs::read_to_string(self.path.join("order")).unwrap_or_default();
-        let ordered = order.strip_prefix(MAGIC).unwrap_or_default().lines().filter_map(parse_name);
+        let shards = fs::read_dir(&self.path)?.flatten().flat_map(|dir| fs::read_dir(dir.path()));
+        let names = shards.flatten().flatten().flat_map(|file| file.file_name().into_string());
+        let mut present: HashSet<_> = names.filter_map(|name| entry::parse_name(&name)).collect();
+        let order = File::open(self.path.join("order")).map(BufReader::new);
+        let ordered = order.into_iter().flat_map(entry::read_order);
         let mut entries: Vec<_> = ordered.filter(|name| present.remove(name)).collect();
         // The rest were written since the last clean stop. A prefix is written from its start and
         // must be evicted from its end, so among them the latest goes first.
@@ -84,23 +95,13 @@ impl Folder {
     }
 
     pub fn read(&self, name: EntryName) -> io::Result<Vec<u8>> {
-        let path = self.path_of(name);
-        let mut header = [0; MAGIC.len() + blake3::OUT_LEN];
-        let mut bytes = vec![0; self.item_bytes[name.kind as usize] as usize];
-        let result = File::open(&path).and_then(|mut file| {
-            file.read_exact(&mut header)?;
-            file.read_exact(&mut bytes)?;
-            if header[..] == header_of(name, &bytes) {
-                Ok(bytes)
-            } else {
-                Err(io::Error::new(ErrorKind::InvalidData, "wrong checksum or version"))
-            }
-        });
-        result.map_err(|error| about(&path, &error))
+        let (path, size) = (self.path_of(name), self.item_bytes[name.kind as usize] as usize);
+        let bytes = File::open(&path).and_then(|file| entry::read(file, name, size));
+        bytes.map_err(|error| about(&path, &error))
     }
 
     pub fn write(&self, name: EntryName, bytes: &[u8]) -> io::Result<()> {
-        self.replace(&self.path_of(name), &header_of(name, bytes), bytes)
+        self.replace(&self.path_of(name), &[&entry::header(name, bytes), bytes])
     }
 
     /// A file that cannot be removed is found again at the next start.
@@ -109,18 +110,16 @@ impl Folder {
     }
 
     pub fn save_order(&self, order: &[EntryName]) -> io::Result<()> {
-        let lines: String = order.iter().map(|&name| file_name(name) + "\n").collect();
-        self.replace(&self.path.join("order"), MAGIC.as_bytes(), lines.as_bytes())
+        self.replace(&self.path.join("order"), &[entry::encode_order(order).as_bytes()])
     }
 
     /// One thread writes, so one temporary name will do, and a crash leaves at most one behind.
-    fn replace(&self, path: &Path, header: &[u8], body: &[u8]) -> io::Result<()> {
+    fn replace(&self, path: &Path, parts: &[&[u8]]) -> io::Result<()> {
         let partial = self.path.join("partial");
         let attempt = || {
-            create_private_dir(path.parent().unwrap_or(&self.path))?;
+            folders::create_private(path.parent().unwrap_or(&self.path))?;
             let mut file = create_private_file(&partial)?;
-            file.write_all(header)?;
-            file.write_all(body)?;
+            parts.iter().try_for_each(|part| file.write_all(part))?;
             fs::rename(&partial, path)
         };
         attempt().map_err(|error| {
@@ -130,58 +129,104 @@ impl Folder {
     }
 }
 
+/// The fingerprint in a folder's name, if [`Folder::claim`] could have made it.
+fn model_of(path: &Path) -> Option<&str> {
+    let (model, number) = path.file_name()?.to_str()?.strip_prefix(PREFIX)?.split_once('-')?;
+    let is_hash = model.len() == FINGERPRINT_DIGITS && u64::from_str_radix(model, 16).is_ok();
+    (is_hash && number.parse::<u32>().is_ok()).then_some(model)
+}
+
+/// Every write changes the folder's own time, since it renames a file out of it.
+fn lock_if_abandoned(path: &Path) -> Option<File> {
+    let about = fs::symlink_metadata(path).ok().filter(|it| it.is_dir() && folders::is_own(it))?;
+    about.modified().ok()?.elapsed().ok().filter(|&age| age > ABANDONED_AFTER)?;
+    File::open(path.join("lock")).ok().filter(|lock| lock.try_lock().is_ok())
+}
+
 fn about(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-fn header_of(name: EntryName, bytes: &[u8]) -> Vec<u8> {
-    let hash = blake3::Hasher::new().update(file_name(name).as_bytes()).update(bytes).finalize();
-    [MAGIC.as_bytes(), hash.as_bytes()].concat()
-}
-
-fn extension(kind: Kind) -> &'static str {
-    match kind {
-        Kind::Page => "page",
-        Kind::Snapshot => "snapshot",
-    }
-}
-
-fn file_name(name: EntryName) -> String {
-    format!("{}.{}", blake3::Hash::from(name.key.0), extension(name.kind))
-}
-
-fn parse_name(file: &str) -> Option<EntryName> {
-    let (key, suffix) = file.split_once('.')?;
-    let kind = Kind::ALL.into_iter().find(|&kind| extension(kind) == suffix)?;
-    Some(EntryName { key: PageKey(blake3::Hash::from_hex(key).ok()?.into()), kind })
-}
-
-fn create_private_dir(path: &Path) -> io::Result<()> {
-    let mut builder = DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(path)
-}
-
 fn create_private_file(path: &Path) -> io::Result<File> {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.write(true).create(true).truncate(true).open(path)
+    folders::private_file().write(true).truncate(true).open(path)
 }
 
 /// Entries reveal prompts and decide outputs, so no other user may read or plant one.
-#[cfg(unix)]
-fn check_ownership(path: &Path) -> io::Result<()> {
-    use std::os::unix::fs::{MetadataExt, PermissionsExt};
-    // SAFETY: `geteuid` takes nothing and cannot fail.
-    if fs::symlink_metadata(path)?.uid() != unsafe { libc::geteuid() } {
+fn make_private(path: &Path) -> io::Result<()> {
+    if !folders::is_own(&fs::symlink_metadata(path)?) {
         return Err(io::Error::other(format!("{} belongs to another user", path.display())));
     }
-    fs::set_permissions(path, fs::Permissions::from_mode(0o700))
+    #[cfg(unix)]
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    Ok(())
 }
 
-#[cfg(not(unix))]
-fn check_ownership(_: &Path) -> io::Result<()> {
-    Ok(())
+#[cfg(test)]
+mod tests {
+    use std::time::{Instant, SystemTime};
+
+    use super::*;
+    use crate::serve::{
+        Config, Scheduler,
+        cache::{CacheConfig, KeyChain, Kind},
+        sim::model,
+    };
+
+    fn claim(dir: &Path, fingerprint: u8) -> (Folder, File) {
+        let layout = Layout { fingerprint: [fingerprint; 32], ..model::layout(64, 4, 16) };
+        Folder::claim(dir, &layout).unwrap()
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn only_old_unlocked_folders_of_other_models_are_removed() {
+        let dir = tempfile::tempdir().unwrap();
+        let [own, in_use] = [1, 2].map(|model| claim(dir.path(), model));
+        let [same_model, recent, abandoned] =
+            [1, 3, 4].map(|model| claim(dir.path(), model).0.path);
+        let foreign = dir.path().join("v1-of-my-notes");
+        fs::rename(claim(dir.path(), 5).0.path, &foreign).unwrap();
+        for old in [&in_use.0.path, &same_model, &abandoned, &foreign] {
+            File::open(old).unwrap().set_modified(SystemTime::now() - 2 * ABANDONED_AFTER).unwrap();
+        }
+        own.0.remove_abandoned_neighbours();
+        let kept = [&own.0.path, &in_use.0.path, &same_model, &recent, &foreign];
+        assert!(kept.iter().all(|path| path.exists()) && !abandoned.exists());
+    }
+
+    #[test]
+    fn an_order_of_the_first_format_is_still_read() {
+        let sample = "tests/data/disk-cache/v1-80dd924614fab279-0/order";
+        let file = fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join(sample)).unwrap();
+        let order: Vec<_> = entry::read_order(&file[..]).map(|it| (it.key.0[0], it.kind)).collect();
+        assert_eq!(order, [(0xba, Kind::Page), (0xba, Kind::Snapshot)]);
+    }
+
+    /// Prints the times that `docs/cache.md` gives.
+    #[test]
+    #[ignore = "full run"]
+    fn a_large_folder_is_adopted_whole_after_a_crash_and_after_a_stop() {
+        for pages in [20_000, 200_000] {
+            let dir = tempfile::tempdir().unwrap();
+            let (folder, mut chain) = (claim(dir.path(), 1).0, KeyChain::new(&[0; 32], "", 1));
+            chain.extend(&vec![0; pages]);
+            let names = chain.keys().iter().map(|&key| EntryName { key, kind: Kind::Page });
+            let names: Vec<_> = names.collect();
+            for path in names.iter().map(|&name| folder.path_of(name)) {
+                fs::create_dir_all(path.parent().unwrap()).and(File::create(path)).unwrap();
+            }
+            let adopt = |after: &str| {
+                let cache = CacheConfig { disk_bytes: 1 << 40, ..CacheConfig::default() };
+                let config = Config { cache, ..Config::default() };
+                let mut scheduler = Scheduler::new(model::layout(64, 4, 16), &config);
+                let started = Instant::now();
+                scheduler.cache_mut().adopt_disk_entries(folder.list().unwrap());
+                println!("{pages} entries after {after}: {:.2?}", started.elapsed());
+                scheduler.cache().disk_entries().collect::<Vec<_>>()
+            };
+            assert_eq!(adopt("a crash").len(), pages);
+            folder.save_order(&names).unwrap();
+            assert!(adopt("a stop") == names);
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! The disk tier's threads: several read, and one writes and removes, in order.
 
+mod entry;
 mod folder;
 
 use std::{
@@ -12,6 +13,8 @@ use std::{
 
 use futures_channel::mpsc::UnboundedSender;
 
+#[cfg(fuzzing)]
+pub use self::entry::fuzz;
 use self::folder::Folder;
 use super::driver::Command;
 use crate::{
@@ -44,6 +47,9 @@ impl Store {
         let (folder, lock) = Folder::claim(dir, layout)?;
         let entries = folder.list()?;
         tracing::info!("disk cache: {} entries in {}", entries.len(), folder.path().display());
+        let own = folder.clone();
+        let sweep = move || own.remove_abandoned_neighbours();
+        thread::Builder::new().name("weir-disk-sweep".into()).spawn(sweep)?;
         // A driver that has stopped wants no more news.
         let report = move |done| drop(driver.unbounded_send(Command::Disk(done)));
 
