@@ -90,7 +90,9 @@ pub fn live(call: &Call) -> Result<Action, ApiError> {
         if let Some(router) = router {
             processes.extend(router.workers_live(seconds).await);
         }
-        Ok(reply::json(&json!({"now": record::now(), "processes": processes})))
+        Ok(reply::json(
+            &json!({"version": crate::observe::JSON_VERSION, "now": record::now(), "processes": processes}),
+        ))
     })
 }
 

@@ -7,8 +7,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File},
-    io::{self, Read, Write},
+    fs::{self, File},
+    io::{self, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
@@ -18,6 +18,7 @@ use super::{
     Window,
     record::{Entry, Event, Millis, Process, Run, unix_millis},
 };
+use crate::folders;
 
 /// Its name carries the format's version.
 const FOLDER: &str = "recorder-v1";
@@ -26,8 +27,10 @@ const SEPARATOR: u8 = 0x1e;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The most that one reading takes in, newest first.
 const MAX_READ_BYTES: u64 = 256 << 20;
-/// More than any file's [`Event::Start`].
-const HEAD_BYTES: u64 = 256 << 10;
+/// More than any record takes. A longer line is not parsed.
+const MAX_RECORD_BYTES: usize = 256 << 10;
+/// Some 9,000 years. Sums and differences of times within it cannot overflow.
+const MAX_TIME: Millis = 1 << 48;
 
 pub fn encode(Entry { at, event }: &Entry, out: &mut Vec<u8>) {
     let mut json = serde_json::to_value(event).expect("records are plain data");
@@ -36,7 +39,11 @@ pub fn encode(Entry { at, event }: &Entry, out: &mut Vec<u8>) {
         Event::Ended(_) => drop_blanks(&mut json["ended"], false),
         _ => {}
     }
-    let rest = format!("{at},{json}]");
+    seal(&format!("{at},{json}]"), out);
+}
+
+/// Adds the record that `rest` ends.
+pub(super) fn seal(rest: &str, out: &mut Vec<u8>) {
     out.push(SEPARATOR);
     _ = writeln!(out, "[\"{:08x}\",{rest}", crc32fast::hash(rest.as_bytes()));
 }
@@ -70,9 +77,10 @@ fn pieces(bytes: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 }
 
 fn decode_one(piece: &[u8]) -> Option<Entry> {
+    let rest = piece.get(r#"["00000000","#.len()..).filter(|_| piece.len() <= MAX_RECORD_BYTES)?;
     let (crc, at, event): (&str, Millis, Event) = serde_json::from_slice(piece).ok()?;
-    let rest = piece.get(r#"["00000000","#.len()..)?;
-    (u32::from_str_radix(crc, 16) == Ok(crc32fast::hash(rest))).then_some(Entry { at, event })
+    let is_intact = u32::from_str_radix(crc, 16) == Ok(crc32fast::hash(rest));
+    (is_intact && (0..MAX_TIME).contains(&at)).then_some(Entry { at, event })
 }
 
 /// One file, named `FIRST_TIME-ROLE-INSTANCE_HASH-RUN.json-seq`.
@@ -93,13 +101,21 @@ impl Part {
         let [first_at, role, instance_hash, run] = words[..] else { return None };
         Some(Self {
             path: entry.path(),
-            first_at: first_at.parse().ok()?,
+            first_at: first_at.parse().ok().filter(|at| (0..MAX_TIME).contains(at))?,
             role: role.into(),
             instance_hash: instance_hash.into(),
             run: run.into(),
             bytes: about.len(),
             modified_at: unix_millis(about.modified().ok()?),
         })
+    }
+
+    /// As much as holds any one record.
+    fn read_from(&self, offset: u64) -> io::Result<Vec<u8>> {
+        let (mut file, mut bytes) = (File::open(&self.path)?, Vec::new());
+        file.seek(SeekFrom::Start(offset))?;
+        file.take(MAX_RECORD_BYTES as u64).read_to_end(&mut bytes)?;
+        Ok(bytes)
     }
 
     pub fn is_of_instance(&self, instance: &str) -> bool {
@@ -120,10 +136,7 @@ impl Folder {
     }
 
     pub fn create(&self) -> io::Result<()> {
-        let mut builder = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder.recursive(true).create(&self.0)
+        folders::create_private(&self.0)
     }
 
     /// Oldest first. Files with other names are left alone.
@@ -137,7 +150,7 @@ impl Folder {
     /// The time of the newest file's last record, or 0 if there is none.
     pub fn last_at(&self) -> io::Result<Millis> {
         let Some(part) = self.parts()?.pop() else { return Ok(0) };
-        let bytes = fs::read(part.path)?;
+        let bytes = part.read_from(part.bytes.saturating_sub(MAX_RECORD_BYTES as u64))?;
         Ok(pieces(&bytes).rev().find_map(decode_one).map_or(part.first_at, |entry| entry.at))
     }
 
@@ -145,8 +158,7 @@ impl Folder {
     pub fn predecessor(&self, process: &Process) -> Option<Process> {
         let is_same =
             |part: &Part| part.role == process.role && part.is_of_instance(&process.instance);
-        let (part, mut head) = (self.parts().ok()?.into_iter().rfind(is_same)?, Vec::new());
-        File::open(part.path).ok()?.take(HEAD_BYTES).read_to_end(&mut head).ok()?;
+        let head = self.parts().ok()?.into_iter().rfind(is_same)?.read_from(0).ok()?;
         let Event::Start(previous) = decode(&head).next()??.event else { return None };
         Some(*previous)
     }
@@ -242,6 +254,9 @@ impl Journal {
     pub fn add(&mut self, entry: &Entry) {
         if matches!(entry.event, Event::Start(_) | Event::Ready(_)) {
             encode(entry, &mut self.head);
+            if self.file.is_none() {
+                return;
+            }
         }
         encode(entry, &mut self.unwritten);
     }
@@ -264,12 +279,11 @@ impl Journal {
     fn begin_file(&mut self, now: Millis, kept_bytes: u64) -> io::Result<File> {
         self.folder.create()?;
         self.folder.prune(kept_bytes)?;
-        let head = if self.first_at == 0 { &[][..] } else { &self.head };
         let first_at = now.max(self.first_at + 1);
         let path = self.folder.0.join(format!("{first_at:013}-{}", self.name_suffix));
         let mut file = File::create_new(&path)?;
         // Or a full disk would collect an empty file for each try.
-        file.write_all(head).inspect_err(|_| _ = fs::remove_file(&path))?;
+        file.write_all(&self.head).inspect_err(|_| _ = fs::remove_file(&path))?;
         (self.first_at, self.file_bytes) = (first_at, 0);
         Ok(file)
     }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::record::{Change, Millis, Outcome, Passage, SECOND, Sample};
+use super::record::{self, Change, Millis, Outcome, Passage, SECOND, Sample};
 use crate::request::{Cause, Ending};
 
 /// Beyond this many in a second, requests that did not finish share a line for each cause.
@@ -42,7 +42,7 @@ impl Bursts {
 
 pub fn ending(ending: &Ending, request: &Passage) {
     let (id, cause, prompt_tokens) = (&request.id, ending.cause.name(), request.prompt_tokens);
-    let detail = Some(ending.detail.as_str()).filter(|detail| !detail.is_empty());
+    let detail = Some(record::detail_of(ending)).filter(|detail| !detail.is_empty());
     if request.was_refused {
         let retry_after_s = ending.retry_after.map(|wait| wait.as_secs_f64().ceil() as u64);
         return tracing::info!(id, cause, detail, prompt_tokens, retry_after_s, "request refused");

@@ -6,6 +6,8 @@
 
 mod cards;
 pub mod doctor;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod journal;
 mod live;
 mod log;
@@ -29,3 +31,6 @@ pub use self::{
     recorder::Recorder,
     timeline::Timeline,
 };
+
+/// Of the JSON that `/observe` and `weir doctor` give.
+pub const JSON_VERSION: u32 = 1;

@@ -1,7 +1,7 @@
 //! What the flight recorder stores. The names of these fields are its format: add, never rename.
 //!
-//! A field that is missing reads as zero or empty. Nothing here may hold
-//! a prompt's text or tokens.
+//! A field that is missing reads as zero or empty. Nothing here may hold a prompt's
+//! text or tokens.
 
 use std::{
     collections::BTreeMap,
@@ -290,12 +290,16 @@ pub struct Passage {
 
 impl Ended {
     pub fn new(ending: &Ending, request: Passage) -> Self {
-        let detail = match ending.cause {
-            // These may quote a schema or the output.
-            Cause::Invalid | Cause::GrammarFailed => String::new(),
-            _ => ending.detail.chars().take(MAX_DETAIL_CHARS).collect(),
-        };
-        Self { cause: ending.cause, detail, request }
+        Self { cause: ending.cause, detail: detail_of(ending), request }
+    }
+}
+
+/// What may be recorded or logged of an ending's detail.
+pub fn detail_of(ending: &Ending) -> String {
+    match ending.cause {
+        // These may quote a schema or the output.
+        Cause::Invalid | Cause::GrammarFailed => String::new(),
+        _ => ending.detail.chars().take(MAX_DETAIL_CHARS).collect(),
     }
 }
 

@@ -183,3 +183,34 @@ fn merged_metrics_describe_each_family_once() {
         "# HELP a A.\n# TYPE a gauge\na{r=\"p\"} 1\na{r=\"d\"} 1\n# HELP d B.\nd 2\n# HELP p B.\np 2\n"
     );
 }
+
+#[test]
+fn a_process_whose_first_write_failed_is_still_named_in_its_file() {
+    let dir = tempfile::tempdir().unwrap();
+    let (folder, obstacle) = (Folder::within(dir.path()), dir.path().join("recorder-v1"));
+    let process = Process { run: "r".into(), role: "decode".into(), pid: 7, ..Process::default() };
+    let mut journal = Journal::new(folder.clone(), 1 << 20, &process);
+    journal.add(&Entry { at: 1, event: Event::Start(Box::new(process)) });
+    fs::write(&obstacle, "").unwrap();
+    journal.flush(1).unwrap_err();
+    fs::remove_file(&obstacle).unwrap();
+    journal.flush(2).unwrap();
+    assert_eq!(folder.read(&everything(), |_| true).unwrap()[0].process.pid, 7);
+}
+
+#[test]
+fn a_file_or_a_record_past_its_limit_is_reported_and_not_read() {
+    let dir = tempfile::tempdir().unwrap();
+    let folder = Folder::within(dir.path());
+    folder.create().unwrap();
+    let path = dir.path().join("recorder-v1/5-decode-0-r.json-seq");
+    fs::File::create(path).unwrap().set_len(1 << 40).unwrap();
+    assert_eq!(folder.last_at().unwrap(), 5);
+    assert!(folder.read(&everything(), |_| true).unwrap()[0].is_cut_short);
+
+    for (at, error_bytes, is_read) in [(1, 1, true), (1, 1 << 20, false), (Millis::MAX, 1, false)] {
+        let (stop, mut bytes) = (Stop { error: Some("e".repeat(error_bytes)) }, Vec::new());
+        encode(&Entry { at, event: Event::Stop(stop) }, &mut bytes);
+        assert_eq!(decode(&bytes).next().unwrap().is_some(), is_read);
+    }
+}

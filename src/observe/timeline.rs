@@ -10,6 +10,7 @@ use crate::request::Cause;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Timeline {
+    pub version: u32,
     pub id: String,
     /// `None` if no end is recorded.
     pub cause: Option<Cause>,
@@ -63,6 +64,7 @@ impl Timeline {
         let last = endings.max_by_key(|(at, _)| *at).map(|(_, ended)| ended);
         let request = last.map(|ended| ended.request.clone()).unwrap_or_default();
         Some(Self {
+            version: super::JSON_VERSION,
             id: id.into(),
             cause: last.map(|ended| ended.cause),
             prompt_tokens: request.prompt_tokens,

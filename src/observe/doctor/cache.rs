@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{
-    case::{Case, Subject},
+    case::{Case, Subject, within},
     report::{CacheOutlook, LargerCache},
     words::{count, gigabytes, round_up, share},
 };
@@ -51,8 +51,7 @@ impl<'a> Reuse<'a> {
     }
 
     pub fn between(&self, from: Millis, to: Millis) -> &[(Millis, Turn<'a>)] {
-        let start = self.0.partition_point(|(at, _)| *at < from);
-        &self.0[start..self.0.partition_point(|(at, _)| *at <= to).max(start)]
+        within(&self.0, &(from..=to))
     }
 
     pub fn outlook(&self, since: Millis) -> CacheOutlook {

@@ -1,11 +1,11 @@
 //! The records under examination, on one clock, and the questions that every sign asks of them.
 
-use std::ops::RangeInclusive;
+use std::{collections::HashMap, iter::successors, ops::RangeInclusive};
 
 use super::words::time;
 use crate::observe::{
     Window,
-    record::{Ended, Event, Millis, Run, SECOND, Sample},
+    record::{Ended, Event, Exit, Link, Millis, Run, SECOND, Sample},
     skew,
 };
 
@@ -30,14 +30,21 @@ pub struct Subject<'a> {
     pub run: &'a Run,
     pub name: String,
     pub samples: Vec<Timed<'a>>,
+    pub links: Vec<(Millis, &'a Link)>,
+    pub exits: Vec<(Millis, &'a Exit)>,
+    /// Prompt tokens that it computes in a millisecond of prefilling.
+    pub prefill_speed: Option<f64>,
     pub last_at: Millis,
     pub fate: Fate,
     pub ahead_ms: Millis,
+    /// The next run of the same process, as an index into [`Case::subjects`].
+    next: Option<usize>,
 }
 
 pub struct Case<'a> {
     /// In order of starting.
     pub subjects: Vec<Subject<'a>>,
+    by_run: HashMap<&'a str, usize>,
     pub since: Millis,
     pub now: Millis,
 }
@@ -52,23 +59,22 @@ impl<'a> Case<'a> {
         }
         runs.retain(|run| run.started_at <= now);
         runs.sort_by_key(|run| run.started_at);
-        let subject = |run: &'a Run| {
-            let name = run.process.name();
-            let last_at = run.last_at();
-            let mut stops =
-                run.select(|e| if let Event::Stop(stop) = e { Some(stop) } else { None });
-            let is_replaced =
-                |later: &Run| later.started_at > last_at && later.process.name() == name;
-            let fate = match stops.next() {
-                Some((_, stop)) => Fate::Stopped(stop.error.clone()),
-                None if now - last_at > SILENCE || runs.iter().any(is_replaced) => Fate::Silent,
-                None => Fate::Running,
-            };
-            let samples = run.select(|e| if let Event::Sample(s) = e { Some(&**s) } else { None });
-            let ahead_ms = ahead.get(&name).copied().unwrap_or(0);
-            Subject { run, name, samples: samples.collect(), last_at, fate, ahead_ms }
-        };
-        Self { subjects: runs.iter().map(subject).collect(), since: window.since, now }
+        let mut subjects: Vec<_> = runs.iter().map(|run| Subject::of(run, now, &ahead)).collect();
+        // For each name, the run after the one at hand and the start of its last.
+        let mut later: HashMap<String, (Option<usize>, Millis)> = HashMap::new();
+        for (index, subject) in subjects.iter_mut().enumerate().rev() {
+            let (next, last_start) =
+                later.entry(subject.name.clone()).or_insert((None, subject.run.started_at));
+            subject.next = next.replace(index);
+            if subject.fate == Fate::Running
+                && subject.next.is_some()
+                && *last_start > subject.last_at
+            {
+                subject.fate = Fate::Silent;
+            }
+        }
+        let by_run = runs.iter().map(|run| run.process.run.as_str()).zip(0..).collect();
+        Self { subjects, by_run, since: window.since, now }
     }
 
     pub fn workers(&self) -> impl Iterator<Item = &Subject<'a>> + Clone {
@@ -90,17 +96,15 @@ impl<'a> Case<'a> {
     }
 
     pub fn latest(&self) -> impl Iterator<Item = &Subject<'a>> {
-        let is_latest = |subject: &&Subject<'a>| self.successors(subject).next().is_none();
-        self.subjects.iter().filter(is_latest).filter(|subject| subject.last_at >= self.since)
+        self.subjects.iter().filter(|run| run.next.is_none() && run.last_at >= self.since)
     }
 
     pub fn successors<'s>(&'s self, of: &'s Subject) -> impl Iterator<Item = &'s Subject<'a>> {
-        let is_later = |s: &&Subject| s.name == of.name && s.run.started_at > of.run.started_at;
-        self.subjects.iter().filter(is_later)
+        successors(of.next, |&index| self.subjects[index].next).map(|index| &self.subjects[index])
     }
 
     pub fn find_run(&self, run: &str) -> Option<&Subject<'a>> {
-        self.subjects.iter().find(|subject| subject.run.process.run == run)
+        self.by_run.get(run).map(|&index| &self.subjects[index])
     }
 
     /// Every worker's samples that reach into `span`.
@@ -168,6 +172,31 @@ impl<'a> Case<'a> {
 }
 
 impl<'a> Subject<'a> {
+    fn of(run: &'a Run, now: Millis, ahead: &HashMap<String, Millis>) -> Self {
+        let (name, last_at) = (run.process.name(), run.last_at());
+        let mut stops = run.select(|e| if let Event::Stop(stop) = e { Some(stop) } else { None });
+        let fate = match stops.next() {
+            Some((_, stop)) => Fate::Stopped(stop.error.clone()),
+            None if now - last_at > SILENCE => Fate::Silent,
+            None => Fate::Running,
+        };
+        let samples = run.select(|e| if let Event::Sample(s) = e { Some(&**s) } else { None });
+        let samples: Vec<_> = samples.collect();
+        let exits = run.select(|e| if let Event::Exited(exit) = e { Some(exit) } else { None });
+        Self {
+            links: run.links().collect(),
+            exits: exits.collect(),
+            prefill_speed: prefill_speed(&samples),
+            ahead_ms: ahead.get(&name).copied().unwrap_or(0),
+            next: None,
+            run,
+            name,
+            samples,
+            last_at,
+            fate,
+        }
+    }
+
     pub fn is_worker(&self) -> bool {
         !self.run.process.is_router()
     }
@@ -187,9 +216,7 @@ impl<'a> Subject<'a> {
 
     /// The samples that reach into `span`.
     pub fn during(&self, span: &Span) -> &[Timed<'a>] {
-        let from = self.samples.partition_point(|(at, _)| at < span.start());
-        let to = self.samples.partition_point(|(at, _)| at - SECOND <= *span.end());
-        &self.samples[from..to.max(from)]
+        within(&self.samples, &(*span.start()..=span.end() + SECOND))
     }
 
     pub fn endings(&self, span: &Span) -> impl Iterator<Item = (Millis, &'a Ended)> + use<'a> {
@@ -211,17 +238,21 @@ impl<'a> Subject<'a> {
     pub fn is_supervised(&self) -> bool {
         self.run.process.settings.get("supervised").is_some_and(|value| value == true)
     }
+}
 
-    /// Prompt tokens that it computes in a millisecond of prefilling.
-    pub fn prefill_speed(&self) -> Option<f64> {
-        // A step that hangs would make the worker look slow.
-        let samples =
-            self.samples.iter().filter(|(_, s)| s.oldest_work_ms < 5 * SECOND || s.done.steps > 0);
-        let (tokens, millis) = samples.fold((0.0, 0.0), |(tokens, millis), (_, s)| {
-            (tokens + f64::from(s.done.prefill_tokens), millis + s.done.prefill_ms as f64)
-        });
-        (tokens > 0.0 && millis > 0.0).then(|| tokens / millis)
-    }
+fn prefill_speed(samples: &[Timed]) -> Option<f64> {
+    // A step that hangs would make the worker look slow.
+    let samples = samples.iter().filter(|(_, s)| s.oldest_work_ms < 5 * SECOND || s.done.steps > 0);
+    let (tokens, millis) = samples.fold((0.0, 0.0), |(tokens, millis), (_, s)| {
+        (tokens + f64::from(s.done.prefill_tokens), millis + s.done.prefill_ms as f64)
+    });
+    (tokens > 0.0 && millis > 0.0).then(|| tokens / millis)
+}
+
+/// Those of `items`, which are in order of time, that lie in `span`.
+pub fn within<'a, T>(items: &'a [(Millis, T)], span: &Span) -> &'a [(Millis, T)] {
+    let items = &items[items.partition_point(|(at, _)| at < span.start())..];
+    &items[..items.partition_point(|(at, _)| at <= span.end())]
 }
 
 /// Divides `items`, which are in order of time, wherever more than `gap` passes between two.

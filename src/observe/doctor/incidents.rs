@@ -65,7 +65,8 @@ pub fn assemble(case: &Case, reuse: &Reuse, mut signs: Vec<Sign>) -> Vec<Inciden
     let mut groups: Vec<Vec<Sign>> = Vec::new();
     for sign in signs {
         // The latest explanation is the likeliest: an old loss need not explain a new queue.
-        match groups.iter_mut().rfind(|group| group.iter().any(|other| can_cause(other, &sign))) {
+        let explains = |group: &[Sign]| group.iter().rev().any(|other| can_cause(other, &sign));
+        match groups.iter_mut().rfind(|group| explains(group)) {
             Some(group) => group.push(sign),
             None => groups.push(vec![sign]),
         }

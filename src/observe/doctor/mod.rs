@@ -20,7 +20,7 @@ use self::{
     signs::Sign,
     words::{count, span},
 };
-use super::{Window, record::Run};
+use super::{JSON_VERSION, Window, record::Run};
 use crate::request::Health;
 
 /// "Now" is the end of `window`.
@@ -33,6 +33,7 @@ pub fn examine(mut runs: Vec<Run>, window: &Window) -> Report {
     incidents.retain(|incident| incident.end.is_none_or(|end| end >= window.since));
     let (state, summary) = judge(&case, &incidents, is_halted);
     Report {
+        version: JSON_VERSION,
         state,
         summary,
         since: window.since,

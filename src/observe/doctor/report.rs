@@ -8,6 +8,7 @@ use crate::observe::record::{Change, Millis};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
+    pub version: u32,
     pub state: State,
     pub summary: String,
     pub since: Millis,

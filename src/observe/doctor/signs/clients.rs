@@ -55,13 +55,17 @@ fn stands_out(age: Millis, others: &[Timeout]) -> bool {
 pub fn find(case: &Case, timeouts: &[Timeout]) -> Vec<Sign> {
     // One at a time, each waits out the timeout before the next can.
     let gap = 10 * SECOND + peak(timeouts.iter().map(|(_, (_, request))| request.total_ms));
+    let finished = case.requests(&(case.since..=case.now));
+    let finished = finished.filter(|(_, ended)| Outcome::of(ended.cause) == Outcome::Finished);
+    let longest = peak(finished.map(|(_, ended)| ended.request.total_ms));
     episodes(timeouts, gap)
         .filter(|episode| episode.len() >= FEWEST)
-        .map(|episode| describe(case, episode))
+        .map(|episode| describe(case, episode, longest))
         .collect()
 }
 
-fn describe(case: &Case, episode: &[Timeout]) -> Sign {
+/// `longest` is the time of the slowest request that finished.
+fn describe(case: &Case, episode: &[Timeout], longest: Millis) -> Sign {
     let ((start, end), (front, _)) = (bounds(episode), episode[0].1);
     let mut ages: Vec<_> = episode.iter().map(|(_, (_, request))| request.total_ms).collect();
     ages.sort_unstable();
@@ -79,9 +83,6 @@ fn describe(case: &Case, episode: &[Timeout]) -> Sign {
         sign.evidence
             .push("They also came and left together, so one client may have been stopped.".into());
     }
-    let finished = case.requests(&(case.since..=case.now));
-    let finished = finished.filter(|(_, ended)| Outcome::of(ended.cause) == Outcome::Finished);
-    let longest = peak(finished.map(|(_, ended)| ended.request.total_ms));
     let seconds = round_up((4 * age).max(2 * longest) as f64 / 1e3).ceil();
     let reason =
         "in seconds, in the client and in any proxy. Streamed replies also carry keep-alives";

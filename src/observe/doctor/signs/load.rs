@@ -59,7 +59,7 @@ fn pressure(sample: &Sample, prefill_speed: Option<f64>) -> Option<Pressure<'_>>
 
 pub fn find<'a>(case: &'a Case<'a>, timeouts: &[Timeout]) -> Vec<Sign> {
     let strain = |worker: &'a Subject<'a>| {
-        let speed = worker.prefill_speed();
+        let speed = worker.prefill_speed;
         let seconds = worker.samples.iter().filter_map(|&(at, s)| Some((at, pressure(s, speed)?)));
         Strain { worker, seconds: seconds.collect() }
     };

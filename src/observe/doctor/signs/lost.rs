@@ -4,11 +4,11 @@ use super::Sign;
 use crate::{
     observe::{
         doctor::{
-            case::{Case, Fate, SILENCE, Span, Subject, bounds, episodes},
+            case::{Case, Fate, SILENCE, Span, Subject, bounds, episodes, within},
             report::{Advice, Fault},
             words::{gigabytes, round_up, span, time},
         },
-        record::{Event, Link, LinkChange, Millis, SECOND, Sample},
+        record::{Link, LinkChange, Millis, SECOND, Sample},
     },
     request::Health,
 };
@@ -20,8 +20,8 @@ pub fn find(case: &Case) -> Vec<Sign> {
         signs.extend(freezes(subject));
     }
     for router in case.routers() {
-        let losses = router.run.links().filter(|(_, link)| link.change == LinkChange::Lost);
-        signs.extend(losses.filter_map(|(at, link)| lost_link(case, router, at, link)));
+        let losses = router.links.iter().filter(|(_, link)| link.change == LinkChange::Lost);
+        signs.extend(losses.filter_map(|&(at, link)| lost_link(case, router, at, link)));
         signs.extend(outages(router));
     }
     signs
@@ -33,19 +33,14 @@ fn exit_status<'a>(case: &Case<'a>, subject: &Subject) -> Option<&'a str> {
     let next_start = case.successors(subject).next().map_or(Millis::MAX, |s| s.run.started_at);
     let supervisors =
         case.routers().filter(|router| router.run.process.instance == process.instance);
-    let mut entries = supervisors.flat_map(|router| &router.run.entries);
-    entries.find_map(|entry| match &entry.event {
-        Event::Exited(exit) if exit.role == process.role => {
-            (subject.last_at..=next_start).contains(&entry.at).then_some(exit.status.as_str())
-        }
-        _ => None,
-    })
+    let mut exits = supervisors.flat_map(|r| within(&r.exits, &(subject.last_at..=next_start)));
+    exits.find(|(_, exit)| exit.role == process.role).map(|&(_, exit)| exit.status.as_str())
 }
 
 /// When a router took the run's address off its list, after losing it.
 fn removal(case: &Case, subject: &Subject) -> Option<Millis> {
     case.routers().find_map(|router| {
-        let mut links = router.run.links();
+        let mut links = router.links.iter().copied();
         let (_, lost) = links
             .find(|(_, l)| l.change == LinkChange::Lost && l.run == subject.run.process.run)?;
         links
@@ -145,8 +140,9 @@ fn lost_link(case: &Case, router: &Subject, at: Millis, link: &Link) -> Option<S
     if link.run.is_empty() || left_in_order {
         return None;
     }
-    let mut later = router.run.links().filter(|(when, l)| *when >= at && l.address == link.address);
-    let end = later.find(|(_, l)| l.change != LinkChange::Lost).map(|(when, _)| when);
+    let mut later = within(&router.links, &(at..=Millis::MAX)).iter();
+    let end = later.find(|(_, l)| l.address == link.address && l.change != LinkChange::Lost);
+    let end = end.map(|&(when, _)| when);
     let patience = router.setting("peer_timeout").unwrap_or(5.0);
     let start = if link.why.contains("silent") { at - (patience * 1e3) as Millis } else { at };
     let fault = match link.health {

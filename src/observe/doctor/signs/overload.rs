@@ -11,7 +11,7 @@ use super::{
 use crate::{
     observe::{
         doctor::{
-            case::{Case, Span, Subject, bounds},
+            case::{Case, Span, Subject, bounds, within},
             report::{Advice, Fault},
             words::{count, round_up, share, span},
         },
@@ -60,7 +60,7 @@ pub fn describe(case: &Case, worker: &Subject, episode: &Episode, timeouts: &[Ti
         _ => slots(&mut sign, worker, episode),
     }
     sign.evidence.extend(refusals.evidence());
-    let ages = timeouts.iter().filter(|(at, _)| when.contains(at)).map(|(_, (_, r))| r.total_ms);
+    let ages = within(timeouts, &when).iter().map(|(_, (_, r))| r.total_ms);
     if let Some(age) = ages.min() {
         let reason = "half of the clients' timeout, so that the excess is refused at once instead of given up";
         sign.advice.insert(0, Advice::set("--max-queue-wait", round_up(age as f64 / 2e3), reason));
@@ -80,7 +80,7 @@ fn backlog(sign: &mut Sign, case: &Case, worker: &Subject, episode: &Episode, re
     let (lasted, prefilling) =
         samples().fold((0, 0), |(all, part), s| (all + s.span_ms, part + s.done.prefill_ms));
     let queued = peak(samples().map(|sample| sample.load.queued_tokens));
-    let speed = worker.prefill_speed().unwrap_or(0.0) * 1e3;
+    let speed = worker.prefill_speed.unwrap_or(0.0) * 1e3;
     sign.summary = format!("Prompts came faster than {} could compute them.", worker.name);
     sign.evidence = vec![
         format!(
@@ -112,7 +112,7 @@ fn longer_queue(worker: &Subject, episode: &Episode, refusals: &Refusals) -> Opt
     let loads = || episode.iter().map(|(_, pressure)| &pressure.sample.load);
     let reason = refusals.last_reason.as_deref()?;
     let wait =
-        (longest_wait(episode) as f64 + refusals.prompt_tokens / worker.prefill_speed()?) / 1e3;
+        (longest_wait(episode) as f64 + refusals.prompt_tokens / worker.prefill_speed?) / 1e3;
     let wait = wait.max(2.0 * worker.setting("max_queue_wait").unwrap_or(0.0));
     let (flag, value) = [
         ("--max-queued-requests", f64::from(peak(loads().map(|l| l.queued)) + refusals.prompts)),

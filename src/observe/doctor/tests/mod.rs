@@ -3,14 +3,17 @@
 mod cluster;
 mod scenario;
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, time::Instant};
 
 use self::{
     cluster::{DECODE, EPOCH},
     scenario::{ONSET, Scenario},
 };
-use super::{Report, State, report::Fault};
-use crate::observe::record::SECOND;
+use super::{Report, State, examine, report::Fault};
+use crate::observe::{
+    Window,
+    record::{Entry, Millis, SECOND},
+};
 
 const ORDINARY: Range<usize> = 3..6;
 
@@ -120,4 +123,30 @@ fn a_death_in_the_middle_of_an_overload_is_an_incident_of_its_own_at_the_routers
     let lost = &report.incidents[1];
     assert_eq!((&*lost.process, lost.end), ("decode@decode-host", None));
     assert!((14 * SECOND..=15 * SECOND).contains(&(lost.start - EPOCH)));
+}
+
+/// Prints the times that `docs/operations.md` gives.
+#[test]
+#[ignore = "full run"]
+fn every_incident_of_a_long_window_is_found() {
+    const PERIOD: Millis = 240 * SECOND;
+    let faults = [Fault::PrefillBacklog, Fault::ClientTimeout, Fault::StepStuck];
+    let mut scenario = Scenario::new(7, ORDINARY);
+    (0..).zip(faults).for_each(|(turn, fault)| scenario.inject(fault, (10 + 75 * turn) * SECOND));
+    scenario.run_until(PERIOD);
+    for periods in [15, 150] {
+        let mut runs = scenario.cluster.runs();
+        for run in &mut runs {
+            let once = std::mem::take(&mut run.entries);
+            for shift in (0..periods).map(|period| period * PERIOD) {
+                run.entries.extend(once.iter().map(|e| Entry { at: e.at + shift, ..e.clone() }));
+            }
+        }
+        let records: usize = runs.iter().map(|run| run.entries.len()).sum();
+        let window = Window { since: EPOCH, until: EPOCH + periods * PERIOD, request: None };
+        let started = Instant::now();
+        let report = examine(runs, &window);
+        println!("{records} records: {:.2?}", started.elapsed());
+        assert_eq!(causes(&report), faults.repeat(periods as usize));
+    }
 }
