@@ -276,7 +276,7 @@ def main() -> int:
     parser.add_argument("--weir", default="weir", help="the binary")
     parser.add_argument("--minutes", type=float, default=30, help="of traffic, without the rests")
     parser.add_argument("--clients", type=int, default=4)
-    parser.add_argument("--pause", type=float, default=2, help="a client's mean pause between turns, in seconds")
+    parser.add_argument("--pause", type=float, default=3, help="a client's mean pause between turns, in seconds")
     parser.add_argument("--memory-slack", type=float, default=10, metavar="MB", help="how much a process may grow")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="a file in which to keep the cluster's log")
