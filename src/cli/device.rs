@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::backends::BackendFlags;
 use super::speculation::SpeculationFlags;
-use super::values::share;
+use super::values::{share, tokens};
 use crate::executor::Executor;
 use crate::model::hub::Needs;
 use crate::model::{Checkpoint, Config, Source};
@@ -53,7 +53,7 @@ pub struct MemoryFlags {
     pub tp_size: u32,
 
     /// The limit on a request's prompt plus output [default: the model's, or what the pool holds]
-    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(2..))]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<u32>)]
     context_length: Option<u32>,
 
     /// The share of an NVIDIA card's memory for weights and sequence state
@@ -61,7 +61,7 @@ pub struct MemoryFlags {
     mem_fraction_static: f64,
 
     /// The KV pool's size [default: what --mem-fraction-static leaves on CUDA, else 2 GiB's worth]
-    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u64).range(2..1 << 40))]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<u64>)]
     max_total_tokens: Option<u64>,
 
     /// The most requests in a step [default: 256 on CUDA, else 64]

@@ -129,10 +129,10 @@ const GROUPS: &[Group] = &[
         reason: "Weir runs a text checkpoint as it is stored",
     },
     Group {
-        flags: "reasoning-parser=deepseek-v4,deepseek_v4,deepseekv4,auto \
-                tool-call-parser=deepseekv4,deepseek_v4,deepseek-v4,auto",
+        flags: "reasoning-parser=deepseek-v4,deepseek_v4,deepseekv4,deepseek-r1,auto \
+                tool-call-parser=deepseekv4,deepseek_v4,deepseek-v4,hermes,qwen25,qwen,auto",
         verdict: Verdict::Refused,
-        reason: "DeepSeek-V4's reasoning and tool calls are always parsed, and no other model's are",
+        reason: "the parsers follow from the checkpoint, and Weir has only DeepSeek's and Hermes-style ones",
     },
     Group {
         flags: "device=cuda",

@@ -60,6 +60,13 @@ fn size(text: &str, unit: f64) -> Option<f64> {
     non_negative(text).ok().or(bytes.ok().map(|bytes| bytes as f64 / unit))
 }
 
+/// Some mean 1,000 by `K` and some 1,024, so it takes no unit.
+pub fn tokens<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
+    let tokens = text.parse().ok().filter(|tokens| (2..1 << 40).contains(tokens));
+    let tokens = tokens.and_then(|tokens: u64| tokens.try_into().ok());
+    tokens.ok_or("expected 2 or more tokens, written in full, such as 524288")
+}
+
 pub fn non_negative(text: &str) -> Parsed<f64> {
     let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
     number.ok_or("expected a number, 0 or more")

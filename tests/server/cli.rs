@@ -102,6 +102,7 @@ fn a_bad_setting_says_where_it_came_from() {
         ("version = 2", "it is of version 2"),
         ("tp = 2\ntp_size = 4", "`tp-size` is set twice"),
         ("hicache-size = 'lots'", "a size such as 300GB"),
+        ("context-length = '512K'", "in full, such as 524288"),
         ("peer-secret = ''", "--peer-secret"),
     ] {
         std::fs::write(&file, settings).unwrap();
@@ -133,7 +134,7 @@ fn an_sglang_launch_script_runs_with_a_line_for_each_ignored_flag() {
 
 #[test]
 fn flags_that_would_change_results_or_capacity_are_refused_by_name() {
-    for flag in ["--dp-size 2", "--quantization awq", "--enable-lora", "--tool-call-parser qwen25"]
+    for flag in ["--dp-size 2", "--quantization awq", "--enable-lora", "--tool-call-parser llama3"]
     {
         assert_fails_in_one_line(&mut dry_run(&format!("--model m {flag}")), flag);
     }
