@@ -101,18 +101,18 @@ fn weight_cases(table: &mut Table) {
     let (few, many, both) = ([Step::few()], [Step::many()], [Step::few(), Step::many()]);
     table.add_weights(ODD, &both);
     table.add_weights(Dims { experts: 8, vocab: 4096, ..FLASH }, &[Step::one(), Step::some()]);
-    let decoding = [Step::decode("batch", &[(9, 1); 27], 32)];
-    table.add_weights(
-        Dims {
-            name: "256 experts",
-            experts: 256,
-            per_token: 6,
-            hidden: 128,
-            expert_width: 128,
-            ..ODD
-        },
-        &decoding,
-    );
+    let sparse = Dims {
+        name: "256 experts",
+        experts: 256,
+        per_token: 6,
+        hidden: 128,
+        expert_width: 128,
+        ..ODD
+    };
+    table.add_weights(sparse, &[Step::decode("batch", &[(9, 1); 27], 32)]);
+    table.add("moe/256 experts", &many, move |s, step| {
+        products::moe(s, step, sparse, (Fp8, Some(Mxfp4)))
+    });
 
     for (name, format) in [("bf16", Bf16), ("f16", F16), ("f32", F32)] {
         let p = Projection {
