@@ -1,7 +1,9 @@
-//! Where Weir keeps its files unless told otherwise, by the XDG base directory rules.
+//! Where Weir keeps its files unless told otherwise, by the XDG base directory rules, and how it
+//! keeps them private.
 
-use std::env;
-use std::path::PathBuf;
+use std::fs::{DirBuilder, Metadata, OpenOptions};
+use std::path::{Path, PathBuf};
+use std::{env, io};
 
 /// For what can be made again.
 pub fn cache() -> Option<PathBuf> {
@@ -19,16 +21,16 @@ fn within(variable: &str, under_home: &str) -> Option<PathBuf> {
 }
 
 /// Creates a folder, and any above it, for this user alone.
-pub fn create_private(path: &std::path::Path) -> std::io::Result<()> {
-    let mut builder = std::fs::DirBuilder::new();
+pub fn create_private(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(path)
 }
 
 /// Options that create a file, if it is missing, for this user alone.
-pub fn private_file() -> std::fs::OpenOptions {
-    let mut options = std::fs::OpenOptions::new();
+pub fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     options.create(true);
@@ -36,13 +38,13 @@ pub fn private_file() -> std::fs::OpenOptions {
 }
 
 #[cfg(unix)]
-pub fn is_own(about: &std::fs::Metadata) -> bool {
+pub fn is_own(about: &Metadata) -> bool {
     // SAFETY: `geteuid` takes nothing and cannot fail.
     std::os::unix::fs::MetadataExt::uid(about) == unsafe { libc::geteuid() }
 }
 
 /// A user's profile is private by default.
 #[cfg(not(unix))]
-pub fn is_own(_: &std::fs::Metadata) -> bool {
+pub fn is_own(_: &Metadata) -> bool {
     true
 }

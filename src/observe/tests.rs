@@ -54,9 +54,12 @@ fn records_of_the_first_format_are_still_read_and_diagnosed() {
 /// A field that had been renamed would be read as missing, and so be left out here.
 #[test]
 fn every_field_of_the_first_format_is_still_known() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/state/recorder-v1");
-    for file in fs::read_dir(folder).unwrap() {
-        for line in fs::read_to_string(file.unwrap().path()).unwrap().lines() {
+    let state = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/state");
+    let recorded =
+        fs::read_dir(state.join("recorder-v1")).unwrap().map(|file| file.unwrap().path());
+    // Made up, to hold every kind of record, field and value of an enum.
+    for file in recorded.chain([state.join("every-field-v1.json-seq")]) {
+        for line in fs::read_to_string(file).unwrap().lines() {
             let stored: serde_json::Value = serde_json::from_str(&line[1..]).unwrap();
             let entry = decode(line.as_bytes()).next().unwrap().unwrap();
             assert_holds(&serde_json::json!(entry.event), &stored[2]);
@@ -213,4 +216,29 @@ fn a_file_or_a_record_past_its_limit_is_reported_and_not_read() {
         encode(&Entry { at, event: Event::Stop(stop) }, &mut bytes);
         assert_eq!(decode(&bytes).next().unwrap().is_some(), is_read);
     }
+}
+
+#[test]
+fn a_timeline_starts_at_the_router_though_rounding_puts_a_worker_first() {
+    let run = |role: &str, total_ms| {
+        let request = Passage { total_ms, ..Passage::default() };
+        let ended = Ended { cause: Cause::Length, detail: String::new(), request };
+        let entries = vec![Entry { at: 100, event: Event::Ended(Box::new(ended)) }];
+        Run {
+            process: Process { role: role.into(), ..Process::default() },
+            entries,
+            ..Run::default()
+        }
+    };
+    let events = Timeline::of("", vec![run("decode", 51), run(ROUTER, 50)]).unwrap().events;
+    assert_eq!((&*events[0].process, events[0].stage), ("router@", StageKind::Arrived));
+}
+
+#[test]
+fn an_ending_that_may_quote_the_client_keeps_no_detail() {
+    let kept = |cause| detail_of(&crate::request::Ending::new(cause, "why"));
+    assert_eq!(
+        [Cause::Invalid, Cause::GrammarFailed, Cause::Overloaded].map(kept),
+        ["", "", "why"]
+    );
 }

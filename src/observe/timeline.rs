@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    record::{Ended, Event, Millis, Passage, Run, StageKind},
+    record::{Ended, Event, Millis, Passage, Run, SECOND, StageKind},
     skew,
 };
 use crate::request::Cause;
@@ -34,27 +34,19 @@ impl Timeline {
     /// `runs` were read for this request alone. `None` if it is in none of them.
     pub fn of(id: &str, mut runs: Vec<Run>) -> Option<Self> {
         skew::align(&mut runs);
-        let mut events = Vec::new();
-        for run in &runs {
-            let stages = run.entries.iter().flat_map(|entry| match &entry.event {
-                Event::Stage(stage) => vec![(entry.at, stage.stage, stage.detail.clone())],
-                Event::Ended(ended) => stages(entry.at, ended, run.process.is_router()),
-                _ => Vec::new(),
-            });
-            // An admission is noted by a task that may wake after the scheduler has gone on.
-            let stages: Vec<_> = stages.collect();
-            let started = stages.iter().filter(|s| s.1 == StageKind::Started).map(|s| s.0).max();
-            events.extend(stages.into_iter().map(|(at, stage, detail)| Moment {
-                at: started.filter(|_| stage == StageKind::Admitted).map_or(at, |s| s.min(at)),
-                after_ms: 0,
-                process: run.process.name(),
-                stage,
-                detail,
-            }));
+        // Of moments that tie, a router's go first.
+        runs.sort_by_key(|run| !run.process.is_router());
+        let mut events: Vec<_> = runs.iter().flat_map(moments).collect();
+        // Each process works an arrival out from the end, so a worker's can seem to be the first.
+        let earliest = events.iter().map(|event| event.at).min()?;
+        let is_arrival = |event: &&mut Moment| event.stage == StageKind::Arrived;
+        if let Some(arrival) =
+            events.iter_mut().find(is_arrival).filter(|e| e.at < earliest + SECOND)
+        {
+            arrival.at = earliest;
         }
         events.sort_by_key(|event| (event.at, event.stage));
-        let first = events.first()?.at;
-        events.iter_mut().for_each(|event| event.after_ms = event.at - first);
+        events.iter_mut().for_each(|event| event.after_ms = event.at - earliest);
 
         // A router has the client's view. Without one, the worker that had the request last does.
         let is_routed = |run: &&Run| events.iter().any(|event| event.process == run.process.name());
@@ -73,6 +65,24 @@ impl Timeline {
             events,
         })
     }
+}
+
+fn moments(run: &Run) -> impl Iterator<Item = Moment> {
+    let stages = run.entries.iter().flat_map(|entry| match &entry.event {
+        Event::Stage(stage) => vec![(entry.at, stage.stage, stage.detail.clone())],
+        Event::Ended(ended) => stages(entry.at, ended, run.process.is_router()),
+        _ => Vec::new(),
+    });
+    let stages: Vec<_> = stages.collect();
+    // An admission is noted by a task that may wake after the scheduler has gone on.
+    let started = stages.iter().filter(|s| s.1 == StageKind::Started).map(|s| s.0).max();
+    stages.into_iter().map(move |(at, stage, detail)| Moment {
+        at: started.filter(|_| stage == StageKind::Admitted).map_or(at, |s| s.min(at)),
+        after_ms: 0,
+        process: run.process.name(),
+        stage,
+        detail,
+    })
 }
 
 fn stages(ended_at: Millis, ended: &Ended, at_router: bool) -> Vec<(Millis, StageKind, String)> {

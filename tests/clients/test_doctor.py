@@ -62,10 +62,15 @@ def test_neither_an_idle_nor_a_busy_cluster_has_an_incident_and_no_prompt_is_rec
 
     secret = {"text": "swordfish", "rid": "a/b é?", "sampling_params": {"max_new_tokens": 3, "ignore_eos": True}}
     site.up.json("POST", "/generate", secret)
-    timeline = json.loads(site.doctor(site.up.url, "--request", secret["rid"], "--json").stdout)
-    stages = [(event["process"].split("@")[0], event["stage"]) for event in timeline["events"]]
+
+    def recorded_everywhere():
+        timeline = json.loads(site.doctor(site.up.url, "--request", secret["rid"], "--json").stdout)
+        stages = [(event["process"].split("@")[0], event["stage"]) for event in timeline["events"]]
+        return {("prefill", "prefilled"), ("decode", "first_token")} <= set(stages) and (timeline, stages)
+
+    timeline, stages = eventually(recorded_everywhere)
     assert (timeline["cause"], timeline["generated_tokens"], stages[0]) == ("length", 3, ("router", "arrived"))
-    assert {("prefill", "prefilled"), ("decode", "first_token"), ("router", "ended")} <= set(stages)
+    assert ("router", "ended") in stages and timeline["version"] == report["version"] == 1
     assert not any("swordfish" in file.read_text() for file in site.state_dir.glob("*/*"))
     assert "swordfish" not in site.up.log and "/observe" not in site.up.log
     unknown = site.doctor(site.up.url, "--request", "nobody")

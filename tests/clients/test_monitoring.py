@@ -56,8 +56,13 @@ def test_metrics_are_well_formed_count_each_request_once_and_keep_their_labels_f
         up.generate(prompt(topic, 40), 5)
         up.call("GET", f"/v1/models/{topic}")
         up.call("GET", f"/nothing/{topic}")
-    eventually(lambda: total(up.call("GET", "/metrics").text, "weir_prefill_tokens_total") >= 84)
-    page = up.call("GET", "/metrics").text
+
+    def once_all_is_counted():
+        page = up.call("GET", "/metrics").text
+        least = {"weir_prefill_tokens_total": 84, "weir_job_endings_total": 3, "weir_endings_total": 3}
+        return all(total(page, name) >= count for name, count in least.items()) and page
+
+    page = eventually(once_all_is_counted)
     _, complaints = promtool("check", "metrics", text=page)
     assert [line for line in complaints.splitlines() if not BORROWED.fullmatch(line)] == []
 

@@ -28,6 +28,19 @@ const LAYOUT: Layout = Layout {
     fingerprint: [0; 32],
 };
 
+// The kinds of move.
+const ASK: u8 = 0;
+const OPEN: u8 = 1;
+const ACCEPTED: u8 = 2;
+const START: u8 = 3;
+const FETCH: u8 = 4;
+const PAGE: u8 = 5;
+const SNAPSHOT: u8 = 6;
+const LAST: u8 = 7;
+const TAKEN: u8 = 8;
+const END: u8 = 9;
+const WAIT: u8 = 10;
+
 /// Each four bytes are one move: see [`Worker::play`]. Memory always has one owner, only bytes of
 /// the right size reach the device, and the worker's own requests finish whatever the peer does.
 pub const HAND_OFF: Target = Target {
@@ -51,18 +64,6 @@ pub const HAND_OFF: Target = Target {
             .into()
     },
 };
-
-const ASK: u8 = 0;
-const OPEN: u8 = 1;
-const ACCEPTED: u8 = 2;
-const START: u8 = 3;
-const FETCH: u8 = 4;
-const PAGE: u8 = 5;
-const SNAPSHOT: u8 = 6;
-const LAST: u8 = 7;
-const TAKEN: u8 = 8;
-const END: u8 = 9;
-const WAIT: u8 = 10;
 
 struct Worker {
     scheduler: Scheduler,
