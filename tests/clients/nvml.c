@@ -11,6 +11,7 @@ enum { SUCCESS = 0, TIMEOUT = 10, XID_EVENT = 8, HARDWARE_THERMAL = 0x40, DEVICE
 
 typedef struct { int number, is_watched, has_raised; } Device;
 typedef struct { Device *device; uint64_t type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { unsigned version; uint64_t total, reserved, free, used; } Memory;
 
 static Device devices[DEVICES];
 
@@ -33,6 +34,7 @@ int nvmlEventSetFree(void *set) { return SUCCESS; }
 int nvmlDeviceRegisterEvents(Device *device, uint64_t types, void *set) { return device->is_watched = 1, SUCCESS; }
 int nvmlDeviceGetTemperature(Device *device, int sensor, unsigned *out) { return *out = has_file("hot") ? 93 : 50, SUCCESS; }
 int nvmlDeviceGetPowerUsage(Device *device, unsigned *out) { return *out = 300000, SUCCESS; }
+int nvmlDeviceGetMemoryInfo_v2(Device *device, Memory *out) { return out->used = 1 << 30, SUCCESS; }
 int nvmlDeviceGetTotalEccErrors(Device *device, int type, int counter, uint64_t *out) { return *out = is_broken(device), SUCCESS; }
 
 int nvmlDeviceGetCurrentClocksThrottleReasons(Device *device, uint64_t *out) {
