@@ -10,14 +10,17 @@ use futures_util::{
     stream::{self, BoxStream, SelectAll},
 };
 use serde_json::Value;
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, timeout_at},
+};
 use warp::reply::Response;
 
 use super::{
     Service,
     active::Stopper,
     choice::{ABORTED, Choice, Finish, News},
-    error::ApiError,
+    error::{ApiError, Kind},
     reply::{self, Events},
 };
 use crate::{
@@ -27,6 +30,9 @@ use crate::{
 
 /// Events that are ready together go out in one write, up to about this size.
 const WRITE_BYTES: usize = 32 << 10;
+
+/// With logprobs, a whole reply longer than this would hold up the streams on its thread.
+const LONG_REPLY_TOKENS: usize = 1024;
 
 pub struct Job {
     /// One for each choice.
@@ -73,7 +79,7 @@ impl Job {
             while running.unfinished > 0 {
                 running.next().await?;
             }
-            return Ok(reply::json(&writer.whole(&running.choices)));
+            return spell_whole(writer, running.choices).await;
         }
         let mut first = Events::default();
         writer.begin(&running.choices, &mut first);
@@ -86,6 +92,20 @@ impl Job {
         });
         Ok(reply::event_stream(stream::iter([first]).chain(rest)))
     }
+}
+
+async fn spell_whole(
+    mut writer: Box<dyn Writer>,
+    choices: Vec<Choice>,
+) -> Result<Response, ApiError> {
+    let tokens: usize =
+        choices.iter().map(|choice| choice.scored.len() + choice.tokens.len()).sum();
+    let mut spell = move || reply::json(&writer.whole(&choices));
+    if tokens <= LONG_REPLY_TOKENS {
+        return Ok(spell());
+    }
+    let failed = |_| ApiError::new(Kind::Internal, "The reply could not be written.");
+    spawn_blocking(spell).await.map_err(failed)
 }
 
 struct Running {

@@ -21,7 +21,7 @@ pub fn result_text(content: &Field) -> Result<String, ApiError> {
 }
 
 pub fn unsupported_part(part: &Field) -> ApiError {
-    part.get("type").invalid("is not supported: this model reads only text")
+    part.get("type").invalid("must be `text`: this model reads nothing else")
 }
 
 /// What stands for a part that is not text.

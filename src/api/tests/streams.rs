@@ -376,3 +376,10 @@ fn a_reply_names_its_request_in_the_headers_even_if_that_fails() {
     let name = served.last_request().id;
     assert_eq!([&reply.headers()["request-id"], &reply.headers()["x-request-id"]], [&name; 2]);
 }
+
+#[test]
+fn a_long_reply_arrives_whole() {
+    let output = "~".repeat(2000);
+    let reply = serve(say(&output)).ok(COMPLETIONS, &ask(COMPLETIONS, json!({"max_tokens": 3000})));
+    assert_eq!(reply["choices"][0]["text"], output);
+}

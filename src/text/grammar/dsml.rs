@@ -13,10 +13,13 @@
 //! Parameters come in any order, each at most once: forcing the schema's order would make the model
 //! skip the ones that it meant to write later.
 
-use std::{collections::HashSet, sync::LazyLock};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::LazyLock,
+};
 
 use llguidance::regex_to_lark;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Compiles, InputGrammar, Tool, json_rule, limits, literal};
 
@@ -69,7 +72,7 @@ struct ToolRules<'a> {
 impl<'a> ToolRules<'a> {
     fn write(&self) -> Result<String, String> {
         let (id, mut rules) = (self.id, String::new());
-        let (schema, pointer) = self.resolve(self.root, "#".into());
+        let schema = self.resolve(self.root);
         let is_union = ["anyOf", "oneOf", "allOf"].iter().any(|key| !schema[key].is_null());
         if is_union && self.tool.strict {
             return Err("the arguments must be one object, not a union".into());
@@ -89,9 +92,8 @@ impl<'a> ToolRules<'a> {
 
         let head = literal(&format!("invoke name=\"{}\">\n", self.tool.name));
         for (index, name) in names.iter().enumerate() {
-            let at = format!("{pointer}/properties/{}", name.replace('~', "~0").replace('/', "~1"));
             let schema = &schema["properties"][name];
-            rules += &self.parameter(&format!("{id}p{index}"), &literal(name), schema, at);
+            rules += &self.parameter(&format!("{id}p{index}"), &literal(name), schema);
             limits::check_rules(&rules)?;
         }
         let extra = &schema["additionalProperties"];
@@ -103,8 +105,7 @@ impl<'a> ToolRules<'a> {
             let others: String =
                 names.iter().map(|name| format!(" & ~{}", literal(name))).collect();
             let name = format!("(/[^\"<>\\n]{{1,64}}/{others})");
-            let at = format!("{pointer}/additionalProperties");
-            rules += &self.parameter(&format!("{id}extra"), &name, extra, at);
+            rules += &self.parameter(&format!("{id}extra"), &name, extra);
         }
         Ok(rules + &self.sequence(&head, names.len(), required, takes_extras))
     }
@@ -131,15 +132,15 @@ impl<'a> ToolRules<'a> {
     }
 
     /// Rules that define `id` as one parameter element. `name` is a terminal.
-    fn parameter(&self, id: &str, name: &str, schema: &'a Value, pointer: String) -> String {
+    fn parameter(&self, id: &str, name: &str, schema: &'a Value) -> String {
         let value_id = format!("{id}value");
         let mut value = match &self.tool.input {
             Some(grammar) => input_rules(&value_id, grammar),
-            None => self.value(&value_id, schema, &pointer),
+            None => self.value(&value_id, schema),
         };
         if self.compiles.is_some_and(|compiles| !compiles(&format!("start: {value_id}\n{value}"))) {
             let loose = if schema["type"] == "string" { &ANY_STRING } else { &Value::Null };
-            value = self.value(&value_id, loose, &pointer);
+            value = self.value(&value_id, loose);
         }
         let (mark, tag) = (self.mark, id.to_uppercase());
         format!(
@@ -149,7 +150,7 @@ impl<'a> ToolRules<'a> {
     }
 
     /// Rules that define `id` as the rest of the opening tag, the value, and `</`.
-    fn value(&self, id: &str, schema: &'a Value, pointer: &str) -> String {
+    fn value(&self, id: &str, schema: &'a Value) -> String {
         let (mut forms, mut rules) = (Vec::new(), String::new());
         let (mut strings, mut budget) = (Vec::new(), MAX_BRANCHES);
         let only_strings = self.string_forms(schema, &mut strings, &mut budget);
@@ -160,7 +161,7 @@ impl<'a> ToolRules<'a> {
         }
         if !only_strings {
             forms.push(format!("\"false\\\">\" {id}json \"</\""));
-            rules += &format!("{id}json: {}\n", self.json(schema, pointer));
+            rules += &format!("{id}json: {}\n", self.json(schema));
         }
         format!("{id}: {}\n{rules}", forms.join(" | "))
     }
@@ -168,7 +169,7 @@ impl<'a> ToolRules<'a> {
     /// Adds a terminal for each kind of raw string that `schema` allows, and says whether those are
     /// all that it allows. A string that is hard to describe raw can still be written as JSON.
     fn string_forms(&self, schema: &'a Value, forms: &mut Vec<String>, budget: &mut usize) -> bool {
-        let (schema, _) = self.resolve(schema, String::new());
+        let schema = self.resolve(schema);
         let listed = schema.get("const").map(std::slice::from_ref);
         if let Some(values) = listed.or(schema["enum"].as_array().map(Vec::as_slice)) {
             let strings = values.iter().filter_map(Value::as_str);
@@ -201,19 +202,20 @@ impl<'a> ToolRules<'a> {
         schema["type"] == "string"
     }
 
-    /// Follows local references, and returns the target with its JSON pointer.
-    fn resolve(&self, mut schema: &'a Value, mut pointer: String) -> (&'a Value, String) {
+    /// Follows local references.
+    fn resolve(&self, mut schema: &'a Value) -> &'a Value {
         for _ in 0..MAX_HOPS {
-            let Some(reference) = schema["$ref"].as_str() else { break };
-            let target = reference.strip_prefix('#').and_then(|path| self.root.pointer(path));
-            let Some(target) = target else { break };
-            (schema, pointer) = (target, reference.into());
+            let Some(target) = local_path(&schema["$ref"]).and_then(|path| self.root.pointer(path))
+            else {
+                break;
+            };
+            schema = target;
         }
-        (schema, pointer)
+        schema
     }
 
-    /// The JSON rule for `schema`, which lies at `pointer` in the tool's schema.
-    fn json(&self, schema: &Value, pointer: &str) -> String {
+    /// The JSON rule for `schema`, which is a part of the tool's.
+    fn json(&self, schema: &Value) -> String {
         let options = json!({
             "whitespace_flexible": false,
             "item_separator": ", ?",
@@ -224,31 +226,72 @@ impl<'a> ToolRules<'a> {
         if schema.is_null() {
             return json_rule(&json!({}), options);
         }
-        if !rebase_references(&mut schema.clone()) {
-            return json_rule(schema, options);
-        }
-        let mut whole = json!({"$ref": pointer, "$defs": {"root": self.root}});
-        rebase_references(&mut whole);
-        json_rule(&whole, options)
+        json_rule(&self_contained(schema, self.root), options)
     }
 }
 
-/// Points local references at `$defs/root`, and says whether there were any.
-fn rebase_references(schema: &mut Value) -> bool {
-    let mut found = false;
-    match schema {
-        Value::Array(items) => items.iter_mut().for_each(|item| found |= rebase_references(item)),
-        Value::Object(fields) => {
-            for (key, field) in fields {
-                match field.as_str().filter(|_| key == "$ref").and_then(|to| to.strip_prefix('#')) {
-                    Some(path) => (*field, found) = (format!("#/$defs/root{path}").into(), true),
-                    None => found |= rebase_references(field),
+/// The JSON pointer in a reference to a part of the same schema.
+fn local_path(reference: &Value) -> Option<&str> {
+    reference.as_str()?.strip_prefix('#')
+}
+
+/// `schema` with its own `$defs`, which are just the parts of `root` that it leads to.
+fn self_contained(schema: &Value, root: &Value) -> Value {
+    let mut references = References::default();
+    let mut whole = references.renumbered(schema);
+    let mut definitions = Map::new();
+    while let Some((path, number)) = references.unvisited.pop() {
+        // One that leads nowhere stays undefined, for the compiler to report.
+        if let Some(target) = root.pointer(&path) {
+            definitions.insert(number.to_string(), references.renumbered(target));
+        }
+    }
+    if let Some(fields) = whole.as_object_mut().filter(|_| !definitions.is_empty()) {
+        fields.insert("$defs".into(), definitions.into());
+    }
+    whole
+}
+
+/// The local references that have been met, by their paths.
+#[derive(Default)]
+struct References {
+    numbers: HashMap<String, usize>,
+    unvisited: Vec<(String, usize)>,
+}
+
+impl References {
+    /// A copy of `schema` without its definitions, whose references are to `$defs` by number.
+    fn renumbered(&mut self, schema: &Value) -> Value {
+        let mut copy = schema.clone();
+        if let Some(fields) = copy.as_object_mut() {
+            fields.retain(|key, _| key != "$defs" && key != "definitions");
+        }
+        self.renumber(&mut copy);
+        copy
+    }
+
+    fn renumber(&mut self, schema: &mut Value) {
+        match schema {
+            Value::Array(items) => items.iter_mut().for_each(|item| self.renumber(item)),
+            Value::Object(fields) => {
+                for (key, field) in fields {
+                    match local_path(field).filter(|_| key == "$ref") {
+                        Some(path) => *field = format!("#/$defs/{}", self.number(path)).into(),
+                        None => self.renumber(field),
+                    }
                 }
             }
+            _ => {}
         }
-        _ => {}
     }
-    found
+
+    fn number(&mut self, path: &str) -> usize {
+        let next = self.numbers.len();
+        *self.numbers.entry(path.into()).or_insert_with(|| {
+            self.unvisited.push((path.into(), next));
+            next
+        })
+    }
 }
 
 /// A terminal for a raw string within the schema's length and pattern, and the `</` after it.

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, iter::Peekable, str::Chars};
 
-use super::literal;
+use super::{
+    limits::{Limits, OPERATORS},
+    literal,
+};
 
 #[derive(PartialEq)]
 enum Item {
@@ -17,7 +20,7 @@ type Rules<'a> = Vec<(&'a str, &'a [Item])>;
 /// Lark rules that define `start` as the grammar's `root`.
 ///
 /// A rule that reaches no recursion becomes a terminal, which llguidance matches far faster.
-pub fn to_lark(source: &str, start: &str) -> Result<String, String> {
+pub fn to_lark(source: &str, start: &str, limits: &mut Limits) -> Result<String, String> {
     let items = scan(source)?;
     let rules = split_rules(&items)?;
     let regular = regular_rules(&rules);
@@ -42,6 +45,7 @@ pub fn to_lark(source: &str, start: &str) -> Result<String, String> {
             }
             words.push(word);
         }
+        limits.check_operators(words.iter().filter(|word| word.starts_with(OPERATORS)).count())?;
         lark += &words.join(" ");
     }
     Ok(lark)

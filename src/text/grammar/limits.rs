@@ -6,7 +6,10 @@ use serde_json::{Map, Value};
 /// The cost of a pattern grows with the square of its optional parts. This many take 0.1 s.
 const MAX_OPERATORS: usize = 2048;
 
-/// Likewise for the properties of an object, the listed items of an array and the branches of a union.
+/// What begins a group or a repetition.
+pub const OPERATORS: [char; 4] = ['?', '*', '{', '('];
+
+/// Cost also grows with the properties of an object, the listed items of an array and the branches of a union.
 const MAX_MEMBERS: usize = 1024;
 
 /// The alternatives that the parser may hold at once: an optional member takes about four.
@@ -27,32 +30,47 @@ pub fn check_rules(rules: &str) -> Result<(), String> {
     Ok(())
 }
 
-pub fn check_pattern(pattern: &str) -> Result<(), String> {
-    if pattern.matches(['?', '*', '{', '(']).count() > MAX_OPERATORS {
-        return Err(format!("a pattern has over {MAX_OPERATORS} groups and repetitions"));
-    }
-    Ok(())
+/// Checks the parts of one grammar, and adds up what its patterns cost.
+#[derive(Default)]
+pub struct Limits {
+    /// The sum of the squares of each pattern's groups and repetitions.
+    pattern_cost: usize,
 }
 
-pub fn check_schema(schema: &Value) -> Result<(), String> {
-    match schema {
-        Value::Array(items) => items.iter().try_for_each(check_schema),
-        Value::Object(fields) => {
-            for key in ["properties", "required", "prefixItems", "anyOf", "oneOf", "allOf"] {
-                let list = &schema[key];
-                let count = list.as_array().map(Vec::len).or(list.as_object().map(Map::len));
-                if count > Some(MAX_MEMBERS) {
-                    return Err(format!("`{key}` has over {MAX_MEMBERS} members"));
-                }
-            }
-            let keys =
-                schema["patternProperties"].as_object().into_iter().flat_map(|map| map.keys());
-            keys.map(String::as_str)
-                .chain(schema["pattern"].as_str())
-                .try_for_each(check_pattern)?;
-            fields.values().try_for_each(check_schema)
+impl Limits {
+    pub fn check_operators(&mut self, count: usize) -> Result<(), String> {
+        self.pattern_cost += count.min(MAX_OPERATORS + 1).pow(2);
+        if self.pattern_cost > MAX_OPERATORS.pow(2) {
+            return Err(format!(
+                "its patterns cost more than one with {MAX_OPERATORS} groups and repetitions"
+            ));
         }
-        _ => Ok(()),
+        Ok(())
+    }
+
+    pub fn check_pattern(&mut self, pattern: &str) -> Result<(), String> {
+        self.check_operators(pattern.matches(OPERATORS).count())
+    }
+
+    pub fn check_schema(&mut self, schema: &Value) -> Result<(), String> {
+        match schema {
+            Value::Array(items) => items.iter().try_for_each(|item| self.check_schema(item)),
+            Value::Object(fields) => {
+                for key in ["properties", "required", "prefixItems", "anyOf", "oneOf", "allOf"] {
+                    let list = &schema[key];
+                    let count = list.as_array().map(Vec::len).or(list.as_object().map(Map::len));
+                    if count > Some(MAX_MEMBERS) {
+                        return Err(format!("`{key}` has over {MAX_MEMBERS} members"));
+                    }
+                }
+                let keys = schema["patternProperties"].as_object().into_iter().flat_map(Map::keys);
+                keys.map(String::as_str)
+                    .chain(schema["pattern"].as_str())
+                    .try_for_each(|pattern| self.check_pattern(pattern))?;
+                fields.values().try_for_each(|field| self.check_schema(field))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

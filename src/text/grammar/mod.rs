@@ -134,7 +134,13 @@ fn json_rule(schema: &Value, options: Value) -> String {
     format!("%json {schema}")
 }
 
-/// The later lines of llguidance's errors quote the grammar.
+/// The later lines of llguidance's errors quote the grammar. Its advice is on settings that no client
+/// can change.
 fn first_line(error: impl ToString) -> String {
-    error.to_string().lines().next().unwrap_or_default().to_owned()
+    let error = error.to_string();
+    let line = error.lines().next().unwrap_or_default();
+    match line.split_once("; either increase") {
+        Some((failure, _)) => format!("it is too complex ({failure})"),
+        None => line.into(),
+    }
 }

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::{Compiles, Grammars, dsml, ebnf, hermes, json_rule, limits};
+use super::{
+    Compiles, Grammars, dsml, ebnf, hermes, json_rule,
+    limits::{self, Limits},
+};
 use crate::{
     request::{Budget, Grammar, Prose},
     text::{CallMarkup, Markup},
@@ -30,6 +33,19 @@ pub struct Tool {
     pub strict: bool,
     /// What the text must follow, for a tool whose one parameter is free text.
     pub input: Option<InputGrammar>,
+}
+
+impl Tool {
+    fn check(&self, limits: &mut Limits) -> Result<(), String> {
+        if let Some(InputGrammar::Regex(source) | InputGrammar::Lark(source)) = &self.input {
+            limits.check_pattern(source)?;
+        }
+        limits.check_schema(&self.definition["parameters"])
+    }
+
+    fn fault(&self, why: &str) -> Fault {
+        Fault::Tools(format!("the schema of `{}`: {why}", self.name))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,7 +105,12 @@ impl Reply<'_> {
     /// The grammar, known to compile, or `None` if the reply is free.
     pub fn grammar(&self, grammars: &Grammars) -> Result<Option<Grammar>, Fault> {
         let prose = self.prose(&grammars.end_tokens);
-        let answer = self.format.map(answer_rules).transpose().map_err(Fault::Format)?;
+        let mut limits = Limits::default();
+        let answer = self.format.map(|format| answer_rules(format, &mut limits));
+        let answer = answer.transpose().map_err(Fault::Format)?;
+        for tool in self.callable() {
+            tool.check(&mut limits).map_err(|why| tool.fault(&why))?;
+        }
         let lark = match (self.calls(), answer) {
             (Some(calls), answer) => self.with_calls(calls, answer.as_deref(), grammars)?,
             (None, Some(answer)) => {
@@ -212,7 +233,7 @@ impl Reply<'_> {
         };
         let mut ids = Vec::new();
         for (index, tool) in self.callable().enumerate() {
-            let fault = |why| Fault::Tools(format!("the schema of `{}`: {why}", tool.name));
+            let fault = |why: String| tool.fault(&why);
             ids.push(format!("tool{index}"));
             rules += &write(tool, &ids[index]).map_err(fault)?;
             limits::check_rules(&rules).map_err(fault)?;
@@ -229,10 +250,6 @@ fn tool_rules(
     id: &str,
     compiles: Option<Compiles>,
 ) -> Result<String, String> {
-    limits::check_schema(&tool.definition["parameters"])?;
-    if let Some(InputGrammar::Regex(source) | InputGrammar::Lark(source)) = &tool.input {
-        limits::check_pattern(source)?;
-    }
     match calls {
         CallMarkup::Dsml(dsml) => dsml::tool_rules(tool, id, dsml, compiles),
         CallMarkup::Hermes { .. } => Ok(hermes::tool_rules(tool, id, compiles.is_none())),
@@ -240,7 +257,7 @@ fn tool_rules(
 }
 
 /// Rules that define `answer`.
-fn answer_rules(format: &Format) -> Result<String, String> {
+fn answer_rules(format: &Format, limits: &mut Limits) -> Result<String, String> {
     // Whitespace is bounded, or a model that is unsure of the next field pads for ever.
     let options = json!({"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "coerce_one_of": true});
     Ok(match format {
@@ -248,13 +265,13 @@ fn answer_rules(format: &Format) -> Result<String, String> {
             format!("answer: {}\n", json_rule(&json!({"type": "object"}), options))
         }
         Format::JsonSchema(schema) => {
-            limits::check_schema(schema)?;
+            limits.check_schema(schema)?;
             format!("answer: {}\n", json_rule(schema, options))
         }
         Format::Regex(regex) => {
-            limits::check_pattern(regex)?;
+            limits.check_pattern(regex)?;
             format!("answer: /(?:{})/\n", regex_to_lark(regex, "dw"))
         }
-        Format::Ebnf(source) => ebnf::to_lark(source, "answer")?,
+        Format::Ebnf(source) => ebnf::to_lark(source, "answer", limits)?,
     })
 }

@@ -270,16 +270,47 @@ fn the_longest_chains_that_the_api_lets_in_compile_or_are_refused() {
 
 #[test]
 fn references_cannot_multiply_a_tools_grammar_without_bound() {
-    let union = json!({"anyOf": vec![json!({"$ref": "#/$defs/union"}); 30]});
+    let branches = vec![json!({"$ref": "#/$defs/union"}); 30];
+    let union = json!({"anyOf": branches, "description": "x".repeat(10_000)});
     let tools = |count: u32| {
         let parameter = |n: u32| (n.to_string(), json!({"items": {"$ref": "#/$defs/union"}}));
         let mut properties: Value = (0..count).map(parameter).collect();
-        properties["self"] = union.clone();
+        properties["self"] = json!({"anyOf": branches});
         [tool("f", json!({"properties": properties, "$defs": {"union": union}}))]
     };
     let grammar = |count| reply(tiny(), &tools(count), &ToolChoice::Auto).grammar(&tiny().grammars);
     assert!(grammar(1).is_ok());
     assert!(matches!(grammar(1000), Err(Fault::Tools(why)) if why.contains("too large")));
+}
+
+#[test]
+fn a_parameter_carries_only_the_definitions_that_it_leads_to() {
+    let schema = json!({
+        "properties": {"a": {"$ref": "#/definitions/list"}},
+        "definitions": {
+            "list": {"type": "array", "items": {"$ref": "#/definitions/item"}},
+            "item": {"type": "integer"},
+            "other": {"title": "unused"},
+        },
+    });
+    assert!(takes(&schema, &[("a", false, "[1]")]) && !takes(&schema, &[("a", false, "[true]")]));
+    let grammar = reply(tiny(), &[tool("f", schema)], &ToolChoice::Auto).grammar(&tiny().grammars);
+    assert!(!grammar.unwrap().unwrap().lark.contains("unused"));
+}
+
+#[test]
+fn patterns_are_limited_together_before_any_is_compiled() {
+    let schema = json!({"properties": {"a": {"type": "string", "pattern": "a?".repeat(1500)}}});
+    let tools = [tool("f", schema.clone()), tool("g", schema)];
+    let optional = "\"a\"? ".repeat(1500);
+    let format = Format::Ebnf(format!("root ::= {optional} more\nmore ::= {optional}"));
+    for reply in [
+        reply(tiny(), &tools, &ToolChoice::Auto),
+        Reply { format: Some(&format), ..Reply::default() },
+    ] {
+        let fault = format!("{:?}", reply.grammar(&tiny().grammars).unwrap_err());
+        assert!(fault.contains("its patterns cost more"), "{fault}");
+    }
 }
 
 #[test]

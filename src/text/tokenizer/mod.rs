@@ -8,7 +8,12 @@ mod decode;
 #[cfg(test)]
 mod tests;
 
-use std::{borrow::Cow, cell::Cell, path::Path};
+use std::{
+    borrow::Cow,
+    cell::Cell,
+    path::Path,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, anyhow};
@@ -30,6 +35,10 @@ const CHUNK_BYTES: usize = 4096;
 /// Encoding takes 100 bytes of memory for each byte of a chunk, so a text with no place for a cut is
 /// cut here all the same. Its tokens still spell it, but those at the cut may not be the usual ones.
 const MAX_CHUNK_BYTES: usize = 1 << 20;
+
+/// So that a burst of such texts has a bound on its memory, a chunk above this size takes a lane.
+const LARGE_CHUNK_BYTES: usize = 32 << 10;
+static LANES: [Mutex<()>; 4] = [const { Mutex::new(()) }; 4];
 
 pub struct Tokenizer {
     inner: Inner,
@@ -238,6 +247,7 @@ impl Tokenizer {
     }
 
     fn encode_chunk(&self, chunk: &str, escaped: bool) -> tokenizers::Result<Vec<u32>> {
+        let _lane = (chunk.len() > LARGE_CHUNK_BYTES).then(|| take_lane(chunk));
         let added = self.inner.get_added_vocabulary();
         let mut text = added.extract_and_normalize(self.inner.get_normalizer(), chunk);
         if escaped {
@@ -257,6 +267,14 @@ impl Tokenizer {
         text.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
         Ok(text.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
     }
+}
+
+/// A free lane, or else a turn in one that the chunk chooses.
+fn take_lane(chunk: &str) -> MutexGuard<'static, ()> {
+    LANES.iter().find_map(|lane| lane.try_lock().ok()).unwrap_or_else(|| {
+        let lane = usize::from(blake3::hash(chunk.as_bytes()).as_bytes()[0]) % LANES.len();
+        LANES[lane].lock().unwrap_or_else(PoisonError::into_inner)
+    })
 }
 
 /// The first space between two letters that lies past a chunk's length.
