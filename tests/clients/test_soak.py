@@ -17,8 +17,8 @@ def run(binary, *arguments):
 
 @pytest.mark.full_run
 def test_a_minute_of_disconnects_bursts_and_kills_changes_no_reply_and_leaks_nothing(binary):
-    # So short a warm-up leaves more of the heap to be touched later.
-    assert run(binary, "--minutes", "1", "--pause", "1", "--memory-slack", "25").returncode == 0
+    # After so short a warm-up, a worker has yet to touch up to 30 MB of its pools, scratch and heap.
+    assert run(binary, "--minutes", "1", "--pause", "1", "--memory-slack", "40").returncode == 0
 
 
 @pytest.mark.full_run
