@@ -139,6 +139,13 @@ def test_schemas_regexes_and_grammars_hold(api):
         assert re.fullmatch(r"\(*[xy]\)*", answer) and answer.count("(") == answer.count(")")
 
 
+def test_reasoning_ends_at_its_budget_and_the_answer_follows(api):
+    thinking = {"type": "enabled", "budget_tokens": 3}
+    message = api("/v1/messages", messages=QUESTION, seed=1, max_tokens=9, thinking=thinking, regex="yes")
+    assert message["usage"]["output_tokens_details"]["thinking_tokens"] == 3
+    assert (message["content"][-1]["text"], message["stop_reason"]) == ("yes", "end_turn")
+
+
 def test_a_repeated_prompt_is_reported_as_cached_until_its_salt_changes(api):
     def cached(**extra):
         reply = api("/v1/completions", prompt=[7, 8, 9] * 100, max_tokens=1, return_cached_tokens_details=True, **extra)

@@ -4,6 +4,7 @@
 //! A conversation that comes back one turn longer is therefore tokenised only where it is new.
 
 mod cache;
+mod cuts;
 mod decode;
 #[cfg(test)]
 mod tests;
@@ -18,12 +19,10 @@ use std::{
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, anyhow};
 use llguidance::toktrie::TokTrie;
-use tokenizers::{
-    Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Tokenizer as Inner,
-};
+use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer as Inner};
 
-use self::cache::ChunkCache;
 pub use self::decode::Decoder;
+use self::{cache::ChunkCache, cuts::Cuts};
 use crate::model::files;
 
 /// In a template's output, makes the next character literal. Unicode reserves it for internal use.
@@ -66,13 +65,6 @@ pub enum Kind {
     Control,
     /// Markup that is normally left out of output, such as the end of text.
     Special,
-}
-
-/// Where a text may be cut without changing its tokens.
-#[derive(Clone, Copy, Default)]
-struct Cuts {
-    between_words: bool,
-    before_controls: bool,
 }
 
 /// How to read a text. In each case the spelling of a control token is that token.
@@ -239,7 +231,7 @@ impl Tokenizer {
             while ends.next_if_eq(&start).is_some() {}
             let segment = &text[start..*ends.peek()?];
             let segment = &segment[..segment.floor_char_boundary(MAX_CHUNK_BYTES)];
-            let gap = self.cuts.between_words.then(|| word_gap(segment)).flatten();
+            let gap = self.cuts.first_gap(segment, CHUNK_BYTES);
             let chunk = &segment[..gap.unwrap_or(segment.len())];
             start += chunk.len();
             Some(chunk)
@@ -275,34 +267,6 @@ fn take_lane(chunk: &str) -> MutexGuard<'static, ()> {
         let lane = usize::from(blake3::hash(chunk.as_bytes()).as_bytes()[0]) % LANES.len();
         LANES[lane].lock().unwrap_or_else(PoisonError::into_inner)
     })
-}
-
-/// The first space between two letters that lies past a chunk's length.
-fn word_gap(text: &str) -> Option<usize> {
-    let is_gap =
-        |w: &[u8]| w[1] == b' ' && w[0].is_ascii_alphabetic() && w[2].is_ascii_alphabetic();
-    Some(CHUNK_BYTES + 1 + text.as_bytes().get(CHUNK_BYTES..)?.windows(3).position(is_gap)?)
-}
-
-impl Cuts {
-    fn probe(inner: &Inner, controls: &[tokenizers::AddedToken]) -> tokenizers::Result<Self> {
-        let ids = |text: &str| inner.encode_fast(text, false).map(|found| found.get_ids().to_vec());
-        let mut words = PreTokenizedString::from("ab cd");
-        if let Some(splitter) = inner.get_pre_tokenizer() {
-            splitter.pre_tokenize(&mut words)?;
-        }
-        let splits_words = words.get_splits(OffsetReferential::Original, OffsetType::None).len()
-            == 2
-            && ids("ab cd")? == [ids("ab")?, ids(" cd")?].concat();
-        let looks_back = |token: &tokenizers::AddedToken| {
-            token.lstrip || token.single_word || (token.normalized && !splits_words)
-        };
-        Ok(Self {
-            between_words: splits_words
-                && !controls.iter().any(|token| token.content.contains(' ')),
-            before_controls: !controls.iter().any(looks_back),
-        })
-    }
 }
 
 fn probe_frame(inner: &Inner) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {

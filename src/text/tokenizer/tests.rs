@@ -53,6 +53,9 @@ fn texts(most_pieces: usize) -> impl Strategy<Value = String> {
         "12345",
         "é",
         "中",
+        "の",
+        "，",
+        "。",
         "🌊",
         "<s>",
         "</s>",
@@ -89,8 +92,25 @@ fn chunked_encoding_and_decoding_equal_the_librarys() {
 fn a_long_text_is_cut_without_changing_its_tokens() {
     let Some(flash) = flash() else { return };
     let text = [include_str!("mod.rs"), include_str!("tests.rs")].concat();
-    assert!(flash.tokenizer.chunks(&text).filter(|chunk| chunk.starts_with(' ')).count() >= 2);
+    assert!(
+        flash.tokenizer.chunks(&text).filter(|chunk| chunk.starts_with([' ', '\n'])).count() >= 2
+    );
     assert_eq!(tokens(&flash.tokenizer, &text), whole(&flash.tokenizer, &text, false));
+}
+
+#[test]
+fn no_gap_changes_the_tokens_and_chinese_and_numbers_have_gaps() {
+    let Some(flash) = flash() else { return };
+    let tokenizer = &flash.tokenizer;
+    for text in ["水位上升，", "1.5,20\n"].map(|text| text.repeat(CHUNK_BYTES)) {
+        assert!(tokenizer.chunks(&text).all(|chunk| chunk.len() < CHUNK_BYTES + 32));
+    }
+    proptest!(|(text in texts(12))| {
+        for gap in (0..text.len()).filter_map(|start| tokenizer.cuts.first_gap(&text, start)) {
+            let halves = [&text[..gap], &text[gap..]].map(|half| whole(tokenizer, half, false));
+            prop_assert_eq!(halves.concat(), whole(tokenizer, &text, false));
+        }
+    });
 }
 
 #[test]
