@@ -2,13 +2,12 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock},
+    sync::LazyLock,
 };
 
-use super::{
-    ModelText,
-    tokenizer::{Source, Tokenizer},
-};
+use super::ModelText;
+#[cfg(test)]
+use super::tokenizer::{Source, Tokenizer};
 
 pub fn tiny_dir() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/tiny-v4")
@@ -67,7 +66,8 @@ pub fn flash() -> Option<&'static ModelText> {
 }
 
 /// The tokens of `text`, in which the spelling of a control token is that token.
-pub fn tokens(tokenizer: &Arc<Tokenizer>, text: &str) -> Vec<u32> {
+#[cfg(test)]
+pub fn tokens(tokenizer: &std::sync::Arc<Tokenizer>, text: &str) -> Vec<u32> {
     tokenizer.encode(text, Source::Bare, usize::MAX).unwrap()
 }
 

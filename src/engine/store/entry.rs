@@ -76,9 +76,14 @@ pub mod fuzz {
     pub const DISK_CACHE: Target = Target {
         name: "disk-cache",
         run: |file| {
-            let is_intact = file.starts_with(&sample_entry());
-            assert_eq!(read(file, NAME, BYTES.len()).ok(), is_intact.then(|| BYTES.into()));
-            assert!(read(file, OTHER, BYTES.len()).is_err());
+            let [own, other] = [NAME, OTHER].map(|name| read(file, name, BYTES.len()).ok());
+            // libFuzzer learns hashes from comparisons, and so can make other valid entries.
+            if file.starts_with(&header(NAME, BYTES)) {
+                let is_intact = file.starts_with(&sample_entry());
+                assert_eq!((own, other), (is_intact.then(|| BYTES.into()), None));
+            } else {
+                assert_ne!(own.as_deref(), Some(BYTES));
+            }
             let order: Vec<_> = read_order(file).collect();
             assert!(order.is_empty() || file.starts_with(encode_order(&order).as_bytes()));
         },
