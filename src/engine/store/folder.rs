@@ -17,7 +17,6 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, BufReader, Write},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use super::entry;
@@ -25,8 +24,6 @@ use crate::{executor::Layout, folders, serve::cache::EntryName};
 
 const PREFIX: &str = "v1-";
 const FINGERPRINT_DIGITS: usize = 16;
-/// Another model's folder is removed when nothing has been written to it for this long.
-const ABANDONED_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Clone)]
 pub struct Folder {
@@ -59,16 +56,12 @@ impl Folder {
         &self.path
     }
 
-    /// Removes the folders beside this one that other weights have left behind. No budget covers them.
-    pub fn remove_abandoned_neighbours(&self) {
+    /// The folders beside this one that were made for other weights or cache formats.
+    pub fn of_other_models(&self) -> Vec<PathBuf> {
         let neighbours = self.path.parent().and_then(|dir| fs::read_dir(dir).ok());
-        for path in neighbours.into_iter().flatten().flatten().map(|entry| entry.path()) {
-            let is_other = model_of(&path).is_some_and(|model| Some(model) != model_of(&self.path));
-            if is_other && let Some(_lock) = lock_if_abandoned(&path) {
-                let outcome = fs::remove_dir_all(&path).err().map(|error| error.to_string());
-                tracing::info!(error = outcome, "removed the unused disk cache {}", path.display());
-            }
-        }
+        let paths = neighbours.into_iter().flatten().flatten().map(|entry| entry.path());
+        let own = model_of(&self.path);
+        paths.filter(|path| model_of(path).is_some_and(|model| Some(model) != own)).collect()
     }
 
     fn path_of(&self, name: EntryName) -> PathBuf {
@@ -136,13 +129,6 @@ fn model_of(path: &Path) -> Option<&str> {
     (is_hash && number.parse::<u32>().is_ok()).then_some(model)
 }
 
-/// Every write changes the folder's own time, since it renames a file out of it.
-fn lock_if_abandoned(path: &Path) -> Option<File> {
-    let about = fs::symlink_metadata(path).ok().filter(|it| it.is_dir() && folders::is_own(it))?;
-    about.modified().ok()?.elapsed().ok().filter(|&age| age > ABANDONED_AFTER)?;
-    File::open(path.join("lock")).ok().filter(|lock| lock.try_lock().is_ok())
-}
-
 fn about(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
@@ -163,7 +149,7 @@ fn make_private(path: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Instant, SystemTime};
+    use std::time::Instant;
 
     use super::*;
     use crate::serve::{
@@ -177,21 +163,12 @@ mod tests {
         Folder::claim(dir, &layout).unwrap()
     }
 
-    #[cfg(unix)]
     #[test]
-    fn only_old_unlocked_folders_of_other_models_are_removed() {
+    fn other_models_folders_are_named_and_the_same_models_are_not() {
         let dir = tempfile::tempdir().unwrap();
-        let [own, in_use] = [1, 2].map(|model| claim(dir.path(), model));
-        let [same_model, recent, abandoned] =
-            [1, 3, 4].map(|model| claim(dir.path(), model).0.path);
-        let foreign = dir.path().join("v1-of-my-notes");
-        fs::rename(claim(dir.path(), 5).0.path, &foreign).unwrap();
-        for old in [&in_use.0.path, &same_model, &abandoned, &foreign] {
-            File::open(old).unwrap().set_modified(SystemTime::now() - 2 * ABANDONED_AFTER).unwrap();
-        }
-        own.0.remove_abandoned_neighbours();
-        let kept = [&own.0.path, &in_use.0.path, &same_model, &recent, &foreign];
-        assert!(kept.iter().all(|path| path.exists()) && !abandoned.exists());
+        let [own, _same_model, other] = [1, 1, 2].map(|model| claim(dir.path(), model));
+        fs::create_dir(dir.path().join("v1-of-my-notes")).unwrap();
+        assert_eq!(own.0.of_other_models(), [other.0.path]);
     }
 
     #[test]

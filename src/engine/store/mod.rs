@@ -47,9 +47,10 @@ impl Store {
         let (folder, lock) = Folder::claim(dir, layout)?;
         let entries = folder.list()?;
         tracing::info!("disk cache: {} entries in {}", entries.len(), folder.path().display());
-        let own = folder.clone();
-        let sweep = move || own.remove_abandoned_neighbours();
-        thread::Builder::new().name("weir-disk-sweep".into()).spawn(sweep)?;
+        for path in folder.of_other_models() {
+            let path = path.display();
+            tracing::info!("{path} is another model's disk cache; delete it if that is not served");
+        }
         // A driver that has stopped wants no more news.
         let report = move |done| drop(driver.unbounded_send(Command::Disk(done)));
 
