@@ -115,10 +115,10 @@ impl Lowering<'_> {
 
     pub fn sample(&mut self, op: &Sample) -> Result<()> {
         /// The logits of one thread, and the size of `Summary` in `cuda/sample.cu`.
-        const HELD: u32 = 8;
+        const HELD: u32 = 16;
         const SUMMARY_BYTES: u32 = 20;
         let Sample { batch, logits, draws, picks, alternatives } = *op;
-        let threads = if logits.width > 4096 { 1024 } else { THREADS };
+        let threads = if logits.width > 4096 { 512 } else { THREADS };
         let (outputs, slices) = (batch.max_outputs, logits.width.div_ceil(HELD * threads));
         require(slices <= threads, "the vocabulary is too large")?;
         let kernel = Kernel::new("sample", threads)
