@@ -89,7 +89,9 @@ class Operated:
         def probe():
             time.sleep(0.25)
             report = self.report(*source)
-            return report["state"] == state and report
+            # One second's sample may blame another queue, if the machine was busy just then.
+            is_young = state == "overloaded" and all(report["until"] - it["start"] < 3000 for it in report["incidents"])
+            return report["state"] == state and not is_young and report
 
         try:
             report = eventually(probe, 60)
