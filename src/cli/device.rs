@@ -139,14 +139,15 @@ impl MemoryFlags {
     pub fn settings(&self, config: &Config) -> Result<Settings> {
         let usual = |narrow| if self.dtype == Precision::Float32 { Encoding::F32 } else { narrow };
         let kv = match self.kv_cache_dtype {
-            KvDtype::Auto => usual(if config.is_v4() { Encoding::Fp8 } else { Encoding::Bf16 }),
+            KvDtype::Auto => usual(config.spec.default_kv()),
             KvDtype::Fp8 => Encoding::Fp8,
             KvDtype::Bf16 => Encoding::Bf16,
             KvDtype::Float32 => Encoding::F32,
         };
         ensure!(
-            config.is_v4() || kv != Encoding::Fp8,
-            "--kv-cache-dtype fp8_e4m3 is for DeepSeek-V4; a Llama-family model takes bf16 or float32"
+            config.spec.kv_formats.contains(&kv),
+            "--kv-cache-dtype {kv} is not supported for this model, whose default is {}",
+            config.spec.default_kv()
         );
         let index_keys = match self.index_key_dtype {
             IndexKeyDtype::Auto => usual(Encoding::Bf16),

@@ -6,13 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Algorithm, Speculation, json, llama, v4};
+use super::{Algorithm, ModelSpec, Speculation, json, llama, v4};
 
 pub struct Config {
     pub(super) architecture: Architecture,
     /// The file's contents, without its layout.
     pub(super) canonical: String,
     pub labels: Labels,
+    pub spec: ModelSpec,
 }
 
 /// What the file says besides the forward pass.
@@ -60,45 +61,30 @@ impl Config {
             ),
         };
         json.sort_all_objects();
-        Ok(Self { architecture, canonical: json.to_string(), labels })
-    }
-
-    pub fn is_v4(&self) -> bool {
-        matches!(self.architecture, Architecture::V4(_))
-    }
-
-    /// Only V4's 0731 release has it.
-    pub fn has_dspark(&self) -> bool {
-        matches!(&self.architecture, Architecture::V4(config) if config.dspark_block_size > 0)
+        let spec = match &architecture {
+            Architecture::V4(config) => config.spec(),
+            Architecture::Llama(config) => config.spec(),
+        };
+        Ok(Self { architecture, canonical: json.to_string(), labels, spec })
     }
 
     pub fn vocab(&self) -> u32 {
-        match &self.architecture {
-            Architecture::V4(config) => config.vocab_size,
-            Architecture::Llama(config) => config.vocab_size,
-        }
+        self.spec.vocab
     }
 
     pub fn layers(&self) -> u32 {
-        match &self.architecture {
-            Architecture::V4(config) => config.num_hidden_layers,
-            Architecture::Llama(config) => config.num_hidden_layers,
-        }
+        self.spec.layers
     }
 
-    /// The longest sequence that the model was made for.
     pub fn context_tokens(&self) -> u32 {
-        match &self.architecture {
-            Architecture::V4(config) => config.max_position_embeddings,
-            Architecture::Llama(config) => config.context_tokens(),
-        }
+        self.spec.context_tokens
     }
 
     /// Fails, with the reason, unless the model has this drafter. `drafts` defaults to its usual.
     pub fn speculation(&self, algorithm: Algorithm, drafts: Option<u32>) -> Result<Speculation> {
         match &self.architecture {
             Architecture::V4(config) => config.speculation(algorithm, drafts),
-            Architecture::Llama(_) => bail!("a Llama-family model has no drafter"),
+            Architecture::Llama(_) => bail!("this model has no drafter"),
         }
     }
 

@@ -19,6 +19,7 @@ pub mod json;
 mod llama;
 mod load;
 mod rope;
+mod spec;
 mod state;
 mod v4;
 
@@ -33,6 +34,7 @@ pub use self::drafter::{Algorithm, Drafter, DrafterBuild, DrafterInputs, Round, 
 pub use self::halves::{Carried, Halves};
 use self::load::Loader;
 pub use self::load::{Source, Uploads};
+pub use self::spec::{ChatSource, ModelSpec};
 pub use self::state::{Capacity, Span, State, StateShape};
 use crate::backend::Backend;
 use crate::ops::{Batch, Encoding, Op, Tensor};

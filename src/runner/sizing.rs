@@ -53,7 +53,7 @@ impl Settings {
             context_tokens <= longest,
             "--context-length {context_tokens} is beyond the model's {longest} tokens"
         );
-        let (usual_page, least_page) = if config.is_v4() { (256, 128) } else { (16, 1) };
+        let (usual_page, least_page) = (config.spec.page_tokens, config.spec.min_page_tokens);
         let page_tokens = self.page_tokens.unwrap_or(usual_page);
         ensure!(
             page_tokens.is_power_of_two() && (least_page..=4096).contains(&page_tokens),

@@ -13,7 +13,7 @@ use super::{
     tokenizer::Tokenizer,
 };
 use crate::model::{
-    Config, files,
+    ChatSource, Config, files,
     json::{self, TokenIds},
 };
 
@@ -74,8 +74,8 @@ impl ModelText {
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let chat = if model.is_v4() && template.is_none() {
-            let release = if model.has_dspark() { Release::July } else { Release::Original };
+        let chat = if let (ChatSource::DeepSeekV4 { july }, None) = (model.spec.chat, template) {
+            let release = if july { Release::July } else { Release::Original };
             let format = V4::new(&tokenizer, release);
             Some(ChatFormat::V4(format.with_context(|| tokenizer_dir.display().to_string())?))
         } else {

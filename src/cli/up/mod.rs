@@ -150,7 +150,7 @@ async fn worker_arguments(
     let (dir, backend, devices) = tokio::task::spawn_blocking(move || {
         let (backend, dir) = (device.choose_backend()?, model.find(device.needs())?.model_dir);
         let cards = backends::cards(backend);
-        let devices = Devices { cards, shards: model::Config::read(&dir)?.is_v4() };
+        let devices = Devices { cards, shards: model::Config::read(&dir)?.spec.tensor_parallel };
         anyhow::Ok((dir, backend, devices))
     })
     .await??;

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use crate::model::config::{check_fixed, check_positive, check_sizes};
 use crate::model::json::typed;
 use crate::model::rope::Scaling;
-use crate::ops::Heads;
+use crate::model::{ChatSource, ModelSpec};
+use crate::ops::{Encoding, Heads};
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -77,6 +78,20 @@ impl Config {
         check_positive(&[("rms_norm_eps", c.rms_norm_eps)])?;
         c.frequencies()?;
         Ok(c)
+    }
+
+    pub fn spec(&self) -> ModelSpec {
+        ModelSpec {
+            vocab: self.vocab_size,
+            layers: self.num_hidden_layers,
+            context_tokens: self.context_tokens(),
+            page_tokens: 16,
+            min_page_tokens: 1,
+            kv_formats: &[Encoding::Bf16, Encoding::F32],
+            chat: ChatSource::Template,
+            drafter: None,
+            tensor_parallel: false,
+        }
     }
 
     pub fn heads(&self) -> Heads {

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::model::config::{check_fixed, check_positive, check_sizes};
 use crate::model::json::typed;
 use crate::model::rope::Scaling;
-use crate::model::{Algorithm, Speculation};
-use crate::ops::{Cursor, MAX_EXPERTS_PER_TOKEN, MAX_STREAMS};
+use crate::model::{Algorithm, ChatSource, ModelSpec, Speculation};
+use crate::ops::{Cursor, Encoding, MAX_EXPERTS_PER_TOKEN, MAX_STREAMS};
 
 /// The ratio of the layers that have overlapping groups and an indexer.
 pub const INDEXED_RATIO: u32 = 4;
@@ -87,6 +87,23 @@ impl Config {
         config.check_sizes()?;
         config.check_constants()?;
         Ok(config)
+    }
+
+    pub fn spec(&self) -> ModelSpec {
+        let has_dspark = self.dspark_block_size > 0;
+        let mtp = (self.num_nextn_predict_layers > 0).then_some(Algorithm::Mtp);
+        ModelSpec {
+            vocab: self.vocab_size,
+            layers: self.num_hidden_layers,
+            context_tokens: self.max_position_embeddings,
+            page_tokens: 256,
+            // A page holds whole entries of the most compressed layers.
+            min_page_tokens: 128,
+            kv_formats: &[Encoding::Fp8, Encoding::Bf16, Encoding::F32],
+            chat: ChatSource::DeepSeekV4 { july: has_dspark },
+            drafter: if has_dspark { Some(Algorithm::DSpark) } else { mtp },
+            tensor_parallel: true,
+        }
     }
 
     fn check_sizes(&self) -> Result<()> {
