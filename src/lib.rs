@@ -43,6 +43,8 @@ mod executor;
 
 mod request;
 
+mod progress;
+
 #[cfg(not(target_arch = "wasm32"))]
 mod folders;
 
