@@ -8,6 +8,7 @@ struct Params {
     const bf16* branch;
     bf16* out;
     u32 width, over, first;
+    float branch_scale;
 };
 
 KERNEL(add_norm, Params) {
@@ -17,6 +18,7 @@ KERNEL(add_norm, Params) {
     await_inputs();
     const auto sum_at = [&](u32 col) {
         Four sum = unpack(load<uint2>(p.branch + start + col));
+        sum.scale(p.branch_scale);
         if (!p.first) sum.add(1.0f, load_four(p.residual + start + col));
         return sum;
     };

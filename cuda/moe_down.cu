@@ -86,7 +86,7 @@ DEVICE u32 line_of(u32 place) { return place ^ place / 4 % 2; }
 
 DEVICE void copy_schedule(Gathered& to, const Schedule& schedule) {
     static_assert(sizeof(Gathered) <= SHARED_BYTES, "the host counts the same bytes");
-    const u32 choices = schedule.choices(), all_visits = choices + schedule.rows();
+    const u32 choices = schedule.choices(), all_visits = schedule.rows() * schedule.visits_per_row();
     for (u32 i = threadIdx.x; i < greater(MAX_VISITS, MAX_JOBS); i += THREADS) {
         const bool routed = i >= schedule.shared_jobs && i < MAX_JOBS;
         const Job job = routed ? schedule.jobs[i - schedule.shared_jobs] : schedule.shared_job(i);
@@ -114,7 +114,8 @@ KERNEL(moe_gather, Params) {
         const Product product = product_of(index);
         product.prefetch_slabs(0, product.end_slab);
     };
-    if (warp() == 0) prefetch(p.down[1].tile(0, blockIdx.x * TILES).slabs, TILES * p.down[1].tile_bytes());
+    if (SHARED_EXPERTS && warp() == 0)
+        prefetch(p.down[1].tile(0, blockIdx.x * TILES).slabs, TILES * p.down[1].tile_bytes());
     if (rows == 0) return;
     await_inputs();
     copy_schedule(gathered, schedule);

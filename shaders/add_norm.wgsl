@@ -17,7 +17,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let result = group.x * params.quads;
     var squares = 0.0;
     for (var quad = thread.index; quad < params.quads; quad += THREADS) {
-        var sum = branch[source + quad];
+        var sum = branch[source + quad] * params.branch_scale;
         if params.first == 0u {
             sum += residual[source + quad];
         }

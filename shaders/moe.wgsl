@@ -3,7 +3,8 @@
 //
 //   group     one workgroup lists the routes by expert, and cuts each expert's list into tiles
 //   experts   the product for each tile, so that weights are read once for all of a tile's routes
-//   combine   an invocation for each four values adds a row's routes, in order, and then `out`
+//   combine   an invocation for each four values adds a row's routes, in order, and then the
+//             shared expert's result if `out` holds one
 //
 // A step of few rows on a GPU takes the stages of each_use.wgsl instead.
 //
@@ -84,16 +85,15 @@ fn output_row(input: u32) -> u32 {
 
 #else
 #include "include/math.wgsl"
+#include "include/scoring.wgsl"
 #include "include/span.wgsl"
 
 var<storage, read> chosen: array<u32>;
-var<storage, read> logits: array<f32>;
 var<storage, read> results: array<vec4f>;
 var<storage, read_write> out: array<vec4f>;
 
-fn route_affinity(row: u32, i: u32) -> f32 {
-    let expert = min(chosen[row * params.per_token + i], params.experts - 1u);
-    return affinity(logits[row * params.experts + expert]);
+fn expert_of(row: u32, i: u32) -> u32 {
+    return min(chosen[row * params.per_token + i], params.experts - 1u);
 }
 
 @compute @workgroup_size(THREADS)
@@ -102,13 +102,14 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         return;
     }
     let row = params.first_row + id.y;
+    let top = top_logit(row);
     var total = 0.0;
     var sum = vec4f();
     for (var i = 0u; i < params.per_token; i++) {
-        let weight = route_affinity(row, i);
+        let weight = share(row, expert_of(row, i), top);
         total += weight;
         sum += weight * results[(id.y * params.per_token + i) * params.quads + id.x];
     }
-    out[row * params.quads + id.x] += sum * (params.scale / (total + 1e-20));
+    out[row * params.quads + id.x] {{"+=" if SHARED else "="}} sum * weight_factor(row, total);
 }
 #endif

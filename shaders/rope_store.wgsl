@@ -11,6 +11,9 @@ var<storage, read_write> pool: array<{{"vec4f" if encoding == "f32" else "vec2u"
 #if BIASED
 var<storage, read> bias: array<vec4f>;
 #endif
+#if NORMED
+var<storage, read> norm: array<vec4f>;
+#endif
 
 fn input(row: u32, quad: u32) -> vec4f {
     let values = qkv[row * (params.query_quads + WIDTH / 4u) + quad];
@@ -23,8 +26,24 @@ fn rotated(row: u32, position: u32, quad: u32) -> vec4f {
     let cosines = vec4f(angles[at].xz, angles[at + 1u].xz);
     let sines = vec4f(angles[at].yw, angles[at + 1u].yw);
     let second = quad / half % 2u == 1u;
-    let partner = input(row, select(quad + half, quad - half, second));
-    return input(row, quad) * cosines + select(-partner, partner, second) * sines;
+    let other = select(quad + half, quad - half, second);
+    var own = input(row, quad);
+    var partner = input(row, other);
+    let is_query = quad < params.query_quads;
+#if NORMED
+    let head = quad - quad % (2u * half);
+    var squares = 0.0;
+    for (var within = 0u; within < 2u * half; within++) {
+        let values = input(row, head + within);
+        squares += dot(values, values);
+    }
+    let factor = inverseSqrt(squares / f32(2u * params.pairs) + params.norm_eps);
+    let weights = select(2u * half, 0u, is_query);
+    own *= factor * norm[weights + quad - head];
+    partner *= factor * norm[weights + other - head];
+#endif
+    let turned = own * cosines + select(-partner, partner, second) * sines;
+    return turned * select(1.0, params.query_scale, is_query);
 }
 
 @compute @workgroup_size(THREADS)

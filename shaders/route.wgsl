@@ -18,15 +18,17 @@ fn choose(thread: Thread, row: u32) {
 #include "include/rank.wgsl"
 
 var<storage, read> logits: array<f32>;
+    #if stage == "score"
 var<storage, read> bias: array<f32>;
+    #endif
 
 fn choose(thread: Thread, row: u32) {
     var last = ABOVE_ALL;
     for (var i = 0u; i < params.per_token; i++) {
         var best = BELOW_ALL;
         for (var expert = thread.index; expert < params.experts; expert += THREADS) {
-            let score = affinity(logits[row * params.experts + expert]) + bias[expert];
-            let own = ranked(score, expert);
+            let logit = logits[row * params.experts + expert];
+            let own = ranked({{"affinity(logit) + bias[expert]" if stage == "score" else "logit"}}, expert);
             if precedes(last, own) {
                 best = better(best, own);
             }

@@ -1,8 +1,8 @@
 // How the launches of `moe` divide their work.
 //
-// A *visit* is one row's use of one expert. Row `r` has visits `r * (per_token + 1) ..`, and the
-// last of them is to the shared expert. A *job* is up to TOKENS visits to one expert. Jobs are
-// numbered with the shared expert's first, and some may be empty.
+// A *visit* is one row's use of one expert. Row `r` has visits `r * visits_per_row() ..`, and if
+// SHARED_EXPERTS is 1 the last of them is to the shared expert. A *job* is up to TOKENS visits to one
+// expert. Jobs are numbered with the shared expert's first, and some may be empty.
 #pragma once
 #include "routing.cuh"
 
@@ -23,8 +23,8 @@ struct Schedule {
 
     DEVICE u32 rows() const { return router.batch.live(); }
     DEVICE u32 choices() const { return rows() * router.per_token; }
-    DEVICE u32 visits_per_row() const { return router.per_token + 1; }
-    DEVICE u32 visit_of_choice(u32 choice) const { return choice + choice / router.per_token; }
+    DEVICE u32 visits_per_row() const { return router.per_token + SHARED_EXPERTS; }
+    DEVICE u32 visit_of_choice(u32 choice) const { return choice + SHARED_EXPERTS * (choice / router.per_token); }
     DEVICE u32 shared_visit(u32 row) const { return (row + 1) * visits_per_row() - 1; }
 
     DEVICE Job shared_job(u32 index) const {

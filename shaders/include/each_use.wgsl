@@ -1,5 +1,6 @@
 // All of `ops::Moe` for a few rows, in two launches. Rows that so seldom share an expert gain
-// nothing from being grouped. A row has `params.uses` uses of an expert: the shared one is the last.
+// nothing from being grouped. A row has `params.uses` uses of an expert: `params.per_token` of
+// routed ones, then the shared one if there is one. Each matrix has `params.bands` bands.
 //
 //   hidden   `group` is a use, a band and a row. Half the slices take the gates and half the ups.
 //            The hidden values are multiplied by the use's weight
@@ -17,7 +18,7 @@ var<storage, read_write> out: array<vec4f>;
 var<storage, read> chosen: array<u32>;
 
 fn expert_of(row: u32, i: u32) -> u32 {
-    return min(chosen[row * (params.uses - 1u) + i], params.experts - 1u);
+    return min(chosen[row * params.per_token + i], params.experts - 1u);
 }
 #endif
 
@@ -25,31 +26,35 @@ fn expert_of(row: u32, i: u32) -> u32 {
 #for kind in (["gate", "up"] if stage == "hidden" else ["down"])
 fn {{kind}}_times(group: vec3u, i: u32, lane: u32, first: u32, step: u32, input: u32) -> vec4f {
     let inputs = Inputs(input * params.blocks * BLOCK_QUADS);
-    #if ROUTED
-    if i + 1u < params.uses {
-        let band = expert_of(group.z, i) * params.shared_{{kind}}_bands + group.y;
-        return routed_{{kind}}_times(band, lane, first, step, inputs)[0];
+    #if ROUTED and SHARED
+    if i == params.per_token {
+        return shared_{{kind}}_times(group.y, lane, first, step, inputs)[0];
     }
     #endif
+    #if ROUTED
+    let band = expert_of(group.z, i) * params.bands + group.y;
+    return routed_{{kind}}_times(band, lane, first, step, inputs)[0];
+    #else
     return shared_{{kind}}_times(group.y, lane, first, step, inputs)[0];
+    #endif
 }
 #endfor
 
 #if stage == "hidden"
     #if ROUTED
-var<storage, read> logits: array<f32>;
+#include "include/scoring.wgsl"
 
-var<workgroup> affinities: array<f32, MAX_EXPERTS_PER_TOKEN>;
+var<workgroup> shares: array<f32, MAX_EXPERTS_PER_TOKEN>;
     #endif
 
-fn use_weight(i: u32) -> f32 {
+fn use_weight(row: u32, i: u32) -> f32 {
     #if ROUTED
-    if i + 1u < params.uses {
+    if i < params.per_token {
         var total = 0.0;
-        for (var other = 0u; other + 1u < params.uses; other++) {
-            total += affinities[other];
+        for (var other = 0u; other < params.per_token; other++) {
+            total += shares[other];
         }
-        return affinities[i] * params.scale / (total + 1e-20);
+        return shares[i] * weight_factor(row, total);
     }
     #endif
     return 1.0;
@@ -69,15 +74,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
         cells[slice * ITEMS + LANES + lane] = up_times(group, group.x, lane, slice, HALF, group.z);
     }
     #if ROUTED
-    if index + 1u < params.uses {
-        affinities[index] = affinity(logits[group.z * params.experts + expert_of(group.z, index)]);
+    if index < params.per_token {
+        shares[index] = share(group.z, expert_of(group.z, index), top_logit(group.z));
     }
     #endif
     fold_cells(index);
     if index < LANES {
         let hidden = activate(item_total(lane), item_total(LANES + lane), params.limit);
-        let band = (group.z * params.uses + group.x) * params.shared_gate_bands + group.y;
-        out[band * LANES + lane] = hidden * use_weight(group.x);
+        let band = (group.z * params.uses + group.x) * params.bands + group.y;
+        out[band * LANES + lane] = hidden * use_weight(group.z, group.x);
     }
 }
 
@@ -97,7 +102,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     cells[index] = total;
     fold_cells(index);
     if index < LANES {
-        out[(group.z * params.shared_down_bands + group.y) * LANES + lane] = item_total(lane);
+        out[(group.z * params.bands + group.y) * LANES + lane] = item_total(lane);
     }
 }
 #endif

@@ -203,6 +203,7 @@ fn settings(config: &Config, context_tokens: u32, float32: bool) -> Settings {
     let stored = |narrow| if float32 { Encoding::F32 } else { narrow };
     let context_tokens = context_tokens.min(config.context_tokens());
     Settings {
+        quantization: None,
         kv: stored(config.spec.default_kv()),
         index_keys: stored(Encoding::Bf16),
         page_tokens: None,

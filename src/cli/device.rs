@@ -12,7 +12,7 @@ use super::speculation::SpeculationFlags;
 use super::values::{share, tokens};
 use crate::executor::Executor;
 use crate::model::hub::Needs;
-use crate::model::{Checkpoint, Config, Source};
+use crate::model::{Checkpoint, Config, Quantization, Source};
 use crate::ops::{Dtype, Encoding};
 use crate::runner::{Blueprint, Ranks, Settings};
 
@@ -39,6 +39,11 @@ pub struct MemoryFlags {
     /// The precision of activations; float32 rounds nothing, the cache included (CPU and wgpu only)
     #[arg(long, value_name = "TYPE", default_value = "auto")]
     dtype: Precision,
+
+    /// Cast 16-bit weights as they load: fp8 to block FP8, and mxfp4 the same but with the routed
+    /// experts in FP4. Weights that are quantized already stay as they are
+    #[arg(long, value_name = "FORMAT")]
+    quantization: Option<Cast>,
 
     /// How keys and values are cached; auto is fp8_e4m3 for DeepSeek-V4 and bf16 for other models
     #[arg(long, value_name = "TYPE", default_value = "auto")]
@@ -94,6 +99,12 @@ enum Precision {
     Auto,
     #[value(aliases = ["float", "fp32", "f32"])]
     Float32,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Cast {
+    Fp8,
+    Mxfp4,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -157,6 +168,10 @@ impl MemoryFlags {
             IndexKeyDtype::Float32 => Encoding::F32,
         };
         Ok(Settings {
+            quantization: self.quantization.map(|cast| match cast {
+                Cast::Fp8 => Quantization::Fp8,
+                Cast::Mxfp4 => Quantization::Mxfp4,
+            }),
             kv,
             index_keys,
             page_tokens: self.page_size,

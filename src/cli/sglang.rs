@@ -123,7 +123,7 @@ const GROUPS: &[Group] = &[
         reason: "a worker is one tensor-parallel group of adjacent GPUs on one host",
     },
     Group {
-        flags: "quantization=fp8,mxfp4 json-model-override-args={} \
+        flags: "json-model-override-args={} \
                 cpu-offload-gb=0 enable-lora lora-paths= is-embedding enable-multimodal",
         verdict: Verdict::Refused,
         reason: "Weir runs a text checkpoint as it is stored",

@@ -52,12 +52,15 @@ impl Config {
         labels.model_type.make_ascii_lowercase();
         let architecture = match labels.model_type.as_str() {
             "deepseek_v4" => Architecture::V4(v4::Config::from_json(&json)?),
-            "llama" | "mistral" | "qwen2" => Architecture::Llama(llama::Config::from_json(&json)?),
+            family if llama::MODEL_TYPES.contains(&family) => {
+                Architecture::Llama(llama::Config::from_json(family, &json)?)
+            }
             "deepseek_v41" => bail!(
                 "DeepSeek-V4.1 (`deepseek_v41`) is not supported: its architecture differs from V4's"
             ),
             other => bail!(
-                "model type {other:?} is not supported; Weir runs deepseek_v4, llama, mistral and qwen2"
+                "model type {other:?} is not supported; Weir runs deepseek_v4, {}",
+                llama::MODEL_TYPES.join(", ")
             ),
         };
         json.sort_all_objects();
@@ -93,7 +96,7 @@ impl Config {
         match &self.architecture {
             Architecture::V4(config) => config.check_ranks(ranks),
             Architecture::Llama(_) if ranks == 1 => Ok(()),
-            Architecture::Llama(_) => bail!("a Llama-family model runs on one rank"),
+            Architecture::Llama(_) => bail!("a {} model runs on one rank", self.labels.model_type),
         }
     }
 }

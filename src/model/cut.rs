@@ -20,7 +20,11 @@ pub struct Cut {
     pub name: String,
     /// The format of the model's release, which stands in where there is no checkpoint to ask.
     pub usual: WeightFormat,
+    /// The narrowest format that quantization may cast it to, if any.
+    pub narrowest: Option<WeightFormat>,
     whole: [u32; 2],
+    /// If the tensor is a stack of matrices: which of them, and how many there are.
+    of_stack: Option<(u32, u32)>,
     pub rows: Range<u32>,
     pub cols: Range<u32>,
 }
@@ -41,12 +45,29 @@ enum Scales<'a> {
 
 impl Cut {
     pub fn whole(name: impl Into<String>, rows: u32, cols: u32) -> Self {
-        let usual = WeightFormat::Bf16;
-        Self { name: name.into(), usual, whole: [rows, cols], rows: 0..rows, cols: 0..cols }
+        Self {
+            name: name.into(),
+            usual: WeightFormat::Bf16,
+            narrowest: None,
+            whole: [rows, cols],
+            of_stack: None,
+            rows: 0..rows,
+            cols: 0..cols,
+        }
     }
 
+    /// The model's release has it in this narrow format.
     pub fn usually(self, usual: WeightFormat) -> Self {
-        Self { usual, ..self }
+        Self { usual, ..self.castable(usual) }
+    }
+
+    pub fn castable(self, narrowest: WeightFormat) -> Self {
+        Self { narrowest: Some(narrowest), ..self }
+    }
+
+    /// Matrix `index` of a tensor that holds `count` of them, in a format without scales.
+    pub fn of_stack(self, index: u32, count: u32) -> Self {
+        Self { of_stack: Some((index, count)), ..self }
     }
 
     pub fn rows(self, rows: Range<u32>) -> Self {
@@ -61,7 +82,7 @@ impl Cut {
     pub fn find<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Found<'a>> {
         let [rows, cols] = self.whole;
         let tensor = |suffix: &str| checkpoint.tensor(&format!("{}.{suffix}", self.name));
-        let weight = tensor("weight")?;
+        let mut weight = tensor("weight")?;
         let format = match weight.dtype {
             Dtype::F32 => WeightFormat::F32,
             Dtype::F16 => WeightFormat::F16,
@@ -71,8 +92,16 @@ impl Cut {
             _ => return Err(weight.wrong_dtype("F32, F16, BF16, F8_E4M3 or MXFP4 as I8")),
         };
         let packed = format == WeightFormat::Mxfp4;
-        weight.expect_shape(&[rows, if packed { cols / 2 } else { cols }])?;
         let shape = MatrixShape { format, rows, cols, count: 1 };
+        if let Some((index, count)) = self.of_stack {
+            if shape.scale_block().is_some() {
+                return Err(weight.wrong_dtype("F32, F16 or BF16"));
+            }
+            let bytes = weight.expect_shape(&[count, rows, cols])?.bytes.len() / count as usize;
+            weight.bytes = &weight.bytes[index as usize * bytes..][..bytes];
+        } else {
+            weight.expect_shape(&[rows, if packed { cols / 2 } else { cols }])?;
+        }
         let Some((block_rows, block_cols)) = shape.scale_block() else {
             return Ok(Found { shape, weight, scales: Scales::E8m0(&[]) });
         };

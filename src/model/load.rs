@@ -5,7 +5,8 @@ use fastrand::Rng;
 use safetensors::Dtype as Stored;
 
 use super::checkpoint::Checkpoint;
-use super::cut::Cut;
+use super::cut::{Cut, Found};
+use super::quantize::{self, Quantization};
 use crate::backend::{Backend, Queue};
 use crate::ops::random::{self, RandomWeights};
 use crate::ops::{
@@ -29,6 +30,22 @@ pub struct Uploads {
     /// Each stack, and the cuts that make each of its matrices.
     stacks: Vec<(Matrix, Vec<Vec<Cut>>)>,
     small_bytes: u64,
+    pub casts: Casts,
+}
+
+/// What quantization does to a shard's matrices. Each expert has three.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Casts {
+    pub to_fp8: u32,
+    pub to_mxfp4: u32,
+    /// Those that stay as they are, because a side is not a multiple of 128.
+    pub unfit: u32,
+}
+
+impl Casts {
+    pub fn any(&self) -> bool {
+        self.to_fp8 + self.to_mxfp4 > 0
+    }
 }
 
 impl Uploads {
@@ -69,6 +86,17 @@ impl Uploads {
                     values.to_mut().extend_from_slice(&more_values);
                     scales.to_mut().extend_from_slice(&more_scales);
                 }
+                let Found { shape: MatrixShape { format, .. }, weight, .. } =
+                    cuts[0].find(checkpoint)?;
+                if format != stack.shape.format {
+                    let cast = quantize::cast(&values, format, stack.shape).with_context(|| {
+                        format!(
+                            "{}: tensor `{}`, or one that is joined to it, holds NaN or infinity; download it again",
+                            weight.file, weight.name
+                        )
+                    })?;
+                    [values, scales] = cast.map(Into::into);
+                }
                 write(index, MatrixData { values: &values, scales: &scales })?;
             }
         }
@@ -81,17 +109,28 @@ pub struct Loader<'a> {
     /// `None` for dummy weights, which `rng` draws.
     checkpoint: Option<&'a Checkpoint>,
     rng: Rng,
+    quantization: Option<Quantization>,
     backend: &'a mut dyn Backend,
     uploads: Uploads,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(source: &'a Source, backend: &'a mut dyn Backend) -> Self {
+    pub fn new(
+        source: &'a Source,
+        quantization: Option<Quantization>,
+        backend: &'a mut dyn Backend,
+    ) -> Self {
         let checkpoint = match source {
             Source::Checkpoint(checkpoint) => Some(checkpoint),
             Source::Dummy => None,
         };
-        Self { checkpoint, rng: Rng::with_seed(0), backend, uploads: Uploads::default() }
+        Self {
+            checkpoint,
+            rng: Rng::with_seed(0),
+            quantization,
+            backend,
+            uploads: Uploads::default(),
+        }
     }
 
     pub fn finish(self) -> Uploads {
@@ -116,11 +155,33 @@ impl<'a> Loader<'a> {
             cols: first.cols.len() as u32,
             count: matrices.len() as u32,
         };
+        let shape = MatrixShape { format: self.format_on_device(shape, first.narrowest), ..shape };
         let no_room =
             || format!("the weights do not fit on the device: no room for `{}`", first.name);
         let matrix = self.backend.create_matrix(shape).with_context(no_room)?;
         self.uploads.stacks.push((matrix, matrices));
         Ok(matrix)
+    }
+
+    /// The format that a stack is cast to, or else the one that it has.
+    fn format_on_device(
+        &mut self,
+        stored: MatrixShape,
+        narrowest: Option<WeightFormat>,
+    ) -> WeightFormat {
+        let wanted =
+            self.quantization.zip(narrowest).map(|(cast, narrowest)| cast.format(narrowest));
+        let Some(wanted) = wanted.filter(|_| stored.scale_block().is_none()) else {
+            return stored.format;
+        };
+        let casts = &mut self.uploads.casts;
+        let (count, format) = match wanted {
+            _ if !quantize::can_cast(stored.rows, stored.cols) => (&mut casts.unfit, stored.format),
+            WeightFormat::Mxfp4 => (&mut casts.to_mxfp4, wanted),
+            _ => (&mut casts.to_fp8, wanted),
+        };
+        *count += stored.count;
+        format
     }
 
     /// A stack of blocks, from each one's gate, up and down matrices.

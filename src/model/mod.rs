@@ -18,6 +18,7 @@ pub mod hub;
 pub mod json;
 mod llama;
 mod load;
+mod quantize;
 mod rope;
 mod spec;
 mod state;
@@ -33,7 +34,8 @@ pub use self::config::Config;
 pub use self::drafter::{Algorithm, Drafter, DrafterBuild, DrafterInputs, Round, Speculation};
 pub use self::halves::{Carried, Halves};
 use self::load::Loader;
-pub use self::load::{Source, Uploads};
+pub use self::load::{Casts, Source, Uploads};
+pub use self::quantize::Quantization;
 pub use self::spec::{ChatSource, ModelSpec};
 pub use self::state::{Capacity, Span, State, StateShape};
 use crate::backend::Backend;
@@ -82,6 +84,7 @@ impl Shard {
 #[derive(Clone, Debug)]
 pub struct Build {
     pub shard: Shard,
+    pub quantization: Option<Quantization>,
     pub kv: Encoding,
     pub index_keys: Encoding,
     pub page_tokens: u32,
@@ -106,7 +109,7 @@ pub fn declare(
     build: &Build,
     backend: &mut dyn Backend,
 ) -> Result<Declared> {
-    let mut loader = Loader::new(source, backend);
+    let mut loader = Loader::new(source, build.quantization, backend);
     let mut state = StateShape::new(build.page_tokens);
     let model: Box<dyn Model> = match &config.architecture {
         Architecture::V4(config) => {
@@ -129,6 +132,9 @@ pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] 
         build.index_keys as u32,
         build.page_tokens,
     ]));
+    if let Some(quantization) = build.quantization {
+        hasher.update(quantization.tag());
+    }
     if let Some(drafter) = build.drafter {
         hasher.update(&[drafter.speculation.algorithm as u8]);
     }

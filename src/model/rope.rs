@@ -20,13 +20,47 @@ pub struct Scaling {
     original_max_position_embeddings: Option<f32>,
     beta_fast: Option<f32>,
     beta_slow: Option<f32>,
+    truncate: Option<bool>,
+    attention_factor: Option<f32>,
+    mscale: Option<f32>,
+    mscale_all_dim: Option<f32>,
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
 }
 
 impl Scaling {
-    pub fn kind(&self) -> String {
+    fn kind(&self) -> String {
         self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default").to_lowercase()
+    }
+
+    /// Fills in what YaRN may leave to the model's `max_position_embeddings`.
+    pub fn with_yarn_defaults(mut self, max_positions: u32) -> Self {
+        if self.kind() == "yarn" {
+            let original =
+                *self.original_max_position_embeddings.get_or_insert(max_positions as f32);
+            self.factor.get_or_insert(max_positions as f32 / original);
+        }
+        self
+    }
+
+    /// The context that YaRN stretches the trained one to; 0 without YaRN.
+    pub fn yarn_context_tokens(&self) -> u32 {
+        let sizes = self.factor.zip(self.original_max_position_embeddings);
+        sizes
+            .filter(|_| self.kind() == "yarn")
+            .map_or(0, |(factor, original)| (factor * original) as u32)
+    }
+
+    /// What YaRN multiplies both queries and keys by, in a Llama-style model. V4 has no such factor.
+    pub fn attention_factor(&self) -> f32 {
+        if self.kind() != "yarn" {
+            return 1.0;
+        }
+        let of = |weight: f32| 1.0 + 0.1 * weight * self.factor.unwrap_or(1.0).max(1.0).ln();
+        self.attention_factor.unwrap_or(match self.mscale.zip(self.mscale_all_dim) {
+            Some((own, all)) if own != 0.0 && all != 0.0 => of(own) / of(all),
+            _ => of(1.0),
+        })
     }
 
     /// The angle that each pair turns by from one position to the next.
@@ -59,9 +93,13 @@ impl Scaling {
                     f64::from(pairs) * (original / (TAU * f64::from(turns))).ln()
                         / f64::from(theta).ln()
                 };
-                let low = turn(self.beta_fast.unwrap_or(32.0)).floor().max(0.0) as f32;
-                let high =
-                    turn(self.beta_slow.unwrap_or(1.0)).ceil().min(f64::from(2 * pairs - 1)) as f32;
+                let mut ends =
+                    [self.beta_fast.unwrap_or(32.0), self.beta_slow.unwrap_or(1.0)].map(turn);
+                if self.truncate != Some(false) {
+                    ends = [ends[0].floor(), ends[1].ceil()];
+                }
+                let (low, high) =
+                    (ends[0].max(0.0) as f32, ends[1].min(f64::from(2 * pairs - 1)) as f32);
                 let span = if high == low { 0.001 } else { high - low };
                 (factor()?, (0..pairs).map(|i| (i as f32 - low) / span).collect())
             }

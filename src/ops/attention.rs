@@ -248,8 +248,8 @@ pub struct Heads {
     pub width: u32,
 }
 
-/// Adds the bias to `qkv`, rotates its queries and keys, writes the queries to `queries`, and
-/// stores `[keys, values]` as row `position` of the pool.
+/// Adds the bias to `qkv`, normalises and rotates its queries and keys, writes the scaled queries to
+/// `queries`, and stores `[keys, values]` as row `position` of the pool.
 #[derive(Clone, Debug)]
 pub struct RopeStore {
     pub batch: Batch,
@@ -260,6 +260,9 @@ pub struct RopeStore {
     pub qkv: Tensor,
     /// f32, as wide as `qkv`.
     pub bias: Option<BufferId>,
+    /// QK-norm, over each head alone. It has a head's weights for the queries, then for the keys.
+    pub norm: Option<Norm>,
+    pub query_scale: f32,
     pub queries: Tensor,
     /// F32 or bf16.
     pub pool: Pool,

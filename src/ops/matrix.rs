@@ -133,6 +133,8 @@ pub enum RouteBy {
     Token { table: BufferId },
     /// The highest `sqrt(softplus(logit)) + bias`, best first, ties to the lower index. f32 biases.
     Score { bias: BufferId },
+    /// The highest logits, best first, ties to the lower index.
+    Logit,
 }
 
 /// `down · (silu(min(gate · x, limit)) ⊙ clamp(up · x, -limit, limit))`.
@@ -147,19 +149,27 @@ pub struct FeedForward {
 
 /// `out[r] = Σ_i weight[i] · expert_i(x[r]) + shared(x[r])`, summed in that order.
 ///
-/// A dense model's feed-forward block is the case with no routed experts.
+/// A dense model's feed-forward block is the case with no routed experts. There is at least one of
+/// the two kinds.
 #[derive(Clone, Debug)]
 pub struct Moe {
     pub batch: Batch,
     pub x: Tensor,
-    pub shared: FeedForward,
+    pub shared: Option<FeedForward>,
     pub routed: Option<Routed>,
     /// `f32::MAX` for none.
     pub limit: f32,
     pub out: Tensor,
 }
 
-/// With `p[i] = sqrt(softplus(logits[chosen[i]]))`, `weight[i] = scale · p[i] / (Σ p + 1e-20)`.
+impl Moe {
+    /// The routed experts and then the shared one. A kind that is absent repeats the other.
+    pub fn routed_and_shared(&self) -> [FeedForward; 2] {
+        let routed = self.routed.map(|routed| routed.experts);
+        [routed.or(self.shared), self.shared.or(routed)].map(|kind| kind.expect("it has experts"))
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Routed {
     /// As wide as the shared expert, in a format of their own.
@@ -169,5 +179,18 @@ pub struct Routed {
     /// u32 `[rows, per_token]`.
     pub chosen: BufferId,
     pub per_token: u32,
+    pub scoring: Scoring,
+    /// Multiplies every weight.
     pub scale: f32,
+}
+
+/// How a row's logits become the weights of its chosen experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    /// With `p[i] = sqrt(softplus(logits[chosen[i]]))`, the weight is `p[i] / (Σ p + 1e-20)`.
+    SqrtSoftplus = 0,
+    /// A softmax over the chosen experts' logits.
+    SoftmaxOfChosen = 1,
+    /// A softmax over all logits, so that the weights sum to less than 1.
+    Softmax = 2,
 }

@@ -68,7 +68,7 @@ impl HyperMix {
     }
 }
 
-/// A plain residual: `residual += branch`, then `out = norm(residual)`.
+/// A plain residual: `residual += branch_scale · branch`, then `out = norm(residual)`.
 ///
 /// Over outputs, `residual` is left as it was and `out` has a row for each output.
 #[derive(Clone, Debug)]
@@ -78,7 +78,8 @@ pub struct AddNorm {
     /// f32; a multiple of 32 wide.
     pub residual: Tensor,
     pub branch: Tensor,
-    /// The residual starts here, as `branch`; its old contents are not read.
+    pub branch_scale: f32,
+    /// The residual starts here, from zero; its old contents are not read.
     pub first: bool,
     pub norm: Norm,
     pub out: Tensor,

@@ -9,7 +9,7 @@ use super::sizing::{self, Settings, gib};
 use super::steps::Steps;
 use crate::backend::Device;
 use crate::executor::Layout;
-use crate::model::{self, Capacity, Config, Declared, Shard, Source, State};
+use crate::model::{self, Capacity, Casts, Config, Declared, Shard, Source, State};
 
 /// One rank, checked and sized, with the slow part of its start-up still to do.
 pub struct Blueprint {
@@ -44,6 +44,15 @@ impl Blueprint {
             declared.push((rank, model::declare(config, source, &build, &mut *device)?, device));
         }
         let Declared { state: shape, uploads, .. } = &declared[0].1;
+        if build.quantization.is_some() {
+            let Casts { to_fp8, to_mxfp4, unfit } = uploads.casts;
+            tracing::info!(
+                "quantization casts {to_fp8} matrices to FP8 and {to_mxfp4} to MXFP4; {unfit} stay as \
+                 they are, because a side is not a multiple of 128"
+            );
+        }
+        // Weights that it leaves alone produce the same state as without it.
+        build.quantization.take_if(|_| !uploads.casts.any());
         let capacity = settings.capacity(&build, shape, &caps, uploads.weight_bytes())?;
         let layout = Layout {
             page_tokens: shape.page_tokens,

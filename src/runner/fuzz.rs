@@ -10,7 +10,7 @@ use super::{Blueprint, Plan, Settings};
 use crate::backend::tally;
 use crate::fuzz::Target;
 use crate::model::fuzz::zeroed_file;
-use crate::model::{Algorithm, Checkpoint, Config, Source, json};
+use crate::model::{Algorithm, Checkpoint, Config, Quantization, Source, json};
 use crate::ops::Encoding;
 
 const CARD_BYTES: u64 = 96 << 30;
@@ -43,6 +43,7 @@ fn plan(bytes: &[u8]) -> Result<Plan> {
     let drafters = [Algorithm::Mtp, Algorithm::DSpark].into_iter();
     let speculation = drafters.flat_map(|drafter| config.speculation(drafter, None)).next();
     let settings = Settings {
+        quantization: Some(Quantization::Mxfp4),
         kv: Encoding::Bf16,
         index_keys: Encoding::Bf16,
         page_tokens: None,
@@ -78,8 +79,21 @@ fn samples() -> Vec<Vec<u8>> {
             "original_max_position_embeddings": 512,
         },
     });
+    let qwen_moe = json!({
+        "model_type": "qwen3_moe", "vocab_size": 64, "hidden_size": 128, "intermediate_size": 96,
+        "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-6, "num_experts": 4, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128, "decoder_sparse_step": 2, "mlp_only_layers": [1],
+        "rope_scaling": { "rope_type": "yarn", "factor": 4, "mscale": 1, "mscale_all_dim": 2 },
+    });
+    let granite_moe = json!({
+        "model_type": "granitemoe", "vocab_size": 64, "hidden_size": 128, "intermediate_size": 128,
+        "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-6, "num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 6,
+    });
     let stored = format!("{v4}\0{}", one_header(&Checkpoint::open(&tiny).unwrap()));
-    [v4.to_string(), dspark.to_string(), llama.to_string(), stored].map(String::into_bytes).into()
+    let configs = [v4, dspark, llama, qwen_moe, granite_moe].map(|config| config.to_string());
+    configs.into_iter().chain([stored]).map(String::into_bytes).collect()
 }
 
 /// The header that a checkpoint would have as a single file.

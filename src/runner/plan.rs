@@ -110,7 +110,7 @@ pub(super) fn bytes_read(op: &Op, requests: u32, context: u32) -> u64 {
                     (1.0 - f64::from(routed.per_token) / f64::from(count)).powf(requests.into());
                 (routed.experts.gate.shape.bytes() as f64 * (1.0 - unused)) as u64
             });
-            3 * (op.shared.gate.shape.bytes() + routed)
+            3 * (op.shared.map_or(0, |shared| shared.gate.shape.bytes()) + routed)
         }
         Op::IndexScore(op) if context / op.tile.ratio > op.tile.keep => {
             rows_each(context / op.tile.ratio, op.keys.format.bytes())

@@ -255,7 +255,7 @@ pub fn decode_bytes(ops: &[Op], scene: Scene, device: &mut dyn Backend) -> Resul
         device.run(program)?;
         for op in run {
             bytes += match op {
-                Op::Moe(Moe { shared, routed: Some(routed), .. }) => {
+                Op::Moe(Moe { shared: Some(shared), routed: Some(routed), .. }) => {
                     let list_bytes = u64::from(scene.rows * routed.per_token) * 4;
                     let chosen =
                         block_on(device.read(Queue::Compute, routed.chosen.at(0), list_bytes))?;

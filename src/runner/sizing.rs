@@ -3,7 +3,9 @@
 use anyhow::{Result, bail, ensure};
 
 use crate::backend::Caps;
-use crate::model::{Build, Capacity, Config, DrafterBuild, Shard, Speculation, StateShape};
+use crate::model::{
+    Build, Capacity, Config, DrafterBuild, Quantization, Shard, Speculation, StateShape,
+};
 use crate::ops::Encoding;
 
 /// The pool's size where the device's memory is shared with the system, or is not known.
@@ -16,6 +18,7 @@ const PAGES_PER_SNAPSHOT: u64 = 64;
 /// The operator's choices. `None` leaves one to the model and the device.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub quantization: Option<Quantization>,
     pub kv: Encoding,
     pub index_keys: Encoding,
     pub page_tokens: Option<u32>,
@@ -68,6 +71,7 @@ impl Settings {
         let (kv, index_keys) = (self.kv, self.index_keys);
         Ok(Build {
             shard,
+            quantization: self.quantization,
             kv,
             index_keys,
             page_tokens,

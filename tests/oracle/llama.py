@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the greedy continuation that transformers gives a Llama-family model in float32.
+"""Write the greedy continuation that transformers gives a Llama-style model in float32.
 
 With --random, first make MODEL: a small model of that family with seeded weights.
 """
@@ -17,17 +17,32 @@ SIZES: dict[str, Any] = {"vocab_size": 333, "hidden_size": 96, "intermediate_siz
                          "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "low_freq_factor": 1.0,
                "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+# Whole blocks of 128, so that these can be quantized, and small enough to commit.
+CASTABLE = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "tie_word_embeddings": True,
+            "num_local_experts": 4, "num_experts_per_tok": 2}
 FAMILIES: dict[str, tuple[str, torch.dtype, dict[str, Any]]] = {
     "llama3": ("llama", torch.bfloat16, {"rope_parameters": LLAMA3_ROPE, "head_dim": 32}),
     "mistral": ("mistral", torch.float16, {"sliding_window": 256, "head_dim": 48}),
     "qwen2": ("qwen2", torch.float32, {"tie_word_embeddings": True}),
+    "granite": ("granite", torch.bfloat16, GRANITE),
+    "granite-moe": ("granitemoe", torch.bfloat16, GRANITE | CASTABLE | {"intermediate_size": 128}),
+    "qwen3": ("qwen3", torch.float16, {"head_dim": 48, "rope_parameters": YARN | {
+        "truncate": False, "beta_fast": 8.0, "mscale": 2.0, "mscale_all_dim": 0.5}}),
+    # The first layer is dense, and too ragged to quantize.
+    "qwen3-moe": ("qwen3_moe", torch.bfloat16, CASTABLE | {
+        "moe_intermediate_size": 128, "mlp_only_layers": [0], "norm_topk_prob": True, "rope_parameters": YARN}),
+    "qwen3-moe-unnormalised": ("qwen3_moe", torch.float32, {
+        "num_hidden_layers": 4, "head_dim": 32, "num_experts": 37, "num_experts_per_tok": 5, "moe_intermediate_size": 64,
+        "decoder_sparse_step": 2, "rope_parameters": YARN | {"attention_factor": 0.8}}),
 }
 
 
 def make_random(family: str, folder: str) -> None:
     model_type, dtype, changes = FAMILIES[family]
     torch.manual_seed(1)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **SIZES, **changes))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **SIZES | changes))
     for name, weight in model.named_parameters():
         weight.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
     model.to(dtype).save_pretrained(folder)

@@ -15,6 +15,7 @@ pub fn add_norm(s: &mut Setup, step: &Step, over: Over, first: bool) -> Result<O
         over,
         residual: s.updated("residual", &rows, (Over::Rows, Dtype::F32, width), &residual)?,
         branch: s.tensor(&rows, s.activation, width)?,
+        branch_scale: if first { 12.0 } else { 0.22 },
         first,
         norm: s.norm(width)?,
         out: s.out(&rows, over, width)?,
@@ -26,7 +27,7 @@ pub fn rope_store(
     step: &Step,
     heads: Heads,
     kv: Encoding,
-    bias: bool,
+    (bias, normed): (bool, bool),
 ) -> Result<Op> {
     let (rows, width) = (s.rows(step, 1)?, (heads.query + 2 * heads.kv) * heads.width);
     Ok(Op::RopeStore(RopeStore {
@@ -35,6 +36,8 @@ pub fn rope_store(
         rope: s.rope(&rows, heads.width / 2)?,
         qkv: s.tensor(&rows, Dtype::F32, width)?,
         bias: bias.then(|| s.parameters(width, 1.0)).transpose()?,
+        norm: normed.then(|| s.norm(2 * heads.width)).transpose()?,
+        query_scale: if normed { 1.3 } else { 0.125 },
         queries: s.out(&rows, Over::Rows, heads.query * heads.width)?,
         pool: s.pool(
             &rows,

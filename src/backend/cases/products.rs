@@ -6,7 +6,7 @@ use super::shapes::{Dims, Step};
 use crate::backend::Result;
 use crate::ops::{
     Dtype, Embed, FeedForward, HyperMix, MatrixShape, Moe, Op, Over, Project, Route, RouteBy,
-    Routed, WeightFormat,
+    Routed, Scoring, WeightFormat,
 };
 
 /// The middle third of a vocabulary, as a middle rank holds.
@@ -87,6 +87,8 @@ pub enum Routing {
     Score,
     /// Few distinct scores.
     Tied,
+    Logit,
+    TiedLogit,
 }
 
 pub fn route(s: &mut Setup, step: &Step, d: Dims, routing: Routing) -> Result<Op> {
@@ -95,28 +97,49 @@ pub fn route(s: &mut Setup, step: &Step, d: Dims, routing: Routing) -> Result<Op
     // Real biases are about 9 and differ by less than one bf16 step.
     let mut bias: Vec<_> =
         s.normal(d.experts as usize, 0.05).iter().map(|bias| bias + 9.0).collect();
-    if routing == Routing::Tied {
+    if matches!(routing, Routing::Tied | Routing::TiedLogit) {
         logits.iter_mut().for_each(|logit| *logit = logit.round().min(1.0));
         bias.fill(9.0);
     }
-    let by = if routing == Routing::Token {
-        let table: Vec<_> = (0..d.vocab * d.per_token).map(|_| s.rng.u32(..d.experts)).collect();
-        RouteBy::Token { table: s.input(&table)? }
-    } else {
-        RouteBy::Score { bias: s.input(&bias)? }
+    let by = match routing {
+        Routing::Token => {
+            let table: Vec<_> =
+                (0..d.vocab * d.per_token).map(|_| s.rng.u32(..d.experts)).collect();
+            RouteBy::Token { table: s.input(&table)? }
+        }
+        Routing::Score | Routing::Tied => RouteBy::Score { bias: s.input(&bias)? },
+        Routing::Logit | Routing::TiedLogit => RouteBy::Logit,
     };
     let logits = s.tensor_of(&rows, Over::Rows, Dtype::F32, &logits)?;
     let chosen = s.indices_out(&rows, d.per_token, Check::Exact)?;
     Ok(Op::Route(Route { batch: rows.batch, logits, by, per_token: d.per_token, chosen }))
 }
 
-/// The formats of the shared expert and, if there are any, of the routed ones.
-pub type ExpertFormats = (WeightFormat, Option<WeightFormat>);
+/// The formats of the kinds of expert that a layer has.
+#[derive(Clone, Copy)]
+pub struct Experts {
+    pub shared: Option<WeightFormat>,
+    pub routed: Option<WeightFormat>,
+    pub scoring: Scoring,
+}
 
-pub fn moe(s: &mut Setup, step: &Step, d: Dims, (shared, routed): ExpertFormats) -> Result<Op> {
-    let rows = s.rows(step, 1)?;
+impl Experts {
+    pub const V4: Self = Self {
+        shared: Some(WeightFormat::Fp8),
+        routed: Some(WeightFormat::Mxfp4),
+        scoring: Scoring::SqrtSoftplus,
+    };
+
+    pub fn unshared(format: WeightFormat, scoring: Scoring) -> Self {
+        Self { shared: None, routed: Some(format), scoring }
+    }
+}
+
+pub fn moe(s: &mut Setup, step: &Step, d: Dims, experts: Experts) -> Result<Op> {
+    let (rows, Experts { shared, routed, scoring }) = (s.rows(step, 1)?, experts);
     let x = s.tensor(&rows, s.activation, d.hidden)?;
-    let shared = feed_forward(s, d, shared, 1, (1, step.rows()))?;
+    let shared =
+        shared.map(|format| feed_forward(s, d, format, 1, (1, step.rows()))).transpose()?;
     let mut op = Moe {
         batch: rows.batch,
         x,
@@ -130,13 +153,18 @@ pub fn moe(s: &mut Setup, step: &Step, d: Dims, (shared, routed): ExpertFormats)
         let chosen: Vec<_> =
             (0..step.rows() * d.per_token).map(|_| s.rng.u32(1..d.experts)).collect();
         let used = (0..d.experts).filter(|expert| chosen.contains(expert)).count() as u32;
-        let logits = s.normal(rows.rows.len() * d.experts as usize, 8.0);
+        let mut logits = s.normal(rows.rows.len() * d.experts as usize, 8.0);
+        if scoring != Scoring::SqrtSoftplus {
+            // Every choice has a weight that counts, and an exponential alone would overflow.
+            logits.iter_mut().for_each(|logit| *logit = *logit / 8.0 + 100.0);
+        }
         op.limit = 10.0;
         op.routed = Some(Routed {
             experts: feed_forward(s, d, format, d.experts, (used, chosen.len() as u32))?,
             logits: s.tensor_of(&rows, Over::Rows, Dtype::F32, &logits)?,
             chosen: s.indices(&rows, chosen)?,
             per_token: d.per_token,
+            scoring,
             scale: 1.5,
         });
     }
@@ -145,7 +173,11 @@ pub fn moe(s: &mut Setup, step: &Step, d: Dims, (shared, routed): ExpertFormats)
 
 /// Routing and then the experts that it chose, which a backend may run as one.
 pub fn routed_moe(s: &mut Setup, step: &Step, d: Dims, routing: Routing) -> Result<Vec<Op>> {
-    let formats = (WeightFormat::Fp8, Some(WeightFormat::Mxfp4));
+    let formats = match routing {
+        Routing::Token | Routing::Score | Routing::Tied => Experts::V4,
+        Routing::Logit => Experts::unshared(WeightFormat::Mxfp4, Scoring::SoftmaxOfChosen),
+        Routing::TiedLogit => Experts::unshared(WeightFormat::Fp8, Scoring::Softmax),
+    };
     let mut ops = vec![route(s, step, d, routing)?, moe(s, step, d, formats)?];
     if let [Op::Route(route), Op::Moe(Moe { batch, routed: Some(routed), .. })] = &mut ops[..] {
         (*batch, routed.logits, routed.chosen) = (route.batch, route.logits, route.chosen);

@@ -2,14 +2,14 @@
 
 use super::draft::Tapping;
 use super::index::Scores;
-use super::products::{Projection, Routing, Sublayer};
+use super::products::{Experts, Projection, Routing, Sublayer};
 use super::setup::Setup;
 use super::shapes::{Dims, FLASH, ODD, SMOL_HEADS, Step};
 use super::sparse::Layer;
 use super::{Case, dense, draft, index, products, sampling, sparse};
 use crate::backend::Result;
-use crate::ops::WeightFormat::{Bf16, F16, F32, Fp8, Mxfp4};
-use crate::ops::{Dtype, Encoding, Heads, Op, Over, ScoreTile};
+use crate::ops::WeightFormat::{Bf16, F16, F32, Fp8};
+use crate::ops::{Dtype, Encoding, Heads, Op, Over, ScoreTile, Scoring};
 
 const DEFAULT_LAYER: Layer = Layer { ratio: 4, kv: Encoding::Fp8, keys: Encoding::Bf16 };
 
@@ -43,7 +43,7 @@ impl Table {
             products::hyper_mix(s, step, d, Sublayer::Middle)
         });
         self.add(&format!("moe/{name}"), steps, move |s, step| {
-            products::moe(s, step, d, (Fp8, Some(Mxfp4)))
+            products::moe(s, step, d, Experts::V4)
         });
     }
 
@@ -110,9 +110,7 @@ fn weight_cases(table: &mut Table) {
         ..ODD
     };
     table.add_weights(sparse, &[Step::decode("batch", &[(9, 1); 27], 32)]);
-    table.add("moe/256 experts", &many, move |s, step| {
-        products::moe(s, step, sparse, (Fp8, Some(Mxfp4)))
-    });
+    table.add("moe/256 experts", &many, move |s, step| products::moe(s, step, sparse, Experts::V4));
 
     for (name, format) in [("bf16", Bf16), ("f16", F16), ("f32", F32)] {
         let p = Projection {
@@ -143,10 +141,19 @@ fn weight_cases(table: &mut Table) {
     table.add("embed/flash", &few, |s, step| products::embed(s, step, Bf16, (100, FLASH.hidden)));
     let smol = Dims { hidden: 576, expert_width: 1536, ..ODD };
     table.add("moe/dense bf16", &[Step::few(), Step::some()], move |s, step| {
-        products::moe(s, step, smol, (Bf16, None))
+        products::moe(s, step, smol, Experts { shared: Some(Bf16), routed: None, ..Experts::V4 })
     });
-    table
-        .add("moe/odd fp8 experts", &both, |s, step| products::moe(s, step, ODD, (Fp8, Some(Fp8))));
+    table.add("moe/odd fp8 experts", &both, |s, step| {
+        products::moe(s, step, ODD, Experts { routed: Some(Fp8), ..Experts::V4 })
+    });
+    // More experts than a warp has lanes, at widths that cannot be cast.
+    let unshared = Dims { experts: 40, per_token: 8, hidden: 160, expert_width: 96, ..ODD };
+    for (name, scoring) in [("chosen", Scoring::SoftmaxOfChosen), ("all", Scoring::Softmax)] {
+        let steps = [Step::one(), Step::few(), Step::many()];
+        table.add(&format!("moe/unshared bf16, softmax of {name}"), &steps, move |s, step| {
+            products::moe(s, step, unshared, Experts::unshared(Bf16, scoring))
+        });
+    }
     for (name, sublayer) in [("first", Sublayer::First), ("head", Sublayer::Head)] {
         table.add(&format!("hyper_mix/odd {name}"), &both, move |s, step| {
             products::hyper_mix(s, step, ODD, sublayer)
@@ -155,9 +162,13 @@ fn weight_cases(table: &mut Table) {
             products::hyper_mix(s, step, FLASH, sublayer)
         });
     }
-    for (name, routing) in
-        [("token", Routing::Token), ("score", Routing::Score), ("tied", Routing::Tied)]
-    {
+    for (name, routing) in [
+        ("token", Routing::Token),
+        ("score", Routing::Score),
+        ("tied", Routing::Tied),
+        ("logit", Routing::Logit),
+        ("tied logit", Routing::TiedLogit),
+    ] {
         table.add_route(name, ODD, routing, &many);
         table.add_route(name, FLASH, routing, &few);
         for step in [Step::one(), Step::few(), Step::some()] {
@@ -234,9 +245,9 @@ fn dense_cases(table: &mut Table, f32_cache: Option<Encoding>) {
     for (name, heads, kv) in
         [("smol", SMOL_HEADS, Encoding::Bf16), wide, odd].into_iter().chain(exact)
     {
-        let bias = name != "smol";
+        let (bias, normed) = (name != "smol", name != "smol" || kv == Encoding::F32);
         table.add(&format!("rope_store/{name} {kv}"), &both, move |s, step| {
-            dense::rope_store(s, step, heads, kv, bias)
+            dense::rope_store(s, step, heads, kv, (bias, normed))
         });
         table.add(&format!("paged_attention/{name} {kv}"), &both, move |s, step| {
             dense::paged_attention(s, step, heads, kv)

@@ -4,8 +4,10 @@ use std::cmp::Reverse;
 
 use super::matrix::Weights;
 use super::memory::{Memory, row_of};
+use super::residual::softmax;
 use super::simd::add_scaled;
-use crate::ops::{FeedForward, Moe, Over, Route, RouteBy, Routed, score_rank};
+use super::threads;
+use crate::ops::{FeedForward, Moe, Over, Route, RouteBy, Routed, Scoring, score_rank};
 
 /// `sqrt(softplus(logit))`.
 fn affinity(logit: f32) -> f32 {
@@ -19,44 +21,69 @@ pub fn route(op: &Route, memory: &Memory) {
     for ((index, row), chosen) in
         rows.iter().enumerate().zip(chosen.chunks_mut(op.per_token as usize))
     {
+        let logits = row_of(&logits, op.logits.width, index);
         match op.by {
             RouteBy::Token { table } => {
-                chosen.copy_from_slice(row_of(
-                    &memory.read(table),
-                    op.per_token,
-                    row.token as usize,
-                ));
+                let table = memory.read(table);
+                chosen.copy_from_slice(row_of(&table, op.per_token, row.token as usize));
             }
             RouteBy::Score { bias } => {
-                let (logits, bias) =
-                    (row_of(&logits, op.logits.width, index), memory.read::<f32>(bias));
-                let mut experts: Vec<_> = (0..op.logits.width).collect();
-                let score = |expert: usize| affinity(logits[expert]) + bias[expert];
-                experts.sort_by_cached_key(|&expert| Reverse(score_rank(score(expert as usize))));
-                chosen.copy_from_slice(&experts[..chosen.len()]);
+                let bias = memory.read::<f32>(bias);
+                choose(logits.iter().zip(&*bias).map(|(&l, bias)| affinity(l) + bias), chosen);
             }
+            RouteBy::Logit => choose(logits.iter().copied(), chosen),
         }
     }
+}
+
+/// Fills `chosen` with the experts that score highest.
+fn choose(scores: impl Iterator<Item = f32>, chosen: &mut [u32]) {
+    let mut ranked: Vec<_> = scores.map(|score| Reverse(score_rank(score))).zip(0..).collect();
+    ranked.sort_unstable();
+    chosen.iter_mut().zip(ranked).for_each(|(chosen, (_, expert))| *chosen = expert);
+}
+
+/// The weight of each of a row's chosen experts.
+fn weigh(routed: &Routed, logits: &[f32], chosen: &[u32]) -> Vec<f32> {
+    let of_chosen = |all: &[f32]| chosen.iter().map(|&e| all[e as usize]).collect::<Vec<_>>();
+    let softmax_of = |mut logits: Vec<f32>| {
+        softmax(&mut logits, None);
+        logits
+    };
+    let (shares, total) = match routed.scoring {
+        Scoring::SqrtSoftplus => {
+            let shares: Vec<_> = of_chosen(logits).into_iter().map(affinity).collect();
+            let total = shares.iter().sum::<f32>() + 1e-20;
+            (shares, total)
+        }
+        Scoring::SoftmaxOfChosen => (softmax_of(of_chosen(logits)), 1.0),
+        Scoring::Softmax => (of_chosen(&softmax_of(logits.to_vec())), 1.0),
+    };
+    shares.into_iter().map(|share| routed.scale * share / total).collect()
 }
 
 pub fn moe(op: &Moe, memory: &Memory, weights: &Weights) {
     let rows = memory.live(&op.batch, Over::Rows);
     let x = memory.view(&op.x, rows);
     memory.fill(&op.out, rows, |out| {
-        feed_forward(&op.shared, 0, &x, op.limit, weights, out);
+        out.fill(0.0);
         if let Some(routed) = &op.routed {
-            add_scaled(out, 1.0, &mix_routed(op, routed, &x, memory, weights));
+            add_routed(op, routed, &x, memory, weights, out);
+        }
+        if let Some(shared) = &op.shared {
+            add_scaled(out, 1.0, &feed_forward(shared, 0, &x, op.limit, weights, threads::count()));
         }
     });
 }
 
-fn mix_routed(
+fn add_routed(
     op: &Moe,
     routed: &Routed,
     x: &[f32],
     memory: &Memory,
     weights: &Weights,
-) -> Vec<f32> {
+    out: &mut [f32],
+) {
     let (hidden, per_token) = (op.x.width, routed.per_token as usize);
     let rows = x.len() / hidden as usize;
     let chosen = &memory.read::<u32>(routed.chosen)[..rows * per_token];
@@ -64,41 +91,53 @@ fn mix_routed(
     // A route is one of a row's choices. Each expert runs once, on all the routes that lead to it.
     let mut routes: Vec<_> = (0..chosen.len()).collect();
     routes.sort_by_key(|&route| chosen[route]);
-    let mut results = vec![Vec::new(); chosen.len()];
-    for routes in routes.chunk_by(|&a, &b| chosen[a] == chosen[b]) {
+    let groups: Vec<_> = routes.chunk_by(|&a, &b| chosen[a] == chosen[b]).collect();
+    let by_expert = threads::map(groups.len(), |group| {
+        let routes = groups[group];
         let inputs: Vec<_> =
             routes.iter().map(|route| row_of(x, hidden, route / per_token)).collect();
-        let (expert, mut out) = (chosen[routes[0]], vec![0.0; routes.len() * hidden as usize]);
-        feed_forward(&routed.experts, expert, &inputs.concat(), op.limit, weights, &mut out);
-        for (&route, result) in routes.iter().zip(out.chunks(hidden as usize)) {
-            results[route] = result.to_vec();
+        // An expert is divided only if it has more than half of a thread's share of the work.
+        let threads = (2 * threads::count() * routes.len()).div_ceil(chosen.len());
+        feed_forward(
+            &routed.experts,
+            chosen[routes[0]],
+            &inputs.concat(),
+            op.limit,
+            weights,
+            threads,
+        )
+    });
+    let mut results = vec![&[][..]; chosen.len()];
+    for (routes, of_expert) in groups.iter().zip(&by_expert) {
+        for (&route, result) in routes.iter().zip(of_expert.chunks(hidden as usize)) {
+            results[route] = result;
         }
     }
 
-    let (logits, mut out) = (memory.load(&routed.logits, rows), vec![0.0; x.len()]);
-    for (row, out) in out.chunks_mut(hidden as usize).enumerate() {
+    let logits = memory.load(&routed.logits, rows);
+    threads::for_each_row(out, hidden, |row, out| {
         let logits = row_of(&logits, routed.logits.width, row);
-        let shares =
-            row_of(chosen, routed.per_token, row).iter().map(|&e| affinity(logits[e as usize]));
-        let total = shares.clone().sum::<f32>() + 1e-20;
-        for (share, result) in shares.zip(row_of(&results, routed.per_token, row)) {
-            add_scaled(out, routed.scale * share / total, result);
+        let weights = weigh(routed, logits, row_of(chosen, routed.per_token, row));
+        for (weight, result) in weights.into_iter().zip(row_of(&results, routed.per_token, row)) {
+            add_scaled(out, weight, result);
         }
-    }
-    out
+    });
 }
 
+/// Each row of `x` through block `index` of the stack, on this many threads.
 fn feed_forward(
     block: &FeedForward,
     index: u32,
     x: &[f32],
     limit: f32,
     weights: &Weights,
-    out: &mut [f32],
-) {
+    threads: usize,
+) -> Vec<f32> {
     let inner = block.gate.shape;
     let mut hidden = vec![0.0; x.len() / inner.cols as usize * inner.rows as usize];
-    weights.multiply((block.gate, index), x, None, &mut hidden);
-    weights.multiply((block.up, index), x, Some(limit), &mut hidden);
-    weights.multiply((block.down, index), &hidden, None, out);
+    let mut out = vec![0.0; x.len()];
+    weights.multiply((block.gate, index), x, None, threads, &mut hidden);
+    weights.multiply((block.up, index), x, Some(limit), threads, &mut hidden);
+    weights.multiply((block.down, index), &hidden, None, threads, &mut out);
+    out
 }

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::Variant;
 use super::memory::Memory;
 use super::plain::Plain;
 use super::tuned::Banded;
+use super::{Variant, threads};
 use crate::backend::Result;
 use crate::ops::{Embed, Matrix, MatrixData, MatrixShape, Project};
 
@@ -34,6 +34,8 @@ pub struct Product<'a> {
     stride: usize,
     /// With a limit, the output holds a feed-forward block's gates, and gets its hidden values.
     pub gate_limit: Option<f32>,
+    /// How many threads it should be divided between.
+    pub threads: usize,
 }
 
 impl<'a> Product<'a> {
@@ -84,10 +86,12 @@ impl Weights {
         (matrix, index): (Matrix, u32),
         x: &[f32],
         gate_limit: Option<f32>,
+        threads: usize,
         out: &mut [f32],
     ) {
         let (all_rows, stride) = (matrix.shape.rows as usize, matrix.shape.cols as usize);
-        let product = Product { index, rows: 0..all_rows, all_rows, x, stride, gate_limit };
+        let product =
+            Product { index, rows: 0..all_rows, all_rows, x, stride, gate_limit, threads };
         self.stacks[matrix.id as usize].multiply(&product, out);
     }
 }
@@ -113,7 +117,15 @@ pub fn project(op: &Project, memory: &Memory, weights: &Weights) {
             for group in 0..groups {
                 let rows = all_rows / groups * group..all_rows / groups * (group + 1);
                 let x = &x[stride / groups * group..];
-                let product = Product { index: 0, rows, all_rows, x, stride, gate_limit: None };
+                let product = Product {
+                    index: 0,
+                    rows,
+                    all_rows,
+                    x,
+                    stride,
+                    gate_limit: None,
+                    threads: threads::count(),
+                };
                 weights.stacks[matrix.id as usize].multiply(&product, out);
             }
         });

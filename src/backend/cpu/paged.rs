@@ -2,6 +2,7 @@
 
 use super::attention::{attend, decode_rows};
 use super::memory::{Memory, pool_row, row_of};
+use super::residual::normalize_in_place;
 use super::simd::add_scaled;
 use super::state::angles;
 use super::tuned::History;
@@ -13,6 +14,8 @@ pub fn rope_store(op: &RopeStore, memory: &Memory) {
     let (rope, table) = (memory.read(op.rope.table), memory.read(op.pool.table));
     let (qkv, bias) = (memory.view(&op.qkv, rows.len()), op.bias.map(|bias| memory.read(bias)));
     let (qkv, bias, rope): (&[f32], _, &[[f32; 2]]) = (&qkv, bias.as_deref(), &rope);
+    let norm = op.norm.map(|norm| (memory.read(norm.weight), norm.eps));
+    let norm: Option<(&[f32], f32)> = norm.as_ref().map(|(weights, eps)| (&**weights, *eps));
     // Fills `out` with a row's heads from `first` on. All but the values are rotated.
     let heads_of = |index: usize, first: u32, out: &mut [f32]| {
         let columns = (first * width) as usize..(first * width) as usize + out.len();
@@ -20,7 +23,13 @@ pub fn rope_store(op: &RopeStore, memory: &Memory) {
         if let Some(bias) = bias {
             add_scaled(out, 1.0, &bias[columns]);
         }
-        for head in out.chunks_mut(width as usize).take((query + kv - first) as usize) {
+        for (head, number) in out.chunks_mut(width as usize).zip(first..query + kv) {
+            if let Some((weights, eps)) = norm {
+                normalize_in_place(head, row_of(weights, width, (number >= query).into()), eps);
+            }
+            if number < query {
+                head.iter_mut().for_each(|value| *value *= op.query_scale);
+            }
             let (first, second) = head.split_at_mut(op.rope.pairs as usize);
             let angles = angles(&op.rope, rope, rows[index].position);
             for ((a, b), [cos, sin]) in first.iter_mut().zip(second).zip(angles) {

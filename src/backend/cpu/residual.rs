@@ -10,9 +10,15 @@ pub fn inverse_rms(x: &[f32], eps: f32) -> f32 {
     1.0 / (dot(x, x) / x.len() as f32 + eps).sqrt()
 }
 
-pub fn normalize(x: &[f32], weight: &[f32], eps: f32) -> Vec<f32> {
+pub fn normalize_in_place(x: &mut [f32], weight: &[f32], eps: f32) {
     let factor = inverse_rms(x, eps);
-    x.iter().zip(weight).map(|(x, weight)| x * factor * weight).collect()
+    x.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * factor * weight);
+}
+
+pub fn normalize(x: &[f32], weight: &[f32], eps: f32) -> Vec<f32> {
+    let mut normalized = x.to_vec();
+    normalize_in_place(&mut normalized, weight, eps);
+    normalized
 }
 
 pub fn sigmoid(x: f32) -> f32 {
@@ -36,6 +42,7 @@ pub fn add_norm(op: &AddNorm, memory: &Memory) {
         memory.fill(&op.residual, rows, |residual| {
             threads::for_each_row(out, width, |index, sum| {
                 sum.copy_from_slice(row_of(branch, width, sources[index]));
+                sum.iter_mut().for_each(|value| *value *= op.branch_scale);
                 if !op.first {
                     add_scaled(sum, 1.0, row_of(residual, width, sources[index]));
                 }
@@ -46,10 +53,7 @@ pub fn add_norm(op: &AddNorm, memory: &Memory) {
                 });
             }
         });
-        threads::for_each_row(out, width, |_, sum| {
-            let factor = inverse_rms(sum, op.norm.eps);
-            sum.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * factor * weight);
-        });
+        threads::for_each_row(out, width, |_, sum| normalize_in_place(sum, weight, op.norm.eps));
     });
 }
 

@@ -27,8 +27,8 @@ pub const FILES: &[(&str, &str)] = embed! {
     "include/key_dots" "include/math" "include/merge" "include/multiply" "include/narrow"
     "include/number" "include/pool" "include/pool_reader" "include/probe" "include/product"
     "include/rank" "include/ring" "include/rope" "include/row_reader" "include/row_writer"
-    "include/score_tiles" "include/slices" "include/span" "include/vector" "include/weights"
-    "include/workgroup"
+    "include/score_tiles" "include/scoring" "include/slices" "include/span" "include/vector"
+    "include/weights" "include/workgroup"
 };
 
 pub struct Source {

@@ -56,11 +56,12 @@ Examples:
   weir serve --model-path /models/DeepSeek-V4-Flash --dry-run > weir.toml";
 
 /// The flags that can make two workers' state differ.
-const MODEL_FLAGS: [&str; 7] = [
+const MODEL_FLAGS: [&str; 8] = [
     "model-path",
     "revision",
     "load-format",
     "dtype",
+    "quantization",
     "kv-cache-dtype",
     "index-key-dtype",
     "page-size",

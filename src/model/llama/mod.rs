@@ -1,25 +1,32 @@
-//! The forward pass of dense Llama-family models. They have pages and no rolling state.
+//! The forward pass of Llama-style decoders, dense or MoE. They have pages and no rolling state.
 
 mod config;
+mod weights;
 
 use anyhow::Result;
 
-pub use self::config::Config;
+pub use self::config::{Config, MODEL_TYPES};
+use self::weights::Layer;
 use super::cut::Cut;
 use super::load::Loader;
-use super::state::{PoolId, RopeId};
+use super::state::RopeId;
 use super::{Build, Model, State, StateShape};
 use crate::ops::{
-    AddNorm, Batch, BufferId, Embed, FeedForward, Heads, Matrix, Moe, Norm, Op, Over,
-    PagedAttention, Project, RopeStore, RowFormat, Tensor,
+    AddNorm, Batch, BufferId, Embed, Heads, Matrix, Moe, Norm, Op, Over, PagedAttention, Project,
+    RopeStore, Route, RouteBy, Routed, RowFormat, Scoring, Tensor,
 };
 
 pub struct Llama {
     heads: Heads,
     rope: RopeId,
+    query_scale: f32,
+    embedding_scale: f32,
+    branch_scale: f32,
     embedding: Option<Matrix>,
     layers: Vec<Layer>,
     head: Option<(Norm, Matrix)>,
+    /// If any of the shard's layers has experts.
+    routing: Option<Routing>,
 
     /// With `branch`, the last sublayer's result, all that passes between layers.
     residual: Tensor,
@@ -31,49 +38,12 @@ pub struct Llama {
     logits: Tensor,
 }
 
-struct Layer {
-    attention_norm: Norm,
-    qkv: Matrix,
-    qkv_bias: Option<BufferId>,
-    pool: PoolId,
-    out: Matrix,
-    feed_forward_norm: Norm,
-    feed_forward: FeedForward,
-}
-
-impl Layer {
-    fn declare(c: &Config, index: u32, pool: PoolId, loader: &mut Loader) -> Result<Self> {
-        let (Heads { query, kv, width }, hidden) = (c.heads(), c.hidden_size);
-        let name = |part: &str| format!("model.layers.{index}.{part}");
-        let qkv = [("q", query), ("k", kv), ("v", kv)];
-        let qkv = qkv.map(|(part, heads)| (name(&format!("self_attn.{part}_proj")), heads * width));
-        let mut qkv_bias = None;
-        if loader.has(&name("self_attn.q_proj.bias")) {
-            let parts =
-                qkv.iter().map(|(name, rows)| loader.values(&format!("{name}.bias"), &[*rows]));
-            let bias = parts.collect::<Result<Vec<_>>>()?.concat();
-            qkv_bias = Some(loader.upload(&bias)?);
-        }
-        let feed_forward = [
-            Cut::whole(name("mlp.gate_proj"), c.intermediate_size, hidden),
-            Cut::whole(name("mlp.up_proj"), c.intermediate_size, hidden),
-            Cut::whole(name("mlp.down_proj"), hidden, c.intermediate_size),
-        ];
-        Ok(Self {
-            attention_norm: loader.norm(&name("input_layernorm"), hidden, c.rms_norm_eps)?,
-            qkv: loader
-                .stack(vec![qkv.map(|(name, rows)| Cut::whole(name, rows, hidden)).into()])?,
-            qkv_bias,
-            pool,
-            out: loader.matrix(Cut::whole(name("self_attn.o_proj"), hidden, query * width))?,
-            feed_forward_norm: loader.norm(
-                &name("post_attention_layernorm"),
-                hidden,
-                c.rms_norm_eps,
-            )?,
-            feed_forward: loader.feed_forward(&[feed_forward])?,
-        })
-    }
+#[derive(Clone, Copy)]
+struct Routing {
+    logits: Tensor,
+    chosen: BufferId,
+    per_token: u32,
+    scoring: Scoring,
 }
 
 impl Llama {
@@ -96,17 +66,33 @@ impl Llama {
                 (true, None) => loader.matrix(vocabulary("model.embed_tokens"))?,
                 (false, _) => loader.matrix(vocabulary("lm_head"))?,
             };
-            head = Some((loader.norm("model.norm", hidden, c.rms_norm_eps)?, matrix));
+            // The head is linear, so dividing its input divides the logits.
+            let mut weight = loader.values("model.norm.weight", &[hidden])?;
+            weight.iter_mut().for_each(|weight| *weight /= c.multipliers.logits_scaling);
+            head = Some((Norm { weight: loader.upload(&weight)?, eps: c.rms_norm_eps }, matrix));
+        }
+        let mut routing = None;
+        if let Some(moe) = range.clone().find_map(|index| c.moe_in(index)) {
+            routing = Some(Routing {
+                logits: loader.f32_tensor(rows, moe.experts)?,
+                chosen: loader.scratch(rows, 4 * moe.per_token)?,
+                per_token: moe.per_token,
+                scoring: moe.scoring,
+            });
         }
         let format = RowFormat::new(build.kv, 2 * heads.kv * heads.width);
         Ok(Self {
             heads,
             rope: state.add_rope(&c.frequencies()?),
+            query_scale: c.query_scale(),
+            embedding_scale: c.multipliers.embedding_multiplier,
+            branch_scale: c.multipliers.residual_multiplier,
             embedding,
             layers: range
                 .map(|index| Layer::declare(c, index, state.add_pool(format, 1), loader))
                 .collect::<Result<_>>()?,
             head,
+            routing,
             residual: loader.f32_tensor(rows, hidden)?,
             branch: loader.tensor(rows, hidden)?,
             input: loader.tensor(rows, hidden)?,
@@ -117,9 +103,49 @@ impl Llama {
         })
     }
 
+    /// `first` is for the branch that holds the embedding.
     fn add_norm(&self, batch: Batch, over: Over, first: bool, norm: Norm) -> Op {
-        let Self { residual, branch, input, .. } = *self;
-        Op::AddNorm(AddNorm { batch, over, residual, branch, first, norm, out: input })
+        let Self { residual, branch, input: out, .. } = *self;
+        let branch_scale = if first { self.embedding_scale } else { self.branch_scale };
+        Op::AddNorm(AddNorm { batch, over, residual, branch, branch_scale, first, norm, out })
+    }
+
+    fn attention(&self, batch: Batch, layer: &Layer, state: &State) -> [Op; 4] {
+        let Self { heads, query_scale, branch, input, qkv, queries, attended, .. } = *self;
+        let (rope, pool) = (state.rope(self.rope), state.pool(layer.pool));
+        let (bias, norm) = (layer.qkv_bias, layer.qk_norm);
+        [
+            project(batch, Over::Rows, input, layer.qkv, qkv),
+            Op::RopeStore(RopeStore {
+                batch,
+                heads,
+                rope,
+                qkv,
+                bias,
+                norm,
+                query_scale,
+                queries,
+                pool,
+            }),
+            Op::PagedAttention(PagedAttention { batch, heads, queries, pool, out: attended }),
+            project(batch, Over::Rows, attended, layer.out, branch),
+        ]
+    }
+
+    fn feed_forward(&self, batch: Batch, layer: &Layer) -> Vec<Op> {
+        let (x, experts) = (self.input, layer.feed_forward);
+        let moe = |shared, routed| {
+            Op::Moe(Moe { batch, x, shared, routed, limit: f32::MAX, out: self.branch })
+        };
+        let Some((router, routing)) = layer.router.zip(self.routing) else {
+            return vec![moe(Some(experts), None)];
+        };
+        let Routing { logits, chosen, per_token, scoring } = routing;
+        vec![
+            project(batch, Over::Rows, x, router, logits),
+            Op::Route(Route { batch, logits, by: RouteBy::Logit, per_token, chosen }),
+            moe(None, Some(Routed { experts, logits, chosen, per_token, scoring, scale: 1.0 })),
+        ]
     }
 }
 
@@ -129,40 +155,14 @@ fn project(batch: Batch, over: Over, x: Tensor, matrix: Matrix, out: Tensor) -> 
 
 impl Model for Llama {
     fn trunk(&self, batch: Batch, state: &State) -> Vec<Op> {
-        let Self { heads, branch, input, qkv, queries, attended, .. } = *self;
-        let embed = |table| Op::Embed(Embed { batch, table, first_token: 0, out: branch });
+        let embed = |table| Op::Embed(Embed { batch, table, first_token: 0, out: self.branch });
         let mut ops: Vec<_> = self.embedding.map(embed).into_iter().collect();
         for (index, layer) in self.layers.iter().enumerate() {
-            let (rope, pool) = (state.rope(self.rope), state.pool(layer.pool));
-            ops.extend([
-                self.add_norm(
-                    batch,
-                    Over::Rows,
-                    index == 0 && self.embedding.is_some(),
-                    layer.attention_norm,
-                ),
-                project(batch, Over::Rows, input, layer.qkv, qkv),
-                Op::RopeStore(RopeStore {
-                    batch,
-                    heads,
-                    rope,
-                    qkv,
-                    bias: layer.qkv_bias,
-                    queries,
-                    pool,
-                }),
-                Op::PagedAttention(PagedAttention { batch, heads, queries, pool, out: attended }),
-                project(batch, Over::Rows, attended, layer.out, branch),
-                self.add_norm(batch, Over::Rows, false, layer.feed_forward_norm),
-                Op::Moe(Moe {
-                    batch,
-                    x: input,
-                    shared: layer.feed_forward,
-                    routed: None,
-                    limit: f32::MAX,
-                    out: branch,
-                }),
-            ]);
+            let first = index == 0 && self.embedding.is_some();
+            ops.push(self.add_norm(batch, Over::Rows, first, layer.attention_norm));
+            ops.extend(self.attention(batch, layer, state));
+            ops.push(self.add_norm(batch, Over::Rows, false, layer.feed_forward_norm));
+            ops.extend(self.feed_forward(batch, layer));
         }
         ops
     }

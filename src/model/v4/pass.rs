@@ -8,7 +8,7 @@ use crate::model::{Shard, State};
 use crate::ops::{
     AddNorm, AllGather, AllReduce, Append, Batch, BufferId, Compressor, Embed, Entries, HyperMix,
     IndexScore, Matrix, Moe, Norm, Op, Over, Pool, Project, Reading, Rope, Route, Routed,
-    ScoreTile, Selection, ShareRows, SparseAttention, Tap, Tensor, TopK, Window,
+    ScoreTile, Scoring, Selection, ShareRows, SparseAttention, Tap, Tensor, TopK, Window,
 };
 
 /// Up to this many rows of one sequence cost little more to score than one does.
@@ -88,6 +88,7 @@ impl<'a> Pass<'a> {
             over: Over::Rows,
             residual: spare,
             branch: x,
+            branch_scale: 1.0,
             first: true,
             norm,
             out: self.acts.input,
@@ -265,12 +266,19 @@ impl<'a> Pass<'a> {
             (acts.router_logits, acts.chosen, config.num_experts_per_tok);
         self.project(acts.input, 1, vec![(layer.router, logits)]);
         self.ops.push(Op::Route(Route { batch, logits, by: layer.route_by, per_token, chosen }));
-        let scale = config.routed_scaling_factor;
+        let (scoring, scale) = (Scoring::SqrtSoftplus, config.routed_scaling_factor);
         self.ops.push(Op::Moe(Moe {
             batch,
             x: acts.input,
-            shared: layer.shared,
-            routed: Some(Routed { experts: layer.routed, logits, chosen, per_token, scale }),
+            shared: Some(layer.shared),
+            routed: Some(Routed {
+                experts: layer.routed,
+                logits,
+                chosen,
+                per_token,
+                scoring,
+                scale,
+            }),
             limit: config.swiglu_limit,
             out: acts.branch,
         }));

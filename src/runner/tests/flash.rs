@@ -24,6 +24,7 @@ fn cards(count: u32) -> Vec<Device> {
 /// The deployment's settings, with a drafter at its usual length.
 fn settings(config: &Config, drafter: Option<Algorithm>) -> Settings {
     Settings {
+        quantization: None,
         context_tokens: Some(524_288),
         pool_tokens: None,
         slots: None,

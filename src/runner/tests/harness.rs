@@ -38,13 +38,18 @@ impl On {
     }
 }
 
+pub fn test_data(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
+}
+
 pub fn tiny() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/tiny-v4")
+    test_data("tiny-v4")
 }
 
 /// Four slots of 1,024 tokens, in V4's default formats.
 pub fn rounded() -> Settings {
     Settings {
+        quantization: None,
         kv: Encoding::Fp8,
         index_keys: Encoding::Bf16,
         page_tokens: None,

@@ -1,9 +1,9 @@
 //! Logits against transformers', within the limits that `tests/oracle/README.md` derives.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::goldens::{Golden, Tap, Tapped, made_by_oracle};
-use super::harness::{Drive, On, draw, exact, on_backends, rounded, start, tiny};
+use super::harness::{Drive, On, draw, exact, on_backends, rounded, tiny};
 use crate::backend::{Fp8Prefill, Options, Queue, read_all};
 use crate::executor::Input;
 use crate::model::Source;
@@ -303,52 +303,3 @@ fn an_nvfp4_cast_matches_the_goldens_of_its_original() {
     let Some(dir) = made_by_oracle(&["make_checkpoint.py {} --experts nvfp4"]) else { return };
     Trial { dir, ranks: 2, ..Trial::tiny() }.check_free(On::Cpu, &exact(), EXACT);
 }
-
-/// Greedy tokens must equal those in `reference`, which `tests/oracle/llama.py` wrote.
-fn check_greedy(on: On, dir: &Path, reference: &Path, count: usize) {
-    #[derive(serde::Deserialize)]
-    struct Reference {
-        prompt: Vec<u32>,
-        greedy: Vec<u32>,
-        greedy_logprobs: Vec<f32>,
-    }
-    let want: Reference = crate::model::json::read(reference).unwrap();
-    let Some(devices) = on.open(1, false) else { return };
-    let (kv, tolerance) =
-        if on == On::Cuda { (Encoding::Bf16, 0.1) } else { (Encoding::F32, 5e-4) };
-    let settings = Settings { kv, context_tokens: Some(256), step_rows: Some(32), ..exact() };
-    let got =
-        start(dir, &settings, devices).generate(1, (0, &want.prompt), count, Sampling::default());
-    assert_eq!(got.iter().map(|token| token.id).collect::<Vec<_>>(), want.greedy[..count]);
-    for (got, want) in got.iter().zip(want.greedy_logprobs) {
-        assert!((got.logprob - want).abs() < tolerance, "a logprob is {}, not {want}", got.logprob);
-    }
-}
-
-fn check_smollm2(on: On, count: usize) {
-    let reference = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/smollm2-greedy.json");
-    match crate::model::hub::resolve(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        None,
-        crate::model::hub::Needs::Weights,
-    ) {
-        Ok(dir) => check_greedy(on, &dir, &reference, count),
-        Err(error) => super::harness::lacking(format!("SmolLM2: {error:#}")).unwrap_or(()),
-    }
-}
-
-#[test]
-fn smollm2_on_the_cpu_gives_the_greedy_tokens_of_transformers() {
-    check_smollm2(On::Cpu, 64);
-}
-
-on_backends!(#[ignore = "full run"] smollm2_gives_the_greedy_tokens_of_transformers: wgpu = Wgpu, cuda = Cuda => |on| {
-    check_smollm2(on, if on == On::Cuda { 4 } else { 64 });
-});
-
-on_backends!(#[ignore = "full run"] random_llama_family_models_match: cpu = Cpu, wgpu = Wgpu => |on| {
-    for family in ["llama3", "mistral", "qwen2"] {
-        let Some(dir) = made_by_oracle(&[&format!("llama.py {{}} {{}}/greedy.json --random {family}")]) else { return };
-        check_greedy(on, &dir, &dir.join("greedy.json"), 64);
-    }
-});

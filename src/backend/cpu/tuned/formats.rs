@@ -4,8 +4,8 @@
 use bytemuck::Zeroable;
 use pulp::Simd;
 
-use super::avx512;
 use super::kernel::{LINE, Words};
+use super::x86;
 use crate::ops::number::e8m0;
 use crate::ops::{FP8_BLOCK, WeightFormat};
 
@@ -22,14 +22,11 @@ pub fn recode(format: WeightFormat, values: &mut [u8], scales: &mut [u8]) {
             }
         }
         WeightFormat::Mxfp4 => {
-            let recoded = |code: u8| match code & 7 {
-                0 => Mxfp4::ZERO,
-                1 => code & 8,
-                _ => code,
-            };
-            values
-                .iter_mut()
-                .for_each(|pair| *pair = recoded(*pair >> 4) << 4 | recoded(*pair & 15));
+            for word in bytemuck::cast_slice_mut::<_, u32>(values) {
+                let moved =
+                    |column: usize| (*word >> (4 * column) & 15) << Mxfp4::first_bit(column);
+                *word = (0..Mxfp4::COLUMNS).fold(0, |all, column| all | moved(column));
+            }
         }
         _ => {}
     }
@@ -107,18 +104,17 @@ pub trait Format {
     /// The weights in a word.
     const COLUMNS: usize;
 
-    /// One column's weights, before either kind of scale.
-    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s;
+    /// What multiplies a finished sum, for a format that widens to a multiple of its weights.
+    const UNIT: f32 = 1.0;
+    /// Sums start anew after so many blocks, which keeps the rounding error of long rows low.
+    const SUMMED_BLOCKS: usize = FP8_BLOCK as usize / LINE;
 
-    /// What multiplies a whole band's sums over the [`FP8_BLOCK`] columns that hold a block.
-    #[inline(always)]
-    fn sum_scale(_scales: &[u8], _block: usize) -> f32 {
-        1.0
-    }
+    /// One column's weights, before their scale.
+    fn widen<S: Simd>(&self, simd: S, words: &Words, at: usize, column: usize) -> S::f32s;
 
-    /// What multiplies each row's weights in a block.
+    /// What multiplies each row's sum over the blocks from `block` on.
     #[inline(always)]
-    fn row_scales<S: Simd>(simd: S, _scales: &[u8], _block: usize, _at: usize) -> S::f32s {
+    fn scales<S: Simd>(simd: S, _scales: &[u8], _block: usize, _at: usize) -> S::f32s {
         simd.splat_f32s(1.0)
     }
 }
@@ -127,31 +123,30 @@ pub struct F32;
 pub struct F16;
 pub struct Bf16;
 pub struct Fp8;
+/// The same for AVX2 alone, in half the instructions.
+#[cfg(target_arch = "x86_64")]
+pub struct Fp8ByF16c(pub x86::F16c);
 pub struct Mxfp4;
 
 impl Format for F32 {
     const COLUMNS: usize = 1;
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: &Words, at: usize, _: usize) -> S::f32s {
+    fn widen<S: Simd>(&self, simd: S, words: &Words, at: usize, _: usize) -> S::f32s {
         simd.transmute_f32s_u32s(vector::<S>(words, at))
     }
 }
 
 impl Format for F16 {
     const COLUMNS: usize = 2;
+    const UNIT: f32 = 65536.0;
 
     /// An infinite weight reads as NaN: either spoils the result.
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+    fn widen<S: Simd>(&self, simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
         let codes = Minifloats::<S, 5, 10>(simd, vector::<S>(words, at), column);
         let topmost = has_field(simd, codes.magnitudes(), 31 << 23, 31 << 23);
         simd.select_f32s(topmost, simd.splat_f32s(f32::NAN), codes.values())
-    }
-
-    #[inline(always)]
-    fn sum_scale(_: &[u8], _: usize) -> f32 {
-        65536.0
     }
 }
 
@@ -159,7 +154,7 @@ impl Format for Bf16 {
     const COLUMNS: usize = 2;
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+    fn widen<S: Simd>(&self, simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
         simd.transmute_f32s_u32s(moved(simd, vector::<S>(words, at), 16 * column, 16, 0xffff_0000))
     }
 }
@@ -169,54 +164,63 @@ impl Format for Fp8 {
 
     /// Once recoded, every row's first two columns come before their other two.
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+    fn widen<S: Simd>(&self, simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
         let pairs: &[u16; LINE] = &bytemuck::cast_slice(words)[column / 2];
-        match avx512::e4m3_as_f16(simd, &pairs[at * S::F32_LANES..], column % 2) {
+        match x86::e4m3_as_f16(simd, &pairs[at * S::F32_LANES..], column % 2) {
             Some(values) => values,
             None => Minifloats::<S, 4, 3>(simd, spread::<S, _>(pairs, at), column % 2).values(),
         }
     }
 
     #[inline(always)]
-    fn sum_scale(scales: &[u8], block: usize) -> f32 {
-        256.0 * e8m0(scales[block * LINE / FP8_BLOCK as usize * 4])
+    fn scales<S: Simd>(simd: S, scales: &[u8], block: usize, _: usize) -> S::f32s {
+        simd.splat_f32s(256.0 * e8m0(scales[block * LINE / FP8_BLOCK as usize * 4]))
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Format for Fp8ByF16c {
+    const COLUMNS: usize = Fp8::COLUMNS;
+
+    #[inline(always)]
+    fn widen<S: Simd>(&self, _: S, words: &Words, at: usize, column: usize) -> S::f32s {
+        let pairs: &[[[u16; 8]; LINE / 8]] = bytemuck::cast_slice(words);
+        bytemuck::cast(self.0.e4m3_as_f16(pairs[column / 2][at], column % 2))
+    }
+
+    #[inline(always)]
+    fn scales<S: Simd>(simd: S, scales: &[u8], block: usize, at: usize) -> S::f32s {
+        Fp8::scales(simd, scales, block, at)
     }
 }
 
 impl Mxfp4 {
-    /// Once recoded, all codes are normal: 0 is a half, and what would be 0.75 stands for zero.
-    const ZERO: u8 = 1;
-    /// A quarter of each such code's value.
-    #[rustfmt::skip]
-    const QUARTERS: [f32; 16] = [
-        0.125, 0.0, 0.25, 0.375, 0.5, 0.75, 1.0, 1.5,
-        -0.125, 0.0, -0.25, -0.375, -0.5, -0.75, -1.0, -1.5,
-    ];
+    /// Once recoded, a word's first four columns are its bytes' low nibbles.
+    const fn first_bit(column: usize) -> usize {
+        column % 4 * 8 + column / 4 * 4
+    }
 }
 
 impl Format for Mxfp4 {
     const COLUMNS: usize = 8;
+    const UNIT: f32 = 1.0 / x86::E2M1_GAIN;
+    const SUMMED_BLOCKS: usize = 1;
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
-        let words = vector::<S>(words, at);
-        let lowest = moved(simd, words, 4 * column, 0, u32::MAX);
-        if let Some(values) = avx512::look_up(simd, Self::QUARTERS, lowest) {
-            return values;
-        }
-        let codes = Minifloats::<S, 2, 1>(simd, words, column);
-        let zero = has_field(simd, codes.magnitudes(), 7 << 22, u32::from(Self::ZERO) << 22);
-        simd.select_f32s(zero, simd.splat_f32s(0.0), codes.signed(codes.magnitudes()))
-    }
-
-    #[inline(always)]
-    fn sum_scale(_: &[u8], _: usize) -> f32 {
-        4.0
+    fn widen<S: Simd>(&self, simd: S, words: &Words, at: usize, column: usize) -> S::f32s {
+        let (words, nibble) = (vector::<S>(words, at), Self::first_bit(column) / 4);
+        x86::e2m1(simd, words, nibble).unwrap_or_else(
+            #[inline(always)]
+            || {
+                let quarters = Minifloats::<S, 2, 1>(simd, words, nibble).values();
+                simd.mul_f32s(quarters, simd.splat_f32s(4.0 * x86::E2M1_GAIN))
+            },
+        )
     }
 
     /// The lowest scale is subnormal and the highest NaN, and both have a mantissa's first bit.
     #[inline(always)]
-    fn row_scales<S: Simd>(simd: S, scales: &[u8], block: usize, at: usize) -> S::f32s {
+    fn scales<S: Simd>(simd: S, scales: &[u8], block: usize, at: usize) -> S::f32s {
         let codes = spread::<S, _>(&scales.as_chunks::<LINE>().0[block], at);
         let powers = simd.transmute_f32s_u32s(moved(simd, codes, 0, 23, u32::MAX));
         let next = simd.transmute_f32s_u32s(simd.add_u32s(codes, simd.splat_u32s(1)));
@@ -232,21 +236,35 @@ mod tests {
 
     /// A column of the last row of a band, if it has this word and this scale, as each
     /// instruction set of the CPU reads it.
-    fn read<F: Format>(format: WeightFormat, word: u32, scale: u8, column: usize) -> Vec<f32> {
-        fn last<F: Format, S: Simd>(simd: S, words: &Words, scales: &[u8], column: usize) -> f32 {
+    fn read(
+        kind: impl Format,
+        format: WeightFormat,
+        word: u32,
+        scale: u8,
+        column: usize,
+    ) -> Vec<f32> {
+        fn last<F: Format, S: Simd>(
+            kind: &F,
+            simd: S,
+            (words, scales, column): (&Words, &[u8], usize),
+        ) -> f32 {
             let at = LINE / S::F32_LANES - 1;
-            let values = [F::widen(simd, words, at, column), F::row_scales(simd, scales, 0, at)];
+            let values = [kind.widen(simd, words, at, column), F::scales(simd, scales, 0, at)];
             let lanes: &[f32] = bytemuck::cast_slice(&values);
-            lanes[S::F32_LANES - 1] * F::sum_scale(scales, 0) * lanes[lanes.len() - 1]
+            lanes[S::F32_LANES - 1] * F::UNIT * lanes[lanes.len() - 1]
         }
         let (mut words, mut scales) = ([0; LINE], [scale; LINE]);
         words[LINE - 1] = word;
         recode(format, bytemuck::cast_slice_mut(&mut words), &mut scales);
-        let mut all = vec![last::<F, _>(pulp::Scalar, &words, &scales, column)];
+        let place = (&words, &scales[..], column);
+        let mut all = vec![last(&kind, pulp::Scalar, place)];
         #[cfg(target_arch = "x86_64")]
         {
-            all.extend(pulp::x86::V3::try_new().map(|v| last::<F, _>(v, &words, &scales, column)));
-            all.extend(pulp::x86::V4::try_new().map(|v| last::<F, _>(v, &words, &scales, column)));
+            let v3 = pulp::x86::V3::try_new();
+            all.extend(v3.map(|simd| last(&kind, simd, place)));
+            all.extend(pulp::x86::V4::try_new().map(|simd| last(&kind, simd, place)));
+            let by_f16c = x86::F16c::try_new().filter(|_| format == WeightFormat::Fp8);
+            all.extend(by_f16c.zip(v3).map(|(f16c, simd)| last(&Fp8ByF16c(f16c), simd, place)));
         }
         all
     }
@@ -261,7 +279,7 @@ mod tests {
         for code in 0..=u16::MAX {
             for (word, column) in [(code.into(), 0), (u32::from(code) << 16 | 7, 1)] {
                 let want = half::f16::from_bits(code).to_f32();
-                assert_all(read::<F16>(WeightFormat::F16, word, 127, column), want);
+                assert_all(read(F16, WeightFormat::F16, word, 127, column), want);
             }
         }
     }
@@ -272,9 +290,9 @@ mod tests {
             let mut bytes = [0xab; 4];
             bytes[column / 2] = byte;
             let word = u32::from_le_bytes(bytes);
-            assert_all(read::<Fp8>(WeightFormat::Fp8, word, 127, column / 2), e4m3(byte));
+            assert_all(read(Fp8, WeightFormat::Fp8, word, 127, column / 2), e4m3(byte));
             let want = e2m1(byte >> (column % 2 * 4));
-            assert_all(read::<Mxfp4>(WeightFormat::Mxfp4, word, 127, column), want);
+            assert_all(read(Mxfp4, WeightFormat::Mxfp4, word, 127, column), want);
         }
     }
 
@@ -282,7 +300,7 @@ mod tests {
     fn every_scale_of_a_row_is_read_exactly() {
         const ONE: u32 = 2;
         for scale in 0..=255 {
-            assert_all(read::<Mxfp4>(WeightFormat::Mxfp4, ONE, scale, 0), e8m0(scale));
+            assert_all(read(Mxfp4, WeightFormat::Mxfp4, ONE, scale, 0), e8m0(scale));
         }
     }
 }

@@ -9,14 +9,12 @@ use pulp::{Arch, Simd, WithSimd};
 use super::formats::{Bf16, F16, F32, Format, Fp8, Mxfp4};
 use crate::backend::bands::BAND_ROWS;
 use crate::backend::cpu::simd::vectorized;
-use crate::ops::{FP8_BLOCK, WeightFormat};
+use crate::ops::WeightFormat;
 
 /// A band's rows, and also the columns of a block.
 pub const LINE: usize = BAND_ROWS as usize;
 /// The most inputs in a tile.
 pub const MAX_TILE: usize = 12;
-/// Sums start anew after so many blocks, which keeps the rounding error of long rows low.
-const SUMMED_BLOCKS: usize = FP8_BLOCK as usize / LINE;
 
 /// One input's values for a block of columns, or its results for a band.
 pub type Line = [f32; LINE];
@@ -90,6 +88,12 @@ fn padded(values: &[f32]) -> Line {
 impl Band<'_> {
     /// `out[i] = self · x[i]`, over as many blocks as the packed tile `x` has.
     pub fn multiply(self, x: &[Line], out: &mut [Line]) {
+        #[cfg(target_arch = "x86_64")]
+        if let (WeightFormat::Fp8, Arch::V3(_)) = (self.format, Arch::new())
+            && let Some(f16c) = super::x86::F16c::try_new()
+        {
+            return f16c.vectorize(Product(super::formats::Fp8ByF16c(f16c), self, x, out));
+        }
         match self.format {
             WeightFormat::F32 => Arch::new().dispatch(Product(F32, self, x, out)),
             WeightFormat::F16 => Arch::new().dispatch(Product(F16, self, x, out)),
@@ -107,19 +111,26 @@ impl<F: Format> WithSimd for Product<'_, F> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self(_, band, x, out) = self;
+        let Self(format, band, x, out) = self;
         out.fill([0.0; LINE]);
         // A narrow vector needs more sums in flight than two rows of them give a lone input.
         match out.len() {
-            1 if const { S::F32_LANES <= 8 } => strips::<S, F, 1, 4>(simd, band, x, out),
-            1 => strips::<S, F, 1, 2>(simd, band, x, out),
-            2 => strips::<S, F, 2, 2>(simd, band, x, out),
-            3 => strips::<S, F, 3, 2>(simd, band, x, out),
-            4 => strips::<S, F, 4, 2>(simd, band, x, out),
-            6 => strips::<S, F, 6, 2>(simd, band, x, out),
-            8 if const { S::REGISTER_COUNT >= 32 } => strips::<S, F, 8, 2>(simd, band, x, out),
-            12 if const { S::REGISTER_COUNT >= 32 } => strips::<S, F, 12, 2>(simd, band, x, out),
+            1 if const { S::F32_LANES <= 8 } => strips::<S, F, 1, 4>(simd, &format, band, x, out),
+            1 => strips::<S, F, 1, 2>(simd, &format, band, x, out),
+            2 => strips::<S, F, 2, 2>(simd, &format, band, x, out),
+            3 => strips::<S, F, 3, 2>(simd, &format, band, x, out),
+            4 => strips::<S, F, 4, 2>(simd, &format, band, x, out),
+            6 => strips::<S, F, 6, 2>(simd, &format, band, x, out),
+            8 if const { S::REGISTER_COUNT >= 32 } => {
+                strips::<S, F, 8, 2>(simd, &format, band, x, out)
+            }
+            12 if const { S::REGISTER_COUNT >= 32 } => {
+                strips::<S, F, 12, 2>(simd, &format, band, x, out)
+            }
             size => unreachable!("`tiles` makes no tile of {size}"),
+        }
+        if F::UNIT != 1.0 {
+            out.as_flattened_mut().iter_mut().for_each(|sum| *sum *= F::UNIT);
         }
     }
 }
@@ -128,39 +139,47 @@ impl<F: Format> WithSimd for Product<'_, F> {
 #[inline(always)]
 fn strips<S: Simd, F: Format, const N: usize, const V: usize>(
     simd: S,
+    format: &F,
     band: Band<'_>,
     x: &[Line],
     out: &mut [Line],
 ) {
     let (x, block_words) = (x.as_chunks::<N>().0, LINE / F::COLUMNS);
     for strip in 0..LINE / (V * S::F32_LANES) {
-        for first in (0..x.len()).step_by(SUMMED_BLOCKS) {
+        for first in (0..x.len()).step_by(F::SUMMED_BLOCKS) {
             let mut sums = [[S::f32s::zeroed(); V]; N];
-            for (block, x) in x.iter().enumerate().skip(first).take(SUMMED_BLOCKS) {
+            for (block, x) in x.iter().enumerate().skip(first).take(F::SUMMED_BLOCKS) {
                 let words = &band.words[block * block_words..][..block_words];
-                let mut scales = [S::f32s::zeroed(); V];
-                for (scales, at) in scales.iter_mut().zip(strip * V..) {
-                    *scales = F::row_scales(simd, band.scales, block, at);
-                }
                 for (word, words) in words.iter().enumerate() {
                     // The CPU's own prefetching stops at the end of a page.
                     prefetch(words.as_ptr().wrapping_byte_add(4096));
-                    for column in 0..F::COLUMNS {
-                        let weights = widen::<S, F, V>(simd, words, scales, strip, column);
-                        for i in 0..N {
-                            let value = simd.splat_f32s(x[i][word * F::COLUMNS + column]);
-                            for v in 0..V {
-                                sums[i][v] = simd.mul_add_e_f32s(weights[v], value, sums[i][v]);
+                    each_column::<F>(
+                        #[inline(always)]
+                        |column| {
+                            let weights = each_vector::<S, V>(
+                                strip,
+                                #[inline(always)]
+                                |at| format.widen(simd, words, at, column),
+                            );
+                            for i in 0..N {
+                                let value = simd.splat_f32s(x[i][word * F::COLUMNS + column]);
+                                for v in 0..V {
+                                    sums[i][v] = simd.mul_add_e_f32s(weights[v], value, sums[i][v]);
+                                }
                             }
-                        }
-                    }
+                        },
+                    );
                 }
             }
-            let scale = simd.splat_f32s(F::sum_scale(band.scales, first));
+            let scales = each_vector::<S, V>(
+                strip,
+                #[inline(always)]
+                |at| F::scales(simd, band.scales, first, at),
+            );
             for (out, sums) in out[..N].iter_mut().zip(sums) {
                 let totals = &mut S::as_mut_simd_f32s(out).0[strip * V..][..V];
                 for v in 0..V {
-                    totals[v] = simd.mul_add_e_f32s(sums[v], scale, totals[v]);
+                    totals[v] = simd.mul_add_e_f32s(sums[v], scales[v], totals[v]);
                 }
             }
         }
@@ -178,18 +197,26 @@ pub fn prefetch<T>(_address: *const T) {
     }
 }
 
+/// A loop over a word's columns, unrolled so that their shifts are constants and they share work.
 #[inline(always)]
-fn widen<S: Simd, F: Format, const V: usize>(
-    simd: S,
-    words: &Words,
-    mut scales: [S::f32s; V],
-    strip: usize,
-    column: usize,
-) -> [S::f32s; V] {
-    for (scales, at) in scales.iter_mut().zip(strip * V..) {
-        *scales = simd.mul_f32s(F::widen(simd, words, at, column), *scales);
+fn each_column<F: Format>(mut body: impl FnMut(usize)) {
+    macro_rules! unrolled {
+        ($($column:literal)*) => { $(if $column < F::COLUMNS { body($column) })* };
     }
-    scales
+    unrolled!(0 1 2 3 4 5 6 7);
+}
+
+/// A value for each vector of rows in a strip, from the vector's place in the band.
+#[inline(always)]
+fn each_vector<S: Simd, const V: usize>(
+    strip: usize,
+    of: impl Fn(usize) -> S::f32s,
+) -> [S::f32s; V] {
+    let mut values = [S::f32s::zeroed(); V];
+    for (value, at) in values.iter_mut().zip(strip * V..) {
+        *value = of(at);
+    }
+    values
 }
 
 #[cfg(test)]

@@ -4,10 +4,10 @@
 //! in one lane, so a result's bits depend on the CPU but never on the tile or the thread.
 
 mod attention;
-mod avx512;
 mod formats;
 mod kernel;
 mod stack;
+mod x86;
 
 pub use self::attention::History;
 pub use self::stack::Banded;

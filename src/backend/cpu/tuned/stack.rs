@@ -80,9 +80,10 @@ fn tasks<'a>(product: &Product<'_>, out: &'a mut [f32]) -> Vec<Task<'a>> {
     let (rows, bands) = (product.rows.len(), product.rows.len().div_ceil(LINE));
     let mut rest: Vec<_> = product.outputs(out).collect();
     // Two tasks a thread at least, so that a slow thread holds up less. Each packs its inputs anew.
-    let (inputs, threads) = (rest.len(), threads::count());
+    let (inputs, threads) = (rest.len(), product.threads);
+    let least = if threads == 1 { 1 } else { 2 * threads };
     let groups = inputs.div_ceil(TASK_INPUTS);
-    let runs = (1..bands).find(|runs| runs * groups >= 2 * threads && runs * groups % threads == 0);
+    let runs = (1..bands).find(|runs| runs * groups >= least && runs * groups % threads == 0);
     let runs = runs.unwrap_or(bands);
     // The groups are as equal as whole tiles allow.
     let first_of = |group| inputs.min(inputs.div_ceil(MAX_TILE) * group / groups * MAX_TILE);

@@ -1,7 +1,7 @@
 //! The ops that write and read sequence state.
 
 use super::rows::THREADS;
-use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, Start, args, require};
+use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, Pointer, Start, args, require};
 use crate::backend::{DeviceError, Result};
 use crate::ops::{
     Append, Batch, Encoding, IndexScore, PagedAttention, Pool, Retain, RopeStore, RowFormat,
@@ -102,13 +102,13 @@ impl Lowering<'_> {
 
     pub fn rope_store(&mut self, op: &RopeStore) -> Result<()> {
         require(op.pool.format.encoding == Encoding::Bf16, "this model's cache must be bf16")?;
-        let RopeStore { batch, heads, rope, qkv, bias, queries, pool } = *op;
-        let args = args![batch, rope, pool, qkv, bias, queries, heads.query, heads.kv];
-        self.launch(
-            Kernel::new("rope_store", 2 * THREADS).starting(Start::Leading),
-            [batch.max_rows, 1, 1],
-            args,
-        )
+        let RopeStore { batch, heads, rope, qkv, bias, norm, query_scale, queries, pool } = *op;
+        let kernel = Kernel::new("rope_store", 2 * THREADS)
+            .with("NORMED_HEADS", norm.map_or(0, |_| heads.query + heads.kv));
+        let norm = norm.map_or(args![Pointer::Null, 0u32], |norm| args![norm]);
+        let args =
+            args![batch, rope, pool, norm, qkv, bias, queries, heads.query, heads.kv, query_scale];
+        self.launch(kernel.starting(Start::Leading), [batch.max_rows, 1, 1], args)
     }
 
     pub fn index_score(&mut self, op: &IndexScore) -> Result<()> {

@@ -5,7 +5,7 @@ use super::tiling::{MAX_PREFETCHED_BYTES, MAX_STREAMED_TOKENS, Product, Role, Ti
 use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, Pointer, Start, Target, args};
 use crate::backend::Result;
 use crate::backend::cuda::weights::{Packed, TILE_ROWS};
-use crate::ops::{Batch, BufferId, FeedForward, Moe, Route, RouteBy};
+use crate::ops::{Batch, BufferId, FeedForward, Moe, Route, RouteBy, Scoring};
 
 /// Up to this many rows, each block finds its own job faster than a launch could sort them.
 const MAX_UNSORTED_ROWS: u32 = 4;
@@ -24,15 +24,25 @@ struct Router {
     chosen: Option<BufferId>,
     experts: u32,
     per_token: u32,
+    scoring: Scoring,
     scale: f32,
+    /// 0 or 1.
+    shared_experts: u32,
 }
 
 impl Router {
     fn of(op: &Moe, by: Option<RouteBy>) -> Self {
         let (logits, chosen) = op.routed.map(|r| (r.logits.buffer, r.chosen)).unzip();
-        let (experts, per_token, scale) =
-            op.routed.map_or((1, 0, 0.0), |r| (r.logits.width, r.per_token, r.scale));
-        Self { batch: op.batch, logits, by, chosen, experts, per_token, scale }
+        let (experts, per_token, scoring, scale) = match op.routed {
+            Some(r) => (r.logits.width, r.per_token, r.scoring, r.scale),
+            None => (1, 0, Scoring::SqrtSoftplus, 0.0),
+        };
+        let (batch, shared_experts) = (op.batch, op.shared.is_some().into());
+        Self { batch, logits, by, chosen, experts, per_token, scoring, scale, shared_experts }
+    }
+
+    fn visits_per_row(&self) -> u32 {
+        self.per_token + self.shared_experts
     }
 
     fn choices(&self) -> u32 {
@@ -44,12 +54,20 @@ impl Router {
             None => 0u32,
             Some(RouteBy::Token { .. }) => 1,
             Some(RouteBy::Score { .. }) => 2,
+            Some(RouteBy::Logit) => 3,
         };
-        kernel.with("EXPERTS", self.experts).with("ROUTE_BY", by)
+        kernel
+            .with("EXPERTS", self.experts)
+            .with("ROUTE_BY", by)
+            .with("SCORING", self.scoring as u32)
+            .with("SHARED_EXPERTS", self.shared_experts)
     }
 
     fn args(&self) -> Args {
-        let by = self.by.map(|(RouteBy::Token { table: by } | RouteBy::Score { bias: by })| by);
+        let by = match self.by {
+            Some(RouteBy::Token { table: by } | RouteBy::Score { bias: by }) => Some(by),
+            Some(RouteBy::Logit) | None => None,
+        };
         args![self.batch, self.logits, by, self.chosen, self.per_token, self.scale]
     }
 }
@@ -67,7 +85,7 @@ impl Jobs {
     }
 
     fn shared(&self) -> u32 {
-        self.router.batch.max_rows.div_ceil(self.tokens)
+        self.router.shared_experts * self.router.batch.max_rows.div_ceil(self.tokens)
     }
 
     fn routed(&self) -> u32 {
@@ -80,7 +98,7 @@ impl Jobs {
     }
 
     fn visits(&self) -> u32 {
-        self.router.choices() + self.router.batch.max_rows
+        self.router.batch.max_rows * self.router.visits_per_row()
     }
 
     /// The size of `Gathered` in `cuda/moe_down.cu`.
@@ -107,7 +125,7 @@ impl Products {
         let (rows, choices) = (router.batch.max_rows, router.choices());
         // Routing is uneven, so leave room above the mean.
         let busy = if choices == 0 { rows } else { (choices * 5 / 4).div_ceil(router.experts) };
-        let visited = 1 + choices.min(router.experts);
+        let visited = router.shared_experts + choices.min(router.experts);
         let product = |matrices: [Packed; 2], count: u32, role| Product {
             // Even one row may visit an expert twice.
             tokens: busy.max(8).min(rows.max(2)),
@@ -170,7 +188,18 @@ impl Lowering<'_> {
     pub fn route(&mut self, op: &Route) -> Result<()> {
         let Route { batch, logits, by, per_token, chosen } = *op;
         let (experts, logits, chosen) = (logits.width, Some(logits.buffer), Some(chosen));
-        let router = Router { batch, logits, by: Some(by), chosen, experts, per_token, scale: 0.0 };
+        // It weighs no experts, so the last three mean nothing.
+        let router = Router {
+            batch,
+            logits,
+            by: Some(by),
+            chosen,
+            experts,
+            per_token,
+            scoring: Scoring::SqrtSoftplus,
+            scale: 0.0,
+            shared_experts: 0,
+        };
         let kernel = router.specialise(Kernel::new("route", THREADS)).starting(Start::Leading);
         self.launch(kernel, [batch.max_rows.div_ceil(THREADS / 32), 1, 1], router.args())
     }
@@ -178,7 +207,7 @@ impl Lowering<'_> {
     /// With `by`, it first does the work of the `Route` before it.
     pub fn moe(&mut self, op: &Moe, by: Option<RouteBy>) -> Result<()> {
         let (router, rows) = (Router::of(op, by), op.batch.max_rows);
-        let (shared, routed) = (op.shared, op.routed.map_or(op.shared, |routed| routed.experts));
+        let [routed, shared] = op.routed_and_shared();
         let products = Products::new(router, routed, shared, self.target);
         let (shape, per_token) = (routed.gate.shape, router.per_token);
         let site = format!(
@@ -209,7 +238,7 @@ impl Lowering<'_> {
         )?;
 
         if products.down.instruction.is_some() {
-            self.round(op.batch, [inner; 2], (per_token + 1) * shape.rows)?;
+            self.round(op.batch, [inner; 2], router.visits_per_row() * shape.rows)?;
         }
         let combines = per_token > 0 && !gathers;
         let results = match combines {

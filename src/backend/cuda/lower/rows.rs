@@ -60,8 +60,9 @@ impl Lowering<'_> {
     }
 
     pub fn add_norm(&mut self, op: &AddNorm) -> Result<()> {
-        let AddNorm { batch, over, residual, branch, first, norm, out } = *op;
-        let args = args![batch, norm, residual, branch, out, residual.width, over, first];
+        let AddNorm { batch, over, residual, branch, branch_scale, first, norm, out } = *op;
+        let args =
+            args![batch, norm, residual, branch, out, residual.width, over, first, branch_scale];
         self.launch(
             Kernel::new("add_norm", 2 * THREADS).starting(Start::Leading),
             [batch.capacity(over), 1, 1],

@@ -65,7 +65,7 @@ impl Counted {
     fn needed_weight_bytes(&self, rows: u32) -> f64 {
         let of_op = |op: &Op| match op {
             Op::Project(op) => op.parts.iter().map(|(matrix, _)| matrix.shape.bytes()).sum(),
-            Op::Moe(Moe { shared, routed: Some(routed), .. }) => {
+            Op::Moe(Moe { shared: Some(shared), routed: Some(routed), .. }) => {
                 let shape = routed.experts.gate.shape;
                 let count = shape.count.min(rows * routed.per_token);
                 3 * (shared.gate.shape.bytes() + MatrixShape { count, ..shape }.bytes())

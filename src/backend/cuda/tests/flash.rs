@@ -28,6 +28,7 @@ fn plan(
     let speculation = drafter.map(|algorithm| config.speculation(algorithm, None).unwrap());
     let drafts = speculation.map_or(0, |speculation| speculation.drafts);
     let build = Build {
+        quantization: None,
         shard: Shard { rank: 0, ranks: 4, layers: 0..LAYERS },
         kv: Encoding::Fp8,
         index_keys: Encoding::Bf16,

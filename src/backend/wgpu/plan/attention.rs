@@ -157,8 +157,11 @@ impl Planner<'_> {
     }
 
     pub(super) fn rope_store(&self, op: &RopeStore) -> Launch {
-        self.by_item("rope_store", op.qkv.width / 4, op.batch.max_rows)
+        let launch = self.by_item("rope_store", op.qkv.width / 4, op.batch.max_rows);
+        (op.norm.iter().fold(launch, Launch::norm))
             .constant("BIASED", op.bias.is_some())
+            .constant("NORMED", op.norm.is_some())
+            .float("query_scale", op.query_scale)
             .batch(&op.batch)
             .rope(&op.rope)
             .pool(&op.pool)

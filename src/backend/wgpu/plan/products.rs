@@ -59,6 +59,7 @@ impl Planner<'_> {
         match op.by {
             RouteBy::Token { table } => launch.stage("token").bind("table", table),
             RouteBy::Score { bias } => launch.stage("score").bind("bias", bias),
+            RouteBy::Logit => launch.stage("logit"),
         }
     }
 
@@ -67,18 +68,20 @@ impl Planner<'_> {
             return launches.into();
         }
         let per_token = op.routed.map_or(1, |routed| routed.per_token);
-        let widest = op.shared.gate.shape.rows.max(op.out.width);
+        let widest = op.routed_and_shared()[0].gate.shape.rows.max(op.out.width);
         let mut launches = Vec::new();
         for rows in self.spans(op.batch.max_rows, u64::from(per_token * widest) * 4) {
-            let [gate, up, down] = feed_forward(op, &op.shared, &rows, 1, op.out.into());
-            for (product, first_output) in [(gate, 0), (up, 0), (down, rows.start)] {
-                launches.extend(self.dense_product(
-                    &op.batch,
-                    Over::Rows,
-                    &rows,
-                    first_output,
-                    product,
-                ));
+            if let Some(shared) = &op.shared {
+                let [gate, up, down] = feed_forward(op, shared, &rows, 1, op.out.into());
+                for (product, first) in [(gate, 0), (up, 0), (down, rows.start)] {
+                    launches.extend(self.dense_product(
+                        &op.batch,
+                        Over::Rows,
+                        &rows,
+                        first,
+                        product,
+                    ));
+                }
             }
             if let Some(routed) = &op.routed {
                 launches.extend(self.routed_experts(op, routed, &rows));
@@ -93,8 +96,8 @@ impl Planner<'_> {
         if !self.0.takes_each_use(rows, op.routed.is_some()) {
             return None;
         }
-        let uses = op.routed.map_or(1, |routed| routed.per_token + 1);
-        let (width, bands) = (op.shared.gate.shape.rows, |rows| rows / BAND_ROWS);
+        let uses = op.routed.map_or(0, |routed| routed.per_token) + u32::from(op.shared.is_some());
+        let (width, bands) = (op.routed_and_shared()[0].gate.shape.rows, |rows| rows / BAND_ROWS);
         let hidden = Resource::Scratch { slot: 0, bytes: u64::from(rows * uses * width) * 4 };
         let stage = |name, groups: [u32; 3], cols: u32| {
             let slices = self.0.slices(groups.iter().product(), cols / MXFP4_BLOCK, 1);
@@ -104,15 +107,15 @@ impl Planner<'_> {
                 .constant("UNROLL", 8u32)
                 .constant("SLICES", slices)
                 .constant("ROUTED", op.routed.is_some())
+                .constant("SHARED", op.shared.is_some())
                 .constant("MAX_EXPERTS_PER_TOKEN", MAX_EXPERTS_PER_TOKEN)
                 .batch(&op.batch)
                 .param("uses", uses)
+                .param("bands", groups[1])
                 .float("limit", op.limit);
             op.routed.iter().fold(launch, |launch, routed| {
-                launch
-                    .param("experts", routed.logits.width)
-                    .float("scale", routed.scale)
-                    .bind("logits", routed.logits)
+                scoring(launch, routed)
+                    .param("per_token", routed.per_token)
                     .bind("chosen", routed.chosen)
             })
         };
@@ -120,7 +123,8 @@ impl Planner<'_> {
         let mut second = stage("down", [1, bands(op.out.width), rows], uses * width);
         let whole = |matrix| <[Shard; 1]>::try_from(self.shards(matrix)).ok().map(|[only]| only);
         let routed = op.routed.map(|routed| ("routed", routed.experts));
-        for (name, weights) in [("shared", op.shared)].into_iter().chain(routed) {
+        for (name, weights) in op.shared.map(|shared| ("shared", shared)).into_iter().chain(routed)
+        {
             first = first
                 .matrix(&format!("{name}_gate"), whole(weights.gate)?)
                 .matrix(&format!("{name}_up"), whole(weights.up)?);
@@ -167,13 +171,11 @@ impl Planner<'_> {
         let combine = self
             .by_item("moe", op.out.width / 4, row_count(rows))
             .stage("combine")
-            .param("experts", experts)
+            .constant("SHARED", op.shared.is_some())
             .param("quads", op.out.width / 4)
-            .float("scale", routed.scale)
-            .bind("logits", routed.logits)
             .bind("results", results)
             .bind("out", op.out);
-        launches.push(with_choices(combine));
+        launches.push(with_choices(scoring(combine, routed)));
         launches
     }
 
@@ -242,6 +244,15 @@ impl Planner<'_> {
     fn shards(&self, matrix: Matrix) -> Vec<Shard> {
         shards(matrix, self.0.split_bytes)
     }
+}
+
+/// Adds what `include/scoring.wgsl` needs.
+fn scoring(launch: Launch, routed: &Routed) -> Launch {
+    launch
+        .choice("scoring", format!("{:?}", routed.scoring))
+        .param("experts", routed.logits.width)
+        .float("scale", routed.scale)
+        .bind("logits", routed.logits)
 }
 
 /// The gate, up and down products for a span whose rows each have `uses` results in `out`.

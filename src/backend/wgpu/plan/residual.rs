@@ -12,6 +12,7 @@ impl Planner<'_> {
             .norm(&op.norm)
             .param("over", op.over as u32)
             .param("first", op.first)
+            .float("branch_scale", op.branch_scale)
             .param("quads", op.residual.width / 4)
             .bind("residual", op.residual)
             .bind("branch", op.branch)

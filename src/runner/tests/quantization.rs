@@ -1,0 +1,130 @@
+//! Weights that are cast as they load: which are, what that costs, and that backends agree on them.
+
+use std::path::Path;
+
+use super::harness::{On, draw, on_backends, rounded, start, test_data, tiny};
+use super::llama::{GRANITE, Reference, TINY_MOES, differences, downloaded, logprobs, settings};
+use crate::backend::{Fp8Prefill, Options};
+use crate::model::Casts;
+use crate::model::Quantization::{self, Fp8, Mxfp4};
+use crate::runner::{Blueprint, Settings};
+
+const ALL: [Option<Quantization>; 3] = [None, Some(Fp8), Some(Mxfp4)];
+
+fn blueprint(dir: &Path, settings: Settings, quantization: Option<Quantization>) -> Blueprint {
+    let devices = On::Cpu.open(1, false).unwrap();
+    draw(dir, &Settings { quantization, ..settings }, devices).unwrap().0.remove(0)
+}
+
+#[test]
+fn attention_and_blocks_are_cast_where_their_shapes_allow_and_each_cast_has_its_own_cache() {
+    let casts = |to_fp8, to_mxfp4, unfit| Casts { to_fp8, to_mxfp4, unfit };
+    // Two layers have a joined QKV and an output. Granite has four experts in each, and Qwen in one.
+    let want = [[casts(28, 0, 0), casts(4, 24, 0)], [casts(16, 0, 3), casts(4, 12, 3)]];
+    for (name, want) in TINY_MOES.into_iter().zip(want) {
+        let [plain, fp8, fp4] =
+            ALL.map(|cast| blueprint(&test_data(name), settings(On::Cpu), cast));
+        assert_eq!(plain.declared.uploads.casts, Casts::default());
+        assert_eq!([fp8.declared.uploads.casts, fp4.declared.uploads.casts], want);
+        assert!(
+            plain.upload_bytes() > fp8.upload_bytes() && fp8.upload_bytes() > fp4.upload_bytes()
+        );
+        let [plain, fp8, fp4] = [plain, fp8, fp4].map(|blueprint| blueprint.layout.fingerprint);
+        assert!(plain != fp8 && fp8 != fp4 && fp4 != plain);
+    }
+}
+
+#[test]
+fn a_checkpoint_that_is_quantized_already_keeps_its_weights_and_its_cache() {
+    let [plain, others @ ..] = ALL.map(|cast| blueprint(&tiny(), rounded(), cast));
+    for other in others {
+        assert_eq!(other.upload_bytes(), plain.upload_bytes());
+        assert_eq!(other.layout.fingerprint, plain.layout.fingerprint);
+    }
+}
+
+/// The logprobs of a text, of which the last two tokens are decoded.
+fn score(
+    (on, fp8_prefill): (On, Fp8Prefill),
+    dir: &Path,
+    quantization: Option<Quantization>,
+    tokens: &[u32],
+) -> Option<Vec<f32>> {
+    let devices = on.open_with(1, Options { fp8_prefill, ..Options::default() })?;
+    let settings = Settings { quantization, ..settings(on) };
+    Some(logprobs(&mut start(dir, &settings, devices), tokens, 2))
+}
+
+const CPU: (On, Fp8Prefill) = (On::Cpu, Fp8Prefill::Never);
+
+fn text_of(reference: &Path) -> Vec<u32> {
+    let Reference { prompt, greedy, .. } = Reference::read(reference);
+    [prompt, greedy].concat()
+}
+
+#[test]
+fn a_cast_changes_logprobs_by_little_and_fp8_by_less() {
+    for dir in TINY_MOES.map(test_data) {
+        let tokens = text_of(&dir.join("greedy.json"));
+        let [plain, casts @ ..] = ALL.map(|cast| score(CPU, &dir, cast, &tokens).unwrap());
+        let [fp8, fp4] = casts.map(|cast| differences(&cast, &plain).0);
+        // Weights that were read wrongly would be as far off as another position's logprob.
+        let (unrelated, _) = differences(&plain[1..], &plain[..plain.len() - 1]);
+        eprintln!("{}: {fp8}, {fp4}, unrelated {unrelated}", dir.display());
+        assert!(0.0 < fp8 && fp8 < fp4 && fp4 < unrelated / 2.0, "{fp8}, {fp4}, {unrelated}");
+    }
+}
+
+/// The limits on the median difference of a logprob from the CPU's, on the same cast weights.
+fn limit(backend: (On, Fp8Prefill)) -> f32 {
+    match backend {
+        (On::Cuda, Fp8Prefill::Always) => 0.25,
+        (On::Cuda, _) => 0.05,
+        _ => 1e-4,
+    }
+}
+
+fn check_beside_the_cpu(on: On, dir: &Path, quantization: Option<Quantization>, tokens: &[u32]) {
+    let want = score(CPU, dir, quantization, tokens).unwrap();
+    let rounds = (on == On::Cuda && quantization.is_some()).then_some(Fp8Prefill::Always);
+    let mut earlier = Vec::new();
+    for backend in [Fp8Prefill::Never].into_iter().chain(rounds).map(|prefill| (on, prefill)) {
+        let Some(got) = score(backend, dir, quantization, tokens) else { return };
+        let (median, largest) = differences(&got, &want);
+        eprintln!("{quantization:?} on {backend:?}: median {median}, largest {largest}");
+        assert!(median < limit(backend), "{quantization:?} on {backend:?}: {median}");
+        assert!(got != earlier, "FP8 prefill did not run");
+        earlier = got;
+    }
+}
+
+on_backends!(cast_weights_give_the_cpus_logprobs: wgpu = Wgpu, cuda = Cuda => |on| {
+    for (dir, quantization) in TINY_MOES.map(test_data).into_iter().zip([Mxfp4, Fp8]) {
+        check_beside_the_cpu(on, &dir, Some(quantization), &text_of(&dir.join("greedy.json"))[..35]);
+    }
+});
+
+fn check_granite(quantization: Option<Quantization>) {
+    if let Some(dir) = downloaded(GRANITE) {
+        let tokens = text_of(&test_data("granite-greedy.json"));
+        check_beside_the_cpu(On::Cuda, &dir, quantization, &tokens[..23]);
+    }
+}
+
+#[test]
+#[ignore = "full run"]
+fn granite_in_bf16_on_cuda_gives_the_cpus_logprobs() {
+    check_granite(None);
+}
+
+#[test]
+#[ignore = "full run"]
+fn granite_in_fp8_on_cuda_gives_the_cpus_logprobs() {
+    check_granite(Some(Fp8));
+}
+
+#[test]
+#[ignore = "full run"]
+fn granite_in_mxfp4_on_cuda_gives_the_cpus_logprobs() {
+    check_granite(Some(Mxfp4));
+}
