@@ -30,9 +30,10 @@ use self::compiler::Compiler;
 pub use self::driver::Card;
 use self::driver::Driver;
 use self::group::Parts;
-pub use self::group::{Method, Survey, Timing};
+pub use self::group::{Method, PeerAccess, Survey, Timing};
 pub use self::identity::identify;
 use self::lower::Target;
+pub use self::nccl::P2P_VARIABLES;
 use self::rank::Rank;
 use self::tuning::Tuning;
 use super::{Device, DeviceError, Fp8Prefill, Options, Result, Sums};
@@ -47,6 +48,34 @@ const DECLARED_SHARED_BYTES: u32 = 3 << 10;
 /// How many cards the NVIDIA driver shows; 0 without one.
 pub fn cards() -> u32 {
     Driver::start().map_or(0, |driver| driver.cards)
+}
+
+/// Whether the driver shows a GPU that the kernels can run on. It fails if the driver does.
+pub fn has_supported_gpu() -> Result<bool> {
+    let driver = Driver::start()?;
+    Ok((0..driver.cards).any(|ordinal| driver.card(ordinal).and_then(supported).is_ok()))
+}
+
+/// The GPUs that [`open`] would use, if they and the libraries that they need are there. It opens
+/// none of them.
+pub fn inspect(first_device: u32, ranks: u32) -> Result<Vec<Card>> {
+    let (cards, driver_version) = (describe(first_device, ranks)?, Driver::start()?.version);
+    let compiler = Compiler::new(driver_version)?;
+    cards.iter().try_for_each(|card| compiler.output_for(card.architecture).map(drop))?;
+    if ranks > 1 {
+        nccl::load(&cards, driver_version)?;
+    }
+    Ok(cards)
+}
+
+/// Tries writes between every pair of these GPUs, without NCCL. On a faulty host it may hang.
+pub fn probe_peers(first_device: u32, count: u32) -> PeerAccess {
+    if count < 2 {
+        return PeerAccess::Unavailable("it takes two GPUs".into());
+    }
+    let options = Options { serial_launches: true, ..Options::default() };
+    let parts = describe(first_device, count).and_then(|cards| parts(cards, options));
+    parts.and_then(|parts| parts.probe_peers()).unwrap_or_else(|why| PeerAccess::Unavailable(why.0))
 }
 
 /// One backend for each rank, on the cards from `first_device` on. Its error says what is missing

@@ -1,16 +1,17 @@
 //! Collectives between the ranks of one process, through NCCL.
 //!
 //! It is loaded here and not through cudarc, which does not look for `libnccl.so.2`.
-//! `main.rs` sets the variables that configure it.
+//! `main.rs` and `cli/peer_probe.rs` set the variables that configure it.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUdevice, CUstream};
 use libloading::Library;
 
-use super::driver::{Address, Card, Stream};
+use super::driver::{Address, Card, Context, Stream};
 use super::library::{self, function};
 use super::nvrtc::install_command;
 use crate::backend::{DeviceError, Result};
@@ -19,6 +20,9 @@ use crate::ops::Dtype;
 type Comm = *mut c_void;
 type GetVersion = unsafe extern "C" fn(&mut u32) -> c_int;
 type InitAll = unsafe extern "C" fn(*mut Comm, c_int, *const CUdevice) -> c_int;
+
+/// The variables that decide whether NCCL writes from GPU to GPU.
+pub const P2P_VARIABLES: [&str; 2] = ["NCCL_P2P_LEVEL", "NCCL_P2P_DISABLE"];
 
 const SUM: c_int = 0;
 /// NCCL 2.26. Earlier ones ask for more shared memory than sm_120 has.
@@ -69,10 +73,31 @@ fn check_version(version: u32, architecture: u32, driver_version: u32) -> Result
     )))
 }
 
+/// The library, its path and its version, if it is there and suits these GPUs.
+pub fn load(cards: &[Card], driver_version: u32) -> Result<(&'static Library, PathBuf, u32)> {
+    let (library, path) = library::find(&["libnccl.so.2".into()]).ok_or_else(|| {
+        DeviceError(format!(
+            "NCCL (libnccl.so.2) is missing, and more than one card needs it; install it with `{}`",
+            install_command(driver_version)
+        ))
+    })?;
+    // NCCL's own threads outlive its communicators, so it is never unloaded.
+    let library: &Library = Box::leak(Box::new(library));
+    let mut version = 0;
+    // SAFETY: the type is that of nccl.h.
+    unsafe { function::<GetVersion>(library, "ncclGetVersion")?(&mut version) };
+    cards.iter().try_for_each(|card| check_version(version, card.architecture, driver_version))?;
+    Ok((library, path, version))
+}
+
 /// One rank's end of a group.
+///
+/// NCCL ends a call by selecting the GPU that its thread had before. On a thread without a context
+/// that is GPU 0, where it would make one, so a context of the group's is bound first.
 pub struct Communicator {
     nccl: Arc<Nccl>,
     raw: Comm,
+    context: Arc<Context>,
 }
 
 // SAFETY: NCCL lets one thread at a time use a communicator, and this one is not `Sync`.
@@ -81,20 +106,12 @@ unsafe impl Send for Communicator {}
 impl Communicator {
     /// Joins the cards into a group, in rank order.
     pub fn group(cards: &[Card], driver_version: u32) -> Result<Vec<Self>> {
-        let (library, path) = library::find(&["libnccl.so.2".into()]).ok_or_else(|| {
-            DeviceError(format!(
-                "NCCL (libnccl.so.2) is missing, and more than one card needs it; \
-                 install it with `{}`",
-                install_command(driver_version)
-            ))
-        })?;
-        // NCCL's own threads outlive its communicators, so it is never unloaded.
-        let library: &Library = Box::leak(Box::new(library));
-        let mut version = 0;
-        // SAFETY: the type is that of nccl.h.
-        unsafe { function::<GetVersion>(library, "ncclGetVersion")?(&mut version) };
-        tracing::info!("using NCCL {} ({})", dotted(version), path.display());
-        check_version(version, cards[0].architecture, driver_version)?;
+        let (library, path, version) = load(cards, driver_version)?;
+        let setting = |name| Some(format!(", {name}={}", std::env::var(name).ok()?));
+        let settings: String = P2P_VARIABLES.into_iter().filter_map(setting).collect();
+        tracing::info!("using NCCL {} ({}){settings}", dotted(version), path.display());
+        let contexts: Vec<_> = cards.iter().map(Context::retain).collect::<Result<_>>()?;
+        contexts[0].bind()?;
         let devices: Vec<_> = cards.iter().map(|card| card.device).collect();
         let mut comms = vec![null_mut(); cards.len()];
         // SAFETY: the types are those of nccl.h, and both lists have an item for each rank.
@@ -110,7 +127,8 @@ impl Communicator {
             nccl.check(init(comms.as_mut_ptr(), cards.len() as c_int, devices.as_ptr()))?;
             Arc::new(nccl)
         };
-        Ok(comms.into_iter().map(|raw| Self { nccl: nccl.clone(), raw }).collect())
+        let communicator = |(raw, context)| Self { nccl: nccl.clone(), raw, context };
+        Ok(comms.into_iter().zip(contexts).map(communicator).collect())
     }
 
     /// Queues a sum over ranks, in place.
@@ -147,6 +165,7 @@ impl Communicator {
 impl Drop for Communicator {
     /// Aborting, unlike destroying, does not wait for a rank that has failed.
     fn drop(&mut self) {
+        _ = self.context.bind();
         // SAFETY: the communicator is alive, and is not used again.
         unsafe { (self.nccl.abort)(self.raw) };
     }

@@ -25,11 +25,26 @@ pub struct Peers {
     pub limits: Limits,
 }
 
-/// The largest message that each method takes. Larger ones go through NCCL.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Limits {
-    pub one_shot_bytes: u64,
-    pub two_shot_bytes: u64,
+/// The method for messages of up to each of [`Limits::SIZES`]. Larger ones go through NCCL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits([Method; 8]);
+
+impl Limits {
+    pub const SIZES: [u64; 8] =
+        [8 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20];
+
+    pub fn by_size(method: impl Fn(u64) -> Method) -> Self {
+        Self(Self::SIZES.map(method))
+    }
+
+    pub const fn all(method: Method) -> Self {
+        Self([method; 8])
+    }
+
+    pub fn method(&self, bytes: u64) -> Method {
+        let class = Self::SIZES.iter().position(|&size| bytes <= size);
+        class.map_or(Method::Nccl, |class| self.0[class])
+    }
 }
 
 impl Peers {
@@ -46,13 +61,7 @@ impl Peers {
     }
 
     pub fn method(&self, bytes: u64) -> Method {
-        if bytes <= self.limits.one_shot_bytes {
-            Method::OneShot
-        } else if bytes <= self.limits.two_shot_bytes {
-            Method::TwoShot
-        } else {
-            Method::Nccl
-        }
+        self.limits.method(bytes)
     }
 }
 

@@ -13,7 +13,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 pub use self::mailbox::{Limits, Mailboxes, Method, Peers};
-pub use self::probe::{Survey, Timing};
+pub use self::probe::{PeerAccess, Survey, Timing};
 use super::args::Pointer;
 use super::compiler::Compiler;
 use super::driver::{Address, Card, Context, Event, Stream};
@@ -56,7 +56,7 @@ pub enum Collective {
 /// One rank's end of the group.
 pub struct Member {
     rank: u32,
-    /// `None` if the ranks share one card, which NCCL refuses.
+    /// `None` in a probe of peer access, and if the ranks share one card, which NCCL refuses.
     communicator: Option<Communicator>,
     pub mailboxes: Option<Arc<Mailboxes>>,
     /// The branch of a graph on which a sum overlaps. Like the recorder, it never runs anything.
@@ -132,7 +132,8 @@ pub fn form(parts: Parts) -> Result<(Vec<Rank>, Survey)> {
         RecvTimeoutError::Disconnected => DeviceError("joining the cards panicked".into()),
         RecvTimeoutError::Timeout => DeviceError(format!(
             "the cards did not finish their first sums in {FORMING_TIMEOUT:?}; an IOMMU or ACS may \
-             be losing their writes to each other: run `weir selftest`, or set NCCL_P2P_DISABLE=1"
+             be losing their writes to each other: run `weir selftest`, or pass --all-reduce nccl and \
+             set NCCL_P2P_DISABLE=1"
         )),
     })?
 }
@@ -152,11 +153,29 @@ impl Parts {
         Ok((ranks, survey))
     }
 
+    /// It fails if the writes cannot even be tried.
+    pub fn probe_peers(&self) -> Result<PeerAccess> {
+        let mailboxes = Mailboxes::new(&self.cards)?;
+        let mut ranks = self.ranks_with(Vec::new(), Some(&mailboxes))?;
+        Ok(probe::peer_access(&mut ranks, |rank, patience, limits| {
+            mailboxes.peers(rank, patience, limits)
+        }))
+    }
+
     fn ranks(&self, mailboxes: Option<&Arc<Mailboxes>>) -> Result<Vec<Rank>> {
-        let mut communicators = match self.shares_one_card() {
-            true => Vec::new().into_iter(),
-            false => Communicator::group(&self.cards, self.driver_version)?.into_iter(),
+        let communicators = match self.shares_one_card() {
+            true => Vec::new(),
+            false => Communicator::group(&self.cards, self.driver_version)?,
         };
+        self.ranks_with(communicators, mailboxes)
+    }
+
+    fn ranks_with(
+        &self,
+        communicators: Vec<Communicator>,
+        mailboxes: Option<&Arc<Mailboxes>>,
+    ) -> Result<Vec<Rank>> {
+        let mut communicators = communicators.into_iter();
         let open = |(card, rank)| {
             let context = Context::retain(card)?;
             let member = Member {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pollster::block_on;
+use serde::{Deserialize, Serialize};
 
 use super::{Limits, Mailboxes, Method, Parts, Peers};
 use crate::backend::cuda::inputs::{bare_batch, upload};
@@ -32,21 +33,41 @@ const SERVING_PATIENCE: u32 = 1 << 25;
 /// Where two shots take over when nothing is measured.
 const USUAL_ONE_SHOT_BYTES: u64 = 32 << 10;
 
+/// NCCL's time does not rise evenly: from one size to the next it has been reported to grow 4.6
+/// times and then to fall. Only a larger lead than this means that it wins at all larger sizes.
+const DECISIVE_LEAD: u32 = 8;
+
+/// Whether GPUs can write into each other's memory.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum PeerAccess {
+    Works,
+    /// The driver allows the writes, but they are lost or wrong.
+    Broken(String),
+    /// They could not be tried.
+    Unavailable(String),
+}
+
 /// What start-up found.
 pub struct Survey {
     /// Which messages go from card to card, or why none does.
     pub direct: Result<Limits>,
-    /// By rising size, up to the first at which NCCL is the fastest.
+    /// By rising size, up to the first at which NCCL leads decisively.
     pub timings: Vec<Timing>,
 }
 
 impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.direct {
-            Ok(limits) => match limits.one_shot_bytes.max(limits.two_shot_bytes) >> 10 {
-                0 => write!(f, "all sums over ranks use NCCL, which is the faster here"),
-                kib => write!(f, "sums over ranks of up to {kib} KiB go from card to card"),
-            },
+            Ok(limits) => {
+                let is_direct = |&size: &u64| limits.method(size) != Method::Nccl;
+                let Some(largest) = Limits::SIZES.into_iter().rfind(is_direct) else {
+                    return write!(f, "all sums over ranks use NCCL, which is the faster here");
+                };
+                write!(f, "sums over ranks of up to {} KiB go from card to card", largest >> 10)?;
+                let mut others =
+                    Limits::SIZES.into_iter().filter(|s| *s < largest && !is_direct(s));
+                others.try_for_each(|size| write!(f, ", but not those of {} KiB", size >> 10))
+            }
             Err(error) => write!(f, "all sums over ranks use NCCL, because {error}"),
         }
     }
@@ -62,6 +83,26 @@ impl Timing {
     fn fastest(&self) -> Method {
         self.times.iter().min_by_key(|(_, time)| time).map_or(Method::Nccl, |&(method, _)| method)
     }
+
+    /// Whether larger sizes need not be timed.
+    pub(super) fn is_decisive(&self) -> bool {
+        let Some(&(_, nccl)) = self.times.iter().find(|(method, _)| *method == Method::Nccl) else {
+            return self.times.is_empty();
+        };
+        self.times
+            .iter()
+            .all(|&(method, time)| method == Method::Nccl || time > DECISIVE_LEAD * nccl)
+    }
+}
+
+/// Has every rank write to every other, in both of its mailbox's slots. `peers` is given a rank,
+/// and the patience and limits for it.
+pub fn peer_access(ranks: &mut [Rank], peers: impl Fn(u32, u32, Limits) -> Peers) -> PeerAccess {
+    for (rank, index) in ranks.iter_mut().zip(0..) {
+        rank.use_peers(Some(peers(index, PROBING_PATIENCE, Limits::all(Method::OneShot))));
+    }
+    checked_programs(ranks, 4, 2)
+        .map_or_else(|why| PeerAccess::Broken(why.0), |_| PeerAccess::Works)
 }
 
 /// Tries the methods, and leaves each rank set to use the best.
@@ -74,8 +115,8 @@ pub fn choose(
     let sharing = if parts.shares_one_card() { ranks.len() as u32 } else { 1 };
     let max_bytes = Peers::max_bytes(parts.target.processors / sharing);
     let mut timings = Vec::new();
-    for rows in (0..).map(|power| 1 << power) {
-        let mut timing = Timing { bytes: u64::from(rows) * ROW_BYTES, times: Vec::new() };
+    for bytes in Limits::SIZES {
+        let (rows, mut timing) = ((bytes / ROW_BYTES) as u32, Timing { bytes, times: Vec::new() });
         if let Ok(working) = mailboxes.clone() {
             match time_direct(ranks, &working, rows) {
                 Ok(times) => timing.times = times,
@@ -85,7 +126,7 @@ pub fn choose(
         if !parts.shares_one_card() {
             timing.times.push((Method::Nccl, trial(ranks, rows, |_| None)?));
         }
-        let last = timing.fastest() == Method::Nccl || 2 * timing.bytes > max_bytes;
+        let last = timing.is_decisive() || 2 * bytes > max_bytes;
         timings.push(timing);
         if last || parts.sums == Sums::Peer {
             break;
@@ -100,10 +141,11 @@ pub fn choose(
     }
 
     let limits = match parts.sums {
-        Sums::Peer => {
-            let one_shot_bytes = USUAL_ONE_SHOT_BYTES.min(max_bytes);
-            Limits { one_shot_bytes, two_shot_bytes: max_bytes }
-        }
+        Sums::Peer => Limits::by_size(|bytes| match bytes {
+            _ if bytes > max_bytes => Method::Nccl,
+            ..=USUAL_ONE_SHOT_BYTES => Method::OneShot,
+            _ => Method::TwoShot,
+        }),
         Sums::Auto | Sums::Nccl => limits_of(&timings),
     };
     for (rank, index) in ranks.iter_mut().zip(0..) {
@@ -112,13 +154,11 @@ pub fn choose(
     Ok(Survey { direct: mailboxes.map(|_| limits), timings })
 }
 
-/// Each method takes all messages up to the largest at which it was the fastest.
+/// Each size takes the method that was the fastest at it.
 pub(super) fn limits_of(timings: &[Timing]) -> Limits {
-    let largest = |method| {
-        let won = timings.iter().filter(|timing| timing.fastest() == method);
-        won.map(|timing| timing.bytes).max().unwrap_or(0)
-    };
-    Limits { one_shot_bytes: largest(Method::OneShot), two_shot_bytes: largest(Method::TwoShot) }
+    Limits::by_size(|bytes| {
+        timings.iter().find(|timing| timing.bytes == bytes).map_or(Method::Nccl, Timing::fastest)
+    })
 }
 
 fn time_direct(
@@ -126,12 +166,11 @@ fn time_direct(
     mailboxes: &Mailboxes,
     rows: u32,
 ) -> Result<Vec<(Method, Duration)>> {
-    let time = |(method, one_shot_bytes)| {
-        let limits = Limits { one_shot_bytes, two_shot_bytes: u64::MAX };
-        let peers = |rank| Some(mailboxes.peers(rank, PROBING_PATIENCE, limits));
+    let time = |method| {
+        let peers = |rank| Some(mailboxes.peers(rank, PROBING_PATIENCE, Limits::all(method)));
         Ok((method, trial(ranks, rows, peers)?))
     };
-    let times = [(Method::OneShot, u64::MAX), (Method::TwoShot, 0)].into_iter().map(time).collect();
+    let times = [Method::OneShot, Method::TwoShot].into_iter().map(time).collect();
     mailboxes.reset_alarm();
     times
 }

@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use pollster::block_on;
 
-use super::probe::{limits_of, on_each, trial};
+use super::probe::{limits_of, on_each, peer_access, trial};
 use super::*;
 use crate::backend::cuda::driver::{Driver, Memory};
 use crate::backend::cuda::queue::StagedQueue;
 use crate::backend::cuda::tests::{alone_under_ptxsim, batch_of, filled, or_skip};
-use crate::backend::cuda::{describe, open, parts, survey};
+use crate::backend::cuda::{describe, open, parts, probe_peers, survey};
 use crate::backend::{Backend, Options, Queue, read_all};
 use crate::ops::{AllReduce, BufferId, Op, ShareRows, Tensor, random};
 
-const NCCL: Limits = Limits { one_shot_bytes: 0, two_shot_bytes: 0 };
-const ONE_SHOT: Limits = Limits { one_shot_bytes: 1 << 20, ..NCCL };
-const TWO_SHOT: Limits = Limits { two_shot_bytes: 1 << 20, ..NCCL };
+const NCCL: Limits = Limits::all(Method::Nccl);
+const ONE_SHOT: Limits = Limits::all(Method::OneShot);
+const TWO_SHOT: Limits = Limits::all(Method::TwoShot);
 
 /// Ranks that have not been probed.
 fn group(count: u32) -> Option<(Vec<Rank>, Arc<Mailboxes>)> {
@@ -187,20 +187,73 @@ fn cards_without_peer_access_fall_back_to_nccl_unless_that_is_forbidden() {
         let Survey { direct, timings } = survey(0, 2, Options::default()).unwrap();
         assert!(direct.unwrap_err().0.contains("card 0 cannot write to card 1"));
         assert_eq!(timings[0].times[0].0, Method::Nccl);
+        assert!(matches!(probe_peers(0, 2), PeerAccess::Unavailable(_)));
         assert!(open(0, 2, Options { sums: Sums::Peer, ..Options::default() }).is_err());
     }
 }
 
 #[test]
-fn each_method_takes_the_sizes_at_which_it_was_fastest() {
-    let timing = |(bytes, micros): (u64, [u64; 3])| {
-        let methods = [Method::OneShot, Method::TwoShot, Method::Nccl];
-        Timing {
-            bytes,
-            times: methods.into_iter().zip(micros.map(Duration::from_micros)).collect(),
-        }
+fn the_probe_tells_writes_that_arrive_from_writes_that_are_lost_without_nccl() {
+    let parts = describe(0, 2).and_then(|cards| parts(cards, Options::default()));
+    let Some(parts) = or_skip(parts) else { return };
+    let Some(mailboxes) = or_skip(Mailboxes::new(&parts.cards)) else { return };
+    assert_eq!(probe_peers(0, 2), PeerAccess::Works);
+    let lossy = |rank, _, limits| {
+        let mut peers = mailboxes.peers(rank, 2048, limits);
+        peers.mailboxes[1] = peers.mailboxes[rank as usize];
+        peers
     };
-    let timings = [(8, [4, 6, 14]), (16, [5, 6, 15]), (32, [9, 8, 16]), (64, [30, 20, 18])];
-    let limits = limits_of(&timings.map(timing));
-    assert_eq!(limits, Limits { one_shot_bytes: 16, two_shot_bytes: 32 });
+    let access = peer_access(&mut parts.ranks_with(Vec::new(), Some(&mailboxes)).unwrap(), lossy);
+    assert!(
+        matches!(&access, PeerAccess::Broken(why) if why.contains("did not answer")),
+        "{access:?}"
+    );
+}
+
+#[test]
+fn nccl_is_started_and_closed_on_a_gpu_of_its_own_group() {
+    let Some(cards) = or_skip(describe(1, 2)) else { return };
+    let current_gpu = || {
+        let mut device = -1;
+        // SAFETY: the driver is started, and `device` is writable.
+        unsafe { cudarc::driver::sys::cuCtxGetDevice(&mut device) }.result().ok().map(|()| device)
+    };
+    let _retained = Context::retain(&cards[1]).unwrap();
+    let group = Communicator::group(&cards, Driver::start().unwrap().version);
+    let Some(mut group) = or_skip(group) else { return };
+    assert_eq!(current_gpu(), Some(1));
+    let last = group.pop();
+    let closing = std::thread::spawn(move || {
+        drop(last);
+        current_gpu()
+    });
+    assert_eq!(closing.join().unwrap(), Some(2));
+}
+
+#[test]
+fn each_size_takes_its_own_fastest_method_and_a_narrow_loss_does_not_end_the_trials() {
+    use Method::{Nccl, OneShot, TwoShot};
+    let timing = |(kib, micros): (u64, [u64; 3])| Timing {
+        bytes: kib << 10,
+        times: [OneShot, TwoShot, Nccl]
+            .into_iter()
+            .zip(micros.map(Duration::from_micros))
+            .collect(),
+    };
+    let timings = [
+        (8, [4, 6, 14]),
+        (16, [9, 8, 15]),
+        (32, [20, 16, 15]),
+        (64, [40, 25, 71]),
+        (128, [400, 300, 25]),
+    ]
+    .map(timing);
+    assert_eq!(timings.each_ref().map(Timing::is_decisive), [false, false, false, false, true]);
+    let limits = limits_of(&timings);
+    let methods = [1, 8, 9, 32, 33, 64, 65, 256, 2048].map(|kib| limits.method(kib << 10));
+    assert_eq!(methods, [OneShot, OneShot, TwoShot, Nccl, TwoShot, TwoShot, Nccl, Nccl, Nccl]);
+    assert_eq!(
+        Survey { direct: Ok(limits), timings: timings.into() }.to_string(),
+        "sums over ranks of up to 64 KiB go from card to card, but not those of 32 KiB"
+    );
 }

@@ -12,7 +12,7 @@ use super::planner::{Planner, RTX_PRO_6000};
 use crate::backend::cases::{self, Case};
 use crate::backend::cuda::compiler::{Compiler, SOURCES, cache_folder, cached};
 use crate::backend::cuda::driver::Driver;
-use crate::backend::cuda::group::{Limits, Peers};
+use crate::backend::cuda::group::{Limits, Method, Peers};
 use crate::backend::cuda::kernel::{Kernel, Start};
 use crate::backend::cuda::lower::{Instruction, Plan, Scaling, Target};
 use crate::backend::cuda::nvrtc::Output;
@@ -68,11 +68,11 @@ fn kernels_between_ranks() -> Vec<Kernel> {
         Op::AllReduce(AllReduce { batch, x }),
         Op::AllGather(AllGather { batch, part, out: part }),
     ];
-    let direct = |one_shot_bytes| {
-        let limits = Limits { one_shot_bytes, two_shot_bytes: u64::MAX };
+    let direct = |method| {
+        let limits = Limits::all(method);
         Some(Peers { rank: 0, mailboxes: [0; 8], alarm: 0, patience: 0, limits })
     };
-    let plans = [None, direct(u64::MAX), direct(0)].map(|peers| {
+    let plans = [None, direct(Method::OneShot), direct(Method::TwoShot)].map(|peers| {
         Plan::new(
             &ops,
             Target { ranks: 8, peers, deterministic: true, ..RTX_PRO_6000 },
