@@ -1,14 +1,22 @@
 //! A checkpoint's safetensors files, and the tensors in them.
 
+#[cfg(not(target_arch = "wasm32"))]
+mod mapped;
+#[cfg(not(target_arch = "wasm32"))]
+mod read_ahead;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::{files, json};
+use crate::progress;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -17,23 +25,17 @@ const SAMPLE_BYTES: usize = 256 << 20;
 
 /// A file's contents.
 trait Contents: AsRef<[u8]> + Send + Sync {
-    /// Whether reading one place should also fetch what lies around it.
-    fn read_ahead(&self, wanted: bool);
+    /// Whether touching one page should also fetch those around it.
+    fn read_around(&self, _wanted: bool) {}
+
+    /// Brings these bytes into memory, by way of `buffer`.
+    fn fetch(&self, _bytes: Range<usize>, _buffer: &mut Vec<u8>) {}
+
+    /// Says that these bytes are the first that memory can do without.
+    fn release(&self, _bytes: Range<usize>) {}
 }
 
-#[cfg(not(target_arch = "wasm32"))]
-impl Contents for memmap2::Mmap {
-    fn read_ahead(&self, _wanted: bool) {
-        // It is only a hint.
-        #[cfg(unix)]
-        let _ =
-            self.advise(if _wanted { memmap2::Advice::Normal } else { memmap2::Advice::Random });
-    }
-}
-
-impl Contents for Vec<u8> {
-    fn read_ahead(&self, _: bool) {}
-}
+impl Contents for Vec<u8> {}
 
 type Bytes = Box<dyn Contents>;
 
@@ -42,6 +44,9 @@ pub struct Checkpoint {
     listing: String,
     files: Vec<(String, Bytes)>,
     tensors: BTreeMap<String, Entry>,
+    /// How many tensors have been asked for, and the latest turn among those asked for lately.
+    turns: AtomicUsize,
+    furthest_turn: AtomicUsize,
 }
 
 struct Entry {
@@ -49,6 +54,8 @@ struct Entry {
     dtype: Dtype,
     shape: Vec<usize>,
     bytes: Range<usize>,
+    /// How many other tensors had been asked for when this one first was.
+    turn: OnceLock<usize>,
 }
 
 /// A tensor as it is stored. Its bytes may have any alignment.
@@ -127,15 +134,17 @@ impl Checkpoint {
         let mut tensors = BTreeMap::new();
         for (file, (path, bytes)) in files.iter().enumerate() {
             let (start, header) = read_header((**bytes).as_ref()).with_context(|| path.clone())?;
+            progress::advance();
             for (name, info) in header.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-                let entry = Entry { file, dtype: info.dtype, shape: info.shape.clone(), bytes };
+                let (dtype, shape) = (info.dtype, info.shape.clone());
+                let entry = Entry { file, dtype, shape, bytes, turn: OnceLock::new() };
                 if let Some(twin) = tensors.insert(name.clone(), entry) {
                     bail!("{path}: tensor `{name}` is also in {}", files[twin.file].0);
                 }
             }
         }
-        Ok(Self { listing, files, tensors })
+        Ok(Self { listing, files, tensors, turns: 0.into(), furthest_turn: 0.into() })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -145,10 +154,14 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> Result<Stored<'_>> {
         let missing = || format!("{}: tensor `{name}` is missing", self.listing);
         let (name, entry) = self.tensors.get_key_value(name).with_context(missing)?;
+        let turn = entry.turn.get_or_init(|| self.turns.fetch_add(1, Relaxed));
+        self.furthest_turn.fetch_max(*turn, Relaxed);
+        progress::advance();
         Ok(self.stored(name, entry))
     }
 
     /// In the order of their names.
+    #[cfg(any(test, fuzzing))]
     pub fn tensors(&self) -> impl Iterator<Item = Stored<'_>> {
         self.tensors.iter().map(|(name, entry)| self.stored(name, entry))
     }
@@ -161,14 +174,22 @@ impl Checkpoint {
 
     /// Hashes each tensor's name and the bytes at its middle, however the files are sharded.
     pub fn sample_into(&self, hasher: &mut blake3::Hasher) {
-        // With read-ahead, a sample from each of 69,000 tensors would fetch the whole checkpoint.
-        let read_ahead = |wanted| self.files.iter().for_each(|(_, file)| file.read_ahead(wanted));
-        read_ahead(false);
-        for Stored { name, bytes, .. } in self.tensors() {
-            let sample = bytes.len().min(SAMPLE_BYTES / self.tensors.len());
-            hasher.update(name.as_bytes()).update(&bytes[(bytes.len() - sample) / 2..][..sample]);
+        let sample = |Entry { file, bytes, .. }: &Entry| {
+            let length = bytes.len().min(SAMPLE_BYTES / self.tensors.len());
+            let start = bytes.start + (bytes.len() - length) / 2;
+            (*file, start..start + length)
+        };
+        let samples: Vec<_> = self.tensors.values().map(sample).collect();
+        #[cfg(not(target_arch = "wasm32"))]
+        self.fetch_samples(&samples);
+        // With the pages around them, the samples of 69,000 tensors would be the whole checkpoint.
+        let read_around = |wanted| self.files.iter().for_each(|(_, file)| file.read_around(wanted));
+        read_around(false);
+        for (name, (file, bytes)) in self.tensors.keys().zip(samples) {
+            hasher.update(name.as_bytes()).update(&(*self.files[file].1).as_ref()[bytes]);
+            progress::advance();
         }
-        read_ahead(true);
+        read_around(true);
     }
 }
 
@@ -189,10 +210,7 @@ pub(super) fn shard_names(index: Index) -> Result<BTreeSet<String>> {
 #[cfg(not(target_arch = "wasm32"))]
 fn map(path: &Path) -> Result<Bytes> {
     let unreadable = || format!("cannot read {}", path.display());
-    let file = files::open(path).with_context(unreadable)?;
-    // SAFETY: the bytes are only read, and only while loading. As with any loader that maps its
-    // input, another process must not shorten the file meanwhile.
-    Ok(Box::new(unsafe { memmap2::Mmap::map(&file) }.with_context(unreadable)?))
+    Ok(Box::new(files::open(path).and_then(mapped::Mapped::new).with_context(unreadable)?))
 }
 
 #[cfg(target_arch = "wasm32")]
