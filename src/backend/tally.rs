@@ -12,6 +12,11 @@ pub fn open(device: &str, memory_bytes: u64) -> Device {
         memory_bytes: Some(memory_bytes),
         max_buffer_bytes: memory_bytes,
     };
+    with_caps(caps)
+}
+
+/// Stands for any device.
+pub fn with_caps(caps: Caps) -> Device {
     Box::new(Tally { caps, bytes: 0 })
 }
 

@@ -2,12 +2,12 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, ValueEnum};
 
-use super::numa;
+use super::{numa, peer_probe, visible_gpus};
 use crate::backend::wgpu::Adapters;
-use crate::backend::{self, Device, Fp8Prefill, Options, Sums};
+use crate::backend::{self, Caps, Device, Fp8Prefill, Options, Sums, tally};
 use crate::observe::record::Card;
 
 static OPENED_CARDS: OnceLock<Vec<Card>> = OnceLock::new();
@@ -23,7 +23,8 @@ pub enum Choice {
 
 #[derive(Args, Clone, Debug)]
 pub struct BackendFlags {
-    /// Where the model runs; auto is CUDA if it can run, else a GPU through wgpu, else the CPU
+    /// Where the model runs; auto is CUDA if a supported NVIDIA GPU is visible, else a GPU through
+    /// wgpu, else the CPU
     #[arg(long, value_name = "NAME", default_value = "auto")]
     backend: Choice,
 
@@ -74,19 +75,72 @@ impl BackendFlags {
         self.open_near(&bus_ids, ranks, float32)
     }
 
-    fn open_near(&self, bus_ids: &[String], ranks: u32, float32: bool) -> Result<Vec<Device>> {
-        let options = self.options();
-        let adapters =
-            if self.backend == Choice::Auto { Adapters::Hardware } else { Adapters::Any };
-        let (devices, passed_over) = first_that_opens(self.backend, |choice| match choice {
+    /// Sets NCCL up for `ranks` GPUs, or for all. Call it before any thread starts or CUDA is used.
+    pub fn configure_nccl(&self, ranks: Option<u32>, float32: bool) {
+        if matches!(self.backend, Choice::Auto | Choice::Cuda) && !float32 {
+            peer_probe::configure_nccl(self.base_gpu_id, ranks);
+        }
+    }
+
+    /// Devices like those of [`open`](Self::open) that only count memory. It fails where that would
+    /// for want of a GPU or a library, but holds no GPU and logs nothing.
+    pub fn stand_ins(&self, ranks: u32, float32: bool) -> Result<Vec<Device>> {
+        Ok(self.choose_stand_ins(ranks, float32)?.0)
+    }
+
+    /// The name of the backend that `open` would use. It logs the choice, and its reasons.
+    pub fn name(&self, float32: bool) -> Result<&'static str> {
+        let (devices, passed_over) = self.choose_stand_ins(1, float32)?;
+        self.log_choice(devices[0].caps(), passed_over);
+        Ok(devices[0].caps().backend)
+    }
+
+    fn choose_stand_ins(&self, ranks: u32, float32: bool) -> Result<(Vec<Device>, Vec<String>)> {
+        self.choose(float32, |choice| match choice {
+            Choice::Cuda => {
+                let cards = backend::cuda::inspect(self.base_gpu_id, ranks)?;
+                Ok(cards.iter().map(|card| tally::open(&card.kind(), card.memory_bytes)).collect())
+            }
+            _ => {
+                let caps = self.open_portable(choice, 1)?[0].caps().clone();
+                Ok((0..ranks).map(|_| tally::with_caps(caps.clone())).collect())
+            }
+        })
+    }
+
+    fn choose<T>(
+        &self,
+        float32: bool,
+        open: impl Fn(Choice) -> Result<T>,
+    ) -> Result<(T, Vec<String>)> {
+        // Whoever asks for float32 has asked for another backend than CUDA.
+        let must_be_cuda = || !float32 && visible_gpus::has_supported_gpu();
+        first_that_opens(self.backend, must_be_cuda, |choice| match choice {
             Choice::Cuda if float32 => {
                 Err(anyhow!("--dtype float32 runs on wgpu and the CPU only"))
             }
+            _ => open(choice),
+        })
+    }
+
+    /// Opens wgpu or the CPU.
+    fn open_portable(&self, choice: Choice, ranks: u32) -> Result<Vec<Device>> {
+        let adapters =
+            if self.backend == Choice::Auto { Adapters::Hardware } else { Adapters::Any };
+        Ok(match choice {
+            Choice::Wgpu => {
+                pollster::block_on(backend::wgpu::open(ranks, self.options(), adapters))?
+            }
+            _ => backend::cpu::open(ranks)?,
+        })
+    }
+
+    fn open_near(&self, bus_ids: &[String], ranks: u32, float32: bool) -> Result<Vec<Device>> {
+        let (devices, passed_over) = self.choose(float32, |choice| match choice {
             Choice::Cuda => Ok(numa::open_near(bus_ids, || {
-                backend::cuda::open(self.base_gpu_id, ranks, options)
+                backend::cuda::open(self.base_gpu_id, ranks, self.options())
             })?),
-            Choice::Wgpu => Ok(pollster::block_on(backend::wgpu::open(ranks, options, adapters))?),
-            Choice::Cpu | Choice::Auto => Ok(backend::cpu::open(ranks)?),
+            _ => self.open_portable(choice, ranks),
         })?;
         let caps = devices[0].caps();
         if caps.backend == "cuda" {
@@ -94,6 +148,11 @@ impl BackendFlags {
             let cards = cards.into_iter().map(|c| Card { uuid: c.uuid, pci: c.pci, name: c.name });
             _ = OPENED_CARDS.set(cards.collect());
         }
+        self.log_choice(caps, passed_over);
+        Ok(devices)
+    }
+
+    fn log_choice(&self, caps: &Caps, passed_over: Vec<String>) {
         let why = match self.backend {
             Choice::Auto => "the fastest that can run here",
             _ => "as --backend asks",
@@ -106,7 +165,6 @@ impl BackendFlags {
             }
         }
         tracing::info!("using the {} backend on {}: {why}", caps.backend, caps.device);
-        Ok(devices)
     }
 }
 
@@ -120,9 +178,11 @@ pub fn cards(backend: &str) -> u32 {
     if backend == "cuda" { backend::cuda::cards() } else { 0 }
 }
 
-/// What the fastest allowed backend opened, and why each faster one did not.
+/// What the fastest allowed backend opened, and why each faster one did not. A model that was
+/// meant for NVIDIA GPUs would crawl anywhere else, so `must_be_cuda` makes their failure final.
 fn first_that_opens<T>(
     choice: Choice,
+    must_be_cuda: impl Fn() -> bool,
     open: impl Fn(Choice) -> Result<T>,
 ) -> Result<(T, Vec<String>)> {
     let name = |choice: Choice| format!("{choice:?}").to_lowercase();
@@ -136,6 +196,10 @@ fn first_that_opens<T>(
     for choice in [Choice::Cuda, Choice::Wgpu] {
         match open(choice) {
             Ok(opened) => return Ok((opened, passed_over)),
+            Err(error) if choice == Choice::Cuda && must_be_cuda() => bail!(
+                "an NVIDIA GPU is visible, but CUDA cannot start: {error:#}. To run without CUDA, \
+                 pass --backend wgpu or --backend cpu"
+            ),
             Err(error) => passed_over.push(format!("not using {}: {error:#}", name(choice))),
         }
     }
@@ -148,9 +212,11 @@ mod tests {
     use super::*;
 
     fn choose(choice: Choice, working: &[Choice]) -> Result<(Choice, Vec<String>)> {
-        first_that_opens(choice, |choice| {
-            working.contains(&choice).then_some(choice).context("no driver")
-        })
+        first_that_opens(
+            choice,
+            || false,
+            |choice| working.contains(&choice).then_some(choice).context("no driver"),
+        )
     }
 
     #[test]

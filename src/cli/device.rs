@@ -3,31 +3,40 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::backends::BackendFlags;
 use super::speculation::SpeculationFlags;
 use super::values::{share, tokens};
+use crate::backend::Device;
+use crate::engine::memory;
 use crate::executor::Executor;
 use crate::model::hub::Needs;
 use crate::model::{Checkpoint, Config, Quantization, Source};
 use crate::ops::{Dtype, Encoding};
-use crate::runner::{Blueprint, Ranks, Settings};
+use crate::progress;
+use crate::runner::{Blueprint, Ranks, Settings, warm_up};
 
 /// Without a terminal, loading logs a line each time this many more bytes are on the devices.
 const LOG_EVERY_BYTES: u64 = 8 << 30;
+/// The page cache that reading ahead may use, or a quarter of the available memory if that is less.
+const READ_AHEAD_BYTES: u64 = 8 << 30;
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Device and memory")]
 pub struct DeviceFlags {
     #[command(flatten)]
-    backend: BackendFlags,
+    pub backend: BackendFlags,
 
     /// dummy makes up the weights, for benchmarks, and needs only a config and a tokenizer
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     load_format: LoadFormat,
+
+    /// Do not run the largest prefill and decode steps before serving, as is done on CUDA
+    #[arg(long)]
+    skip_server_warmup: bool,
 
     #[command(flatten)]
     pub memory: MemoryFlags,
@@ -140,9 +149,30 @@ impl DeviceFlags {
         }
     }
 
+    pub fn is_float32(&self) -> bool {
+        self.memory.dtype == Precision::Float32
+    }
+
     /// The name of the backend that [`start`] would use.
     pub fn choose_backend(&self) -> Result<&'static str> {
-        Ok(self.backend.open(1, self.memory.dtype == Precision::Float32)?[0].caps().backend)
+        self.backend.name(self.is_float32())
+    }
+
+    /// Checks and sizes a worker on these devices, which may be stand-ins.
+    pub fn draw(
+        &self,
+        config: &Config,
+        source: &Source,
+        devices: Vec<Device>,
+    ) -> Result<Vec<Blueprint>> {
+        let (settings, caps) = (self.memory.settings(config)?, devices[0].caps());
+        ensure!(
+            caps.activation == Dtype::F32
+                || ![settings.kv, settings.index_keys].contains(&Encoding::F32),
+            "a float32 cache needs --backend wgpu or cpu, not {}",
+            caps.backend
+        );
+        Blueprint::draw(config, source, &settings, devices)
     }
 }
 
@@ -187,36 +217,48 @@ impl MemoryFlags {
 
 /// Loads the model in `dir` and returns its executor, warmed up.
 pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>> {
+    progress::begin("opening the checkpoint");
     let config = Config::read(dir)?;
-    let settings = flags.memory.settings(&config)?;
     let source = match flags.load_format {
         LoadFormat::Auto => Source::Checkpoint(Checkpoint::open(dir)?),
         LoadFormat::Dummy => Source::Dummy,
     };
-    let devices = flags
-        .backend
-        .open_worker(flags.memory.tp_size, flags.memory.dtype == Precision::Float32)?;
-    let caps = devices[0].caps();
-    ensure!(
-        caps.activation == Dtype::F32
-            || ![settings.kv, settings.index_keys].contains(&Encoding::F32),
-        "a float32 cache needs --backend wgpu or cpu, not {}",
-        caps.backend
-    );
-    let blueprints = Blueprint::draw(&config, &source, &settings, devices)?;
+    progress::begin("opening the devices");
+    let devices = flags.backend.open_worker(flags.memory.tp_size, flags.is_float32())?;
+    // Elsewhere a large step runs nothing that a small one does not, and can take minutes.
+    let has_own_memory = devices[0].caps().memory_bytes.is_some();
+    progress::begin("loading the weights");
+    let blueprints = flags.draw(&config, &source, devices)?;
 
     let total = blueprints.iter().map(Blueprint::upload_bytes).sum();
     let style = ProgressStyle::with_template("loading weights {wide_bar} {bytes}/{total_bytes}")?;
     let (bar, loaded) = (ProgressBar::new(total).with_style(style), AtomicU64::new(0));
-    let progress = |bytes| {
+    let report = |bytes| {
+        progress::advance();
         let after = loaded.fetch_add(bytes, Ordering::Relaxed) + bytes;
         bar.inc(bytes);
         if after == total {
             bar.finish_and_clear();
             tracing::info!("preparing kernels");
+            progress::begin("preparing the kernels");
         } else if bar.is_hidden() && after % LOG_EVERY_BYTES < bytes {
             tracing::info!("loaded {} of {} GiB of weights", after >> 30, total >> 30);
         }
     };
-    Ok(Box::new(Ranks::start(blueprints, &source, &progress)?))
+    let build = || Ranks::start(blueprints, &source, &report);
+    let mut ranks = match &source {
+        Source::Checkpoint(checkpoint) => checkpoint.read_ahead_of(read_ahead_bytes(), build),
+        Source::Dummy => build(),
+    }?;
+    if has_own_memory && !flags.skip_server_warmup {
+        tracing::info!("warming up with the largest steps");
+        progress::begin("running the largest steps");
+        warm_up::run_largest(&mut ranks).context("a warm-up step failed")?;
+    }
+    Ok(Box::new(ranks))
+}
+
+fn read_ahead_bytes() -> usize {
+    let share = memory::available_bytes().map_or(READ_AHEAD_BYTES / 8, |bytes| bytes / 4);
+    share.min(READ_AHEAD_BYTES).try_into().unwrap_or(usize::MAX)
 }

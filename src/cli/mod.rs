@@ -9,7 +9,9 @@ mod endpoint;
 mod interrupt;
 mod logging;
 mod numa;
+mod peer_probe;
 mod plan;
+mod preflight;
 mod recording;
 mod report;
 mod router;
@@ -23,6 +25,7 @@ mod speculation;
 mod tests;
 mod up;
 mod values;
+mod visible_gpus;
 
 use std::{
     io::{self, Write},
@@ -87,6 +90,9 @@ enum Command {
     /// Measure a server's speed and recall, or this machine's kernels
     #[command(subcommand, after_help = bench::EXAMPLES)]
     Bench(Bench),
+    /// Try writes between GPUs, for a parent that is about to start NCCL
+    #[command(hide = true)]
+    ProbePeers(peer_probe::ProbeFlags),
     /// Print a script that lets a shell complete commands and flags
     #[command(after_help = COMPLETION_EXAMPLES)]
     Completions {
@@ -138,6 +144,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Plan(flags) => plan::run(&flags),
         Command::Selftest(flags) => selftest::run(flags),
         Command::Bench(bench) => bench.run(),
+        Command::ProbePeers(flags) => peer_probe::run(&flags),
         Command::Completions { shell } => print_completions(shell),
     };
     done.map(|()| ExitCode::SUCCESS)

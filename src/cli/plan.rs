@@ -71,17 +71,23 @@ pub fn run(flags: &PlanFlags) -> Result<()> {
     let settings = flags.memory.settings(&config)?;
     let plan =
         Blueprint::draw(&config, &Source::Dummy, &settings, devices)?.remove(0).plan(&steps)?;
-    let total = plan.bytes.total();
-    ensure!(
-        total <= memory_gib << 30,
-        "with its activations the model needs {} of each card's {memory_gib} GiB; lower \
-         --mem-fraction-static or --chunked-prefill-size",
-        gib(total)
-    );
+    check_fit(plan.bytes.total(), memory_gib << 30)?;
 
     let report = Report { plan, card, ranks, gb_s };
     let text = if flags.json { format!("{:#}", report.json()) } else { report.tables() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+/// Sizing leaves the activations out of its budget, so they may still be too much for a GPU.
+pub fn check_fit(total_bytes: u64, memory_bytes: u64) -> Result<()> {
+    ensure!(
+        total_bytes <= memory_bytes,
+        "with its activations the model needs {} of each card's {}; lower \
+         --mem-fraction-static or --chunked-prefill-size",
+        gib(total_bytes),
+        gib(memory_bytes)
+    );
+    Ok(())
 }
 
 struct Report {

@@ -78,6 +78,11 @@ pub struct SchedulingFlags {
     /// Exit when one step or copy has taken longer than this
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds_or_inf)]
     watchdog_timeout: Duration,
+
+    /// Exit when loading or warm-up has made no progress for this long [default: 300, or
+    /// --watchdog-timeout if that is longer]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds_or_inf)]
+    startup_watchdog_timeout: Option<Duration>,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug)]
@@ -109,6 +114,11 @@ impl SchedulingFlags {
             Role::Prefill => "prefill",
             Role::Decode => "decode",
         }
+    }
+
+    /// A short limit for steps must not end a start that is compiling a kernel.
+    pub fn startup_timeout(&self) -> Duration {
+        self.startup_watchdog_timeout.unwrap_or(self.watchdog_timeout.max(Duration::from_secs(300)))
     }
 
     pub fn is_prefill(&self) -> bool {

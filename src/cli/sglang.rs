@@ -78,7 +78,7 @@ const GROUPS: &[Group] = &[
         reason: "/metrics is always on, and Weir logs one line for each request, never its text",
     },
     Group {
-        flags: "tokenizer-mode= tokenizer-worker-num= skip-server-warmup sleep-on-idle nccl-port= \
+        flags: "tokenizer-mode= tokenizer-worker-num= sleep-on-idle nccl-port= \
                 dist-init-addr= dist-timeout= model-loader-extra-config= \
                 weight-loader-disable-mmap numa-node=",
         verdict: Verdict::Unneeded,

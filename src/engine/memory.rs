@@ -3,33 +3,58 @@
 
 use std::{fs, path::Path};
 
-use anyhow::bail;
+use anyhow::ensure;
 
 pub fn gigabytes(bytes: u64) -> String {
     let decimals = if bytes < 1_000_000_000 { 4 } else { 1 };
     format!("{:.decimals$} GB", bytes as f64 / 1e9)
 }
 
-pub fn check_room_for(host_bytes: u64) -> anyhow::Result<()> {
-    check(host_bytes, Path::new("/"))
+pub fn check_room_for(cache_bytes: u64) -> anyhow::Result<()> {
+    check_room_for_workers(1, 0, cache_bytes)
 }
 
-fn check(host_bytes: u64, root: &Path) -> anyhow::Result<()> {
+/// The sizes are sums over the workers: of the weights that are on the CPU, and of the host caches.
+pub fn check_room_for_workers(
+    workers: usize,
+    weight_bytes: u64,
+    cache_bytes: u64,
+) -> anyhow::Result<()> {
+    check(workers, weight_bytes, cache_bytes, Path::new("/"))
+}
+
+/// What this process could still take without pressing on another, if that is known.
+pub fn available_bytes() -> Option<u64> {
+    let root = Path::new("/");
+    let machine = kilobyte_field(&root.join("proc/meminfo"), "MemAvailable:");
+    machine.into_iter().chain(cgroup_limit(root)).min()
+}
+
+fn check(workers: usize, weight_bytes: u64, cache_bytes: u64, root: &Path) -> anyhow::Result<()> {
     let used = kilobyte_field(&root.join("proc/self/status"), "RssAnon:").unwrap_or(0);
     let machine = kilobyte_field(&root.join("proc/meminfo"), "MemTotal:");
     let limits = [(machine, "this machine has"), (cgroup_limit(root), "its cgroup allows")];
     let tightest = limits.into_iter().filter_map(|(limit, whose)| Some((limit?, whose))).min();
-    if let Some((limit, whose)) = tightest
-        && host_bytes.saturating_add(used) > limit
-    {
-        bail!(
-            "a host cache of {} does not fit: the server already uses {} and {whose} {}. \
-             Lower --hicache-size or --hicache-ratio",
-            gigabytes(host_bytes),
-            gigabytes(used),
-            gigabytes(limit)
-        );
-    }
+    let Some((limit, whose)) = tightest else { return Ok(()) };
+    let (for_all, or_fewer) = match workers {
+        1 => (String::new(), ""),
+        _ => (format!(" for {workers} workers"), ", or `weir serve`, which holds one copy"),
+    };
+    ensure!(
+        weight_bytes <= limit,
+        "the weights take {}{for_all} on the CPU, and {whose} {}. Use a GPU or a smaller model{or_fewer}",
+        gigabytes(weight_bytes),
+        gigabytes(limit)
+    );
+    let used = used + weight_bytes;
+    ensure!(
+        cache_bytes == 0 || cache_bytes.saturating_add(used) <= limit,
+        "a host cache of {}{for_all} does not fit: the server already uses {} and {whose} {}. \
+         Lower --hicache-size or --hicache-ratio",
+        gigabytes(cache_bytes),
+        gigabytes(used),
+        gigabytes(limit)
+    );
     Ok(())
 }
 
@@ -66,11 +91,17 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         };
-        let refusal = |gb: u64| check(gb * 1_000_000_000, root.path()).err().map(|e| e.to_string());
+        let refusal =
+            |gb: u64| check(1, 0, gb * 1_000_000_000, root.path()).err().map(|e| e.to_string());
         write("proc/meminfo", "MemTotal:       500000000 kB\n");
         write("proc/self/status", "Name:\tweir\nRssAnon:\t 2000000 kB\n");
         assert_eq!(refusal(509), None);
         assert!(refusal(510).unwrap().contains("uses 2.0 GB and this machine has 512.0 GB"));
+
+        let on_cpu = |weights: u64, cache: u64| check(2, weights << 30, cache << 30, root.path());
+        assert!(on_cpu(300, 100).is_ok() && on_cpu(300, 200).is_err());
+        let too_heavy = on_cpu(500, 0).unwrap_err().to_string();
+        assert!(too_heavy.starts_with("the weights take 536.9 GB for 2 workers"), "{too_heavy}");
 
         write("proc/self/cgroup", "0::/pods/weir\n");
         write("sys/fs/cgroup/pods/weir/memory.max", "max\n");

@@ -4,7 +4,7 @@
 
 mod client;
 mod driver;
-mod memory;
+pub mod memory;
 mod peers;
 mod store;
 #[cfg(test)]
@@ -61,6 +61,16 @@ pub enum HostSize {
     Bytes(u64),
     /// A multiple of the device's pages and snapshots.
     TimesDevice(f64),
+}
+
+impl HostSize {
+    /// For a device whose pages and snapshots take `device_bytes`.
+    pub fn bytes(self, device_bytes: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::TimesDevice(ratio) => (device_bytes as f64 * ratio) as u64,
+        }
+    }
 }
 
 pub struct Engine {
@@ -261,12 +271,8 @@ fn new_scheduler(layout: &Layout, config: &Config) -> anyhow::Result<Scheduler> 
     let Some(host_size) = config.host_size else {
         return Ok(Scheduler::new(layout.clone(), &config.scheduler));
     };
-    let device_bytes = layout.cache_bytes();
     let mut sized = config.scheduler;
-    sized.cache.host_bytes = match host_size {
-        HostSize::Bytes(bytes) => bytes,
-        HostSize::TimesDevice(ratio) => (device_bytes as f64 * ratio) as u64,
-    };
+    sized.cache.host_bytes = host_size.bytes(layout.cache_bytes());
     memory::check_room_for(sized.cache.host_bytes)?;
     let scheduler = Scheduler::new(layout.clone(), &sized);
     let host_tokens = scheduler.cache().host_capacity_pages() * u64::from(layout.page_tokens);

@@ -24,6 +24,7 @@ pub struct Labels {
     #[serde(default)]
     pub architectures: Vec<String>,
     pub eos_token_id: Option<json::TokenIds>,
+    expert_dtype: Option<String>,
 }
 
 pub(super) enum Architecture {
@@ -89,6 +90,17 @@ impl Config {
             Architecture::V4(config) => config.speculation(algorithm, drafts),
             Architecture::Llama(_) => bail!("this model has no drafter"),
         }
+    }
+
+    /// For weights that are still to be downloaded. Those at hand are judged by their tensors.
+    pub fn check_expert_dtype(&self) -> Result<()> {
+        let dtype = self.labels.expert_dtype.as_deref().unwrap_or("fp4");
+        ensure!(
+            !dtype.eq_ignore_ascii_case("fp8"),
+            "config.json has `expert_dtype` {dtype:?}, as the Base checkpoints do, whose F32 block \
+             scales are not supported; use a release with FP4 experts"
+        );
+        Ok(())
     }
 
     /// Fails, with the reason, if the model cannot be divided between this many ranks.

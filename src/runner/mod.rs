@@ -22,6 +22,8 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod upload;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod warm_up;
 
 use std::collections::VecDeque;
 use std::task::{Context, Poll, ready};

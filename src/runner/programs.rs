@@ -113,7 +113,10 @@ impl BySize {
     ) -> Result<Self> {
         let smaller =
             (0..u32::BITS).rev().map(|power| 1 << power).filter(|size| sizes.contains(size));
-        let prepare = |size| Ok((size, device.prepare(&ops(size))?));
+        let prepare = |size| {
+            crate::progress::advance();
+            Ok((size, device.prepare(&ops(size))?))
+        };
         let mut programs =
             [sizes.end].into_iter().chain(smaller).map(prepare).collect::<Result<Vec<_>>>()?;
         programs.reverse();

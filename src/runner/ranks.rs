@@ -14,12 +14,10 @@ use anyhow::{Context as _, Result};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 
-use super::{Blueprint, Runner};
-use crate::executor::{
-    Done, ExecError, Executor, Input, Layout, PageId, Sequence, SlotId, Steering, Step, Ticket,
-    Work,
-};
+use super::{Blueprint, Runner, warm_up};
+use crate::executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work};
 use crate::model::Source;
+use crate::progress;
 
 /// How long to wait for devices to close. A hung one must not keep the process alive.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -63,7 +61,8 @@ impl Ranks {
             builders.into_iter().map(join).collect::<Result<Vec<Runner>>>()
         })?;
         let mut ranks = Self::spawn(runners)?;
-        ranks.warm_up().context("the first step failed")?;
+        progress::begin("running the first steps");
+        warm_up::run_smallest(&mut ranks).context("the first step failed")?;
         Ok(ranks)
     }
 
@@ -91,27 +90,6 @@ impl Ranks {
             thread.spawn(work).context("cannot start a rank's thread")?;
         }
         Ok(Self { layout, commands, reports, finishing: HashMap::new(), closed })
-    }
-
-    fn warm_up(&mut self) -> Result<(), ExecError> {
-        let Layout { step_rows, context_tokens, page_tokens, decode_rows, .. } = self.layout;
-        let tokens = vec![0; step_rows.min(context_tokens).min(2) as usize];
-        let pages: Vec<_> = (0..(tokens.len() as u32).div_ceil(page_tokens)).map(PageId).collect();
-        for tokens in [tokens, vec![0]] {
-            let input =
-                Input::Known { position: 0, tokens, score: Vec::new(), sample: true, next: None };
-            let sequence = Sequence {
-                slot: SlotId(0),
-                first_page: 0,
-                pages: pages.clone(),
-                input,
-                sampling: Default::default(),
-            };
-            let step = Step { sequences: vec![sequence], steered: false, drafts: decode_rows - 1 };
-            self.submit(Ticket(0), Work::Step(step));
-            pollster::block_on(poll_fn(|cx| self.poll(cx)))?;
-        }
-        Ok(())
     }
 
     fn broadcast(&self, command: Command) {

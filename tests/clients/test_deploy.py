@@ -63,7 +63,7 @@ def test_systemd_hears_of_readiness_once_then_of_life_and_then_of_the_stop(clust
         flags = ("--model-path", TINY_V4, "--backend", "cpu", "--max-total-tokens", 1024, "--max-running-requests", 2)
         server = cluster.spawn(cluster.binary, command, "--port", port := free_port(), *flags)
         messages = iter(lambda: systemd.recv(256).strip(), b"STOPPING=1")
-        assert next(messages) == b"READY=1"
+        assert next(message for message in messages if not message.startswith(b"EXTEND_TIMEOUT_USEC=")) == b"READY=1"
         server.port = port
         assert server.call("GET", "/health").status == 200
         assert [next(messages), next(messages)] == [b"WATCHDOG=1"] * 2

@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -81,10 +82,11 @@ def test_closing_its_terminal_stops_it(cluster):
             up.kill()
 
 
-def test_a_worker_that_cannot_start_stops_everything_with_its_reason(cluster):
-    up = cluster.spawn(cluster.binary, "up", *FLAGS, "--page-size", 3)
+def test_a_worker_that_cannot_start_stops_everything_with_its_reason(cluster, tmp_path):
+    model = shutil.copytree(TINY_V4, tmp_path / "model", ignore=shutil.ignore_patterns("golden", "model-00002-*"))
+    up = cluster.spawn(cluster.binary, "up", *FLAGS, "--backend", "cpu", "--model-path", model)
     assert up.child.wait(60) == 1
-    assert "worker did not start: --page-size is 3" in up.log
+    assert re.search(r"worker did not start: \S+: this shard is missing", up.log)
     eventually(lambda: not any(map(is_running, pids(up))), 10)
 
 
@@ -96,7 +98,8 @@ def test_eight_cards_become_four_for_prefill_and_four_for_decode_and_match_the_o
     tiers = ("--enable-hierarchical-cache", "--hicache-size", 0.4)
     # The simulator's NCCL would win every timing, and leave the cards' own kernel untried.
     up = cluster.start("up", *FLAGS[:-2], "--backend", "cuda", "--tp", 4, "--all-reduce", "peer", *patient, *small, *tiers)
-    assert len(re.findall(r"go from card to card", up.log)) == 2
+    for line in "go from card to card", "NCCL_P2P_LEVEL=SYS", "warming up with the largest steps":
+        assert up.log.count(line) == 2
     assert re.findall(r"(prefill|decode) +\| .*joined cards \[(\d), \d, \d, (\d)\]", up.log) in (
         [("prefill", "0", "3"), ("decode", "4", "7")],
         [("decode", "4", "7"), ("prefill", "0", "3")],

@@ -4,6 +4,8 @@ mod cache;
 mod cli;
 #[cfg(unix)]
 mod files;
+#[cfg(target_os = "linux")]
+mod first_start;
 mod harness;
 mod released;
 mod serve;

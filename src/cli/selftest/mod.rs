@@ -68,6 +68,9 @@ pub struct SelftestFlags {
 pub fn run(SelftestFlags { cases: mut flags, tp_size }: SelftestFlags) -> Result<()> {
     // The cases' limits are for bf16 inputs. FP8 products have a check of their own.
     flags.backend.fp8_prefill = Fp8Prefill::Never;
+    if RANKS_CASE.contains(flags.filter.as_deref().unwrap_or_default()) {
+        flags.backend.configure_nccl(tp_size, false);
+    }
     let mut device = flags.backend.open(1, false)?.remove(0);
     let caps = device.caps().clone();
     let mut report = json!({"version": 1, "backend": caps.backend, "device": caps.device});

@@ -43,9 +43,17 @@ fn raise_descriptor_limit() {
     }
 }
 
+/// The line by which a worker tells its supervisor that its start-up advances.
+pub const PROGRESS_LINE: &str = "weir: starting";
+
+/// Each report begins a new line, since a library may have left one unfinished.
+pub fn report_progress() -> io::Result<()> {
+    io::stdout().write_all(format!("\n{PROGRESS_LINE}\n").as_bytes())
+}
+
 /// Tells the supervisor where this worker serves.
 pub fn report_address(address: SocketAddr) -> io::Result<()> {
-    writeln!(io::stdout(), "http://{address}")
+    io::stdout().write_all(format!("\nhttp://{address}\n").as_bytes())
 }
 
 /// Ends the process when the supervisor's end of standard input closes, however it has died.

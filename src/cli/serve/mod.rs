@@ -6,6 +6,7 @@ mod front;
 mod host;
 mod peers;
 mod signals;
+pub mod startup;
 mod systemd;
 
 use std::{
@@ -17,12 +18,11 @@ use anyhow::anyhow;
 use clap::Args;
 use tokio::time::sleep;
 
-use self::flags::ModelFlags;
 pub use self::{
-    description::Description,
-    flags::HttpFlags,
+    description::{Description, Sources},
+    flags::{HttpFlags, ModelFlags},
     front::Front,
-    host::{block_on, until},
+    host::{PROGRESS_LINE, block_on, follow_supervisor, until},
     peers::{PeerFlags, Trust, accept_links},
     signals::{Hangup, Hangups, StopSignals},
 };
@@ -30,6 +30,7 @@ use super::{
     backends,
     device::{self, DeviceFlags},
     logging::LogFlags,
+    preflight,
     recording::RecordingFlags,
     scheduling::SchedulingFlags,
     settings::Settings,
@@ -40,6 +41,7 @@ use crate::{
     engine::Engine,
     executor::Executor,
     observe::record::Capacity,
+    progress,
     request::Generate,
     router::{Model, Worker},
 };
@@ -126,8 +128,16 @@ impl ServeFlags {
 }
 
 pub fn run(flags: ServeFlags, settings: &Settings) -> anyhow::Result<()> {
+    flags.check(settings)?;
+    if flags.dry_run {
+        return settings.print();
+    }
+    preflight::check_host_cache(&flags)?;
     let device = flags.device.clone();
-    run_with(flags, settings, move |dir| device::start(&device, dir))
+    device.backend.configure_nccl(Some(device.memory.tp_size), device.is_float32());
+    // `weir up` has checked its workers together.
+    let unchecked = (!flags.supervised).then(|| preflight::Worker::new(&flags)).transpose()?;
+    block_on(serve(flags, settings, unchecked, move |dir| device::start(&device, dir)))
 }
 
 /// Serves with the executor that `open` makes from the checkpoint's folder.
@@ -140,17 +150,18 @@ pub fn run_with(
     if flags.dry_run {
         return settings.print();
     }
-    if flags.supervised {
-        host::follow_supervisor();
-    }
-    block_on(serve(flags, settings, open))
+    block_on(serve(flags, settings, None, open))
 }
 
 async fn serve(
     flags: ServeFlags,
     settings: &Settings,
+    unchecked: Option<preflight::Worker>,
     open: impl FnOnce(&Path) -> anyhow::Result<Box<dyn Executor + Send>> + Send + 'static,
 ) -> anyhow::Result<()> {
+    if flags.supervised {
+        follow_supervisor();
+    }
     let (trust, mut signals) = (flags.peers.trust()?, StopSignals::new()?);
     flags.scheduling.probe_storage()?;
     let mut front = flags.listen().await?;
@@ -160,14 +171,20 @@ async fn serve(
     let (model, config) = (flags.model.clone(), flags.scheduling.config()?);
     let (node, needs) = (trust.node.clone(), flags.device.needs());
     let loading = tokio::task::spawn_blocking(move || {
-        let sources = model.find(needs)?;
+        let sources = match unchecked {
+            Some(worker) => preflight::find_model(&model, needs, |_| Ok(vec![worker]))?,
+            None => model.find(needs)?,
+        };
+        progress::begin("reading the tokenizer");
         let (text, description) = (sources.load_text()?, Description::encode(&model, &sources)?);
         let (executor, grammars) = (open(&sources.model_dir)?, text.grammars.clone());
+        progress::begin_unwatched();
         let engine = Engine::start(executor, config, grammars, node, recorder)?;
         anyhow::Ok((Arc::new(engine), text, Arc::new(description)))
     });
     let (engine, text, description) = tokio::select! {
         loaded = loading => loaded??,
+        stall = startup::watch(flags.scheduling.startup_timeout(), flags.supervised) => return Err(stall),
         () = signals.next() => {
             tracing::info!("stopped before the model was loaded");
             return Ok(());

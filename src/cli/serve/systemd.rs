@@ -1,6 +1,6 @@
 //! What a service of `Type=notify` tells systemd. Without its socket, nothing is sent.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use crate::request::Generate;
 
@@ -25,6 +25,16 @@ pub fn ready(server: Arc<dyn Generate>) {
     }
     #[cfg(not(unix))]
     drop(server);
+}
+
+/// Keeps `TimeoutStartSec` from ending a start that advances. If it stops, its own watchdog, whose
+/// limit is `timeout`, has a minute in hand to say where.
+pub fn extend_start(timeout: Duration) {
+    let micros = timeout.saturating_add(Duration::from_secs(60)).as_micros();
+    #[cfg(unix)]
+    notify(sd_notify::NotifyState::ExtendTimeoutUsec(micros.try_into().unwrap_or(u32::MAX)));
+    #[cfg(not(unix))]
+    let _ = micros;
 }
 
 pub fn stopping() {

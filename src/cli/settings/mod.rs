@@ -31,9 +31,10 @@ const FILE_VERSION: &str = "1";
 const NOT_PRINTED: [&str; 3] = [CONFIG, "dry-run", "supervised"];
 
 /// The effective value of every flag of the subcommand that was chosen.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Settings(pub Vec<Setting>);
 
+#[derive(Clone)]
 pub struct Setting {
     /// The flag's name, without the dashes in front.
     pub name: String,

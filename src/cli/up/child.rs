@@ -10,13 +10,14 @@ use std::{
 
 use anyhow::{Context, bail};
 use tokio::{
-    io::{AsyncBufReadExt, BufReader},
+    io::{AsyncBufReadExt, AsyncRead, BufReader},
     process::{self, ChildStderr, ChildStdin, Command},
+    sync::oneshot,
     task::JoinHandle,
     time::timeout,
 };
 
-use crate::link::Address;
+use crate::{cli::serve::PROGRESS_LINE, link::Address, progress};
 
 /// How to start a worker, the same each time.
 pub struct Recipe {
@@ -29,6 +30,7 @@ pub struct Recipe {
 
 /// Killed when this is dropped.
 pub struct Child {
+    name: &'static str,
     process: process::Child,
     /// The worker exits when this closes, so it cannot outlive a supervisor that is killed.
     _lifeline: Option<ChildStdin>,
@@ -50,21 +52,16 @@ impl Child {
         let mut process = spawned.with_context(|| recipe.program.display().to_string())?;
         tracing::info!(pid = process.id(), "started the {} worker", recipe.name);
         let log = tokio::spawn(copy_log(process.stderr.take().expect("it is piped"), recipe.name));
-        Ok(Self { _lifeline: process.stdin.take(), process, log })
+        Ok(Self { name: recipe.name, _lifeline: process.stdin.take(), process, log })
     }
 
     /// Waits until the worker says where it serves. Call it once.
     pub async fn ready(&mut self) -> anyhow::Result<Address> {
-        let mut lines = BufReader::new(self.process.stdout.take().expect("it is piped")).lines();
-        // Drivers and libraries may print there too, now or later.
-        while let Ok(Some(line)) = lines.next_line().await {
-            if let Some(Ok(address)) = line.starts_with("http://").then(|| line.parse()) {
-                let mut rest = lines.into_inner();
-                tokio::spawn(
-                    async move { tokio::io::copy(&mut rest, &mut tokio::io::sink()).await },
-                );
-                return Ok(address);
-            }
+        let (found, address) = oneshot::channel();
+        let (output, name) = (self.process.stdout.take().expect("it is piped"), self.name);
+        tokio::spawn(follow_output(output, found, move |line| log_line(name, line)));
+        if let Ok(address) = address.await {
+            return Ok(address);
         }
         let status = self.exit().await?;
         match timeout(Duration::from_secs(1), &mut self.log).await {
@@ -89,17 +86,60 @@ impl Child {
     }
 }
 
-/// Copies a worker's log to ours, with its name on each line of text and in each JSON object.
+/// Reads a worker's standard output to its end: its progress, its address, and for `log` whatever
+/// else is printed there, which is where NCCL logs.
+async fn follow_output(
+    output: impl AsyncRead + Unpin,
+    found: oneshot::Sender<Address>,
+    mut log: impl FnMut(&str),
+) {
+    let (mut lines, mut found) = (BufReader::new(output).split(b'\n'), Some(found));
+    while let Ok(Some(line)) = lines.next_segment().await {
+        match String::from_utf8_lossy(&line).trim_end() {
+            "" => {}
+            PROGRESS_LINE => progress::advance(),
+            line => {
+                let address = line.starts_with("http://").then(|| line.parse().ok()).flatten();
+                match address.and_then(|address| Some((address, found.take()?))) {
+                    Some((address, found)) => _ = found.send(address),
+                    None => log(line),
+                }
+            }
+        }
+    }
+}
+
+/// Copies a worker's log to ours.
 async fn copy_log(log: ChildStderr, name: &'static str) -> Option<String> {
     let (mut lines, mut error) = (BufReader::new(log).split(b'\n'), None);
     while let Ok(Some(line)) = lines.next_segment().await {
         let line = String::from_utf8_lossy(&line);
         error = line.strip_prefix("error: ").map(String::from).or(error);
-        let line = match line.strip_prefix("{\"") {
-            Some(fields) => format!("{{\"worker\":\"{name}\",\"{fields}\n"),
-            None => format!("{name:<7} | {line}\n"),
-        };
-        _ = std::io::stderr().write_all(line.as_bytes());
+        log_line(name, &line);
     }
     error
+}
+
+/// Puts the worker's name on a line of text, or into a JSON object.
+fn log_line(name: &str, line: &str) {
+    let line = match line.strip_prefix("{\"") {
+        Some(fields) => format!("{{\"worker\":\"{name}\",\"{fields}\n"),
+        None => format!("{name:<7} | {line}\n"),
+    };
+    _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_librarys_lines_are_logged_before_and_after_the_address_even_if_they_are_not_utf8() {
+        let output =
+            b"NCCL INFO \xff\nunfinished\nweir: starting\n\nhttp://127.0.0.1:7\nNCCL WARN late";
+        let ((found, address), mut log) = (oneshot::channel(), Vec::new());
+        follow_output(&output[..], found, |line| log.push(line.to_owned())).await;
+        assert_eq!(address.await.unwrap().to_string(), "127.0.0.1:7");
+        assert_eq!(log, ["NCCL INFO \u{FFFD}", "unfinished", "NCCL WARN late"]);
+    }
 }

@@ -4,21 +4,22 @@ mod child;
 mod keeper;
 mod shares;
 
-use std::{ffi::OsString, pin::pin, time::Duration};
+use std::{ffi::OsString, path::Path, pin::pin, time::Duration};
 
 use anyhow::ensure;
+use clap::FromArgMatches;
 use futures_util::future::try_join_all;
 use tokio::sync::watch;
 
 use self::{child::Recipe, keeper::Keeper, shares::Devices};
 use super::{
-    backends,
+    Cli, Command, backends, parser, preflight,
     router::Gateway,
-    serve::{self, Hangup, Hangups, ServeFlags, StopSignals},
+    serve::{self, Hangup, Hangups, ServeFlags, StopSignals, startup},
     settings::Settings,
 };
 use crate::{
-    model,
+    model, progress,
     router::{Config, Role},
 };
 
@@ -59,7 +60,9 @@ pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
     if flags.dry_run {
         return settings.print();
     }
+    preflight::check_host_cache(flags)?;
     flags.scheduling.probe_storage()?;
+    let timeout = flags.scheduling.startup_timeout();
     serve::block_on(async {
         let (mut signals, hangups) = (StopSignals::new()?, Hangups::new()?);
         let (http, trust) = (&flags.http, flags.peers.trust()?);
@@ -69,6 +72,7 @@ pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
         let instance = gateway.router.recorder.instance();
         let arguments = tokio::select! {
             arguments = worker_arguments(flags, settings, instance) => arguments?,
+            stall = startup::watch(timeout, false) => return Err(stall),
             () = signals.next() => {
                 tracing::info!("stopped before the workers were started");
                 return Ok(());
@@ -82,7 +86,7 @@ pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
             Keeper::new(recipe, role, gateway.router.clone(), patience)
         };
         let keepers: Vec<_> = ROLES.into_iter().zip(arguments).map(keeper).collect();
-        supervise(gateway, &keepers, settings, signals, hangups).await
+        supervise(gateway, &keepers, settings, timeout, signals, hangups).await
     })
 }
 
@@ -90,13 +94,18 @@ async fn supervise(
     mut gateway: Gateway,
     keepers: &[Keeper],
     settings: &Settings,
+    startup_timeout: Duration,
     mut signals: StopSignals,
     mut hangups: Hangups,
 ) -> anyhow::Result<()> {
     let (stop, stopped) = watch::channel(());
     let mut keeping = pin!(try_join_all(keepers.iter().map(|keeper| keeper.run(stopped.clone()))));
     let serving = async {
-        all_serving(keepers).await;
+        // The workers watch their own start-up, so this only passes their progress on to systemd.
+        tokio::select! {
+            () = all_serving(keepers) => {}
+            stall = startup::watch(startup_timeout, false) => return Err(stall),
+        }
         gateway.start(settings).await?;
         while hangups.next().await == Hangup::Sent {
             replace_in_turn(keepers).await;
@@ -147,27 +156,45 @@ async fn worker_arguments(
     instance: &str,
 ) -> anyhow::Result<[Vec<OsString>; 2]> {
     let (model, device) = (flags.model.clone(), flags.device.clone());
-    let (dir, backend, devices) = tokio::task::spawn_blocking(move || {
-        let (backend, dir) = (device.choose_backend()?, model.find(device.needs())?.model_dir);
-        let cards = backends::cards(backend);
-        let devices = Devices { cards, shards: model::Config::read(&dir)?.spec.tensor_parallel };
-        anyhow::Ok((dir, backend, devices))
-    })
-    .await??;
-    let mut shares = shares::divide(settings, devices).into_iter();
-    Ok(ROLES.map(|(role, _)| {
-        let mut args: Vec<OsString> = vec!["serve".into()];
-        args.extend(std::env::args_os().skip(2));
-        args.extend(["--model-path".into(), dir.clone().into()]);
-        let fixed = ["--supervised", "--host=127.0.0.1", "--port=0"].map(String::from);
+    let (settings, instance) = (settings.clone(), instance.to_owned());
+    let choose = move || {
+        progress::begin("looking for devices");
+        let backend = device.choose_backend()?;
+        progress::begin_unwatched();
         let chosen = [
-            format!("--served-model-name={}", flags.model.served_name()),
+            format!("--served-model-name={}", model.served_name()),
             format!("--backend={backend}"),
             format!("--instance-name={instance}"),
-            format!("--disaggregation-mode={role}"),
         ];
-        let share = shares.next().unwrap_or_default();
-        args.extend(fixed.into_iter().chain(chosen).chain(share).map(OsString::from));
+        let arguments = |dir: &Path| {
+            let shards = model::Config::read(dir)?.spec.tensor_parallel;
+            let devices = Devices { cards: backends::cards(backend), shards };
+            anyhow::Ok(command_lines(dir, &chosen, shares::divide(&settings, devices)))
+        };
+        let workers = |dir: &Path| arguments(dir)?.iter().map(|args| needs_of(args)).collect();
+        arguments(&preflight::find_model(&model, device.needs(), workers)?.model_dir)
+    };
+    tokio::task::spawn_blocking(choose).await?
+}
+
+fn command_lines(dir: &Path, chosen: &[String], shares: [Vec<String>; 2]) -> [Vec<OsString>; 2] {
+    let mut shares = shares.into_iter();
+    ROLES.map(|(role, _)| {
+        let mut args: Vec<OsString> = vec!["serve".into()];
+        args.extend(std::env::args_os().skip(2));
+        args.extend(["--model-path".into(), dir.into()]);
+        args.extend(["--supervised", "--host=127.0.0.1", "--port=0"].map(OsString::from));
+        args.push(format!("--disaggregation-mode={role}").into());
+        args.extend(chosen.iter().chain(&shares.next().unwrap_or_default()).map(OsString::from));
         args
-    }))
+    })
+}
+
+/// Reads a worker's command line as that worker will.
+fn needs_of(args: &[OsString]) -> anyhow::Result<preflight::Worker> {
+    let (matches, _) = Settings::parse(parser(), [&["weir".into()], args].concat())?;
+    let Command::Serve(flags) = Cli::from_arg_matches(&matches)?.command else {
+        unreachable!("a worker's command is `serve`")
+    };
+    preflight::Worker::new(&flags)
 }

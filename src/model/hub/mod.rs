@@ -37,6 +37,8 @@ pub enum Needs {
     Tokenizer,
     /// Both of those.
     Text,
+    /// As `Text`, of a model that has weights to follow.
+    BeforeWeights,
     /// Everything.
     Weights,
 }
@@ -46,7 +48,7 @@ impl Needs {
         match self {
             Self::Config => &[CONFIG],
             Self::Tokenizer => &[TOKENIZER],
-            Self::Text | Self::Weights => &[CONFIG, TOKENIZER],
+            Self::Text | Self::BeforeWeights | Self::Weights => &[CONFIG, TOKENIZER],
         }
     }
 }
@@ -156,7 +158,7 @@ fn fetch(
 ) -> Result<PathBuf> {
     let repo = client.repo();
     let has = |name: &str| listing.files.contains(name);
-    if needs == Needs::Weights && !has(WEIGHTS) && !has(INDEX) {
+    if matches!(needs, Needs::BeforeWeights | Needs::Weights) && !has(WEIGHTS) && !has(INDEX) {
         if listing.files.iter().any(|name| is_gguf(name)) {
             bail!(
                 "{repo} holds only GGUF weights; name the safetensors model that they were made from"

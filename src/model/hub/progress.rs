@@ -32,6 +32,7 @@ impl Progress {
     }
 
     pub fn add(&self, bytes: u64) {
+        crate::progress::advance();
         match self {
             Self::Quiet => {}
             Self::Bar(bar) => bar.inc(bytes),
