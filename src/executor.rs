@@ -73,9 +73,16 @@ pub struct Layout {
     /// The most rows of one [`Input::Continue`]; 1 without a drafter. A slot's state at a position
     /// stays readable until more than `2 * decode_rows - 1` later rows have been submitted.
     pub decode_rows: u32,
-    /// Equal only for executors whose pages and snapshots are interchangeable.
+    /// Equal only for executors whose state is interchangeable. With a drafter, snapshots and slots
+    /// are longer by its windows, which come last and affect only how many drafts are accepted. So
+    /// another executor's are cut, or padded with zeros, to this one's size.
     pub fingerprint: [u8; 32],
+    /// Another name under which an earlier release may have stored the same state on disk.
+    pub former_fingerprint: Option<[u8; 32]>,
 }
+
+/// More than a drafter's windows add to a snapshot or a slot.
+pub const MAX_DRAFTER_STATE_BYTES: u64 = 64 << 20;
 
 impl Layout {
     /// The size of all pages and snapshots.

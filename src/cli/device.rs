@@ -92,7 +92,7 @@ pub struct MemoryFlags {
     page_size: Option<u32>,
 
     #[command(flatten)]
-    speculation: SpeculationFlags,
+    pub speculation: SpeculationFlags,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -172,6 +172,7 @@ impl DeviceFlags {
             "a float32 cache needs --backend wgpu or cpu, not {}",
             caps.backend
         );
+        let settings = self.memory.speculation.with_default(settings, config, source, caps)?;
         Blueprint::draw(config, source, &settings, devices)
     }
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::device::MemoryFlags;
 use crate::backend::tally;
 use crate::model::hub::{self, Needs};
-use crate::model::{Config, Source};
+use crate::model::{Checkpoint, Config, Source};
 use crate::runner::{Blueprint, Plan, gib};
 
 pub const EXAMPLES: &str = "\
@@ -63,17 +63,21 @@ impl Gpu {
 }
 
 pub fn run(flags: &PlanFlags) -> Result<()> {
-    let config = Config::read(&hub::resolve(&flags.model_path, None, Needs::Config)?)?;
+    let dir = hub::resolve(&flags.model_path, None, Needs::Config)?;
+    let config = Config::read(&dir)?;
     let ((card, memory_gib, gb_s), ranks) = (flags.gpu.figures(), flags.memory.tp_size);
-    let devices = (0..ranks).map(|_| tally::open(card, memory_gib << 30)).collect();
+    let devices: Vec<_> = (0..ranks).map(|_| tally::open(card, memory_gib << 30)).collect();
     let steps: Vec<_> =
         CONTEXTS.iter().flat_map(|&context| REQUESTS.map(|n| (n, context))).collect();
-    let settings = flags.memory.settings(&config)?;
+    // If the weights are here, they tell whether the drafter that the config names was stripped.
+    let weights = Checkpoint::open(&dir).map_or(Source::Dummy, Source::Checkpoint);
+    let (settings, caps) = (flags.memory.settings(&config)?, devices[0].caps());
+    let settings = flags.memory.speculation.with_default(settings, &config, &weights, caps)?;
     let plan =
         Blueprint::draw(&config, &Source::Dummy, &settings, devices)?.remove(0).plan(&steps)?;
     check_fit(plan.bytes.total(), memory_gib << 30)?;
 
-    let report = Report { plan, card, ranks, gb_s };
+    let report = Report { plan, card, ranks, gb_s, drafts: settings.decode_rows() - 1 };
     let text = if flags.json { format!("{:#}", report.json()) } else { report.tables() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
@@ -95,6 +99,8 @@ struct Report {
     card: &'static str,
     ranks: u32,
     gb_s: f64,
+    /// The most drafts in a step; 0 without a drafter.
+    drafts: u32,
 }
 
 impl Report {
@@ -125,6 +131,7 @@ impl Report {
             "version": 1,
             "gpu": self.card,
             "tp_size": self.ranks,
+            "drafts": self.drafts,
             "bytes_per_rank": self.plan.bytes,
             "kv_tokens": self.plan.kv_tokens,
             "context_tokens": self.plan.context_tokens,
@@ -138,6 +145,11 @@ impl Report {
         let mut lines = vec![format!("On each of {} x {}:", self.ranks, self.card)];
         for (purpose, bytes) in bytes.by_purpose().into_iter().chain([("total", bytes.total())]) {
             lines.push(format!("  {purpose:12}{:>12}", gib(bytes)));
+        }
+        if self.drafts > 0 {
+            lines.push(
+                "That includes the drafter; --speculative-algorithm none leaves it out.".into(),
+            );
         }
         lines.push(format!(
             "\nThe pool holds {} tokens.\n   context  requests at once",

@@ -151,6 +151,10 @@ impl Engine {
                 let (store, entries) = Store::open(dir, &layout, commands.clone())
                     .with_context(|| format!("cannot use the disk cache in {}", dir.display()))?;
                 scheduler.cache_mut().adopt_disk_entries(entries);
+                if let Some(former) = layout.former_fingerprint.filter(|_| store.has_former_folder)
+                {
+                    scheduler.cache_mut().expect_former_entries(former);
+                }
                 Some(store)
             }
             None => None,

@@ -111,6 +111,10 @@ impl Rig {
     }
 
     fn on_disk(dir: &Path, fingerprint: u8) -> Self {
+        Self::on_disk_with_former(dir, fingerprint, None)
+    }
+
+    fn on_disk_with_former(dir: &Path, fingerprint: u8, former: Option<u8>) -> Self {
         let mut config = Config {
             host_size: Some(HostSize::Bytes(1 << 20)),
             storage_dir: Some(dir.into()),
@@ -118,7 +122,8 @@ impl Rig {
         };
         config.scheduler.cache.disk_bytes = 1 << 20;
         config.scheduler.cache.write_policy = serve::cache::WritePolicy::Back;
-        Self::start(Layout { fingerprint: [fingerprint; 32], ..model::layout(64, 4, 16) }, config)
+        let (fingerprint, former_fingerprint) = ([fingerprint; 32], former.map(|byte| [byte; 32]));
+        Self::start(Layout { fingerprint, former_fingerprint, ..model::layout(64, 4, 16) }, config)
     }
 
     fn set(&self, condition: Condition) {
@@ -270,6 +275,34 @@ async fn the_disk_tier_serves_the_same_weights_after_a_restart_and_no_others() {
     let first = Rig::on_disk(dir.path(), 1);
     assert_eq!(Rig::on_disk(dir.path(), 1).stored_tokens().await, 0, "two workers share a folder");
     assert_eq!(first.stored_tokens().await, 20);
+}
+
+#[tokio::test]
+async fn entries_under_the_former_fingerprint_are_hits_beside_the_present_ones_until_flushed() {
+    let dir = tempfile::tempdir().unwrap();
+    let stored = async |rig: Rig, prompts: &[(u64, usize)]| {
+        let mut tokens = Vec::new();
+        for &(topic, length) in prompts {
+            tokens.push(rig.ask(request(prompt(topic, length), 1)).await.storage);
+        }
+        rig.engine.shutdown().await;
+        tokens
+    };
+    let upgraded = || Rig::on_disk_with_former(dir.path(), 1, Some(2));
+    stored(Rig::on_disk(dir.path(), 2), &[(0, 21), (1, 21), (2, 21)]).await;
+    // One prompt is in both folders, and goes further in the former.
+    stored(Rig::on_disk(dir.path(), 1), &[(2, 9), (3, 21)]).await;
+    assert_eq!(stored(upgraded(), &[(0, 33), (2, 21), (3, 21)]).await, [20, 20, 20]);
+    // The first now has pages in each folder, and the second has not been asked for yet.
+    assert_eq!(stored(upgraded(), &[(0, 33), (1, 21), (2, 21)]).await, [32, 20, 20]);
+
+    let rig = upgraded();
+    rig.ask(request(prompt(0, 33), 1)).await;
+    rig.until(|status| status.used_tokens == 0).await;
+    rig.engine.flush_cache().await.unwrap();
+    rig.engine.shutdown().await;
+    assert_eq!(stored(upgraded(), &[(0, 33), (1, 21)]).await, [0, 0]);
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1, "an empty former folder stays");
 }
 
 #[tokio::test]

@@ -123,8 +123,22 @@ pub fn declare(
 }
 
 /// A name for the sequence state that these weights and formats produce. Stored caches depend on
-/// it, so what goes into it must not change.
+/// it, so what goes into it must not change. It is the same with and without the drafter.
 pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] {
+    hash_model(config, source, build, None)
+}
+
+/// The fingerprint that the first release gave the model while its drafter was on.
+pub fn former_fingerprint(config: &Config, source: &Source, build: &Build) -> Option<[u8; 32]> {
+    config.drafter().map(|drafter| hash_model(config, source, build, Some(drafter)))
+}
+
+fn hash_model(
+    config: &Config,
+    source: &Source,
+    build: &Build,
+    drafter: Option<Algorithm>,
+) -> [u8; 32] {
     let mut hasher = blake3::Hasher::new_derive_key("weir sequence state 1");
     hasher.update(config.canonical.as_bytes());
     hasher.update(bytemuck::bytes_of(&[
@@ -135,8 +149,8 @@ pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] 
     if let Some(quantization) = build.quantization {
         hasher.update(quantization.tag());
     }
-    if let Some(drafter) = build.drafter {
-        hasher.update(&[drafter.speculation.algorithm as u8]);
+    if let Some(drafter) = drafter {
+        hasher.update(&[drafter as u8]);
     }
     if let Source::Checkpoint(checkpoint) = source {
         checkpoint.sample_into(&mut hasher);

@@ -2,6 +2,7 @@
 //!
 //! A model lists what it needs in a [`StateShape`]. That list alone defines the format in which
 //! pages, snapshots and slots leave a device: their [`Span`]s end to end, in the order declared.
+//! A drafter's rings are declared last, so cutting them off leaves the model's own state.
 
 use anyhow::{Context, Result};
 

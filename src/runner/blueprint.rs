@@ -68,6 +68,7 @@ impl Blueprint {
             step_outputs: build.step_outputs,
             decode_rows: settings.decode_rows(),
             fingerprint: model::fingerprint(config, source, &build),
+            former_fingerprint: model::former_fingerprint(config, source, &build),
         };
         if layout.context_tokens < build.context_tokens {
             tracing::warn!(

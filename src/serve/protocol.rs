@@ -18,7 +18,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{executor::Layout, request::Ending};
+use crate::{
+    executor::{Layout, MAX_DRAFTER_STATE_BYTES, Part},
+    request::Ending,
+};
 
 /// Raised whenever the meaning of a message changes.
 const VERSION: u32 = 2;
@@ -81,7 +84,8 @@ pub struct Terms {
     version: u32,
     vocab: u32,
     page_tokens: u32,
-    /// Of a page, a snapshot and a slot.
+    /// Of a page, a snapshot and a slot. The last two are larger on a worker that drafts, so each
+    /// piece is sent in its receiver's size.
     sizes: [u64; 3],
     fingerprint: [u8; 32],
 }
@@ -91,6 +95,23 @@ impl Terms {
         let Layout { vocab, page_tokens, fingerprint, .. } = *layout;
         let sizes = [layout.page_bytes, layout.snapshot_bytes, layout.slot_bytes];
         Self { version: VERSION, vocab, page_tokens, sizes, fingerprint }
+    }
+
+    /// The size in which the worker that stated these terms takes a part.
+    pub fn bytes_of(&self, part: Part) -> u64 {
+        match part {
+            Part::Page(_) => self.sizes[0],
+            Part::Snapshot(_) => self.sizes[1],
+            Part::Slot { .. } => self.sizes[2],
+        }
+    }
+
+    /// Whether the sizes differ by no more than a drafter's windows can explain.
+    fn sizes_agree(&self, theirs: &Self) -> bool {
+        let agree = |(&here, &there): (&u64, &u64)| {
+            (here == 0) == (there == 0) && here.abs_diff(there) <= MAX_DRAFTER_STATE_BYTES
+        };
+        self.sizes[0] == theirs.sizes[0] && self.sizes.iter().zip(&theirs.sizes).all(agree)
     }
 
     /// Says what differs, if anything does.
@@ -105,9 +126,9 @@ impl Terms {
             differs("the models differ, in vocabulary", &self.vocab, &theirs.vocab)
         } else if self.page_tokens != theirs.page_tokens {
             differs("--page-size differs", &self.page_tokens, &theirs.page_tokens)
-        } else if self.sizes != theirs.sizes {
-            let what = "the cache formats (--kv-cache-dtype, --index-key-dtype), \
-                        --speculative-algorithm or the models differ, in the bytes of a page, a snapshot and a slot";
+        } else if !self.sizes_agree(theirs) {
+            let what = "the cache formats (--kv-cache-dtype, --index-key-dtype) or the models \
+                        differ, in the bytes of a page, a snapshot and a slot";
             differs(what, &self.sizes, &theirs.sizes)
         } else if self.fingerprint != theirs.fingerprint {
             differs(

@@ -64,7 +64,7 @@ class Operated:
         libraries = f"{cluster.folder}:{os.environ['LD_LIBRARY_PATH']}"
         cluster.environment |= {"PTXSIM_DEVICES": "2", "PTXSIM_FAULTS": str(faults), "LD_LIBRARY_PATH": libraries}
         small = ("--max-total-tokens", 1024, "--max-running-requests", 2, "--chunked-prefill-size", 32)
-        return cls(cluster, "--backend", "cuda", *small, *flags), faults
+        return cls(cluster, "--backend", "cuda", "--speculative-algorithm", "none", *small, *flags), faults
 
     def pid(self, role):
         return int(re.findall(rf"started the {role} worker pid=(\d+)", self.up.log)[-1])

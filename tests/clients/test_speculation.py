@@ -79,3 +79,28 @@ def test_the_split_speculates_and_a_boundary_crossed_by_drafts_can_be_resumed_fr
     second = first + [token for _, token, _ in reply[1]] + prompt(2, 3)
     assert ask(router, second) == (ask(plain, second)[0], 128)
     assert eventually(lambda: decode.hand_offs()[1:]) and decode.hand_offs() == [1, 1]
+
+
+@pytest.mark.parametrize("drafting", ["prefill", "decode"])
+def test_a_worker_that_drafts_pairs_with_one_that_does_not(cluster, flags, drafting):
+    plain = cluster.worker(None, *flags[0], "--disable-radix-cache")
+    prefill, decode = (cluster.worker(role, *flags[role == drafting]) for role in ("prefill", "decode"))
+    router = cluster.router("--pd-disaggregation", prefill=[prefill], decode=[decode])
+    eventually(lambda: len(router.healthy_workers()) == 2)
+    assert ask(router, prompt(1, 131), max_new_tokens=8) == ask(plain, prompt(1, 131), max_new_tokens=8)
+    assert eventually(decode.hand_offs) == [2]
+    assert ("avg_spec_accept_length" in decode.load()) == (drafting == "decode")
+
+
+@pytest.mark.full_run
+def test_cuda_workers_draft_and_pair_by_default(cluster):
+    small = ("--backend", "cuda", "--max-total-tokens", 256, "--max-running-requests", 1, "--chunked-prefill-size", 16)
+    patient = ("--watchdog-timeout", "inf", "--soft-watchdog-timeout", "inf", "--max-queue-wait", "inf")
+    usual = (*small, *patient, "--enable-deterministic-inference", "--local-prefill-tokens", 0)
+    plain = cluster.worker(None, *usual, "--speculative-algorithm", "none")
+    prefill, decode = (cluster.worker(role, *usual) for role in ("prefill", "decode"))
+    router = cluster.router("--pd-disaggregation", prefill=[prefill], decode=[decode])
+    eventually(lambda: len(router.healthy_workers()) == 2)
+    assert ask(router, prompt(1, 8), max_new_tokens=6) == ask(plain, prompt(1, 8), max_new_tokens=6)
+    assert eventually(decode.hand_offs) == [1]
+    assert decode.load()["num_verified_drafts"] > 0 and "avg_spec_accept_length" not in plain.load()

@@ -96,8 +96,9 @@ def test_eight_cards_become_four_for_prefill_and_four_for_decode_and_match_the_o
     patient = ("--watchdog-timeout", "inf", "--soft-watchdog-timeout", "inf")
     small = ("--chunked-prefill-size", 128, "--max-running-requests", 1, "--local-prefill-tokens", 0)
     tiers = ("--enable-hierarchical-cache", "--hicache-size", 0.4)
+    plain = ("--speculative-algorithm", "none")
     # The simulator's NCCL would win every timing, and leave the cards' own kernel untried.
-    up = cluster.start("up", *FLAGS[:-2], "--backend", "cuda", "--tp", 4, "--all-reduce", "peer", *patient, *small, *tiers)
+    up = cluster.start("up", *FLAGS[:-2], "--backend", "cuda", "--tp", 4, "--all-reduce", "peer", *plain, *patient, *small, *tiers)
     for line in "go from card to card", "NCCL_P2P_LEVEL=SYS", "warming up with the largest steps":
         assert up.log.count(line) == 2
     assert re.findall(r"(prefill|decode) +\| .*joined cards \[(\d), \d, \d, (\d)\]", up.log) in (

@@ -1,7 +1,7 @@
 //! The prefix cache through the real binary: whatever tier a prefix comes from, and whether or not
 //! a request was parked, its tokens and logprobs are those of a cold run, bit for bit.
 
-use std::{fs, path::Path, thread};
+use std::{fs, path::Path, sync::OnceLock, thread};
 
 use serde_json::{Value, json};
 
@@ -123,32 +123,80 @@ fn hits_equal_the_cold_run_on_wgsl_and_on_two_ranks() {
 #[test]
 #[ignore = "full run"]
 fn hits_equal_the_cold_run_on_cuda() {
-    check_every_tier("--backend cuda --chunked-prefill-size 256", 256, &[259]);
+    let flags = "--backend cuda --chunked-prefill-size 256 --speculative-algorithm none";
+    check_every_tier(flags, 256, &[259]);
 }
 
-/// `tests/data/disk-cache` was written by 0.1.0, for this prompt.
+#[cfg(unix)]
+#[test]
+fn switching_the_drafter_on_or_off_loses_no_prefix_and_changes_no_reply() {
+    let dir = tempfile::tempdir().unwrap();
+    // Each start finds the prompt that the one before it computed, and computes one for the next.
+    let mut cold = None;
+    for (topic, drafter) in [(1, "none"), (2, "EAGLE"), (3, "none")] {
+        let server = on_disk("--page-size 128", dir.path(), &["--speculative-algorithm", drafter]);
+        if let Some(logprobs) = cold.take() {
+            let hit = ask(&server, &prompt(topic - 1, 130), 6);
+            assert_eq!((hit.cached[2], hit.logprobs), (128, logprobs), "{drafter}");
+            assert_eq!(has_drafted(&server), drafter == "EAGLE");
+        }
+        cold = (topic < 3).then(|| ask(&server, &prompt(topic, 130), 6).logprobs);
+        stop(server);
+    }
+}
+
+fn has_drafted(server: &Server) -> bool {
+    let load = eventually("the worker is idle", || {
+        let load = server.get("/v1/loads").1["loads"][0].take();
+        (load["num_running_reqs"] == 0).then_some(load)
+    });
+    load["num_verified_drafts"].as_u64().is_some_and(|drafts| drafts > 0)
+}
+
 #[test]
 fn a_disk_cache_of_the_first_format_is_still_a_hit_and_still_right() {
+    check_released_cache("disk-cache", "", false);
+    check_released_cache("disk-cache", "--speculative-algorithm EAGLE", true);
+}
+
+#[test]
+fn so_is_one_that_the_first_release_wrote_with_its_drafter_on() {
+    check_released_cache("disk-cache-mtp", "", false);
+    check_released_cache("disk-cache-mtp", "--speculative-algorithm EAGLE", true);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "full run"]
+fn cuda_drafts_by_default_and_still_hits_a_cache_that_was_written_without_a_drafter() {
+    let flags = "--backend cuda --chunked-prefill-size 64 --max-running-requests 1";
+    check_released_cache("disk-cache", &format!("{flags} --max-total-tokens 1024"), true);
+}
+
+/// Each `sample` in `tests/data` was written by 0.1.0, for this prompt.
+fn check_released_cache(sample: &str, flags: &str, drafts: bool) {
+    static COLD: OnceLock<Vec<f64>> = OnceLock::new();
     let dir = tempfile::tempdir().unwrap();
-    copy_folder(&tiny_v4().with_file_name("disk-cache"), dir.path());
-    let server = on_disk("", dir.path(), &[]);
-    let score = |salt: &str| {
+    copy_folder(&tiny_v4().with_file_name(sample), dir.path());
+    let server = on_disk(flags, dir.path(), &[]);
+    let score = |server: &Server| {
         let prompt: Vec<_> = (0..300).map(|at| 8 + (at * at + 7 * at) % 241).collect();
-        let mut request = body(&prompt, 1);
-        (request["logprob_start_len"], request["cache_salt"]) = (257.into(), salt.into());
+        let mut request = body(&prompt, 6);
+        request["logprob_start_len"] = 257.into();
         let meta = server.ok("/generate", &request)["meta_info"].take();
         let entries = &meta["input_token_logprobs"].as_array().unwrap()[1..];
         let logprobs: Vec<_> = entries.iter().map(|entry| entry[0].as_f64().unwrap()).collect();
         (meta["cached_tokens_details"]["storage"].as_u64().unwrap(), logprobs)
     };
-    let ((stored_tokens, hit), (_, cold)) = (score(""), score("cold"));
-    assert_eq!((stored_tokens, hit.len()), (256, 42));
+    let ((stored_tokens, hit), cold) =
+        (score(&server), COLD.get_or_init(|| score(&deterministic("", &[])).1));
+    assert_eq!((stored_tokens, hit.len(), has_drafted(&server)), (256, 42, drafts));
     // Another processor, or a later kernel, may round differently.
     let error = hit.iter().zip(cold).map(|(a, b)| (a - b).abs()).sum::<f64>() / 42.0;
     assert!(error < 0.07, "the mean error of a logprob is {error}");
 }
 
-fn copy_folder(from: &Path, to: &Path) {
+pub fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         match entry.path().is_dir() {

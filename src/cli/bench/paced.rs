@@ -106,6 +106,7 @@ fn layout(pace: Pace, sizes: &Sizes, vocab: u32) -> Layout {
         step_outputs: step_rows,
         decode_rows: 1,
         fingerprint: blake3::derive_key("weir paced model v1", &pace.shrink_state.to_le_bytes()),
+        former_fingerprint: None,
     }
 }
 

@@ -5,28 +5,47 @@
 //! order                     MAGIC, then a line for each entry's name, coldest first
 //! ```
 //!
-//! No file states a length: an entry has the size that the model gives its kind.
+//! No file states a length: an entry has the size that the model gives its kind. A snapshot is
+//! longer if its writer ran the drafter.
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
-use crate::serve::cache::{EntryName, Kind, PageKey};
+use crate::{
+    executor::MAX_DRAFTER_STATE_BYTES,
+    serve::cache::{EntryName, Kind, PageKey},
+};
 
 const MAGIC: &str = "weir-kv1\n";
 /// More than any line of the order.
 const MAX_LINE_BYTES: u64 = 128;
 
-pub fn header(name: EntryName, bytes: &[u8]) -> Vec<u8> {
-    let hash = blake3::Hasher::new().update(file_name(name).as_bytes()).update(bytes).finalize();
-    [MAGIC.as_bytes(), hash.as_bytes()].concat()
+fn checksum(name: EntryName, bytes: &[u8]) -> blake3::Hasher {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(file_name(name).as_bytes()).update(bytes);
+    hasher
 }
 
+fn header_of(checksum: &blake3::Hasher) -> Vec<u8> {
+    [MAGIC.as_bytes(), checksum.finalize().as_bytes()].concat()
+}
+
+pub fn header(name: EntryName, bytes: &[u8]) -> Vec<u8> {
+    header_of(&checksum(name, bytes))
+}
+
+/// Returns `size` bytes. A snapshot is checked as it was written, then cut or padded with zeros.
 pub fn read(mut file: impl Read, name: EntryName, size: usize) -> io::Result<Vec<u8>> {
-    let (mut stored, mut bytes) = ([0; MAGIC.len() + blake3::OUT_LEN], vec![0; size]);
+    let (mut stored, mut bytes) = ([0; MAGIC.len() + blake3::OUT_LEN], Vec::with_capacity(size));
     file.read_exact(&mut stored)?;
-    file.read_exact(&mut bytes)?;
-    if stored[..] != header(name, &bytes) {
-        return Err(io::Error::new(ErrorKind::InvalidData, "wrong checksum or version"));
+    file.by_ref().take(size as u64).read_to_end(&mut bytes)?;
+    let mut checksum = checksum(name, &bytes);
+    if name.kind == Kind::Snapshot && stored[..] != header_of(&checksum) {
+        checksum.update_reader(file.take(MAX_DRAFTER_STATE_BYTES))?;
     }
+    if stored[..] != header_of(&checksum) || (name.kind == Kind::Page && bytes.len() < size) {
+        return Err(io::Error::new(ErrorKind::InvalidData, "wrong checksum, size or version"));
+    }
+    bytes.resize(size, 0);
     Ok(bytes)
 }
 
@@ -104,6 +123,22 @@ pub mod fuzz {
         let order = encode_order(&[NAME, OTHER]);
         let endless = io::BufReader::new(order.as_bytes().chain(io::repeat(b'a')));
         assert_eq!(read_order(endless).collect::<Vec<_>>(), [NAME, OTHER]);
-        assert!(read(io::repeat(0xff), NAME, BYTES.len()).is_err());
+        for name in [NAME, OTHER] {
+            assert!(read(io::repeat(0xff), name, BYTES.len()).is_err());
+        }
+    }
+
+    #[test]
+    fn a_snapshot_is_cut_or_padded_only_if_all_of_it_is_intact_and_a_page_never_is() {
+        let file = |name| [&header(name, b"trunk+mtp")[..], b"trunk+mtp"].concat();
+        let (page, mut snapshot) = (file(NAME), file(OTHER));
+        assert_eq!(read(&snapshot[..], OTHER, 5).unwrap(), b"trunk");
+        assert_eq!(read(&snapshot[..], OTHER, 11).unwrap(), b"trunk+mtp\0\0");
+        snapshot.pop();
+        for size in [5, 8, 11] {
+            assert!(
+                read(&snapshot[..], OTHER, size).is_err() && read(&page[..], NAME, size).is_err()
+            );
+        }
     }
 }

@@ -10,6 +10,9 @@
 //!
 //! A file appears by being renamed into place and is checked whenever it is read, so a crash at
 //! any point leaves at worst a miss, and nothing needs to be synced.
+//!
+//! A folder of the model's [former fingerprint](Layout::former_fingerprint) is opened with its own.
+//! Entries there are read and evicted like any others, and nothing more is written to it.
 
 use std::{
     cmp::Reverse,
@@ -28,67 +31,99 @@ const FINGERPRINT_DIGITS: usize = 16;
 #[derive(Clone)]
 pub struct Folder {
     path: PathBuf,
+    former: Option<PathBuf>,
     /// The size of each [`Kind`](crate::serve::cache::Kind).
     item_bytes: [u64; 2],
 }
 
 impl Folder {
-    /// Takes the first of this model's folders in `dir` that no other worker has. It is this
-    /// worker's until the returned file is closed.
-    pub fn claim(dir: &Path, layout: &Layout) -> io::Result<(Self, File)> {
-        let model = blake3::Hash::from(layout.fingerprint).to_hex();
+    /// Takes the first of this model's folders in `dir` that no other worker has, and the former
+    /// one of the same number. They are this worker's until the returned files are closed.
+    pub fn claim(dir: &Path, layout: &Layout) -> io::Result<(Self, Vec<File>)> {
+        let path_of = |fingerprint: [u8; 32], number: u32| {
+            let model = blake3::Hash::from(fingerprint).to_hex();
+            dir.join(format!("{PREFIX}{}-{number}", &model[..FINGERPRINT_DIGITS]))
+        };
         let mut number = 0;
-        loop {
-            let path = dir.join(format!("{PREFIX}{}-{number}", &model[..FINGERPRINT_DIGITS]));
+        let (path, mut locks) = loop {
+            let path = path_of(layout.fingerprint, number);
             folders::create_private(&path)?;
-            make_private(&path)?;
-            let lock = create_private_file(&path.join("lock"))?;
-            let item_bytes = [layout.page_bytes, layout.snapshot_bytes];
-            match lock.try_lock() {
-                Ok(()) => return Ok((Self { path, item_bytes }, lock)),
-                Err(TryLockError::WouldBlock) => number += 1,
-                Err(TryLockError::Error(error)) => return Err(error),
+            match lock(&path)? {
+                Some(lock) => break (path, vec![lock]),
+                None => number += 1,
+            }
+        };
+        let mut former = None;
+        if let Some(path) = layout.former_fingerprint.map(|former| path_of(former, number))
+            && path.is_dir()
+            && let Some(lock) = lock(&path)?
+        {
+            if names_in(&path)?.next().is_some() {
+                former = Some(path);
+                locks.push(lock);
+            } else {
+                drop(fs::remove_dir_all(path));
             }
         }
+        Ok((Self { path, former, item_bytes: [layout.page_bytes, layout.snapshot_bytes] }, locks))
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
+    pub fn has_former(&self) -> bool {
+        self.former.is_some()
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &Path> {
+        [self.path.as_path()].into_iter().chain(self.former.as_deref())
+    }
+
     /// The folders beside this one that were made for other weights or cache formats.
     pub fn of_other_models(&self) -> Vec<PathBuf> {
         let neighbours = self.path.parent().and_then(|dir| fs::read_dir(dir).ok());
         let paths = neighbours.into_iter().flatten().flatten().map(|entry| entry.path());
-        let own = model_of(&self.path);
-        paths.filter(|path| model_of(path).is_some_and(|model| Some(model) != own)).collect()
+        let is_other = |model: &str| self.paths().all(|own| model_of(own) != Some(model));
+        paths.filter(|path| model_of(path).is_some_and(is_other)).collect()
     }
 
+    /// Where an entry is written.
     fn path_of(&self, name: EntryName) -> PathBuf {
-        let file = entry::file_name(name);
-        self.path.join(&file[..2]).join(file)
+        file_in(&self.path, name)
+    }
+
+    /// Where an entry that has been written is.
+    fn locate(&self, name: EntryName) -> PathBuf {
+        let former = self.former.as_ref().map(|former| file_in(former, name));
+        former.filter(|path| path.exists()).unwrap_or_else(|| self.path_of(name))
     }
 
     /// Every entry, coldest first.
     pub fn list(&self) -> io::Result<Vec<EntryName>> {
-        // What cannot be listed is a miss like any other damage.
-        let shards = fs::read_dir(&self.path)?.flatten().flat_map(|dir| fs::read_dir(dir.path()));
-        let names = shards.flatten().flatten().flat_map(|file| file.file_name().into_string());
-        let mut present: HashSet<_> = names.filter_map(|name| entry::parse_name(&name)).collect();
-        let order = File::open(self.path.join("order")).map(BufReader::new);
-        let ordered = order.into_iter().flat_map(entry::read_order);
-        let mut entries: Vec<_> = ordered.filter(|name| present.remove(name)).collect();
+        let mut present = HashSet::new();
+        for folder in self.paths() {
+            present.extend(names_in(folder)?);
+        }
+        // The order that was saved last has the warmest entries, and the last word on each.
+        let mut orders: Vec<_> = self.paths().flat_map(|at| File::open(at.join("order"))).collect();
+        orders.sort_by_cached_key(|file| Reverse(file.metadata().and_then(|m| m.modified()).ok()));
+        let mut entries = Vec::new();
+        for order in orders {
+            let ordered = entry::read_order(BufReader::new(order));
+            entries.splice(..0, ordered.filter(|name| present.remove(name)));
+        }
         // The rest were written since the last clean stop. A prefix is written from its start and
         // must be evicted from its end, so among them the latest goes first.
         let known = entries.len();
         entries.extend(present);
-        let written = |name| fs::metadata(self.path_of(name)).and_then(|file| file.modified()).ok();
+        let written = |name| fs::metadata(self.locate(name)).and_then(|file| file.modified()).ok();
         entries[known..].sort_by_cached_key(|&name| Reverse(written(name)));
         Ok(entries)
     }
 
     pub fn read(&self, name: EntryName) -> io::Result<Vec<u8>> {
-        let (path, size) = (self.path_of(name), self.item_bytes[name.kind as usize] as usize);
+        let (path, size) = (self.locate(name), self.item_bytes[name.kind as usize] as usize);
         let bytes = File::open(&path).and_then(|file| entry::read(file, name, size));
         bytes.map_err(|error| about(&path, &error))
     }
@@ -99,7 +134,7 @@ impl Folder {
 
     /// A file that cannot be removed is found again at the next start.
     pub fn remove(&self, name: EntryName) {
-        drop(fs::remove_file(self.path_of(name)));
+        drop(fs::remove_file(self.locate(name)));
     }
 
     pub fn save_order(&self, order: &[EntryName]) -> io::Result<()> {
@@ -120,6 +155,29 @@ impl Folder {
             about(path, &error)
         })
     }
+}
+
+/// `None` if another worker has the folder.
+fn lock(folder: &Path) -> io::Result<Option<File>> {
+    make_private(folder)?;
+    let lock = create_private_file(&folder.join("lock"))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(Some(lock)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+fn file_in(folder: &Path, name: EntryName) -> PathBuf {
+    let file = entry::file_name(name);
+    folder.join(&file[..2]).join(file)
+}
+
+/// What cannot be listed is a miss like any other damage.
+fn names_in(folder: &Path) -> io::Result<impl Iterator<Item = EntryName> + use<>> {
+    let shards = fs::read_dir(folder)?.flatten().flat_map(|dir| fs::read_dir(dir.path()));
+    let names = shards.flatten().flatten().flat_map(|file| file.file_name().into_string());
+    Ok(names.filter_map(|name| entry::parse_name(&name)))
 }
 
 /// The fingerprint in a folder's name, if [`Folder::claim`] could have made it.
@@ -158,7 +216,7 @@ mod tests {
         sim::model,
     };
 
-    fn claim(dir: &Path, fingerprint: u8) -> (Folder, File) {
+    fn claim(dir: &Path, fingerprint: u8) -> (Folder, Vec<File>) {
         let layout = Layout { fingerprint: [fingerprint; 32], ..model::layout(64, 4, 16) };
         Folder::claim(dir, &layout).unwrap()
     }

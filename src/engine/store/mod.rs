@@ -35,6 +35,8 @@ enum Change {
 pub struct Store {
     reads: mpsc::Sender<(u64, EntryName)>,
     changes: mpsc::Sender<Change>,
+    /// Whether some entries were stored under [`Layout::former_fingerprint`].
+    pub has_former_folder: bool,
 }
 
 impl Store {
@@ -44,8 +46,8 @@ impl Store {
         layout: &Layout,
         driver: UnboundedSender<Command>,
     ) -> io::Result<(Self, Vec<EntryName>)> {
-        let (folder, lock) = Folder::claim(dir, layout)?;
-        let entries = folder.list()?;
+        let (folder, locks) = Folder::claim(dir, layout)?;
+        let (entries, has_former_folder) = (folder.list()?, folder.has_former());
         tracing::info!("disk cache: {} entries in {}", entries.len(), folder.path().display());
         for path in folder.of_other_models() {
             let path = path.display();
@@ -70,9 +72,9 @@ impl Store {
         let (changes, inbox) = mpsc::channel();
         thread::Builder::new().name("weir-disk-write".into()).spawn(move || {
             let closed = apply_changes(&folder, &inbox, report);
-            drop((lock, closed));
+            drop((locks, closed));
         })?;
-        Ok((Self { reads, changes }, entries))
+        Ok((Self { reads, changes, has_former_folder }, entries))
     }
 
     /// The threads outlive the store, so sending cannot fail.

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::goldens::checkpoint;
 use super::harness::{
     Drive, On, drafting, forcing, known, on_backends, rounded, start, text, tiny,
 };
+use super::state::{export, import, live};
 use crate::backend::cuda::tests::{counting, counts};
 use crate::executor::{Done, Executor, Input, LogitEdit, Sequence, Steering, Step, Ticket, Work};
 use crate::model::{Algorithm, Config};
@@ -90,6 +92,57 @@ fn greedy_and_seeded_output_keep_every_bit_on_cuda() {
 on_backends!(#[ignore = "full run"] two_ranks_keep_every_bit: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
     check_unchanged(Algorithm::Mtp, on, 2, (121, 7));
     check_unchanged(Algorithm::DSpark, on, 2, (121, 7));
+});
+
+/// Moves a sequence from a worker without a drafter to two slots of one with it. The first gets
+/// zeros for the drafter's windows, as a cache hit does, and the second gets NaN.
+fn check_any_windows(algorithm: Algorithm, on: On, tokens: usize) {
+    let Some((dir, devices)) = guessable(algorithm).zip(on.open(1, true)) else { return };
+    let settings = Settings { slots: Some(2), step_rows: Some(16), ..rounded() };
+    let mut speculative = start(&dir, &drafting(&dir, algorithm, settings.clone()), devices);
+    let mut plain = start(&dir, &settings, on.open(1, true).unwrap());
+    assert_eq!(plain.layout().fingerprint, speculative.layout().fingerprint);
+    let (prompt, sampling) = (text(4, tokens + 1), hot(9));
+    let [mut parts, with_windows] = [&mut plain, &mut speculative].map(|ranks| {
+        ranks.generate(0, (0, &prompt[..tokens]), 0, sampling);
+        export(ranks, live(ranks, 0, tokens as u32))
+    });
+    let (own, with_windows) = (parts.pop().unwrap(), with_windows.last().unwrap());
+    let shared = own.iter().zip(with_windows.iter()).take_while(|(a, b)| a == b).count();
+    assert!(own[shared..].iter().all(|&byte| byte == 0), "the windows do not come last");
+    for (slot, filling) in [(0, 0), (1, 0xff)] {
+        let mut bytes = own[..shared].to_vec();
+        bytes.resize(with_windows.len(), filling);
+        let to = live(&speculative, slot, tokens as u32);
+        import(&mut speculative, to, [parts.clone(), vec![Arc::new(bytes)]].concat());
+    }
+
+    let drafts = speculative.layout().decode_rows - 1;
+    let (mut got, mut guessed) = ([vec![], vec![]], [vec![], vec![]]);
+    for input in [known(tokens, &prompt[tokens..], true), Input::Continue { drafts }] {
+        let both = [0, 1].map(|slot| speculative.sequence(slot, input.clone(), sampling));
+        for (slot, output) in speculative.step_drafting(both.into(), drafts).into_iter().enumerate()
+        {
+            assert!(!output.non_finite);
+            got[slot].extend(output.tokens);
+            guessed[slot].extend(output.drafts);
+        }
+    }
+    assert_ne!(guessed[0], guessed[1], "the drafter did not read its windows");
+    assert!(guessed.concat().iter().all(|&token| token < plain.layout().vocab), "{guessed:?}");
+    let longest = got[0].len().max(got[1].len());
+    let want = plain.generate(0, (tokens, &prompt[tokens..]), longest, sampling);
+    got.iter().for_each(|got| assert_eq!(got[..], want[..got.len()]));
+}
+
+on_backends!(the_drafters_windows_change_no_reply: cpu = Cpu => |on| {
+    check_any_windows(Algorithm::Mtp, on, 6);
+    check_any_windows(Algorithm::DSpark, on, 6);
+});
+
+on_backends!(#[ignore = "full run"] nor_do_they_on_a_gpu: wgpu = Wgpu, cuda = Cuda => |on| {
+    check_any_windows(Algorithm::Mtp, on, 6);
+    check_any_windows(Algorithm::DSpark, on, 6);
 });
 
 #[test]

@@ -11,7 +11,7 @@ use crate::ops::{Batch, BatchHeader, Op, Row};
 use crate::request::Sampling;
 use crate::runner::Ranks;
 
-fn export(from: &mut Ranks, parts: Vec<Part>) -> Vec<Arc<Vec<u8>>> {
+pub(super) fn export(from: &mut Ranks, parts: Vec<Part>) -> Vec<Arc<Vec<u8>>> {
     let Done::Exported(bytes) = from.finish(Work::Export(parts)) else { panic!("not an export") };
     bytes.into_iter().map(Arc::new).collect()
 }
@@ -23,11 +23,11 @@ fn parts(ranks: &Ranks, slot: u32, tokens: u32, rest: Part) -> Vec<Part> {
     pages.map(Part::Page).chain([rest]).collect()
 }
 
-fn live(ranks: &Ranks, slot: u32, tokens: u32) -> Vec<Part> {
+pub(super) fn live(ranks: &Ranks, slot: u32, tokens: u32) -> Vec<Part> {
     parts(ranks, slot, tokens, Part::Slot { slot: SlotId(slot), tokens })
 }
 
-fn import(to: &mut Ranks, parts: Vec<Part>, bytes: Vec<Arc<Vec<u8>>>) {
+pub(super) fn import(to: &mut Ranks, parts: Vec<Part>, bytes: Vec<Arc<Vec<u8>>>) {
     to.finish(Work::Import(parts.into_iter().zip(bytes).collect()));
 }
 

@@ -4,7 +4,7 @@
 //! one that is given up on can do no harm when it ends. No failure here is worse than a miss.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -61,6 +61,8 @@ pub struct Disk {
     pub now: Duration,
     pub capacity_bytes: u64,
     pub used_bytes: u64,
+    /// By item index, the key in a file's name where that is not the key of the item's node.
+    pub former_keys: HashMap<usize, PageKey>,
     ops: VecDeque<DiskOp>,
     /// Reads in flight, by id and so by age, with their deadlines.
     reads: BTreeMap<u64, (ItemId, Duration)>,
@@ -147,7 +149,8 @@ impl Cache {
     }
 
     fn name(&self, item: ItemId) -> EntryName {
-        EntryName { key: self.tree[item.node()].key, kind: item.kind() }
+        let former = self.disk.former_keys.get(&item.index()).copied();
+        EntryName { key: former.unwrap_or(self.tree[item.node()].key), kind: item.kind() }
     }
 
     pub(super) fn file_bytes(&self, item: ItemId) -> u64 {
@@ -252,6 +255,7 @@ impl Cache {
             self.disk.used_bytes -= self.file_bytes(item);
             self.disk.order.remove(item);
             self.disk.ops.push_back(DiskOp::Remove(self.name(item)));
+            self.disk.former_keys.remove(&item.index());
         }
     }
 }

@@ -10,6 +10,7 @@
 #[cfg(any(test, fuzzing))]
 mod audit;
 mod disk;
+mod former;
 mod host;
 mod key;
 mod lease;
@@ -91,6 +92,8 @@ pub struct Cache {
     pools: [Pool; 2],
     host: Host,
     disk: Disk,
+    /// Set only if the disk has entries under it.
+    former_fingerprint: Option<[u8; 32]>,
     pub traffic: PageTraffic,
 }
 
@@ -104,6 +107,7 @@ impl Cache {
             tree: Tree::default(),
             pools: [Pool::new(layout.pages), Pool::new(layout.snapshots)],
             disk: Disk::new(config.disk_bytes),
+            former_fingerprint: None,
             host,
             traffic: PageTraffic::default(),
         }

@@ -31,6 +31,7 @@ impl Scheduler {
         let id = RequestId(self.next_request);
         sequence.id = id;
         sequence.record.arrived_at = now;
+        self.cache.rekey_former_entries(&sequence.cache_salt, sequence.tokens(), sequence.keys());
         let place = self.queue.place_for(&sequence);
         let uncached_tokens = self.estimate_uncached(&sequence);
         let prefill = prefill.filter(|_| self.should_hand_off(&sequence, uncached_tokens));

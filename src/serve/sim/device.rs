@@ -211,7 +211,10 @@ impl Device {
                         assert_eq!(self.slot(slot).position, tokens, "a slot moved on");
                         self.slot(slot).exported = vec![self.slot(slot).rolling, tokens.into()];
                     }
-                    bytemuck::pod_collect_to_vec(self.words(part))
+                    let mut bytes: Vec<u8> = bytemuck::pod_collect_to_vec(self.words(part));
+                    // What follows the toy model's state stands for a drafter's windows.
+                    bytes.resize(self.layout.bytes_of(part) as usize, 0xff);
+                    bytes
                 };
                 return (ticket, Done::Exported(parts.into_iter().map(bytes).collect()));
             }

@@ -243,12 +243,33 @@ fn an_overloaded_prefill_worker_has_the_request_refused_before_admission() {
 }
 
 #[test]
+fn a_worker_that_drafts_pairs_with_one_that_does_not() {
+    for drafting in [OWNER, PREFILL] {
+        let mut cluster = Cluster::plain();
+        let layout = Layout { snapshot_bytes: 24, slot_bytes: 32, ..model::layout(128, 2, 16) };
+        cluster.workers[drafting] = Sim::new(layout, cluster.workers[drafting].config);
+        let client = cluster.ask(request(prompt(0, 41), 9));
+        assert_eq!(client.record.prefilled_by.as_deref(), Some("peer"));
+        assert_eq!(cluster.prefill_rows(), [1, 40]);
+
+        // The next turn's prefix goes the other way.
+        cluster.workers[PREFILL].scheduler.cache_mut().flush();
+        cluster.ask(request(prompt(0, 61), 3));
+        assert_eq!((cluster.prefill_rows(), cluster.pages_moved[0]), ([2, 60], 10));
+    }
+}
+
+#[test]
 fn a_worker_that_cannot_help_leaves_the_prompt_to_its_owner() {
     let usual = model::layout(128, 2, 16);
     let other_weights = Layout { fingerprint: [9; 32], ..usual.clone() };
-    for (layout, is_draining) in
-        [(other_weights, false), (model::layout(8, 2, 16), false), (usual, true)]
-    {
+    let huge_slots = Layout { slot_bytes: 1 << 40, ..usual.clone() };
+    for (layout, is_draining) in [
+        (other_weights, false),
+        (huge_slots, false),
+        (model::layout(8, 2, 16), false),
+        (usual, true),
+    ] {
         let mut cluster = Cluster::plain();
         cluster.workers[PREFILL] = Sim::new(layout, Config::default());
         if is_draining {

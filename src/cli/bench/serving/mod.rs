@@ -30,6 +30,7 @@ fn flash_layout(pool_tokens: u32) -> Layout {
         step_outputs: BATCH,
         decode_rows: 1,
         fingerprint: [0; 32],
+        former_fingerprint: None,
     }
 }
 

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{Phase, Seat};
 use crate::{
+    executor::Part,
     request::{Cause, Ending},
     serve::{
         protocol::{Message, PeerId, Terms},
@@ -19,7 +20,8 @@ const WINDOW_BYTES: u64 = 256 << 20;
 
 struct Peer {
     address: String,
-    is_paired: bool,
+    /// `None` until it has said hello.
+    terms: Option<Terms>,
     jobs: usize,
     /// When it last spoke, or was given a job after having none.
     heard_at: Duration,
@@ -61,6 +63,11 @@ impl Peers {
 
     pub(super) fn address(&self, peer: PeerId) -> &str {
         &self.peers[&peer].address
+    }
+
+    /// The size in which `peer` takes a part.
+    pub(super) fn bytes_of(&self, peer: PeerId, part: Part) -> u64 {
+        self.peers[&peer].terms.as_ref().expect("it has asked for pieces").bytes_of(part)
     }
 
     fn get(&mut self, peer: PeerId) -> &mut Peer {
@@ -105,9 +112,8 @@ impl Peers {
 impl Scheduler {
     /// A link has been made, or is being made and holds messages until it is.
     pub fn peer_connected(&mut self, peer: PeerId, address: String) {
-        let (heard_at, is_paired) = (self.now, false);
-        let state =
-            Peer { address, is_paired, jobs: 0, heard_at, outbound_bytes: 0, inbound_bytes: 0 };
+        let (heard_at, terms) = (self.now, None);
+        let state = Peer { address, terms, jobs: 0, heard_at, outbound_bytes: 0, inbound_bytes: 0 };
         self.peers.peers.insert(peer, state);
         self.tell(peer, Message::Hello(Terms::of(&self.layout)));
     }
@@ -130,11 +136,10 @@ impl Scheduler {
         state.heard_at = now;
         let understood = match message {
             Message::Hello(terms) => {
-                state.is_paired = true;
-                let agreed = Terms::of(&self.layout).check(&terms);
+                let agreed = Terms::of(&self.layout).check(state.terms.insert(terms));
                 agreed.inspect_err(|why| tracing::warn!(peer = state.address, "{why}"))
             }
-            _ if !state.is_paired => Err("it did not say what it serves".into()),
+            _ if state.terms.is_none() => Err("it did not say what it serves".into()),
             Message::Beat => return,
             Message::Taken { bytes } => return self.peers.free_outbound(peer, bytes),
             Message::Open(job, opening) => return self.take_job(peer, job, opening, &payload),

@@ -41,6 +41,8 @@ pub struct Transfer {
     peer: PeerId,
     piece: Piece,
     part: Part,
+    /// Its size on the link.
+    size: u64,
     is_import: bool,
 }
 
@@ -119,14 +121,15 @@ impl Scheduler {
         };
 
         let HandOff { peer, job, .. } = *running.hand_off();
-        if part.is_some_and(|part| !self.peers.may_send(peer, self.layout.bytes_of(part))) {
+        let size = part.map_or(0, |part| self.peers.bytes_of(peer, part));
+        if part.is_some() && !self.peers.may_send(peer, size) {
             return false;
         }
         running.hand_off().outbound = (piece != Piece::Last).then_some(outbound);
         match part {
             Some(part) => self.submit_transfer(
                 Work::Export(vec![part]),
-                Transfer { slot, peer, piece, part, is_import: false },
+                Transfer { slot, peer, piece, part, size, is_import: false },
             ),
             None if piece == Piece::Last => self.tell(peer, Message::Piece(job, piece)),
             None => {}
@@ -223,7 +226,7 @@ impl Scheduler {
         match part {
             Some(part) => self.submit_transfer(
                 Work::Import(vec![(part, bytes)]),
-                Transfer { slot, peer, piece, part, is_import: true },
+                Transfer { slot, peer, piece, part, size, is_import: true },
             ),
             None if piece == Piece::Last => self.stream_ended(slot),
             None => self.acknowledge(peer, size),
@@ -232,19 +235,19 @@ impl Scheduler {
     }
 
     pub(in crate::serve::scheduler) fn commit_transfer(&mut self, transfer: Transfer, done: Done) {
-        let Transfer { slot, peer, piece, part, is_import } = transfer;
-        let size = self.layout.bytes_of(part);
+        let Transfer { slot, peer, piece, part, size, is_import } = transfer;
         match (&self.slots[slot].sequence.hand_off, done) {
             _ if is_import => {
                 self.commit_import(slot, piece, part);
                 self.acknowledge(peer, size);
             }
             (Some(hand_off), Done::Exported(mut parts)) => {
-                let bytes = Arc::new(parts.pop().expect("bytes for the part"));
+                let mut bytes = parts.pop().expect("bytes for the part");
+                bytes.resize(size as usize, 0);
                 self.actions.push_back(Action::Tell(
                     peer,
                     Message::Piece(hand_off.job, piece),
-                    bytes,
+                    Arc::new(bytes),
                 ));
             }
             _ => self.peers.free_outbound(peer, size),
