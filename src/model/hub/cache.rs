@@ -75,12 +75,15 @@ impl Cache {
                 tracing::info!("waiting for another download, which holds {}", path.display());
                 file.lock()?;
             }
-            Err(TryLockError::Error(error)) => return Err(error),
+            // Some network file systems have no locks. A download is safe without one.
+            Err(TryLockError::Error(error)) => {
+                tracing::debug!("cannot lock {}: {error}", path.display());
+            }
         }
         Ok(file)
     }
 
-    /// Makes a finished blob appear in a snapshot. The caller holds the blob's lock.
+    /// Makes a finished blob appear in a snapshot.
     pub fn link(&self, commit: &str, name: &str, etag: &str) -> io::Result<()> {
         let path = self.snapshot(commit).join(name);
         if path.exists() {
@@ -93,7 +96,9 @@ impl Cache {
         #[cfg(unix)]
         {
             let up = "../".repeat(name.split('/').count() + 1);
-            if std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), &path).is_ok() {
+            if std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), &path).is_ok()
+                || path.exists()
+            {
                 return Ok(());
             }
         }

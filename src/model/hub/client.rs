@@ -19,18 +19,33 @@ use super::settings::Settings;
 type Response = ureq::http::Response<Body>;
 
 const MAX_REDIRECTS: usize = 10;
-const MAX_RETRIES: u32 = 4;
+/// With pauses that double from a second, these outlast an outage of four minutes.
+const MAX_RETRIES: u32 = 8;
+/// The hub's rate limits have windows of five minutes.
+const MAX_PAUSE: Duration = Duration::from_secs(600);
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 
 #[derive(Debug, thiserror::Error)]
 pub enum HubError {
-    /// Asking again later may work.
+    /// No proper answer came. Asking again later may work.
     #[error("{0}")]
-    Unavailable(String),
+    Unreachable(String),
+    /// The answer was to ask again later, perhaps after a given time.
+    #[error("{0}")]
+    Busy(String, Option<Duration>),
+    /// The model is gated, private or gone, or the token is no longer valid.
+    #[error("{0}")]
+    Denied(String),
     /// Asking again would get the same answer.
     #[error("{0}")]
     Refused(String),
+}
+
+impl HubError {
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::Busy(..))
+    }
 }
 
 pub struct Listing {
@@ -150,16 +165,26 @@ impl<'a> Client<'a> {
         Ok((if resumed { offset } else { 0 }, response.into_body().into_reader()))
     }
 
-    /// Repeats `attempt` for a while if it fails with [`HubError::Unavailable`].
-    pub fn retry<T>(&self, mut attempt: impl FnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    /// Repeats `attempt` for a while if it fails with an error that [is
+    /// transient](HubError::is_transient).
+    pub fn retry<T>(&self, attempt: impl FnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        self.retry_if(HubError::is_transient, attempt)
+    }
+
+    pub fn retry_if<T>(
+        &self,
+        is_worth_it: impl Fn(&HubError) -> bool,
+        mut attempt: impl FnMut() -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
         for retries in 0..MAX_RETRIES {
-            match attempt() {
-                Err(error) if matches!(error.downcast_ref(), Some(HubError::Unavailable(_))) => {
-                    tracing::warn!("{error}; trying again");
-                    std::thread::sleep(self.settings.retry_pause * (1 << retries));
-                }
-                settled => return settled,
-            }
+            let result = attempt();
+            let error = result.as_ref().err().and_then(|error| error.downcast_ref::<HubError>());
+            let Some(error) = error.filter(|&error| is_worth_it(error)) else { return result };
+            let asked = if let HubError::Busy(_, asked) = error { *asked } else { None };
+            let pause = Duration::from_secs(1 << retries).max(asked.unwrap_or_default());
+            let pause = pause.min(MAX_PAUSE);
+            tracing::warn!("{error}; trying again in {pause:?}");
+            (self.settings.sleep)(pause);
         }
         attempt()
     }
@@ -184,6 +209,14 @@ impl<'a> Client<'a> {
             let response = self
                 .send(&method, &url, offset, timeout)
                 .map_err(|error| self.unreachable(&error))?;
+            // The hub has allowed the download, so this is a signed link that has expired or failed.
+            if response.status() == StatusCode::FORBIDDEN
+                && let Some(store) = origin(&url).filter(|_| !self.is_hub(&url))
+            {
+                let message =
+                    format!("{store}, to which the hub redirects, answered 403 Forbidden");
+                return Err(HubError::Busy(message, None));
+            }
             if !response.status().is_redirection()
                 || method == Method::HEAD && describes_linked_file(&response)
             {
@@ -199,6 +232,10 @@ impl<'a> Client<'a> {
         Err(self.unreachable(&"too many redirects"))
     }
 
+    fn is_hub(&self, url: &str) -> bool {
+        origin(url).is_some_and(|to| Some(to) == origin(&self.settings.endpoint))
+    }
+
     fn send(
         &self,
         method: &Method,
@@ -208,7 +245,7 @@ impl<'a> Client<'a> {
     ) -> Result<Response, ureq::Error> {
         let mut request = Request::builder().method(method).uri(url);
         if let Some(token) = &self.settings.token
-            && origin(url).is_some_and(|to| Some(to) == origin(&self.settings.endpoint))
+            && self.is_hub(url)
         {
             request = request.header("authorization", format!("Bearer {token}"));
         }
@@ -233,28 +270,41 @@ impl<'a> Client<'a> {
             Some(_) => "use a token that has access to it",
             None => "set HF_TOKEN",
         };
-        Err(HubError::Refused(match (status.as_u16(), header(&response, "x-error-code")) {
+        Err(match (status.as_u16(), header(&response, "x-error-code")) {
             (..=399, _) => return Ok(response),
-            (408 | 429 | 500.., _) => {
-                return Err(self.unreachable(&format!("it answered {status}")));
-            }
-            (_, Some("GatedRepo")) => format!(
-                "{repo} is gated: accept its terms at {endpoint}/{repo}, and {token_advice}"
+            (408 | 429 | 500.., _) => HubError::Busy(
+                format!("cannot reach {endpoint} (it answered {status})"),
+                requested_pause(&response),
             ),
+            (_, Some("GatedRepo")) => HubError::Denied(format!(
+                "{repo} is gated: accept its terms at {endpoint}/{repo}, and {token_advice}"
+            )),
             (_, Some("RevisionNotFound" | "EntryNotFound")) => {
-                format!("{endpoint} does not have {what}")
+                HubError::Refused(format!("{endpoint} does not have {what}"))
             }
-            (401 | 403 | 404, _) => format!(
+            (401 | 403 | 404, _) => HubError::Denied(format!(
                 "there is no folder {repo}, and {endpoint} answered {status} for {what}; \
                  check the name, or {token_advice} if the model is private"
-            ),
-            _ => format!("{endpoint} answered {status} for {what}"),
-        }))
+            )),
+            _ => HubError::Refused(format!("{endpoint} answered {status} for {what}")),
+        })
     }
 
     fn unreachable(&self, cause: &dyn std::fmt::Display) -> HubError {
-        HubError::Unavailable(format!("cannot reach {} ({cause})", self.settings.endpoint))
+        HubError::Unreachable(format!("cannot reach {} ({cause})", self.settings.endpoint))
     }
+}
+
+/// The seconds in `Retry-After`, or those until a rate limit that was exceeded resets. The hub gives
+/// the latter as `t` in a header like `RateLimit: "resolvers";r=0;t=240`, on its other answers too.
+fn requested_pause(response: &Response) -> Option<Duration> {
+    let is_limited = response.status() == StatusCode::TOO_MANY_REQUESTS;
+    let limit = header(response, "ratelimit").filter(|_| is_limited).unwrap_or_default();
+    let resets = limit.split([';', ',']).filter_map(|field| field.trim().strip_prefix("t="));
+    let seconds =
+        resets.chain(header(response, "retry-after")).flat_map(|text| text.parse::<u32>());
+    // One more, since the seconds may have been rounded down.
+    seconds.max().map(|seconds| Duration::from_secs(u64::from(seconds) + 1))
 }
 
 fn describes_linked_file(response: &Response) -> bool {

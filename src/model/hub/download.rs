@@ -1,7 +1,8 @@
 //! Brings files into a snapshot: several at once, resumed after any interruption, and verified.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use aws_lc_rs::digest;
@@ -80,12 +81,13 @@ impl Download<'_> {
                 );
             }
         }
-        self.on_disk(
-            partial
-                .file
-                .sync_all()
-                .and_then(|()| fs::rename(&path, self.cache.blob(&self.file.etag))),
-        )
+        if !self.on_disk(partial.finish(&self.cache.blob(&self.file.etag)))? {
+            let (name, repo) = (&self.file.name, self.client.repo());
+            bail!(
+                "another process restarted the download of {name} of {repo}; start again to resume"
+            );
+        }
+        Ok(())
     }
 
     /// Makes one request. It counts as a success if it resumed and gained anything, so that a long
@@ -113,7 +115,7 @@ impl Download<'_> {
             return Ok(());
         }
         let (name, repo) = (&self.file.name, self.client.repo());
-        Err(HubError::Unavailable(format!("the download of {name} of {repo} stopped ({cause})"))
+        Err(HubError::Unreachable(format!("the download of {name} of {repo} stopped ({cause})"))
             .into())
     }
 
@@ -123,22 +125,28 @@ impl Download<'_> {
 }
 
 /// An unfinished blob, with the length and hash of what it holds so far.
+///
+/// On Lustre, GPFS and some NFS mounts a lock succeeds for every host, so several processes may
+/// share the file. Each therefore writes at its own offset, where all write the same bytes, and none
+/// truncates it.
 struct Partial {
+    path: PathBuf,
     file: File,
     bytes: u64,
     hash: digest::Context,
 }
 
 impl Partial {
-    fn open(path: &std::path::Path) -> io::Result<Self> {
-        let file = File::options().read(true).append(true).create(true).open(path)?;
+    fn open(path: &Path) -> io::Result<Self> {
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         let bytes = file.metadata()?.len();
         let mut hash = digest::Context::new(&digest::SHA256);
         let (mut stored, mut buffer) = ((&file).take(bytes), vec![0; BUFFER_BYTES]);
         while let count @ 1.. = stored.read(&mut buffer)? {
             hash.update(&buffer[..count]);
         }
-        Ok(Self { file, bytes, hash })
+        Ok(Self { path: path.into(), file, bytes, hash })
     }
 
     fn append(&mut self, data: &[u8]) -> io::Result<()> {
@@ -149,9 +157,18 @@ impl Partial {
     }
 
     fn clear(&mut self) -> io::Result<()> {
-        self.bytes = 0;
-        self.hash = digest::Context::new(&digest::SHA256);
-        self.file.set_len(0)
+        unless_gone(fs::remove_file(&self.path))?;
+        Self::open(&self.path).map(|fresh| *self = fresh)
+    }
+
+    /// Makes the complete file the blob, and returns whether there now is one. Another process may
+    /// have done so already, or have put a new, shorter file at the path.
+    fn finish(&self, blob: &Path) -> io::Result<bool> {
+        self.file.sync_all()?;
+        if fs::metadata(&self.path).is_ok_and(|file| file.len() == self.bytes) {
+            unless_gone(fs::rename(&self.path, blob))?;
+        }
+        Ok(blob.exists())
     }
 
     /// How the content differs from what the hub described, if it does.
@@ -165,6 +182,45 @@ impl Partial {
     }
 }
 
+fn unless_gone(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_writers_without_a_lock_make_a_whole_blob_or_none() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, blob) = (dir.path().join("blob.incomplete"), dir.path().join("blob"));
+        let two_writers = || {
+            let mut first = Partial::open(&path).unwrap();
+            first.append(b"01").unwrap();
+            let mut second = Partial::open(&path).unwrap();
+            second.append(b"23").unwrap();
+            (first, second)
+        };
+
+        let (mut first, mut second) = two_writers();
+        first.append(b"2345").unwrap();
+        assert!(first.finish(&blob).unwrap());
+        second.append(b"45").unwrap();
+        assert!(second.finish(&blob).unwrap());
+        assert_eq!(fs::read(&blob).unwrap(), b"012345");
+
+        fs::remove_file(&blob).unwrap();
+        let (mut first, mut second) = two_writers();
+        second.clear().unwrap();
+        second.append(b"0").unwrap();
+        first.append(b"2345").unwrap();
+        assert!(!first.finish(&blob).unwrap());
+        second.append(b"12345").unwrap();
+        assert!(second.finish(&blob).unwrap());
+        assert_eq!(fs::read(&blob).unwrap(), b"012345");
+    }
 }

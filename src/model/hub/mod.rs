@@ -128,17 +128,32 @@ fn snapshot(
         });
     }
     let client = Client::new(settings, repo);
-    let listing = match client.list(revision) {
-        Ok(listing) => listing,
-        Err(HubError::Unavailable(cause)) => {
-            let folder = cached()
-                .map_err(|why| anyhow!("{cause}, and {repo} is not cached in full: {why}"))?;
-            tracing::warn!("{cause}; using the cached copy of {repo}");
-            return Ok(folder);
+    let use_cached = |error: anyhow::Error| match cached() {
+        Ok(folder) => {
+            tracing::warn!("{error}; using the cached copy of {repo}");
+            Ok(folder)
         }
-        Err(refused) => return Err(refused.into()),
+        Err(why) if error.downcast_ref().is_some_and(HubError::is_transient) => {
+            Err(anyhow!("{error}, and {repo} is not cached in full: {why}"))
+        }
+        Err(_) => Err(error),
     };
-    let folder = fetch(&client, &cache, &listing, needs, check)?;
+    // A start that has its model, or that has no network at all, does not wait for the hub.
+    let is_worth_waiting = |error: &_| matches!(error, HubError::Busy(..)) && cached().is_err();
+    let listing = match client.retry_if(is_worth_waiting, || Ok(client.list(revision)?)) {
+        Ok(listing) => listing,
+        Err(error) if matches!(error.downcast_ref(), Some(HubError::Refused(_))) => {
+            return Err(error);
+        }
+        Err(error) => return use_cached(error),
+    };
+    let folder = match fetch(&client, &cache, &listing, needs, check) {
+        // Anyone may list a gated model, so a token that has lapsed shows only at a new commit's files.
+        Err(error) if matches!(error.downcast_ref(), Some(HubError::Denied(_))) => {
+            return use_cached(error);
+        }
+        fetched => fetched?,
+    };
     // Last, so that an interrupted update leaves the revision naming the previous, complete snapshot.
     if (needs == Needs::Weights || complete_snapshot(&cache, revision, Needs::Weights).is_err())
         && let Err(error) = cache.set_ref(revision, &listing.commit)

@@ -21,8 +21,8 @@ pub struct Settings {
     pub metadata_timeout: Duration,
     /// The longest silence during a download.
     pub download_timeout: Duration,
-    /// The pause before the first retry; it doubles with each further one.
-    pub retry_pause: Duration,
+    /// Waits before a retry.
+    pub sleep: Box<dyn Fn(Duration) + Send + Sync>,
 }
 
 impl Settings {
@@ -72,7 +72,7 @@ impl Settings {
             show_bar: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
             metadata_timeout: timeout("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
-            retry_pause: Duration::from_secs(1),
+            sleep: Box::new(std::thread::sleep),
         })
     }
 }

@@ -18,6 +18,8 @@ pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     /// The status and `X-Error-Code` with which to answer everything.
     pub refusal: Option<(u16, &'static str)>,
+    /// Answers to give first, in order: how the path starts, its status and a header.
+    pub failures: Vec<(&'static str, u16, &'static str)>,
     /// Replace the true description of weights.
     pub weights_etag: Option<&'static str>,
     pub weights_bytes: Option<u64>,
@@ -73,7 +75,13 @@ fn listen(state: Arc<Mutex<State>>, store: Option<String>) -> String {
         for mut stream in listener.incoming().flatten() {
             let request = Seen { at_store: store.is_none(), ..read_request(&stream) };
             let mut state = state.lock().unwrap();
+            let is_due =
+                state.failures.first().is_some_and(|(at, ..)| request.path.starts_with(at));
             let reply = match &store {
+                _ if is_due => {
+                    let (_, status, header) = state.failures.remove(0);
+                    reply(&request, status, &format!("{header}\r\n"), b"")
+                }
                 Some(store) => hub_reply(&state, &request, store),
                 None => store_reply(&state, &request),
             };

@@ -2,6 +2,7 @@ mod mock;
 
 use std::fs;
 use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tempfile::TempDir;
@@ -22,6 +23,8 @@ struct Fixture {
     hub: Hub,
     settings: Settings,
     home: TempDir,
+    /// The seconds of each pause before a retry, none of which is really made.
+    pauses: Arc<Mutex<Vec<u64>>>,
 }
 
 impl Fixture {
@@ -33,9 +36,11 @@ impl Fixture {
             ("HF_ENDPOINT", &hub.url),
             ("HF_TOKEN", "secret"),
         ];
-        let settings =
-            Settings { retry_pause: Duration::ZERO, ..settings_from(&variables).unwrap() };
-        Self { hub, settings, home }
+        let pauses = Arc::new(Mutex::new(Vec::new()));
+        let made = pauses.clone();
+        let sleep = Box::new(move |pause: Duration| made.lock().unwrap().push(pause.as_secs()));
+        let settings = Settings { sleep, ..settings_from(&variables).unwrap() };
+        Self { hub, settings, home, pauses }
     }
 
     fn new() -> Self {
@@ -261,6 +266,48 @@ fn without_a_hub_only_a_complete_snapshot_is_used() {
     assert_eq!(fixture.get().unwrap(), folder);
     fs::remove_file(folder.join(WEIGHTS)).unwrap();
     assert_refused(fixture.get(), "model.safetensors is missing");
+}
+
+#[test]
+fn a_rate_limit_or_an_outage_is_waited_out_for_as_long_as_the_hub_asks() {
+    let fixture = Fixture::new();
+    let limit = "ratelimit: \"api\";r=0;t=240";
+    fixture.hub.state().failures = vec![
+        ("/api/", 429, limit),
+        ("/api/", 502, limit),
+        ("/api/", 503, "retry-after: 999999"),
+        ("/owner/model/resolve/", 429, "retry-after: 30"),
+        ("/model.safetensors", 403, "server: a store with a link that has expired"),
+        ("/model.safetensors", 500, "retry-after: soon"),
+    ];
+    fixture.assert_gets_weights();
+    assert_eq!(*fixture.pauses.lock().unwrap(), [241, 2, 600, 31, 1, 2]);
+}
+
+#[test]
+fn a_store_that_keeps_refusing_is_named_instead_of_the_model() {
+    let fixture = Fixture::new();
+    fixture.hub.state().failures = vec![("/model.safetensors", 403, "server: a proxy"); 99];
+    assert_refused(fixture.get(), "to which the hub redirects, answered 403");
+    assert_eq!(fixture.pauses.lock().unwrap().iter().sum::<u64>(), 255);
+}
+
+#[test]
+fn a_complete_snapshot_is_used_at_once_after_any_refusal_but_that_of_its_revision() {
+    let fixture = Fixture::new();
+    let folder = fixture.get().unwrap();
+    for refusal in [(401, "RepoNotFound"), (403, "GatedRepo"), (403, ""), (429, ""), (503, "")] {
+        fixture.hub.state().refusal = Some(refusal);
+        assert_eq!(fixture.get().unwrap(), folder);
+    }
+    fixture.hub.state().refusal = Some((404, "RevisionNotFound"));
+    assert_refused(fixture.get(), "does not have owner/model at revision");
+
+    fixture.hub.state().refusal = None;
+    fixture.hub.state().commit = "b".repeat(40);
+    fixture.hub.state().failures = vec![("/owner/model/resolve/", 401, "x-error-code: GatedRepo")];
+    assert_eq!(fixture.get().unwrap(), folder);
+    assert!(fixture.pauses.lock().unwrap().is_empty());
 }
 
 #[test]
