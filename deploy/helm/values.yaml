@@ -34,10 +34,15 @@ workers:
   # Flags of `weir serve`, without their dashes.
   flags:
     served-model-name: deepseek-v4-flash
+    backend: cuda
     tp-size: 4
     context-length: 524288
     enable-hierarchical-cache: true
     hicache-size: 150
+  # Variables, such as NCCL_DEBUG: INFO.
+  env: {}
+  # Often "nvidia", where NVIDIA's container runtime is not the nodes' default.
+  runtimeClassName: ""
   resources:
     requests: {cpu: "16"}
     # The memory must cover hicache-size.

@@ -45,7 +45,13 @@ def test_the_units_are_valid_and_hardened_and_their_settings_are_accepted(binary
         unit.write_text(unit.read_text().replace("/usr/local/bin/weir", binary).replace("/etc/weir", f"{folder}/etc"))
         command = re.search(r"^ExecStart=(.*)", unit.read_text(), re.MULTILINE)[1]
         for role in "prefill", "decode":
-            assert settings(*command.replace("%i", role).split())["port"] in range(30000, 30003)
+            effective = settings(*command.replace("%i", role).split())
+            assert effective["port"] in range(30000, 30003)
+            assert effective.get("backend") == (None if "router" in unit.name else "cuda")
+        if "router" not in unit.name:
+            # nvidia-modprobe --unified-memory makes no GPU's device file, and the sandbox cannot.
+            assert "\nExecStartPre=-+/usr/bin/nvidia-smi -L\n" in unit.read_text()
+            assert re.search(r"^Wants=.*nvidia-persistenced", unit.read_text(), re.MULTILINE)
     # Without this option, an unknown key is only a warning.
     run("systemd-analyze", "verify", "--recursive-errors=no", *(folder / unit for unit in UNITS))
     # An exposure out of 100; a unit without a sandbox has over 90. This check takes no instance of a template.
@@ -95,6 +101,7 @@ def test_the_chart_runs_commands_that_weir_accepts_and_probes_routes_that_it_has
             assert worker.call("GET", container[probe]["httpGet"]["path"]).status == 200
     for role in "prefill", "decode":
         assert effective["router"][role] == [f"http://weir-{role}.ai.svc:{effective[role]['port']}"]
+        assert effective[role]["backend"] == "cuda"
         assert objects["Service", f"weir-{role}"]["clusterIP"] == "None"
         metric = yaml.safe_load((DEPLOY / "helm/values.yaml").read_text())[role]["autoscaling"]["metric"]
         assert f"\n{metric}{{" in metrics
@@ -102,6 +109,29 @@ def test_the_chart_runs_commands_that_weir_accepts_and_probes_routes_that_it_has
     assert effective["decode"]["max-queued-tokens"] == 20_000_000
     assert objects["HorizontalPodAutoscaler", "weir-decode"]["maxReplicas"] == 3
     assert "replicas" not in objects["Deployment", "weir-decode"]
+
+
+def test_the_chart_gives_each_role_its_runtime_class_and_variables(tmp_path):
+    chosen = "decode.runtimeClassName=nvidia,workers.env.NCCL_DEBUG=INFO,decode.env.NCCL_P2P_DISABLE=1"
+    objects = render(tmp_path, "--set", chosen)
+    pods = [objects["Deployment", f"weir-{role}"]["template"]["spec"] for role in ("router", "prefill", "decode")]
+    assert [pod.get("runtimeClassName") for pod in pods] == [None, None, "nvidia"]
+    variables = [{item["name"]: item.get("value") for item in pod["containers"][0]["env"]} for pod in pods]
+    router = {"WEIR_PEER_SECRET": None}
+    assert variables == [router, router | {"NCCL_DEBUG": "INFO"}, router | {"NCCL_DEBUG": "INFO", "NCCL_P2P_DISABLE": "1"}]
+
+
+def test_the_image_looks_for_the_driver_where_gke_mounts_it():
+    last_stage = (DEPLOY / "Containerfile").read_text().rpartition("\nFROM ")[2]
+    assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", last_stage)[1].split(":")
+
+
+def test_users_are_told_to_install_the_nvrtc_that_the_tests_compile_with():
+    root = DEPLOY.parent
+    tested = re.search(r"nvrtc.*'==(\d+\.\d+\.)\*'", (root / "tests/ptxsim/setup-nvrtc").read_text())[1]
+    for name in "deploy/Containerfile", "docs/install.md", "docs/cuda.md", "src/backend/cuda/nvrtc.rs":
+        pins = re.findall(r"nvidia-cuda-nvrtc(?!-cu12)(\S*)", (root / name).read_text())
+        assert pins and all(pin.startswith(f"=={tested}") for pin in pins), name
 
 
 def test_the_chart_can_leave_a_role_out(tmp_path):

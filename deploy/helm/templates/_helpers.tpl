@@ -43,7 +43,10 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{/* Takes the root and a map of variables. */}}
 {{- define "weir.container" -}}
+{{- $env := last . }}
+{{- with first . -}}
 image: {{ required "set image" .Values.image | quote }}
 ports:
   - {name: http, containerPort: 30000}
@@ -54,6 +57,10 @@ env:
   - name: WEIR_PEER_SECRET
     valueFrom:
       secretKeyRef: {name: {{ .Values.secretName | quote }}, key: WEIR_PEER_SECRET}
+{{- end }}
+  {{- range $name, $value := $env }}
+  - {name: {{ $name | quote }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
+  {{- end }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

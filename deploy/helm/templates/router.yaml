@@ -33,7 +33,7 @@ spec:
             # New connections keep coming until every node has seen the pod leave the Service.
             preStop:
               exec: {command: [sleep, "5"]}
-          {{- include "weir.container" . | nindent 10 }}
+          {{- include "weir.container" (list $ dict) | nindent 10 }}
       volumes:
         - {name: scratch, emptyDir: {}}
 ---

@@ -27,6 +27,9 @@ spec:
       {{- include "weir.pod" $ | nindent 6 }}
       # A disk cache takes up to 120 s more to be brought up to date.
       terminationGracePeriodSeconds: {{ add $.Values.gracePeriodSeconds 130 }}
+      {{- with $values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       nodeSelector: {{ toJson $values.nodeSelector }}
       tolerations: {{ toJson $values.tolerations }}
       containers:
@@ -38,7 +41,7 @@ spec:
             - --disaggregation-mode={{ $role }}
             {{- include "weir.flags" $values.flags | indent 12 }}
           resources: {{ toJson $values.resources }}
-          {{- include "weir.container" $ | nindent 10 }}
+          {{- include "weir.container" (list $ $values.env) | nindent 10 }}
             - {name: models, mountPath: /models, readOnly: true}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:

@@ -46,10 +46,11 @@ pub struct Nvrtc {
     pub architectures: Vec<u32>,
 }
 
-/// The command that installs the NVRTC and NCCL for a driver.
+/// The command that installs the NVRTC and NCCL for a driver. For CUDA 13, that NVRTC is the one
+/// that the tests use.
 pub fn install_command(driver_version: u32) -> &'static str {
     match driver_version {
-        13_000.. => "pip install nvidia-cuda-nvrtc nvidia-nccl-cu13",
+        13_000.. => "pip install nvidia-cuda-nvrtc==13.0.88 nvidia-nccl-cu13==2.32.7",
         _ => "pip install nvidia-cuda-nvrtc-cu12 nvidia-nccl-cu12",
     }
 }
