@@ -62,14 +62,15 @@ async fn offered(instance: &wgpu::Instance) -> Vec<Adapter> {
 }
 
 /// Lower is better. OpenGL is a last resort: it hides a card's type and has no subgroups.
-fn preference(info: &AdapterInfo) -> (u8, bool) {
+/// Direct3D comes just before it, since without `dxcompiler.dll` it uses FXC, a very slow compiler.
+fn preference(info: &AdapterInfo) -> (u8, bool, bool) {
     let kind = match info.device_type {
         DeviceType::DiscreteGpu => 0,
         DeviceType::IntegratedGpu => 1,
         DeviceType::VirtualGpu | DeviceType::Other => 2,
         DeviceType::Cpu => 3,
     };
-    (kind, info.backend == wgpu::Backend::Gl)
+    (kind, info.backend == wgpu::Backend::Gl, info.backend == wgpu::Backend::Dx12)
 }
 
 fn is_software(info: &AdapterInfo) -> bool {
@@ -168,4 +169,21 @@ impl Request {
 fn an_adapter_below_the_default_limits_is_passed_over() {
     assert!(has_default_limits(&wgpu::Limits::defaults()));
     assert!(!has_default_limits(&wgpu::Limits::downlevel_defaults()));
+}
+
+#[cfg(test)]
+mod tests {
+    use wgpu::Backend::{Dx12, Gl, Vulkan};
+
+    use super::*;
+
+    #[test]
+    fn a_gpu_is_driven_through_direct3d_only_if_it_has_no_vulkan() {
+        let best = |backends: &[wgpu::Backend]| {
+            let infos =
+                backends.iter().map(|&backend| AdapterInfo::new(DeviceType::DiscreteGpu, backend));
+            infos.min_by_key(preference).unwrap().backend
+        };
+        assert_eq!([best(&[Gl, Dx12, Vulkan]), best(&[Gl, Dx12])], [Vulkan, Dx12]);
+    }
 }
