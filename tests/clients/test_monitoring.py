@@ -70,6 +70,7 @@ def test_metrics_are_well_formed_count_each_request_once_and_keep_their_labels_f
     assert {name: total(page, name) for name in counts} == counts
     assert total(page, "weir_endings_total", "length") == total(page, "weir_router_endings_total", "length") == 3
     assert total(page, "weir_job_endings_total", 'engine_type="prefill"') == 3
+    assert total(page, "sglang:prompt_tokens_total", 'tp_rank="0",pp_rank="0"') == 120
     assert set(re.findall(r'endpoint="(.*?)"', page)) == {"/generate", "/v1/models/{id}"}
 
     served = set(re.findall(r"# TYPE (\S+)", page))

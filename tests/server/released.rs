@@ -31,7 +31,9 @@ fn metrics(server: &Server) -> BTreeSet<String> {
         let sample = format!("{name}{}{{", if kind == "histogram" { "_sum" } else { "" });
         let labels = page.lines().find_map(|line| line.strip_prefix(&sample))?.split(',');
         let mut labels: BTreeSet<_> = labels.filter_map(|l| Some(l.split_once('=')?.0)).collect();
-        assert!(labels.remove("model_name") && labels.remove("engine_type"), "{name}");
+        for common in ["model_name", "engine_type", "tp_rank", "pp_rank", "moe_ep_rank"] {
+            assert!(labels.remove(common), "{name} lacks {common}");
+        }
         Some([name, kind].into_iter().chain(labels).collect::<Vec<_>>().join(" "))
     });
     described.collect()

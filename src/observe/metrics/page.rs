@@ -59,9 +59,12 @@ impl Page {
         let setting = |name: &str| process.settings.get(name)?.as_str();
         let model = setting("served_model_name").or(setting("model_path")).unwrap_or_default();
         let role = if process.role == "regular" { "unified" } else { &process.role };
-        let labels = [("model_name", model), ("engine_type", role)];
+        // SGLang's dashboards select rank 0, which reports for its whole group. Every series has
+        // these labels, so that any two still match in a query.
+        let ranks = ["tp_rank", "pp_rank", "moe_ep_rank"].map(|name| (name, "0"));
+        let labels = [("model_name", model), ("engine_type", role)].into_iter().chain(ranks);
         let owned = |(name, value): (&'static str, &str)| (name.into(), Cow::Owned(value.into()));
-        Self(Registry::with_labels(labels.into_iter().map(owned)))
+        Self(Registry::with_labels(labels.map(owned)))
     }
 
     fn add(&mut self, name: &str, help: &str, metric: &(impl Metric + Clone)) {
