@@ -69,6 +69,8 @@ pub struct Settings {
     pub auto_truncate: bool,
     /// `/generate` streams only what is new, instead of everything so far.
     pub incremental_output: bool,
+    /// The default of `stream_options.include_usage`.
+    pub streams_usage: bool,
     /// The longest silence in a stream.
     pub keep_alive: Duration,
     /// The effective flags by their snake_case names, without secrets, for `/server_info`.
@@ -89,6 +91,7 @@ impl Settings {
             template_variables: Map::new(),
             auto_truncate: false,
             incremental_output: false,
+            streams_usage: false,
             keep_alive: Duration::from_secs(10),
             flags: Map::new(),
             allowed_peers: AllowList::default(),

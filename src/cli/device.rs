@@ -62,6 +62,10 @@ pub struct MemoryFlags {
     #[arg(long, value_name = "TYPE", default_value = "auto")]
     index_key_dtype: IndexKeyDtype,
 
+    /// Make --index-key-dtype auto mean fp4, as this flag does in SGLang
+    #[arg(long)]
+    enable_deepseek_v4_fp4_indexer: bool,
+
     /// How many devices share each layer
     #[arg(long, visible_alias = "tp", alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=8))]
     pub tp_size: u32,
@@ -192,6 +196,7 @@ impl MemoryFlags {
             config.spec.default_kv()
         );
         let index_keys = match self.index_key_dtype {
+            IndexKeyDtype::Auto if self.enable_deepseek_v4_fp4_indexer => Encoding::Fp4,
             IndexKeyDtype::Auto => usual(Encoding::Bf16),
             IndexKeyDtype::Bf16 => Encoding::Bf16,
             IndexKeyDtype::Fp8 => Encoding::Fp8,

@@ -1,6 +1,6 @@
-//! SGLang's flags and variables that Weir does not implement, so that a launch script can be used
-//! as it is. Each is ignored with one line in the log, or refused if ignoring it would change
-//! results or capacity. `docs/configuration.md` lists them, and a test keeps it complete.
+//! SGLang's common flags and variables that Weir does not implement, so that a usual launch script
+//! can be used as it is. Each is ignored with one line in the log, or refused if ignoring it would
+//! change results or capacity. `docs/configuration.md` lists them, and a test keeps it complete.
 
 use anyhow::bail;
 use clap::{Arg, ArgAction, Command};
@@ -18,8 +18,8 @@ struct Group {
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
     Unneeded,
-    /// Ignored with a warning: it would only cost speed.
-    Cap,
+    /// Ignored with a warning, since it has an effect in SGLang that it lacks here.
+    Ignored,
     Refused,
 }
 
@@ -48,7 +48,7 @@ const GROUPS: &[Group] = &[
                 cuda-graph-bs|cuda-graph-bs-decode= disable-cuda-graph disable-decode-cuda-graph \
                 disable-prefill-cuda-graph disable-piecewise-cuda-graph disable-cuda-graph-padding \
                 disable-overlap-schedule",
-        verdict: Verdict::Cap,
+        verdict: Verdict::Ignored,
         reason: "it would only cost speed",
     },
     Group {
@@ -80,14 +80,20 @@ const GROUPS: &[Group] = &[
     Group {
         flags: "tokenizer-mode= tokenizer-worker-num= sleep-on-idle nccl-port= \
                 dist-init-addr= dist-timeout= model-loader-extra-config= \
-                weight-loader-disable-mmap numa-node=",
+                weight-loader-disable-mmap weight-loader-prefetch-checkpoints \
+                weight-loader-prefetch-num-threads= numa-node=",
         verdict: Verdict::Unneeded,
         reason: "a worker is one process that loads and warms up by itself",
     },
     Group {
         flags: "random-seed=",
+        verdict: Verdict::Ignored,
+        reason: "only a request's own `seed` makes its samples repeat",
+    },
+    Group {
+        flags: "load-balance-method=",
         verdict: Verdict::Unneeded,
-        reason: "each request has its own `seed`",
+        reason: "a worker has no data-parallel replicas to balance",
     },
     Group {
         flags: "disaggregation-transfer-backend= disaggregation-ib-device= \
@@ -158,13 +164,17 @@ const GROUPS: &[Group] = &[
 ];
 
 /// SGLang's variables that set one of Weir's flags.
-const VARIABLES: [(&str, &str); 5] = [
+const VARIABLES: [(&str, &str); 6] = [
+    ("SGLANG_ADMIN_API_KEY", "admin-api-key"),
     ("SGLANG_DEFAULT_THINKING", "default-thinking"),
     ("SGLANG_DSV4_REASONING_EFFORT", "default-reasoning-effort"),
     ("SGLANG_REQ_WAITING_TIMEOUT", "max-queue-wait"),
     ("SGLANG_TIMEOUT_KEEP_ALIVE", "header-timeout"),
     ("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", "hicache-storage-dir"),
 ];
+
+/// How the names start of those of SGLang's variables that are known to change no reply.
+const UNNEEDED_VARIABLES: [&str; 2] = ["SGLANG_HEALTH_CHECK_TIMEOUT", "SGLANG_DISAGGREGATION_"];
 
 /// Marks the flags that are only recognised. They are hidden, so it is never shown.
 const HEADING: &str = "SGLang's";
@@ -244,6 +254,12 @@ pub fn accept_router_flags(command: Command) -> Command {
 /// Logs those that were given.
 pub fn review_router(settings: &Settings) {
     for Setting { name, .. } in settings.0.iter().filter(|s| s.foreign && s.origin.is_some()) {
+        if name == "rate-limit-tokens-per-second" {
+            tracing::warn!(
+                "--{name} is ignored: Weir refuses requests by load, and has no rate limit"
+            );
+            continue;
+        }
         tracing::info!(
             "--{name} is not needed: workers bound their own queues, and report their model, \
              health, load and cache to the router"
@@ -287,16 +303,19 @@ pub fn review(settings: &Settings) -> anyhow::Result<()> {
     }
     for (flag, Setting { name, .. }) in &given {
         match flag.group.verdict {
-            Verdict::Cap => tracing::warn!("--{name} is ignored: {}", flag.group.reason),
+            Verdict::Ignored => tracing::warn!("--{name} is ignored: {}", flag.group.reason),
             _ => tracing::info!("--{name} is not needed: {}", flag.group.reason),
         }
     }
     for (name, _) in std::env::vars_os() {
         let name = name.to_string_lossy();
-        if name.starts_with("SGLANG_") && !VARIABLES.iter().any(|(known, _)| *known == name) {
+        if UNNEEDED_VARIABLES.iter().any(|start| name.starts_with(start)) {
             tracing::info!(
                 "{name} is not needed: it tunes a part of SGLang that Weir does not have"
             );
+        } else if name.starts_with("SGLANG_") && !VARIABLES.iter().any(|(known, _)| *known == name)
+        {
+            tracing::warn!("{name} is ignored: Weir does not read it");
         }
     }
     Ok(())

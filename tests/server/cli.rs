@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use crate::harness::{assert_fails_in_one_line, run, weir};
+use serde_json::{Value, json};
+
+use crate::harness::{SMALL, Server, assert_fails_in_one_line, run, tiny_v4, weir};
 
 fn dry_run(flags: &str) -> Command {
     let mut command = weir();
@@ -117,18 +119,49 @@ fn an_sglang_launch_script_runs_with_a_line_for_each_ignored_flag() {
          --mem-fraction-static 0.85 --kv-cache-dtype fp8_e4m3 --page-size 256 --base-gpu-id 4 \
          --chunked-prefill-size 8192 --max-running-requests 64 --cuda-graph-max-bs 32 \
          --attention-backend flashinfer --reasoning-parser deepseek-v4 --dp 1 --enable-hicache \
-         --tool-call-parser deepseekv4 --hicache-io-backend kernel --tensor-parallel-size 4",
+         --tool-call-parser deepseekv4 --hicache-io-backend kernel --tensor-parallel-size 4 \
+         --load-balance-method round_robin --weight-loader-prefetch-checkpoints --random-seed 1",
     );
+    command.env("SGLANG_MAX_NEW_TOKENS_LIMIT", "9");
     let (succeeded, effective, log) = run(command.env("SGLANG_HEALTH_CHECK_TIMEOUT", "60"));
     assert!(succeeded && effective.contains("\ntp-size = 4"), "{log}{effective}");
     for (name, level) in [
         ("--trust-remote-code", "INFO"),
         ("--attention-backend", "INFO"),
         ("--cuda-graph-max-bs", "WARN"),
+        ("--load-balance-method", "INFO"),
+        ("--weight-loader-prefetch-checkpoints", "INFO"),
+        ("--random-seed", "WARN"),
         ("SGLANG_HEALTH_CHECK_TIMEOUT", "INFO"),
+        ("SGLANG_MAX_NEW_TOKENS_LIMIT", "WARN"),
     ] {
         let lines: Vec<_> = log.lines().filter(|line| line.contains(name)).collect();
         assert!(lines.len() == 1 && lines[0].contains(level), "{name}: {log}");
+    }
+}
+
+#[test]
+fn sglangs_admin_key_and_default_for_usage_take_effect_on_a_worker_and_on_a_router() {
+    for command in ["serve", "up"] {
+        let mut weir = weir();
+        weir.args([command, "--stream-response-default-include-usage", "--model-path"]);
+        weir.arg(tiny_v4()).args(SMALL).env("SGLANG_ADMIN_API_KEY", "hunter2");
+        let server = Server::spawn(&mut weir).ready();
+        assert_eq!(server.post("/flush_cache", &json!({})).0, 401);
+        let flush = ureq::Agent::from(ureq::Agent::config_builder().proxy(None).build())
+            .post(format!("{}/flush_cache", server.url));
+        assert!(flush.header("authorization", "Bearer hunter2").send("").is_ok());
+        assert!(
+            !server.log().contains("SGLANG_ADMIN_API_KEY is") && !server.log().contains("hunter2")
+        );
+
+        let last_usage = |options: Value| {
+            let request = json!({"prompt": [8, 9], "max_tokens": 1, "stream_options": options});
+            server.stream("/v1/completions", &request).last().unwrap()["usage"]["prompt_tokens"]
+                .take()
+        };
+        assert_eq!(last_usage(Value::Null), 2);
+        assert_eq!(last_usage(json!({"include_usage": false})), Value::Null);
     }
 }
 

@@ -48,3 +48,14 @@ fn plan_counts_the_drafter_unless_it_is_turned_off_or_was_stripped() {
     let (stripped, log) = plan(model, &[]);
     assert!(stripped == off && log.contains("`mtp.0.enorm.weight` is missing"), "{log}");
 }
+
+#[test]
+fn sglangs_fp4_indexer_flag_caches_index_keys_in_fp4() {
+    let plan =
+        |flags: &[&str]| run(weir().args(["plan", "--model-path"]).arg(tiny_v4()).args(flags)).1;
+    let fp4 = plan(&["--json", "--enable-deepseek-v4-fp4-indexer"]);
+    assert!(
+        fp4 == plan(&["--json", "--index-key-dtype", "fp4"]) && fp4 != plan(&["--json"]),
+        "{fp4}"
+    );
+}

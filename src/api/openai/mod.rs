@@ -86,13 +86,14 @@ impl Envelope {
         options.read_name(&call.body.get("rid"))?;
         let stream_options = call.body.get("stream_options");
         stream_options.object()?;
+        let include_usage = stream_options.get("include_usage").flag()?;
         Ok(Self {
             id: options.request.id.clone(),
             objects,
             created: reply::unix_time(),
             model: call.service.settings.served_name.clone(),
             choices_per_prompt: options.n,
-            streams_usage: stream_options.get("include_usage").is_set()?,
+            streams_usage: include_usage.unwrap_or(call.service.settings.streams_usage),
             continuous_usage: stream_options.get("continuous_usage_stats").is_set()?,
             cache_details: call.body.get("return_cached_tokens_details").is_set()?,
         })

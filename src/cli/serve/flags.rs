@@ -69,6 +69,11 @@ pub struct ModelFlags {
     #[arg(long, alias = "stream-output")]
     incremental_streaming_output: bool,
 
+    /// End an OpenAI stream with its usage, unless the request's stream_options say otherwise
+    #[arg(long)]
+    #[serde(default)]
+    stream_response_default_include_usage: bool,
+
     /// A label that /model_info reports
     #[arg(long, value_name = "LABEL")]
     weight_version: Option<String>,
@@ -185,6 +190,7 @@ impl ModelFlags {
             template_variables: variables,
             auto_truncate: self.allow_auto_truncate,
             incremental_output: self.incremental_streaming_output,
+            streams_usage: self.stream_response_default_include_usage,
             keep_alive: http.sse_keep_alive_interval,
             flags: all.public(),
             throttles: http.overload_status.as_ref().map(|status| status == "429"),

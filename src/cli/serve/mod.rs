@@ -48,7 +48,8 @@ use crate::{
 
 pub const EXAMPLES: &str = "\
 Every flag can also be set as a variable (WEIR_MODEL_PATH) or in the file of --config. Sizes and times \
-take a unit too, as in 300GB or 5m. SGLang's other flags are ignored with a line, or refused by name.
+take a unit too, as in 300GB or 5m. SGLang's common flags are ignored with a line or refused by name, \
+and any other is an error.
 
 Examples:
   weir serve --model-path HuggingFaceTB/SmolLM2-135M-Instruct
@@ -58,7 +59,7 @@ Examples:
   weir serve --model-path /models/DeepSeek-V4-Flash --dry-run > weir.toml";
 
 /// The flags that can make two workers' state differ.
-const MODEL_FLAGS: [&str; 8] = [
+const MODEL_FLAGS: [&str; 9] = [
     "model-path",
     "revision",
     "load-format",
@@ -66,6 +67,7 @@ const MODEL_FLAGS: [&str; 8] = [
     "quantization",
     "kv-cache-dtype",
     "index-key-dtype",
+    "enable-deepseek-v4-fp4-indexer",
     "page-size",
 ];
 
