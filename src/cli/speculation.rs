@@ -63,7 +63,9 @@ impl SpeculationFlags {
         caps: &Caps,
     ) -> Result<Settings> {
         let is_wanted = self.speculative_algorithm == Name::Auto && caps.backend == "cuda";
-        let Some(algorithm) = config.drafter().filter(|_| is_wanted) else { return Ok(settings) };
+        let Some(algorithm) = config.spec.drafter.filter(|_| is_wanted) else {
+            return Ok(settings);
+        };
         let unusable = match config.speculation(algorithm, None) {
             Ok(_) => {
                 let speculation = Some(self.configure(config, algorithm)?);

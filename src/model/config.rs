@@ -84,14 +84,6 @@ impl Config {
         self.spec.context_tokens
     }
 
-    /// The drafter that the config names. A checkpoint may still lack its tensors.
-    pub fn drafter(&self) -> Option<Algorithm> {
-        match &self.architecture {
-            Architecture::V4(config) => config.drafter(),
-            _ => None,
-        }
-    }
-
     /// Fails, with the reason, unless the model has this drafter. `drafts` defaults to its usual.
     pub fn speculation(&self, algorithm: Algorithm, drafts: Option<u32>) -> Result<Speculation> {
         match &self.architecture {

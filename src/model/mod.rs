@@ -130,7 +130,7 @@ pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] 
 
 /// The fingerprint that the first release gave the model while its drafter was on.
 pub fn former_fingerprint(config: &Config, source: &Source, build: &Build) -> Option<[u8; 32]> {
-    config.drafter().map(|drafter| hash_model(config, source, build, Some(drafter)))
+    config.spec.drafter.map(|drafter| hash_model(config, source, build, Some(drafter)))
 }
 
 fn hash_model(

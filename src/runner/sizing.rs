@@ -125,7 +125,12 @@ impl Settings {
         let room_tokens = room * page_tokens;
         ensure!(
             pages <= room,
-            "--max-total-tokens is too large: this device has room for {room_tokens} tokens"
+            "--max-total-tokens is too large: this device has room for {room_tokens} tokens{}",
+            if self.speculation.is_some() {
+                ", or more with --speculative-algorithm none"
+            } else {
+                ""
+            }
         );
         let pool_tokens = pages * page_tokens;
         if pages < context_pages && self.pool_tokens.is_none() && self.context_tokens.is_some() {

@@ -196,14 +196,6 @@ impl Config {
         Ok(())
     }
 
-    pub fn drafter(&self) -> Option<Algorithm> {
-        match (self.dspark_block_size, self.num_nextn_predict_layers) {
-            (0, 0) => None,
-            (0, _) => Some(Algorithm::Mtp),
-            _ => Some(Algorithm::DSpark),
-        }
-    }
-
     pub fn speculation(&self, algorithm: Algorithm, drafts: Option<u32>) -> Result<Speculation> {
         let (drafts, block_rows) = match (algorithm, self.dspark_block_size) {
             (_, 0) if self.num_nextn_predict_layers == 0 => bail!("this model has no drafter"),
