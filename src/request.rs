@@ -117,15 +117,20 @@ impl Grammar {
 pub struct Prose {
     /// The token that ends the prose, and is the first that the grammar reads.
     pub until: Option<u32>,
+    /// Texts that do the same, except in reasoning.
+    pub until_texts: Vec<String>,
     pub barred: Vec<u32>,
-    pub budget: Option<Budget>,
+    pub reasoning: Option<Reasoning>,
 }
 
-/// A bound on reasoning: the token `end` must be among the next `tokens`.
+/// The reasoning that prose begins with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Budget {
+pub struct Reasoning {
+    /// If set, there is reasoning only if this is the first token.
+    pub start: Option<u32>,
     pub end: u32,
-    pub tokens: u32,
+    /// `end` must be among this many tokens.
+    pub budget: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -142,7 +142,7 @@ impl Model {
             Said::Assistant(content) => Message::Assistant(Turn { content, ..Turn::default() }),
         };
         let messages = said.into_iter().map(message).collect();
-        let chat = Chat { messages, thinking, ..Chat::default() };
+        let chat = Chat { messages, thinking: Some(thinking), ..Chat::default() };
         let prompt = format.render(&chat, tokenizer).map_err(|why| anyhow!(why))?;
         Ok(tokenizer.encode(&prompt.text, tokenizer::Source::Template, usize::MAX)?)
     }

@@ -135,10 +135,10 @@ const GROUPS: &[Group] = &[
         reason: "Weir runs a text checkpoint as it is stored",
     },
     Group {
-        flags: "reasoning-parser=deepseek-v4,deepseek_v4,deepseekv4,deepseek-r1,auto \
-                tool-call-parser=deepseekv4,deepseek_v4,deepseek-v4,hermes,qwen25,qwen,auto",
+        flags: "reasoning-parser=deepseek-v4,deepseek_v4,deepseekv4,deepseek-r1,qwen3,qwen3-thinking,granite,auto \
+                tool-call-parser=deepseekv4,deepseek_v4,deepseek-v4,hermes,qwen25,qwen,granite,auto",
         verdict: Verdict::Refused,
-        reason: "the parsers follow from the checkpoint, and Weir has only DeepSeek's and Hermes-style ones",
+        reason: "the parsers follow from the checkpoint, and Weir has only DeepSeek's, Qwen's and Granite's",
     },
     Group {
         flags: "device=cuda",

@@ -38,7 +38,7 @@ pub use self::{
 };
 
 /// Raised whenever the handshake, the framing or the meaning of any message changes.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 pub struct Link {
     pub peer: Peer,

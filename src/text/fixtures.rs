@@ -20,27 +20,67 @@ pub fn tiny() -> &'static ModelText {
     &TEXT
 }
 
-/// The tiny tokenizer with two tokens renamed, and a template that asks for Hermes-style calls.
+/// The tiny tokenizer with some tokens renamed, and `template`.
+pub fn with_template(template: &str, renamed: &[(&str, &str)]) -> ModelText {
+    let tokenizer = std::fs::read_to_string(tiny_dir().join("tokenizer.json")).unwrap();
+    let tokenizer = serde_json::from_str::<serde_json::Value>(&tokenizer).unwrap().to_string();
+    let tokenizer = renamed.iter().fold(tokenizer, |text, (old, new)| text.replace(old, new));
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("chat_template.jinja");
+    std::fs::write(dir.path().join("tokenizer.json"), tokenizer).unwrap();
+    std::fs::write(&file, template).unwrap();
+    ModelText::load(&tiny_dir(), dir.path(), Some(&file)).unwrap()
+}
+
+pub const HERMES_TOKENS: &[(&str, &str)] =
+    &[("<｜fim▁begin｜>", "<tool_call>"), ("<｜fim▁end｜>", "</tool_call>")];
+
+/// Like Granite's, this vocabulary has no tokens for reasoning.
+pub const GRANITE_TOKENS: &[(&str, &str)] =
+    &[("<｜fim▁begin｜>", "<|tool_call|>"), ("<think>", "<｜a｜>"), ("</think>", "<｜b｜>")];
+
+/// Behaves as Qwen3's template does: calls are Hermes-style, the model begins its own reasoning
+/// unless that is switched off, and reasoning is shown only since the user last spoke.
 pub fn load_hermes() -> ModelText {
     const TEMPLATE: &str = "\
         {% for tool in tools %}{{ tool | tojson }};{% endfor %}\
-        {% for m in messages %}<｜User｜>{{ m.role }}:{{ m.content }}\
+        {% for m in messages %}<｜User｜>{{ m.role }}:\
+        {% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}\
+        <think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content.split('</think>')[-1] }}\
         {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\
-        {% endfor %}<｜Assistant｜>{% if opens_reasoning %}<think>\n{% endif %}";
-    let tokenizer = std::fs::read_to_string(tiny_dir().join("tokenizer.json")).unwrap();
-    let tokenizer = serde_json::from_str::<serde_json::Value>(&tokenizer).unwrap().to_string();
-    let tokenizer = tokenizer
-        .replace("<｜fim▁begin｜>", "<tool_call>")
-        .replace("<｜fim▁end｜>", "</tool_call>");
-    let dir = tempfile::tempdir().unwrap();
-    let template = dir.path().join("chat_template.jinja");
-    std::fs::write(dir.path().join("tokenizer.json"), tokenizer).unwrap();
-    std::fs::write(&template, TEMPLATE).unwrap();
-    ModelText::load(&tiny_dir(), dir.path(), Some(&template)).unwrap()
+        {% endfor %}<｜Assistant｜>{% if opens_reasoning %}<think>\n{% endif %}\
+        {% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}";
+    with_template(TEMPLATE, HERMES_TOKENS)
+}
+
+/// Behaves as Granite's templates do: it lists the tools, shows no earlier call, and may ask for
+/// reasoning between tags that are ordinary text.
+pub fn load_granite() -> ModelText {
+    const TEMPLATE: &str = "\
+        {% if tools %}Use <|tool_call|>:{{ tools | tojson(indent=4) }}{% endif %}\
+        {% if thinking %}Use <think></think><response></response>{% endif %}\
+        {% for m in messages %}<｜User｜>{{ m.role + ':' + m.content }}{% endfor %}<｜Assistant｜>";
+    with_template(TEMPLATE, GRANITE_TOKENS)
+}
+
+/// Has a template that knows nothing of tools.
+pub fn load_generic() -> ModelText {
+    const TEMPLATE: &str = "{% for m in messages %}<｜User｜>{{ m.role + ':' + m.content }}{% endfor %}<｜Assistant｜>";
+    with_template(TEMPLATE, &[])
 }
 
 pub fn hermes() -> &'static ModelText {
     static TEXT: LazyLock<ModelText> = LazyLock::new(load_hermes);
+    &TEXT
+}
+
+pub fn granite() -> &'static ModelText {
+    static TEXT: LazyLock<ModelText> = LazyLock::new(load_granite);
+    &TEXT
+}
+
+pub fn generic() -> &'static ModelText {
+    static TEXT: LazyLock<ModelText> = LazyLock::new(load_generic);
     &TEXT
 }
 

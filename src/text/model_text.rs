@@ -75,7 +75,7 @@ impl ModelText {
         end_tokens.dedup();
 
         let chat = if let (ChatSource::DeepSeekV4 { july }, None) = (model.spec.chat, template) {
-            let release = if july { Release::July } else { Release::Original };
+            let release = release(model_dir, july)?;
             let format = V4::new(&tokenizer, release);
             Some(ChatFormat::V4(format.with_context(|| tokenizer_dir.display().to_string())?))
         } else {
@@ -100,6 +100,38 @@ impl ModelText {
     }
 }
 
+/// The encoder that ships with a V4 checkpoint shows which prompts it has. Without that file, `july`
+/// is the guess from its config.
+fn release(model_dir: &Path, mut july: bool) -> anyhow::Result<Release> {
+    let path = model_dir.join("encoding/encoding_dsv4.py");
+    if files::exists(&path) {
+        let source = files::read_to_string(&path);
+        let source = source.with_context(|| format!("cannot read {}", path.display()))?;
+        july = source.contains("REASONING_EFFORT_PROMPTS");
+    }
+    Ok(if july { Release::July } else { Release::Original })
+}
+
 fn read_optional<T: DeserializeOwned + Default>(path: &Path) -> anyhow::Result<T> {
     if files::exists(path) { json::read(path) } else { Ok(T::default()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_checkpoints_encoder_overrules_the_guess_from_its_config() {
+        let dir = tempfile::tempdir().unwrap();
+        let releases = || [false, true].map(|july| release(dir.path(), july).unwrap());
+        assert_eq!(releases(), [Release::Original, Release::July]);
+        std::fs::create_dir(dir.path().join("encoding")).unwrap();
+        for (source, expected) in [
+            ("REASONING_EFFORT_MAX = ''", Release::Original),
+            ("REASONING_EFFORT_PROMPTS = {}", Release::July),
+        ] {
+            std::fs::write(dir.path().join("encoding/encoding_dsv4.py"), source).unwrap();
+            assert_eq!(releases(), [expected; 2]);
+        }
+    }
 }

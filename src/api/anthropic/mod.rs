@@ -59,8 +59,10 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> 
     output.object()?;
     // Here an effort says how hard to think, but not whether.
     let effort = output.get("effort");
-    let switch = (!effort.is_absent()).then_some(call.service.settings.thinking.enabled);
-    let thinking = Thinking::read(call, &effort, switch)?;
+    // Anthropic's clients expect no reasoning unless it was asked for, whatever a template's default.
+    let default = call.service.settings.thinking.enabled.unwrap_or(false);
+    let mut thinking = Thinking::read(call, &effort, (!effort.is_absent()).then_some(default))?;
+    thinking.enabled.get_or_insert(default);
     let mut conversation = Conversation::new(call, messages.clone(), thinking)?;
     if messages.items()?.len() > 0 {
         read_system(&body.get("system"), &mut conversation)?;
@@ -153,13 +155,10 @@ fn read_tools(body: &Field, conversation: &mut Conversation) -> Result<(), ApiEr
         ("any", Some(&ToolChoice::Required)),
         ("tool", None),
     ];
-    conversation.choice = match choice.get("type").word(&kinds)? {
+    conversation.chat.choice = match choice.get("type").word(&kinds)? {
         None => ToolChoice::Auto,
         Some(Some(general)) => general.clone(),
-        Some(None) => ToolChoice::Among {
-            names: [choice.get("name").required_text()?.to_owned()].into(),
-            required: true,
-        },
+        Some(None) => ToolChoice::Named(choice.get("name").required_text()?.into()),
     };
     conversation.parallel_calls = !choice.get("disable_parallel_tool_use").is_set()?;
     Ok(())

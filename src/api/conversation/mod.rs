@@ -28,7 +28,6 @@ use crate::text::{
 
 pub struct Conversation<'a> {
     pub chat: Chat,
-    pub choice: ToolChoice,
     pub parallel_calls: bool,
     service: &'a Service,
     /// Where the messages came from.
@@ -47,7 +46,6 @@ impl<'a> Conversation<'a> {
         let Thinking { enabled: thinking, effort } = thinking;
         Ok(Self {
             chat: Chat { thinking, effort, variables, ..Chat::default() },
-            choice: ToolChoice::Auto,
             parallel_calls: true,
             service: call.service,
             messages,
@@ -92,15 +90,14 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn tasks(&self, mut options: Options) -> Result<Vec<Task>, ApiError> {
-        let markup = self.format()?.markup();
-        self.check_tools(markup.calls.is_some())?;
-        let Prompt { text, in_reasoning } = self.render()?;
+        self.check_tools()?;
+        let Prompt { text, in_reasoning, markup } = self.render()?;
         shedding::check(self.service, &options.request, &text, Source::Template)?;
         let mut prompt = options::encode(self.service, &self.messages, &text, Source::Template)?;
         let reply = Reply {
             format: self.chat.format.as_ref(),
             tools: &self.chat.tools,
-            choice: &self.choice,
+            choice: &self.chat.choice,
             parallel_calls: self.parallel_calls,
             in_reasoning,
             reasoning_budget: self.reasoning_budget,
@@ -110,7 +107,7 @@ impl<'a> Conversation<'a> {
         let reading = &mut options.reading;
         reading.markup = markup;
         reading.in_reasoning = in_reasoning;
-        reading.parses_calls = !reply.tools.is_empty() && self.choice != ToolChoice::None;
+        reading.parses_calls = !reply.tools.is_empty() && self.chat.choice != ToolChoice::None;
         reading.at_start = !self.chat.continue_last && reply.format.is_none();
         let mut tasks = Vec::new();
         options.add_tasks(self.service, &self.messages, &mut prompt, &mut tasks)?;

@@ -14,7 +14,8 @@ const KINDS: &[(&str, bool)] =
 /// Whether the model reasons before it answers, and how hard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Thinking {
-    pub enabled: bool,
+    /// `None` leaves it to the chat format.
+    pub enabled: Option<bool>,
     pub effort: Effort,
 }
 
@@ -41,7 +42,8 @@ impl Thinking {
         let mut thinking = call.service.settings.thinking;
         for field in [&variables.get("reasoning_effort"), effort] {
             if let Some(effort) = field.word(Self::EFFORTS)? {
-                thinking = Self { enabled: effort.is_some(), effort: effort.unwrap_or_default() };
+                thinking =
+                    Self { enabled: Some(effort.is_some()), effort: effort.unwrap_or_default() };
             }
         }
         let switch = call.body.get("thinking");
@@ -51,7 +53,7 @@ impl Thinking {
         };
         let switch =
             variables.first_of(&["thinking", "enable_thinking"]).flag()?.or(switch).or(own);
-        Ok(Self { enabled: switch.unwrap_or(thinking.enabled), ..thinking })
+        Ok(Self { enabled: switch.or(thinking.enabled), ..thinking })
     }
 }
 

@@ -44,21 +44,20 @@ impl Conversation<'_> {
         Ok(())
     }
 
-    pub(super) fn check_tools(&self, can_call: bool) -> Result<(), ApiError> {
+    pub(super) fn check_tools(&self) -> Result<(), ApiError> {
         let tools = &self.chat.tools;
         let names: HashSet<_> = tools.iter().map(|tool| &tool.name).collect();
-        let (param, complaint) = match &self.choice {
+        let (param, complaint) = match &self.chat.choice {
             ToolChoice::Required if tools.is_empty() => ("tool_choice", "needs `tools`"),
+            ToolChoice::Named(name) if !names.contains(name) => {
+                ("tool_choice", "must name a tool that is in `tools`")
+            }
             ToolChoice::Among { names: chosen, .. }
                 if chosen.is_empty() || !chosen.iter().all(|name| names.contains(name)) =>
             {
                 ("tool_choice", "must name tools that are in `tools`")
             }
             _ if names.len() < tools.len() => ("tools", "has two tools of one name"),
-            choice if !can_call && !tools.is_empty() && *choice != ToolChoice::None => (
-                "tools",
-                "is not supported for this model: only DeepSeek-V4's and Hermes-style calls are parsed",
-            ),
             _ => return Ok(()),
         };
         Err(ApiError::invalid(param, complaint))
@@ -90,7 +89,7 @@ pub fn read_tool_choice(
     let name = |tool: Field| name(&inner(&tool, "function"));
     let kinds = [("function", false), ("custom", false), ("allowed_tools", true)];
     if choice.get("type").word(&kinds)? != Some(true) {
-        return Ok(ToolChoice::Among { names: [name(choice.clone())?].into(), required: true });
+        return Ok(ToolChoice::Named(name(choice.clone())?));
     }
     let allowed = inner(choice, "allowed_tools");
     Ok(ToolChoice::Among {

@@ -56,7 +56,10 @@ pub fn chat(call: &Call) -> Result<Action, ApiError> {
     let separates_reasoning = body.get("separate_reasoning").flag()?.unwrap_or(true);
     let stream = body.get("stream").is_set()?;
     let mut tasks = conversation.tasks(options)?;
-    tasks.iter_mut().for_each(|task| task.reading.in_reasoning &= separates_reasoning);
+    for task in tasks.iter_mut().filter(|_| !separates_reasoning) {
+        task.reading.in_reasoning = false;
+        task.reading.markup = task.reading.markup.without_reasoning_start();
+    }
     Ok(Action::Run(Job { tasks, writer: Box::new(writer), stream }))
 }
 
@@ -89,7 +92,7 @@ pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiErr
         conversation.add_tool(&function, function.present_fields()?.into(), None)?;
     }
     let name = |tool: &Field| tool.get("name").required_text().map(String::from);
-    conversation.choice = read_tool_choice(&body.get("tool_choice"), name)?;
+    conversation.chat.choice = read_tool_choice(&body.get("tool_choice"), name)?;
     conversation.parallel_calls = body.get("parallel_tool_calls").flag()?.unwrap_or(true);
     conversation.set_format(read_format(Some(&body.get("response_format")), body)?);
     Ok(conversation)

@@ -95,7 +95,7 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<(Conversation<'a>, Tools), A
             read_item(&item, &mut conversation)?;
         }
     }
-    conversation.choice = read_tool_choice(&body.get("tool_choice"), tools::called_name)?;
+    conversation.chat.choice = read_tool_choice(&body.get("tool_choice"), tools::called_name)?;
     conversation.parallel_calls = body.get("parallel_tool_calls").flag()?.unwrap_or(true);
     conversation.set_format(read_format(Some(&text.get("format")), body)?);
     Ok((conversation, tools))

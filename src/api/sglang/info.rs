@@ -13,7 +13,7 @@ use crate::{
         routes::{Action, Call},
     },
     request::{DraftCounts, Health, Status},
-    text::CallMarkup,
+    text::chat::ChatFormat,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -30,12 +30,8 @@ pub fn health(call: &Call) -> Result<Action, ApiError> {
 
 pub fn model_info(call: &Call) -> Result<Action, ApiError> {
     let (text, settings) = (&call.service.text, &call.service.settings);
-    let markup = text.markup();
-    let (reasoning_parser, tool_call_parser) = match markup.calls {
-        Some(CallMarkup::Dsml(_)) => ("deepseek-v4", Some("deepseekv4")),
-        Some(CallMarkup::Hermes { .. }) => ("deepseek-r1", Some("hermes")),
-        None => ("deepseek-r1", None),
-    };
+    let (reasoning_parser, tool_call_parser) =
+        text.chat.as_ref().map(ChatFormat::parser_names).unwrap_or_default();
     let flag = |name| settings.flags.get(name).filter(|value| !value.is_null());
     Action::json(json!({
         "model_path": flag("model_path"),
@@ -45,7 +41,7 @@ pub fn model_info(call: &Call) -> Result<Action, ApiError> {
         "weight_version": weight_version(call.service),
         "model_type": text.model_type,
         "architectures": text.architectures,
-        "reasoning_parser": markup.end_think.map(|_| reasoning_parser),
+        "reasoning_parser": reasoning_parser,
         "tool_call_parser": tool_call_parser,
         "disaggregation_mode": flag("disaggregation_mode").unwrap_or(&"null".into()),
     }))

@@ -159,7 +159,7 @@ fn rarer_forms_of_history_and_tools_reach_the_prompt() {
 #[test]
 fn a_request_overrides_the_servers_thinking_default() {
     let mut settings = Settings::new("tiny");
-    settings.thinking.enabled = true;
+    settings.thinking.enabled = Some(true);
     let served = Setup { settings, ..Setup::default() }.serve(|_| say(""));
     for (path, extra, thinks) in [
         (CHAT, json!({}), true),

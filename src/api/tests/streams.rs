@@ -12,7 +12,7 @@ use super::fixture::*;
 use crate::{
     api::Settings,
     request::Cause,
-    text::fixtures::{dsml, hermes_call, load_hermes, tiny, tokens},
+    text::fixtures::{dsml, hermes_call, load_generic, load_granite, load_hermes, tiny, tokens},
 };
 
 const ALL: [&str; 5] = [CHAT, COMPLETIONS, MESSAGES, RESPONSES, GENERATE];
@@ -346,27 +346,85 @@ fn a_thinking_budget_bounds_the_reasoning() {
 }
 
 #[test]
-fn a_templates_model_reasons_and_makes_hermes_calls_in_every_dialect() {
-    let arguments = r#"{"input": "a\n\"b\""}"#;
-    let output = format!("Hm.</think>So:\n{}", hermes_call("write", arguments));
-    let served = Setup { text: load_hermes(), ..Setup::default() }.serve(move |_| say(&output));
-    let extra = json!({
-        "chat_template_kwargs": {"opens_reasoning": true}, "logprobs": true, "stream_options": {"include_usage": true},
-    });
-    let checks: [(_, Agreement, _, _); 3] = [
-        (MESSAGES, assert_messages_agree, "/content/2/input/input", "a\n\"b\""),
-        (RESPONSES, assert_responses_agree, "/output/2/input", "a\n\"b\""),
-        (CHAT, assert_chat_agrees, "/choices/0/message/tool_calls/0/function/arguments", arguments),
-    ];
-    for (path, assert_agrees, pointer, expected) in checks {
-        let request = with_tool(path, extra.clone());
-        let whole = served.ok(path, &request);
-        assert_eq!(joined([&whole], pointer), expected, "{whole}");
-        assert_agrees(&served.events(path, &request).collect::<Vec<_>>(), &whole);
+fn a_templates_model_reasons_and_calls_tools_in_every_dialect() {
+    let (arguments, dense) = (r#"{"input": "a\n\"b\""}"#, "{\n\"input\":\"a\\n\\\"b\\\"\" }");
+    let call = hermes_call("write", dense);
+    let late_name = format!(r#"[{{"arguments": {dense}, "name": "write"}}]"#);
+    let early_name = format!(r#"[{{"name": "write", "arguments": {dense}}}]"#);
+    for (text, opens_reasoning, output) in [
+        (load_hermes(), true, format!("Hm.</think>So:\n{call}")),
+        (load_hermes(), false, format!("<think>\nHm.\n</think>\n\nSo:\n{call}")),
+        (load_granite(), false, format!("<think>Hm.</think>So:<tool_call>{late_name}")),
+        (load_granite(), false, format!("<think>Hm.</think>So:<|tool_call|>{early_name}")),
+        (load_generic(), false, format!("<think>Hm.</think>So:\n<tool_call>{early_name}")),
+    ] {
+        let served = Setup { text, ..Setup::default() }.serve(move |_| say(&output));
+        let extra = json!({
+            "chat_template_kwargs": {"opens_reasoning": opens_reasoning}, "thinking": true,
+            "logprobs": true, "stream_options": {"include_usage": true},
+        });
+        let message = ["reasoning_content", "content", "tool_calls/0/function/arguments"];
+        let checks: [(_, Agreement, _, _, _); 3] = [
+            (
+                MESSAGES,
+                assert_messages_agree,
+                "content",
+                ["0/thinking", "1/text", "2/input/input"],
+                "a\n\"b\"",
+            ),
+            (
+                RESPONSES,
+                assert_responses_agree,
+                "output",
+                ["0/content/0/text", "1/content/0/text", "2/input"],
+                "a\n\"b\"",
+            ),
+            (CHAT, assert_chat_agrees, "choices/0/message", message, arguments),
+        ];
+        for (path, assert_agrees, parts, pointers, input) in checks {
+            let request = with_tool(path, extra.clone());
+            let whole = served.ok(path, &request);
+            let found = pointers.map(|pointer| joined([&whole], &format!("/{parts}/{pointer}")));
+            assert_eq!(found, ["Hm.", "So:", input], "{whole}");
+            assert_agrees(&served.events(path, &request).collect::<Vec<_>>(), &whole);
+            assert!(served.last_prompt().contains(r#""name": "write""#));
+        }
     }
-    assert!(
-        served.last_prompt().starts_with(r#"{"type": "function", "function": {"name": "write""#)
-    );
+}
+
+#[test]
+fn each_dialects_switch_steers_a_templates_reasoning() {
+    let output = "<think>\nHm.\n</think>\n\nSo.";
+    let served = Setup { text: load_hermes(), ..Setup::default() }.serve(move |_| say(output));
+    for (path, extra, thinks) in [
+        (CHAT, json!({}), true),
+        (CHAT, json!({"reasoning_effort": "none"}), false),
+        (CHAT, json!({"chat_template_kwargs": {"enable_thinking": false}}), false),
+        (CHAT, json!({"chat_template_kwargs": {"thinking": false}}), false),
+        (RESPONSES, json!({}), true),
+        (RESPONSES, json!({"reasoning": {"effort": "none"}}), false),
+        (MESSAGES, json!({}), false),
+        (MESSAGES, json!({"thinking": {"type": "adaptive"}}), true),
+    ] {
+        served.ok(path, &ask(path, extra.clone()));
+        assert_eq!(served.last_prompt().ends_with("</think>\n\n"), !thinks, "{path} {extra}");
+    }
+    let whole = served.ok(CHAT, &ask(CHAT, json!({"separate_reasoning": false})));
+    assert_eq!(whole["choices"][0]["message"]["content"], output);
+}
+
+#[test]
+fn a_named_tool_is_called_once_in_every_dialect() {
+    for (path, choice) in [
+        (CHAT, json!({"type": "function", "function": {"name": "write"}})),
+        (MESSAGES, json!({"type": "tool", "name": "write"})),
+        (RESPONSES, json!({"type": "custom", "name": "write"})),
+    ] {
+        let request = with_tool(path, json!({"tool_choice": choice}));
+        // A script that leaves the grammar fails its request.
+        let is_allowed = |inputs| serve(say(&writes(inputs))).post(path, &request).status() == 200;
+        assert_eq!([&["a"][..], &["a", "b"]].map(is_allowed), [true, false], "{path}");
+    }
 }
 
 #[test]

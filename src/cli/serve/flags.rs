@@ -184,7 +184,7 @@ impl ModelFlags {
                 DefaultsFrom::Openai => SamplingDefaults::default(),
             },
             thinking: Thinking {
-                enabled: switch.unwrap_or(self.default_thinking),
+                enabled: switch.or(self.default_thinking.then_some(true)),
                 effort: effort.and_then(|(_, effort)| *effort).unwrap_or_default(),
             },
             template_variables: variables,

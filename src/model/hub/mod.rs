@@ -27,8 +27,13 @@ const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// What serving reads beside the tokenizer, where the model has it.
-const SMALL_FILES: [&str; 4] =
-    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", INDEX];
+const SMALL_FILES: [&str; 5] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "encoding/encoding_dsv4.py",
+    INDEX,
+];
 
 /// How much of a model to download.
 #[derive(Clone, Copy, PartialEq)]

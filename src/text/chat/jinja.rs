@@ -9,25 +9,38 @@ use minijinja::{
     syntax::SyntaxConfig,
     value::{Kwargs, Serde},
 };
-use serde::Serialize;
-use serde_json::{Map, Value, json, ser::PrettyFormatter};
+use serde_json::{Map, Value, json};
 
-use super::{Chat, Message, Prompt};
+use super::{
+    Chat, Prompt,
+    template_features::Features,
+    template_messages::{OPEN_END, messages, quote_strings},
+};
 use crate::{
     model::files,
-    text::{CLOSE_CALL, CallMarkup, END_THINK, Markup, OPEN_CALL, THINK, tokenizer::Tokenizer},
+    text::{END_THINK, THINK, grammar::ToolChoice, tokenizer::Tokenizer},
 };
 
 const NAME: &str = "chat template";
 
-/// Stands where the prompt must end when the last turn is continued. A noncharacter.
-const OPEN_END: char = '\u{FDD1}';
-
 pub struct Jinja {
-    pub(super) markup: Markup,
+    pub(super) features: Features,
+    template: Template,
+}
+
+struct Template {
     environment: Environment<'static>,
     /// `bos_token` and the like.
     tokens: Map<String, Value>,
+}
+
+impl Template {
+    fn render(&self, mut context: Value) -> Result<String, Error> {
+        for (name, token) in &self.tokens {
+            context[name] = token.clone();
+        }
+        self.environment.get_template(NAME)?.render(Serde(&context))
+    }
 }
 
 impl Jinja {
@@ -62,19 +75,21 @@ impl Jinja {
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
+        environment.add_function("strftime_now", strftime_now);
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
         // Jinja reads every kind of line ending as a newline.
         let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
-        let markup = markup(&source, tokenizer);
-        environment.add_template_owned(NAME, source)?;
+        environment.add_template_owned(NAME, source.clone())?;
         let settings = settings.as_object().into_iter().flatten();
         let tokens = settings
             .filter(|(name, _)| name.ends_with("_token"))
             .filter_map(|(name, token)| Some((name.clone(), Self::token_text(token)?.into())))
             .collect();
-        Ok(Self { markup, environment, tokens })
+        let template = Template { environment, tokens };
+        let features = Features::probe(&source, tokenizer, |context| template.render(context).ok());
+        Ok(Self { features, template })
     }
 
     /// The spelling of a token that `tokenizer_config.json` names, in either of its two forms.
@@ -83,95 +98,67 @@ impl Jinja {
     }
 
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt, String> {
-        let mut messages: Vec<_> = chat.messages.iter().map(message).collect();
-        let open_turn = chat.open_turn();
-        if let (Some(turn), Some(last)) = (open_turn, messages.last_mut()) {
-            last["content"] = format!("{}{OPEN_END}", turn.content).into();
-        }
+        let mut markup = self.features.markup;
+        // A call that opens with ordinary text cannot be barred, so the model is not told of the tools.
+        let opens_with_text = markup.calls.is_some_and(|calls| !calls.text_openers().is_empty());
+        let hides_tools = opens_with_text && chat.choice == ToolChoice::None;
+        let tools = if hides_tools { &[][..] } else { &chat.tools };
+
         let mut context = Value::Object(chat.variables.clone());
-        context["messages"] = messages.into();
-        if !chat.tools.is_empty() && self.markup.calls.is_some() {
-            let tools = chat.tools.iter();
+        if !tools.is_empty() && !self.features.is_generic() {
+            let tools = tools.iter();
             context["tools"] = tools
                 .map(|tool| json!({"type": "function", "function": tool.definition}))
                 .collect();
         }
         quote_strings(&mut context, tokenizer);
-        context["add_generation_prompt"] = open_turn.is_none().into();
-        for (name, token) in &self.tokens {
-            context[name] = token.clone();
+        context["messages"] = messages(chat, tools, &self.features, tokenizer).into();
+        let is_open = chat.open_turn().is_some();
+        context["add_generation_prompt"] = (!is_open).into();
+        if let Some(thinking) = chat.thinking {
+            context["thinking"] = thinking.into();
+            context["enable_thinking"] = thinking.into();
         }
-        let template = self.environment.get_template(NAME);
-        let rendered = template.and_then(|template| template.render(Serde(&context)));
-        let mut text = rendered.map_err(|error| error.to_string())?;
-        if open_turn.is_some() {
+        let mut text = self.template.render(context).map_err(|error| error.to_string())?;
+        if is_open {
             text.truncate(text.rfind(OPEN_END).ok_or("the template leaves out the last message")?);
         }
-        let in_reasoning = self.markup.end_think.is_some() && text.trim_end().ends_with(THINK);
-        Ok(Prompt { text, in_reasoning })
+
+        let ends_with = |tag| markup.end_think.is_some() && text.trim_end().ends_with(tag);
+        let in_reasoning = ends_with(THINK);
+        if is_open || in_reasoning || ends_with(END_THINK) {
+            markup = markup.without_reasoning_start();
+        }
+        markup.phrases = markup.phrases.filter(|_| chat.asks_to_think());
+        Ok(Prompt { text, in_reasoning, markup })
     }
 }
 
-/// The markup that a template has its model write, as far as the tokenizer has tokens for it.
-fn markup(source: &str, tokenizer: &Tokenizer) -> Markup {
-    // Some templates put XML between the same two tokens.
-    let writes_json = source.contains(OPEN_CALL) && !source.contains("<function=");
-    let tokens = tokenizer.id(OPEN_CALL).zip(tokenizer.id(CLOSE_CALL)).filter(|_| writes_json);
-    Markup {
-        end_think: tokenizer.id(END_THINK),
-        calls: tokens.map(|(open, close)| CallMarkup::Hermes { open, close }),
-    }
-}
-
-fn message(message: &Message) -> Value {
-    match message {
-        Message::System(text) | Message::Reminder(text) => {
-            json!({"role": "system", "content": text})
-        }
-        Message::User(text) => json!({"role": "user", "content": text}),
-        Message::ToolResult { call_id, content } => {
-            json!({"role": "tool", "tool_call_id": call_id, "content": content})
-        }
-        Message::Assistant(turn) => {
-            let mut message = json!({"role": "assistant", "content": turn.content});
-            if !turn.reasoning.is_empty() {
-                message["reasoning_content"] = turn.reasoning.as_str().into();
-            }
-            if !turn.calls.is_empty() {
-                let calls = turn.calls.iter().map(|call| {
-                    let function = json!({"name": call.name, "arguments": call.parameters()});
-                    json!({"id": call.id, "type": "function", "function": function})
-                });
-                message["tool_calls"] = calls.collect();
-            }
-            message
-        }
-    }
-}
-
-fn quote_strings(value: &mut Value, tokenizer: &Tokenizer) {
-    match value {
-        Value::String(text) => *text = tokenizer.quote(text).into_owned(),
-        Value::Array(items) => items.iter_mut().for_each(|item| quote_strings(item, tokenizer)),
-        Value::Object(fields) => {
-            for (name, mut item) in std::mem::take(fields) {
-                quote_strings(&mut item, tokenizer);
-                fields.insert(tokenizer.quote(&name).into_owned(), item);
-            }
-        }
-        Value::Null | Value::Bool(_) | Value::Number(_) => {}
-    }
+/// The local time, as Python's `datetime.now().strftime` writes it.
+fn strftime_now(format: &str) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
 /// Python's `json.dumps`. minijinja's own filter escapes for HTML.
 fn to_json(Serde(value): Serde<Value>, options: Kwargs) -> Result<String, Error> {
-    let Some(indent) = options.get::<Option<u8>>("indent")? else {
-        return Ok(stringify_python_style(&value));
+    Ok(match options.get::<Option<u8>>("indent")? {
+        Some(indent) => indented(&value, &" ".repeat(indent.into()), "\n"),
+        None => stringify_python_style(&value),
+    })
+}
+
+/// `newline` ends with the indentation of `value` itself. serde_json would spell floats another way.
+fn indented(value: &Value, indent: &str, newline: &str) -> String {
+    let inner = format!("{newline}{indent}");
+    let item = |item| indented(item, indent, &inner);
+    let (open, close, items): (_, _, Vec<_>) = match value {
+        Value::Array(items) if !items.is_empty() => ('[', ']', items.iter().map(item).collect()),
+        Value::Object(fields) if !fields.is_empty() => {
+            let field = |(name, field)| format!("{}: {}", json!(name), item(field));
+            ('{', '}', fields.iter().map(field).collect())
+        }
+        _ => return stringify_python_style(value),
     };
-    let (indent, mut text) = (vec![b' '; indent.into()], Vec::new());
-    let formatter = PrettyFormatter::with_indent(&indent);
-    value
-        .serialize(&mut serde_json::Serializer::with_formatter(&mut text, formatter))
-        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
-    Ok(String::from_utf8_lossy(&text).into_owned())
+    format!("{open}{inner}{}{newline}{close}", items.join(&format!(",{inner}")))
 }

@@ -2,6 +2,8 @@
 
 mod instructions;
 mod jinja;
+mod template_features;
+mod template_messages;
 #[cfg(test)]
 mod tests;
 mod v4;
@@ -13,8 +15,8 @@ pub use self::{
     v4::{Release, V4},
 };
 use super::{
-    Markup,
-    grammar::{Format, Tool},
+    CallMarkup, Markup,
+    grammar::{Format, Tool, ToolChoice},
     tokenizer::Tokenizer,
 };
 
@@ -22,9 +24,10 @@ use super::{
 pub struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
+    pub choice: ToolChoice,
     pub format: Option<Format>,
-    /// The model reasons before it answers.
-    pub thinking: bool,
+    /// Whether the model reasons before it answers. `None` leaves that to the chat format.
+    pub thinking: Option<bool>,
     pub effort: Effort,
     /// The last message is the assistant's, and the model goes on with it.
     pub continue_last: bool,
@@ -91,6 +94,8 @@ pub struct Prompt {
     pub text: String,
     /// The output begins inside the model's reasoning.
     pub in_reasoning: bool,
+    /// What may structure the reply to this prompt.
+    pub markup: Markup,
 }
 
 impl ChatFormat {
@@ -105,12 +110,34 @@ impl ChatFormat {
     pub fn markup(&self) -> Markup {
         match self {
             Self::V4(format) => format.markup,
-            Self::Jinja(format) => format.markup,
+            Self::Jinja(format) => format.features.markup,
         }
+    }
+
+    /// The names of the parsers for reasoning and for tool calls, as SGLang or vLLM has them.
+    pub fn parser_names(&self) -> (Option<&'static str>, Option<&'static str>) {
+        let markup = self.markup();
+        let reasoning = match self {
+            Self::V4(_) => Some("deepseek-v4"),
+            _ if markup.end_think.is_none() => markup.phrases.map(|_| "granite"),
+            Self::Jinja(format) if format.features.has_thinking_switch => Some("qwen3"),
+            Self::Jinja(_) => Some("deepseek-r1"),
+        };
+        let calls = markup.calls.map(|calls| match calls {
+            CallMarkup::Dsml(_) => "deepseekv4",
+            CallMarkup::Hermes { .. } => "hermes",
+            CallMarkup::Granite(_) => "granite",
+            CallMarkup::Generic(_) => "generic",
+        });
+        (reasoning, calls)
     }
 }
 
 impl Chat {
+    fn asks_to_think(&self) -> bool {
+        self.thinking == Some(true)
+    }
+
     /// The turn that the model is to go on with.
     fn open_turn(&self) -> Option<&Turn> {
         match self.messages.last() {

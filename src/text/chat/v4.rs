@@ -47,8 +47,11 @@ impl V4 {
         for text in [BOS, EOS, USER, ASSISTANT, REMINDER, THINK] {
             id(text)?;
         }
-        let markup =
-            Markup { end_think: Some(id(END_THINK)?), calls: Some(CallMarkup::Dsml(id(DSML)?)) };
+        let markup = Markup {
+            end_think: Some(id(END_THINK)?),
+            calls: Some(CallMarkup::Dsml(id(DSML)?)),
+            ..Markup::default()
+        };
         let texts = Instructions::extract().context("deepseek-recipe renders an unknown format")?;
         Ok(Self { markup, release, texts })
     }
@@ -69,7 +72,8 @@ impl V4 {
             match &run[0] {
                 Message::Reminder(text) => out.markup(REMINDER).text(text),
                 Message::Assistant(turn) => {
-                    let reasons = chat.thinking && (keeps_reasoning || last_input < Some(seen));
+                    let reasons =
+                        chat.asks_to_think() && (keeps_reasoning || last_input < Some(seen));
                     let is_open = open_turn.is_some() && seen + 1 == messages.len();
                     ranks = turn.calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
                     out.turn(turn, reasons, is_open)
@@ -79,15 +83,19 @@ impl V4 {
             seen += run.len();
         }
         if open_turn.is_none() {
-            out.markup(ASSISTANT).markup(if chat.thinking { THINK } else { END_THINK });
+            out.markup(ASSISTANT).markup(if chat.asks_to_think() { THINK } else { END_THINK });
         }
-        Prompt { text: out.text, in_reasoning: chat.thinking && open_turn.is_none_or(only_reasons) }
+        Prompt {
+            text: out.text,
+            in_reasoning: chat.asks_to_think() && open_turn.is_none_or(only_reasons),
+            markup: self.markup,
+        }
     }
 
     fn write_preamble(&self, chat: &Chat, systems: &[Message], out: &mut Writer) {
         let texts = &self.texts;
         out.markup(match (self.release, chat.effort) {
-            _ if !chat.thinking => "",
+            _ if !chat.asks_to_think() => "",
             (Release::Original, Effort::Max) | (Release::July, Effort::High) => &texts.effort,
             (Release::July, Effort::Max) => &texts.more_effort,
             (Release::Original, Effort::High) | (_, Effort::Low) => "",

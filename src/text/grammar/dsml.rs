@@ -13,21 +13,15 @@
 //! Parameters come in any order, each at most once: forcing the schema's order would make the model
 //! skip the ones that it meant to write later.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::LazyLock,
-};
+use std::{collections::HashSet, sync::LazyLock};
 
 use llguidance::regex_to_lark;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::{Compiles, InputGrammar, Tool, json_rule, limits, literal};
-
-/// llguidance tracks the parameters written so far in 64 bits. With more, the order is fixed.
-const MAX_UNORDERED: usize = 64;
-
-/// How many `$ref`s in a row are followed.
-const MAX_HOPS: usize = 4;
+use super::{
+    Compiles, InputGrammar, Tool, json_rule, limits, literal,
+    schema::{MAX_UNORDERED, resolve, self_contained},
+};
 
 /// How many branches of one parameter's unions are searched for string types.
 const MAX_BRANCHES: usize = 64;
@@ -72,7 +66,7 @@ struct ToolRules<'a> {
 impl<'a> ToolRules<'a> {
     fn write(&self) -> Result<String, String> {
         let (id, mut rules) = (self.id, String::new());
-        let schema = self.resolve(self.root);
+        let schema = resolve(self.root, self.root);
         let is_union = ["anyOf", "oneOf", "allOf"].iter().any(|key| !schema[key].is_null());
         if is_union && self.tool.strict {
             return Err("the arguments must be one object, not a union".into());
@@ -169,7 +163,7 @@ impl<'a> ToolRules<'a> {
     /// Adds a terminal for each kind of raw string that `schema` allows, and says whether those are
     /// all that it allows. A string that is hard to describe raw can still be written as JSON.
     fn string_forms(&self, schema: &'a Value, forms: &mut Vec<String>, budget: &mut usize) -> bool {
-        let schema = self.resolve(schema);
+        let schema = resolve(self.root, schema);
         let listed = schema.get("const").map(std::slice::from_ref);
         if let Some(values) = listed.or(schema["enum"].as_array().map(Vec::as_slice)) {
             let strings = values.iter().filter_map(Value::as_str);
@@ -202,18 +196,6 @@ impl<'a> ToolRules<'a> {
         schema["type"] == "string"
     }
 
-    /// Follows local references.
-    fn resolve(&self, mut schema: &'a Value) -> &'a Value {
-        for _ in 0..MAX_HOPS {
-            let Some(target) = local_path(&schema["$ref"]).and_then(|path| self.root.pointer(path))
-            else {
-                break;
-            };
-            schema = target;
-        }
-        schema
-    }
-
     /// The JSON rule for `schema`, which is a part of the tool's.
     fn json(&self, schema: &Value) -> String {
         let options = json!({
@@ -227,70 +209,6 @@ impl<'a> ToolRules<'a> {
             return json_rule(&json!({}), options);
         }
         json_rule(&self_contained(schema, self.root), options)
-    }
-}
-
-/// The JSON pointer in a reference to a part of the same schema.
-fn local_path(reference: &Value) -> Option<&str> {
-    reference.as_str()?.strip_prefix('#')
-}
-
-/// `schema` with its own `$defs`, which are just the parts of `root` that it leads to.
-fn self_contained(schema: &Value, root: &Value) -> Value {
-    let mut references = References::default();
-    let mut whole = references.renumbered(schema);
-    let mut definitions = Map::new();
-    while let Some((path, number)) = references.unvisited.pop() {
-        // One that leads nowhere stays undefined, for the compiler to report.
-        if let Some(target) = root.pointer(&path) {
-            definitions.insert(number.to_string(), references.renumbered(target));
-        }
-    }
-    if let Some(fields) = whole.as_object_mut().filter(|_| !definitions.is_empty()) {
-        fields.insert("$defs".into(), definitions.into());
-    }
-    whole
-}
-
-/// The local references that have been met, by their paths.
-#[derive(Default)]
-struct References {
-    numbers: HashMap<String, usize>,
-    unvisited: Vec<(String, usize)>,
-}
-
-impl References {
-    /// A copy of `schema` without its definitions, whose references are to `$defs` by number.
-    fn renumbered(&mut self, schema: &Value) -> Value {
-        let mut copy = schema.clone();
-        if let Some(fields) = copy.as_object_mut() {
-            fields.retain(|key, _| key != "$defs" && key != "definitions");
-        }
-        self.renumber(&mut copy);
-        copy
-    }
-
-    fn renumber(&mut self, schema: &mut Value) {
-        match schema {
-            Value::Array(items) => items.iter_mut().for_each(|item| self.renumber(item)),
-            Value::Object(fields) => {
-                for (key, field) in fields {
-                    match local_path(field).filter(|_| key == "$ref") {
-                        Some(path) => *field = format!("#/$defs/{}", self.number(path)).into(),
-                        None => self.renumber(field),
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-
-    fn number(&mut self, path: &str) -> usize {
-        let next = self.numbers.len();
-        *self.numbers.entry(path.into()).or_insert_with(|| {
-            self.unvisited.push((path.into(), next));
-            next
-        })
     }
 }
 

@@ -10,7 +10,7 @@ const MAX_OPERATORS: usize = 2048;
 pub const OPERATORS: [char; 4] = ['?', '*', '{', '('];
 
 /// Cost also grows with the properties of an object, the listed items of an array and the branches of a union.
-const MAX_MEMBERS: usize = 1024;
+pub const MAX_MEMBERS: usize = 1024;
 
 /// The alternatives that the parser may hold at once: an optional member takes about four.
 pub const MAX_PARSER_ITEMS: usize = 8 * MAX_MEMBERS;

@@ -5,10 +5,11 @@
 mod constraint;
 mod dsml;
 mod ebnf;
-mod hermes;
+mod json_calls;
 mod limits;
 mod recent;
 mod reply;
+mod schema;
 #[cfg(test)]
 mod tests;
 
@@ -75,7 +76,10 @@ impl Grammars {
 
     /// Takes milliseconds for tools that are new, so it is best kept off a thread that streams.
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint, String> {
-        let is_endless = grammar.prose.as_ref().is_some_and(|prose| prose.until.is_none());
+        let is_endless = grammar
+            .prose
+            .as_ref()
+            .is_some_and(|prose| prose.until.is_none() && prose.until_texts.is_empty());
         let matcher = if is_endless { None } else { Some(self.matcher(&grammar.lark)?) };
         Constraint::new(grammar.prose.clone(), matcher, self.vocab)
     }

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use llguidance::regex_to_lark;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{
-    Compiles, Grammars, dsml, ebnf, hermes, json_rule,
+    Compiles, Grammars, dsml, ebnf, json_calls, json_rule,
     limits::{self, Limits},
 };
 use crate::{
-    request::{Budget, Grammar, Prose},
+    request::{Grammar, Prose, Reasoning},
     text::{CallMarkup, Markup},
 };
 
@@ -60,6 +60,8 @@ pub enum ToolChoice {
     Auto,
     None,
     Required,
+    /// Exactly one call, of this tool.
+    Named(String),
     /// Only these tools may be called, and with `required` one of them must be.
     Among {
         names: BTreeSet<String>,
@@ -128,6 +130,7 @@ impl Reply<'_> {
         self.tools.iter().filter(|tool| match self.choice {
             ToolChoice::Auto | ToolChoice::Required => true,
             ToolChoice::None => false,
+            ToolChoice::Named(name) => *name == tool.name,
             ToolChoice::Among { names, .. } => names.contains(&tool.name),
         })
     }
@@ -138,7 +141,10 @@ impl Reply<'_> {
     }
 
     fn must_call(&self) -> bool {
-        matches!(self.choice, ToolChoice::Required | ToolChoice::Among { required: true, .. })
+        matches!(
+            self.choice,
+            ToolChoice::Required | ToolChoice::Named(_) | ToolChoice::Among { required: true, .. }
+        )
     }
 
     /// Whether the answer is prose, like the reasoning.
@@ -146,24 +152,29 @@ impl Reply<'_> {
         self.format.is_none() && !self.must_call()
     }
 
-    fn end_think(&self) -> Option<u32> {
-        self.markup.end_think.filter(|_| self.in_reasoning)
+    /// The reasoning that the reply begins with, or may begin with.
+    fn reasoning(&self) -> Option<Reasoning> {
+        let start = if self.in_reasoning { None } else { Some(self.markup.think?) };
+        Some(Reasoning { start, end: self.markup.end_think?, budget: self.reasoning_budget })
     }
 
     /// What comes before the `start` rule, if that needs to be watched.
     fn prose(&self, end_tokens: &[u32]) -> Option<Prose> {
-        let opener = self.markup.calls.map(CallMarkup::opener);
-        let budget = self.end_think().zip(self.reasoning_budget);
-        let budget = budget.map(|(end, tokens)| Budget { end, tokens });
+        let (opener, reasoning) =
+            (self.markup.calls.and_then(CallMarkup::opener), self.reasoning());
         if !self.answers_freely() {
             let barred = end_tokens.iter().copied().chain(opener).collect();
-            return Some(Prose { until: Some(self.end_think()?), barred, budget });
+            let until = Some(reasoning?.end);
+            return Some(Prose { until, until_texts: Vec::new(), barred, reasoning });
         }
-        // A model may open a call without closing its reasoning.
-        let until = self.calls().map(CallMarkup::opener);
-        let barred = opener.filter(|_| until.is_none() && !self.tools.is_empty());
-        let is_watched = until.is_some() || barred.is_some() || budget.is_some();
-        is_watched.then(|| Prose { until, barred: Vec::from_iter(barred), budget })
+        // A model may open a call with its token without closing its reasoning.
+        if let Some(calls) = self.calls() {
+            let until_texts = calls.text_openers().iter().map(|&text| text.into()).collect();
+            return Some(Prose { until: opener, until_texts, barred: Vec::new(), reasoning });
+        }
+        let barred = Vec::from_iter(opener.filter(|_| !self.tools.is_empty()));
+        let is_watched = !barred.is_empty() || reasoning.is_some_and(|r| r.budget.is_some());
+        is_watched.then(|| Prose { until: None, until_texts: Vec::new(), barred, reasoning })
     }
 
     /// The `start` rule, over `answer` and `calls`.
@@ -173,12 +184,15 @@ impl Reply<'_> {
         }
         let calls = self.calls().map(|calls| match calls {
             CallMarkup::Dsml(_) => r#""\n\n<" calls"#,
-            CallMarkup::Hermes { .. } => "calls",
+            _ => "calls",
         });
         let answer = (self.format.is_some() && !self.must_call()).then_some("answer");
         let forms: Vec<_> = answer.into_iter().chain(calls).collect();
-        let end_think = self.end_think().map(|id| format!("<[{id}]>")).unwrap_or_default();
-        format!("start: {end_think} ({})\n", forms.join(" | "))
+        let end_think = self.reasoning().map(|Reasoning { start, end, .. }| {
+            let padding = if self.markup.pads_reasoning { r"/\n{1,2}/?" } else { "" };
+            format!("(<[{end}]> {padding}){}", if start.is_some() { "?" } else { "" })
+        });
+        format!("start: {} ({})\n", end_think.unwrap_or_default(), forms.join(" | "))
     }
 
     /// All the rules, for a reply that may have calls.
@@ -188,7 +202,12 @@ impl Reply<'_> {
         answer: Option<&str>,
         grammars: &Grammars,
     ) -> Result<String, Fault> {
-        let exact = self.rules(calls, answer, |tool, id| tool_rules(calls, tool, id, None))?;
+        let name_may_follow = matches!(calls, CallMarkup::Granite(_)) && self.has_few_parameters();
+        let tool_rules = |tool: &Tool, id: &str, compiles: Option<Compiles>| match calls {
+            CallMarkup::Dsml(dsml) => dsml::tool_rules(tool, id, dsml, compiles),
+            _ => json_calls::tool_rules(tool, id, name_may_follow, compiles),
+        };
+        let exact = self.rules(calls, answer, |tool, id| tool_rules(tool, id, None))?;
         let strictness: Vec<_> = self.callable().map(|tool| tool.strict).collect();
         let key = format!("{strictness:?}{exact}");
         if let Some(relaxed) = grammars.relaxed.get(&key, String::clone) {
@@ -202,11 +221,11 @@ impl Reply<'_> {
         }
         let compiles = |lark: &str| grammars.build_matcher(lark).is_ok();
         let relaxed = self.rules(calls, answer, |tool, id| {
-            let rules = tool_rules(calls, tool, id, None)?;
+            let rules = tool_rules(tool, id, None)?;
             match grammars.build_matcher(&format!("start: {id}\n{rules}")) {
                 Ok(_) => Ok(rules),
                 Err(why) if tool.strict => Err(why),
-                Err(_) => tool_rules(calls, tool, id, Some(&compiles)),
+                Err(_) => tool_rules(tool, id, Some(&compiles)),
             }
         })?;
         if relaxed == exact {
@@ -217,6 +236,14 @@ impl Reply<'_> {
         Ok(relaxed)
     }
 
+    /// Until a call has a name, the parser holds the parameters of every tool.
+    fn has_few_parameters(&self) -> bool {
+        let properties = |tool: &Tool| {
+            tool.definition["parameters"]["properties"].as_object().map_or(0, Map::len)
+        };
+        self.callable().map(|tool| 1 + properties(tool)).sum::<usize>() <= limits::MAX_MEMBERS
+    }
+
     /// Joins the rules, of which `write` gives those that define a name as a call of a tool.
     fn rules(
         &self,
@@ -225,10 +252,12 @@ impl Reply<'_> {
         write: impl Fn(&Tool, &str) -> Result<String, String>,
     ) -> Result<String, Fault> {
         let mut rules = self.start_rule() + answer.unwrap_or_default();
+        let parallel = self.parallel_calls && !matches!(self.choice, ToolChoice::Named(_));
         rules += &match calls {
-            CallMarkup::Dsml(dsml) => dsml::block_rules(dsml, self.parallel_calls),
-            CallMarkup::Hermes { open, close } => {
-                hermes::block_rules(open, close, self.parallel_calls)
+            CallMarkup::Dsml(dsml) => dsml::block_rules(dsml, parallel),
+            CallMarkup::Hermes { open, close } => json_calls::hermes_rules(open, close, parallel),
+            CallMarkup::Granite(_) | CallMarkup::Generic(_) => {
+                json_calls::list_rules(calls.opener(), calls.text_openers(), parallel)
             }
         };
         let mut ids = Vec::new();
@@ -239,20 +268,6 @@ impl Reply<'_> {
             limits::check_rules(&rules).map_err(fault)?;
         }
         Ok(format!("{rules}tool: {}\n", ids.join(" | ")))
-    }
-}
-
-/// Rules that define `id` as a call of `tool`. With `compiles`, the exact ones are known to fail that
-/// test, and these are looser.
-fn tool_rules(
-    calls: CallMarkup,
-    tool: &Tool,
-    id: &str,
-    compiles: Option<Compiles>,
-) -> Result<String, String> {
-    match calls {
-        CallMarkup::Dsml(dsml) => dsml::tool_rules(tool, id, dsml, compiles),
-        CallMarkup::Hermes { .. } => Ok(hermes::tool_rules(tool, id, compiles.is_none())),
     }
 }
 

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::text::{
     ModelText,
-    fixtures::{Parameter, dsml, flash, hermes, hermes_call, tiny, tokens},
+    fixtures::{Parameter, dsml, flash, generic, granite, hermes, hermes_call, tiny, tokens},
 };
 
 fn allowed_ids(constraint: &mut Constraint) -> Vec<u32> {
@@ -177,6 +177,7 @@ fn tool_choice_decides_between_prose_and_calls() {
         (ToolChoice::Auto, false, [true, true, true, false]),
         (ToolChoice::None, true, [true, false, false, false]),
         (ToolChoice::Required, true, [false, true, true, true]),
+        (ToolChoice::Named("f".into()), true, [false, true, false, false]),
         (only_f(true), true, [false, true, false, true]),
         (only_f(false), true, [true, true, false, true]),
     ] {
@@ -398,4 +399,158 @@ fn hermes_calls_must_name_a_tool_and_fit_its_schema() {
             "{output}"
         );
     }
+}
+
+#[test]
+fn tool_choice_decides_between_prose_and_calls_in_json() {
+    let tools = [tool("f", Value::Null), tool("g", Value::Null)];
+    let hermes_calls: fn(&[&str]) -> String =
+        |names| names.iter().map(|name| hermes_call(name, "{}")).collect::<Vec<_>>().join("\n");
+    let list: fn(&[&str]) -> String = |names| {
+        let calls = names.iter().map(|name| json!({"name": name, "arguments": {}}));
+        format!("<tool_call>{}", calls.collect::<Value>())
+    };
+    for (model, calls) in [(hermes(), hermes_calls), (granite(), list), (generic(), list)] {
+        let outputs =
+            ["prose".into(), calls(&["f"]), calls(&["g"]), calls(&["f", "f"]), calls(&["h"])];
+        for (choice, parallel_calls, expected) in [
+            (ToolChoice::Auto, true, [true, true, true, true, false]),
+            (ToolChoice::Auto, false, [true, true, true, false, false]),
+            (ToolChoice::Required, true, [false, true, true, true, false]),
+            (ToolChoice::Named("f".into()), true, [false, true, false, false, false]),
+        ] {
+            let reply = Reply { parallel_calls, ..reply(model, &tools, &choice) };
+            let allowed = outputs.each_ref().map(|output| allows(model, &reply, output));
+            assert_eq!(allowed, expected, "{choice:?} for {}", outputs[1]);
+        }
+    }
+}
+
+#[test]
+fn granites_calls_may_be_written_in_any_order_and_spacing() {
+    let point = json!({"type": "object", "required": ["y", "x"], "properties": {
+        "y": {"type": "number"}, "x": {"type": "integer"},
+        "next": {"anyOf": [{"$ref": "#/$defs/point"}, {"type": "null"}]},
+    }});
+    let path = json!({"type": "array", "items": {"$ref": "#/$defs/point"}, "minItems": 1});
+    let properties = json!({"s": {"type": "string"}, "path": path, "any": {"type": "object"}});
+    let tools = [
+        tool("f", json!({"properties": properties, "required": ["s"], "$defs": {"point": point}})),
+        tool("g", json!({"properties": {"s": {"type": "integer"}, "n": {"type": "integer"}}})),
+        tool("open", json!({"type": "object"})),
+    ];
+    let point = json!({"next": {"x": 1, "next": null, "y": 2}, "x": 10, "y": 0.5});
+    let full = json!({"any": {"k": [1, {}]}, "path": [point, point], "s": "é"});
+    for choice in [ToolChoice::Auto, ToolChoice::Required] {
+        let reply = reply(granite(), &tools, &choice);
+        for (name, arguments, allowed) in [
+            ("f", full.clone(), true),
+            ("open", full.clone(), true),
+            ("g", json!({"n": 1, "s": 2}), true),
+            ("g", json!({}), true),
+            ("g", json!({"s": "a"}), false),
+            ("f", json!({}), false),
+            ("f", json!({"s": "a", "n": 1}), false),
+            ("f", json!({"s": "a", "path": []}), false),
+            ("f", json!({"s": "a", "path": [{"x": 1}]}), false),
+            ("f", json!({"s": "a", "path": [{"x": 0.5, "y": 1}]}), false),
+        ] {
+            let late = json!([{"arguments": arguments, "name": name}]);
+            let early = json!([{"name": name, "arguments": arguments}]);
+            let spaced = deepseek_recipe_core::json::stringify_python_style(&late);
+            for output in [
+                format!("<tool_call>{}", spaced.replace('é', r"\u00e9\ud83c\udf0a")),
+                format!("<tool_call>\n{late:#}"),
+                format!("<|tool_call|>{early}"),
+            ] {
+                assert_eq!(allows(granite(), &reply, &output), allowed, "{output}");
+            }
+        }
+        for bad in [r#"{"s": 1, "s": 1}"#, r#"{"s": 1,}"#, "{\n\n\n\n\"s\": 1}"] {
+            let output = format!(r#"<tool_call>[{{"name": "g", "arguments": {bad}}}]"#);
+            assert!(!allows(granite(), &reply, &output), "{bad}");
+        }
+    }
+}
+
+#[test]
+fn a_json_call_keeps_the_rest_of_a_schema_that_is_relaxed() {
+    let lookahead = json!({"type": "string", "pattern": "^(?!x)"});
+    let schema = json!({"properties": {"a": lookahead, "n": {"type": "integer"}}});
+    let mut tools = [tool("f", schema)];
+    let allowed = [r#"{"n": 1, "a": "x"}"#, r#"{"a": 1}"#, r#"{"n": "x"}"#].map(|arguments| {
+        allows(hermes(), &reply(hermes(), &tools, &ToolChoice::Auto), &hermes_call("f", arguments))
+    });
+    assert_eq!(allowed, [true, false, false]);
+    tools[0].strict = true;
+    assert!(reply(hermes(), &tools, &ToolChoice::Auto).grammar(&hermes().grammars).is_err());
+}
+
+#[test]
+fn the_most_tools_that_the_api_lets_in_can_be_called_in_a_list() {
+    for (count, call) in [
+        (170, r#"{"arguments": {"4": 1, "0": 2}, "name": "f169"}"#),
+        (512, r#"{"name": "f511", "arguments": {"4": 1, "0": 2}}"#),
+    ] {
+        let properties: Value =
+            (0..5).map(|n| (n.to_string(), json!({"type": "integer"}))).collect();
+        let tool = |n| tool(&format!("f{n}"), json!({"properties": properties}));
+        let tools: Vec<_> = (0..count).map(tool).collect();
+        let reply = reply(granite(), &tools, &ToolChoice::Auto);
+        assert!(allows(granite(), &reply, &format!("<tool_call>[{call}]")), "{count}");
+    }
+}
+
+#[test]
+fn a_text_ends_the_prose_wherever_the_tokens_divide_it() {
+    const WORDS: [&str; 9] = ["<", "a <c", "all", ">", ">[", ">.", "[", "]", "x"];
+    let bytes = |id: u32| match id as usize {
+        at @ ..9 => WORDS[at].into(),
+        at @ 9..12 => ["c", "a", "l"][at - 9].into(),
+        _ => b"\xFFend".to_vec(),
+    };
+    let grammars = Grammars::over(bytes, 13, &[12]);
+    let until_texts = vec!["<call>".into()];
+    let prose = crate::request::Prose { until: None, until_texts, barred: vec![], reasoning: None };
+    let grammar = Grammar { prose: Some(prose), lark: r#"start: "<call>" "[" "]""#.into() };
+    for (written, next) in [
+        (&[1, 2][..], None),
+        (&[1, 2, 3], Some(6)),
+        (&[8, 1, 2, 4], Some(7)),
+        (&[1, 2, 5], None),
+        (&[1, 2, 5, 0, 0, 9, 2, 4], Some(7)),
+    ] {
+        let mut constraint = grammars.compile(&grammar).unwrap();
+        written.iter().for_each(|&id| constraint.advance(id).unwrap());
+        assert_eq!(constraint.allowed().unwrap(), next.map(|id| vec![1 << id]), "{written:?}");
+    }
+}
+
+#[test]
+fn a_model_that_begins_its_own_reasoning_is_constrained_only_after_it() {
+    let (tools, format) = ([tool("f", Value::Null)], Format::Regex("~+".into()));
+    let free = Reply { reasoning_budget: Some(4), ..reply(hermes(), &[], &ToolChoice::Auto) };
+    for (reply, answer, is_free) in [
+        (Reply { format: Some(&format), ..free }, "~~~~~~".into(), false),
+        (
+            Reply { tools: &tools, choice: &ToolChoice::Required, ..free },
+            hermes_call("f", "{}"),
+            false,
+        ),
+        (free, "~~~~~~".into(), true),
+    ] {
+        for (output, allowed) in [
+            (answer.clone(), true),
+            (format!("<think>\n~\n</think>\n\n{answer}"), true),
+            (format!("<think>~~~~</think>{answer}"), false),
+            (format!("</think>{answer}"), is_free),
+            ("<think></think>other".into(), is_free),
+            ("other".into(), is_free),
+        ] {
+            assert_eq!(allows(hermes(), &reply, &output), allowed, "{output}");
+        }
+    }
+    let auto = reply(generic(), &tools, &ToolChoice::Auto);
+    assert!(allows(generic(), &auto, "<think>Use <tool_call> or not?</think>No."));
+    assert!(!allows(generic(), &auto, "<think></think>Use <tool_call> or not?"));
 }

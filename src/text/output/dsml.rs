@@ -34,9 +34,8 @@ enum Place {
 }
 
 impl Block {
-    /// `lead` is the text before the block's first `｜DSML｜`.
-    pub fn new(lead: String) -> Self {
-        let markup = lead + DSML;
+    /// `markup` is the block's text up to and with its first `｜DSML｜`.
+    pub fn new(markup: String) -> Self {
         Self { markup, tag_start: 0, in_quotes: false, place: Place::Opening, has_calls: false }
     }
 

@@ -2,15 +2,12 @@
 
 use serde::de::IgnoredAny;
 
-use super::{
-    Malformed, Part, PartKind, Reader, Reading, StopString,
-    parser::{Parser, Piece},
-};
+use super::{Malformed, Part, PartKind, Reader, Reading, StopString, parser::Piece};
 use crate::{
     fuzz::Target,
     text::{
-        CallMarkup, ModelText,
-        fixtures::{dsml, hermes, hermes_call, tiny},
+        CallMarkup, ModelText, THINK,
+        fixtures::{dsml, generic, granite, hermes, hermes_call, tiny},
     },
 };
 
@@ -27,7 +24,8 @@ fn run(bytes: &[u8]) {
     let stops = String::from_utf8_lossy(stops);
     let stops: Vec<_> = stops.split(',').filter(|stop| !stop.is_empty()).take(64).collect();
     let is_set = |bit: u8| settings >> bit & 1 == 1;
-    let model = if is_set(0) { hermes() } else { tiny() };
+    let model =
+        [tiny, hermes, granite, generic][usize::from(is_set(0)) + 2 * usize::from(is_set(4))]();
     let reading = Reading {
         markup: model.markup(),
         in_reasoning: is_set(1),
@@ -48,7 +46,8 @@ fn run(bytes: &[u8]) {
             assert!(serde_json::from_str::<IgnoredAny>(&part.text).is_ok(), "{}", part.text);
         }
     }
-    if !reading.in_reasoning && !reading.parses_calls {
+    let may_reason = reading.in_reasoning || output.trim_start().starts_with(THINK);
+    if !may_reason && !reading.parses_calls {
         let found = stops.iter().filter_map(|s| output.find(s).map(|at| (at + s.len(), at, *s)));
         let (end, start, expected) = found.min().unwrap_or((output.len(), output.len(), ""));
         let answer: String = parts.iter().map(|part| &*part.text).collect();
@@ -60,9 +59,15 @@ fn run(bytes: &[u8]) {
 fn samples() -> Vec<Vec<u8>> {
     let parameters = [("s", true, "a\"\\</ 🌊"), ("l", false, "[{\"k\": 1}]"), ("n", false, "2")];
     let call = hermes_call("f", r#"{"s": "}\"\u00e9", "o": {"l": [1]}}"#);
+    let late_name = r#"{"arguments": {"s": "\ud83c\udf0a]"}, "name": "f"}"#;
+    let early_name = r#"{"name":"f","arguments":{"l":[1,{}]}}"#;
     [
         format!("\x06END,ab\nHm 中.</think>So:{}", dsml(&[("f", &parameters), ("g", &[])])),
         format!("\x07END\nHm.</think>So:\n{call}\n{call}"),
+        format!("\x05END\n<think>\nHm.\n</think>\n\n{call}"),
+        format!("\x14END\nSo <tool_call>:\n<tool_call>[{late_name}, {late_name}] ok"),
+        "\x10END\n<think>Hm.</think><response>So </response>.</response>".into(),
+        format!("\x15END\n<think><tool_call></think><tool_call>[{early_name}]"),
         "\x00aab,abac,🌊🌊\naaaaba 🌊 ababac".into(),
         "\x0c\n\n,<x\none <\n<x".into(),
     ]
@@ -74,8 +79,10 @@ fn samples() -> Vec<Vec<u8>> {
 fn control(text: &[u8], reading: &Reading) -> Option<Piece<'static>> {
     let controls = match reading.markup.calls {
         Some(CallMarkup::Hermes { .. }) => {
-            &[Piece::EndThink, Piece::OpenCall, Piece::CloseCall][..]
+            &[Piece::Think, Piece::EndThink, Piece::OpenCall, Piece::CloseCall][..]
         }
+        Some(CallMarkup::Granite(_)) => &[],
+        Some(CallMarkup::Generic(_)) => &[Piece::Think, Piece::EndThink],
         _ => &[Piece::EndThink, Piece::Dsml],
     };
     controls.iter().copied().find(|piece| text.starts_with(piece.spelling().as_bytes()))
@@ -83,22 +90,23 @@ fn control(text: &[u8], reading: &Reading) -> Option<Piece<'static>> {
 
 /// Parses `output`, cutting its text before each character for which `cuts` says so.
 pub fn parse(output: &str, reading: &Reading, mut cuts: impl FnMut() -> bool) -> Outcome {
-    let mut parser = Parser::new(reading);
+    // No token is decoded, so any tokenizer will do.
+    let mut reader = Reader::new(tiny().tokenizer.clone(), reading);
     let (mut rest, mut text) = (output, String::new());
     while let Some(c) = rest.chars().next() {
         let control = control(rest.as_bytes(), reading);
         if control.is_some() || cuts() {
-            parser.push(Piece::Text(&std::mem::take(&mut text)))?;
+            reader.push_text(&std::mem::take(&mut text))?;
         }
         match control {
-            Some(control) => parser.push(control)?,
+            Some(control) => reader.parser.push(control)?,
             None => text.push(c),
         }
         rest = &rest[control.map_or(c.len_utf8(), |control| control.spelling().len())..];
     }
-    parser.push(Piece::Text(&text))?;
-    parser.finish();
-    Ok((parser.parts().to_vec(), parser.stop_string().map(Into::into)))
+    reader.push_text(&text)?;
+    reader.finish()?;
+    Ok((reader.parts().to_vec(), reader.stop_string().map(Into::into)))
 }
 
 /// Gives a reader one token for each byte, and checks that its deltas add up to its parts.

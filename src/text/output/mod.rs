@@ -6,16 +6,20 @@
 mod dsml;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod hermes;
+mod json_calls;
 mod parser;
+mod phrases;
 mod stops;
 #[cfg(test)]
 mod tests;
 
 use std::{ops::Range, sync::Arc};
 
-use self::parser::{Parser, Piece};
 pub use self::stops::StopString;
+use self::{
+    parser::{Parser, Piece},
+    phrases::PhraseReader,
+};
 use super::{
     CallMarkup, Markup,
     tokenizer::{Decoder, Tokenizer},
@@ -79,6 +83,7 @@ pub struct Reader {
     tokenizer: Arc<Tokenizer>,
     markup: Markup,
     decoder: Decoder,
+    phrases: Option<PhraseReader>,
     parser: Parser,
     reasoning_tokens: u32,
     /// The parts, and the bytes of the last of them, that [`Reader::take_deltas`] has covered.
@@ -91,6 +96,7 @@ impl Reader {
             tokenizer,
             markup: reading.markup,
             decoder: Decoder::new(reading.at_start, !reading.keeps_special),
+            phrases: reading.markup.phrases.map(PhraseReader::new),
             parser: Parser::new(reading),
             reasoning_tokens: 0,
             taken: (0, 0),
@@ -100,14 +106,20 @@ impl Reader {
     pub fn push(&mut self, token: u32) -> Result<(), Malformed> {
         self.reasoning_tokens += u32::from(self.parser.in_reasoning());
         let control = match self.markup.calls {
+            _ if self.markup.think == Some(token) => Piece::Think,
             _ if self.markup.end_think == Some(token) => Piece::EndThink,
             Some(CallMarkup::Dsml(dsml)) if token == dsml => Piece::Dsml,
             Some(CallMarkup::Hermes { open, .. }) if token == open => Piece::OpenCall,
             Some(CallMarkup::Hermes { close, .. }) if token == close => Piece::CloseCall,
+            Some(CallMarkup::Granite(open) | CallMarkup::Generic(Some(open)))
+                if token == open && self.parser.parses_calls() =>
+            {
+                Piece::OpenCall
+            }
             _ => {
                 let mut text = String::new();
                 self.decoder.push(&self.tokenizer, token, &mut text);
-                return self.parser.push(Piece::Text(&text));
+                return self.push_text(&text);
             }
         };
         self.flush_decoder()?;
@@ -155,6 +167,14 @@ impl Reader {
     fn flush_decoder(&mut self) -> Result<(), Malformed> {
         let mut text = String::new();
         self.decoder.flush(&mut text);
-        self.parser.push(Piece::Text(&text))
+        self.push_text(&text)?;
+        self.phrases.as_mut().map_or(Ok(()), |phrases| phrases.flush(&mut self.parser))
+    }
+
+    fn push_text(&mut self, text: &str) -> Result<(), Malformed> {
+        match &mut self.phrases {
+            Some(phrases) => phrases.push(text, &mut self.parser),
+            None => self.parser.push(Piece::Text(text)),
+        }
     }
 }

@@ -1,18 +1,20 @@
 //! Divides output into reasoning, answer and the block of tool calls.
 //!
 //! Only the control tokens themselves are markup. The same characters in ordinary tokens are text,
-//! as they are in a prompt, so the model can write a file that mentions them.
+//! as they are in a prompt, so the model can write a file that mentions them. The exception is the
+//! tag that opens a list of calls, for which some models have no token.
 
 use std::mem;
 
 use serde::de::IgnoredAny;
 
-use super::{Malformed, Part, PartKind, Reading, dsml, hermes, stops::Stops};
-use crate::text::{CLOSE_CALL, CallMarkup, DSML, END_THINK, OPEN_CALL};
+use super::{Malformed, Part, PartKind, Reading, dsml, json_calls, stops::Stops};
+use crate::text::{CLOSE_CALL, CallMarkup, DSML, END_THINK, OPEN_CALL, THINK};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Piece<'a> {
     Text(&'a str),
+    Think,
     EndThink,
     Dsml,
     OpenCall,
@@ -23,6 +25,7 @@ impl<'a> Piece<'a> {
     pub fn spelling(self) -> &'a str {
         match self {
             Self::Text(text) => text,
+            Self::Think => THINK,
             Self::EndThink => END_THINK,
             Self::Dsml => DSML,
             Self::OpenCall => OPEN_CALL,
@@ -34,7 +37,8 @@ impl<'a> Piece<'a> {
 /// Markup that holds tool calls.
 enum Block {
     Dsml(dsml::Block),
-    Hermes(hermes::Block),
+    /// With the text that opened it.
+    Json(json_calls::Block, String),
 }
 
 /// What a piece did to a [`Block`].
@@ -42,7 +46,7 @@ pub enum Progress {
     Inside,
     /// The block is over, and this text is not part of it.
     Left(String),
-    /// It was no block, and this is all its text.
+    /// It was no block, and this is all the text that it was given.
     Rejected(String),
 }
 
@@ -50,18 +54,25 @@ impl Block {
     fn push(&mut self, piece: Piece, parts: &mut Vec<Part>) -> Result<Progress, Malformed> {
         match self {
             Self::Dsml(block) => block.push(piece, parts),
-            Self::Hermes(block) => block.push(piece, parts),
+            Self::Json(block, _) => block.push(piece, parts),
         }
     }
 }
 
 pub struct Parser {
     parts: Vec<Part>,
+    /// Nothing has been written, so the model may yet begin to reason.
+    at_start: bool,
     in_reasoning: bool,
+    pads_reasoning: bool,
+    /// Only newlines have come since the reasoning began or ended.
+    in_padding: bool,
     parses_calls: bool,
-    /// The texts before a block's first control token that belong to the block, the longest first.
+    /// The texts before a block's opener that belong to the block, the longest first.
     leads: &'static [&'static str],
-    /// The tail of the prose, which may lead into a block.
+    /// The texts that open a list of calls, outside reasoning.
+    text_openers: &'static [&'static str],
+    /// The tail of the prose, which may lead into a block or be padding.
     held: String,
     block: Option<Block>,
     stops: Stops,
@@ -69,15 +80,20 @@ pub struct Parser {
 
 impl Parser {
     pub fn new(reading: &Reading) -> Self {
+        let markup = reading.markup;
         Self {
             parts: Vec::new(),
+            at_start: !reading.in_reasoning,
             in_reasoning: reading.in_reasoning,
+            pads_reasoning: markup.pads_reasoning,
+            in_padding: markup.pads_reasoning && reading.in_reasoning,
             parses_calls: reading.parses_calls,
-            leads: match reading.markup.calls {
+            leads: match markup.calls {
                 Some(CallMarkup::Dsml(_)) => &["\n\n<", "\n<", "<"],
-                Some(CallMarkup::Hermes { .. }) => &["\n"],
+                Some(_) => &["\n"],
                 None => &[],
             },
+            text_openers: markup.calls.map_or(&[], CallMarkup::text_openers),
             held: String::new(),
             block: None,
             stops: Stops::new(reading.stops.clone(), reading.keeps_stop),
@@ -92,41 +108,18 @@ impl Parser {
         self.in_reasoning
     }
 
+    pub fn parses_calls(&self) -> bool {
+        self.parses_calls
+    }
+
     pub fn stop_string(&self) -> Option<&str> {
         self.stops.matched()
     }
 
     pub fn push(&mut self, piece: Piece) -> Result<(), Malformed> {
-        if self.stop_string().is_some() {
-            return Ok(());
-        }
-        match (&mut self.block, piece) {
-            (Some(block), _) => match block.push(piece, &mut self.parts)? {
-                Progress::Inside => {}
-                Progress::Left(text) => self.leave_block(&text),
-                Progress::Rejected(text) => {
-                    // The rest of its tags would each look like the start of a block.
-                    self.parses_calls = false;
-                    self.leave_block(&text);
-                }
-            },
-            (None, Piece::EndThink) if self.in_reasoning => {
-                self.release(0);
-                self.in_reasoning = false;
-            }
-            // A model that calls a tool without closing its reasoning still means the call.
-            (None, Piece::Dsml | Piece::OpenCall) if self.parses_calls => {
-                let lead = self.leads.iter().find(|lead| self.held.ends_with(**lead));
-                self.release(lead.map_or(0, |lead| lead.len()));
-                let lead = mem::take(&mut self.held);
-                self.block = Some(match piece {
-                    Piece::Dsml => Block::Dsml(dsml::Block::new(lead)),
-                    _ => Block::Hermes(hermes::Block::new(lead)),
-                });
-                self.flush_stops();
-                self.in_reasoning = false;
-            }
-            (None, _) => self.prose(piece.spelling()),
+        let mut rest = self.read(piece)?;
+        while let Some(text) = rest {
+            rest = self.read(Piece::Text(&text))?;
         }
         Ok(())
     }
@@ -137,15 +130,87 @@ impl Parser {
         self.flush_stops();
     }
 
-    fn leave_block(&mut self, text: &str) {
-        self.block = None;
-        self.prose(text);
+    /// Reads `piece` up to where a block begins or ends, and returns the text after that.
+    fn read(&mut self, piece: Piece) -> Result<Option<String>, Malformed> {
+        if self.stop_string().is_some() || piece.spelling().is_empty() {
+            return Ok(None);
+        }
+        let at_start = mem::take(&mut self.at_start);
+        match (&mut self.block, piece) {
+            (Some(block), _) => match block.push(piece, &mut self.parts)? {
+                Progress::Inside => {}
+                Progress::Left(text) => {
+                    self.block = None;
+                    return Ok(Some(text));
+                }
+                Progress::Rejected(text) => {
+                    if let Some(Block::Json(_, opener)) = self.block.take() {
+                        self.held = opener;
+                        self.release(0);
+                    }
+                    // The rest of a block's tags would each look like the start of one. A list has none.
+                    self.parses_calls = !self.text_openers.is_empty();
+                    return Ok(Some(text));
+                }
+            },
+            (None, Piece::Think) if at_start => {
+                (self.in_reasoning, self.in_padding) = (true, self.pads_reasoning);
+            }
+            (None, Piece::EndThink) if self.in_reasoning => {
+                self.release(self.padding_bytes());
+                self.held.clear();
+                (self.in_reasoning, self.in_padding) = (false, self.pads_reasoning);
+            }
+            // A model that calls a tool without closing its reasoning still means the call.
+            (None, Piece::Dsml | Piece::OpenCall) if self.parses_calls => {
+                self.open_block(piece.spelling());
+            }
+            (None, _) => return Ok(self.prose(piece.spelling())),
+        }
+        Ok(None)
     }
 
-    fn prose(&mut self, text: &str) {
+    fn open_block(&mut self, opener: &str) {
+        let lead = self.leads.iter().find(|lead| self.held.ends_with(**lead));
+        self.release(lead.map_or(0, |lead| lead.len()));
+        let start = mem::take(&mut self.held) + opener;
+        self.block = Some(match opener {
+            DSML => Block::Dsml(dsml::Block::new(start)),
+            _ => Block::Json(json_calls::Block::new(!self.text_openers.is_empty()), start),
+        });
+        self.flush_stops();
+        (self.in_reasoning, self.in_padding) = (false, false);
+    }
+
+    /// Reads `text` as prose. If it opens a list of calls, returns what follows the opener.
+    fn prose(&mut self, mut text: &str) -> Option<String> {
+        if self.in_padding {
+            text = text.trim_start_matches('\n');
+            self.in_padding = text.is_empty();
+        }
         self.held.push_str(text);
+        let openers = if self.parses_calls && !self.in_reasoning { self.text_openers } else { &[] };
+        let found = openers.iter().filter_map(|&opener| Some((self.held.find(opener)?, opener)));
+        if let Some((start, opener)) = found.min() {
+            let rest = self.held[start + opener.len()..].to_owned();
+            self.held.truncate(start);
+            self.open_block(opener);
+            return Some(rest);
+        }
+        let begun = openers.iter().map(|opener| overlap(&self.held, opener)).max().unwrap_or(0);
+        let before = &self.held[..self.held.len() - begun];
         let leads = self.leads.iter().filter(|_| self.parses_calls);
-        self.release(leads.map(|lead| overlap(&self.held, lead)).max().unwrap_or(0));
+        let lead = leads.map(|lead| overlap(before, lead)).max().unwrap_or(0);
+        self.release(self.padding_bytes().max(lead + begun));
+        None
+    }
+
+    /// The newlines at the end of the held reasoning, which are padding if nothing follows them.
+    fn padding_bytes(&self) -> usize {
+        match self.in_reasoning && self.pads_reasoning {
+            true => self.held.len() - self.held.trim_end_matches('\n').len(),
+            false => 0,
+        }
     }
 
     /// Gives out all but the last `kept_bytes` of the held prose.

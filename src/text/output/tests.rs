@@ -3,8 +3,11 @@ use serde_json::{Value, json};
 
 use super::{fuzz::parse, *};
 use crate::text::{
-    DSML, END_THINK,
-    fixtures::{dsml, flash, hermes, hermes_call, shared, tiny, tokens},
+    DSML, END_THINK, ModelText,
+    fixtures::{
+        GRANITE_TOKENS, dsml, flash, generic, granite, hermes, hermes_call, shared, tiny, tokens,
+        with_template,
+    },
 };
 
 fn reading(in_reasoning: bool, stops: &[&str]) -> Reading {
@@ -192,4 +195,92 @@ fn hermes_calls_are_read_whole_or_not_at_all() {
         assert_eq!(parts(&no_call), Ok(vec![text(&no_call)]));
     }
     assert_eq!(parts(&hermes_call("f", "{\"a\": oops}")), Err(Malformed));
+}
+
+/// The parts of `output`, which are the same whether it comes in the model's tokens or in any others.
+fn parts_for(model: &ModelText, output: &str) -> Result<Vec<Part>, Malformed> {
+    let reading = Reading { markup: model.markup(), ..reading(false, &[]) };
+    let mut reader = Reader::new(model.tokenizer.clone(), &reading);
+    let read = tokens(&model.tokenizer, output).into_iter().try_for_each(|id| reader.push(id));
+    let parts = read.and_then(|()| reader.finish()).map(|()| reader.parts().to_vec());
+    for cuts in [false, true] {
+        assert_eq!(parse(output, &reading, || cuts).map(|(parts, _)| parts), parts, "{output}");
+    }
+    parts
+}
+
+fn thought(text: &str) -> Part {
+    Part { kind: PartKind::Reasoning, text: text.into() }
+}
+
+#[test]
+fn a_list_of_calls_is_read_after_any_opener_with_its_keys_in_any_order() {
+    let list = "[{\"arguments\": {\"s\": \"]}, \", \"l\":[1 ,2]}, \"name\": \"f\"},\n  \
+                {\n \"name\":\"g\",\"arguments\":{ }\n}]";
+    for opener in ["<tool_call>", "<|tool_call|>", "\n<tool_call> "] {
+        assert_eq!(
+            parts_for(granite(), &format!("So <b>:{opener}{list}")),
+            Ok(vec![text("So <b>:"), call("f", r#"{"s": "]}, ", "l": [1, 2]}"#), call("g", "{}")])
+        );
+    }
+    let mentions = "a <tool_call>, <tool_call>[] <tool_call>[{\"arguments\": {}}] <tool_call>";
+    assert_eq!(
+        parts_for(granite(), &format!("{mentions}<tool_call>{list}")).unwrap()[..2],
+        [text(mentions), call("f", r#"{"s": "]}, ", "l": [1, 2]}"#)]
+    );
+    assert_eq!(parts_for(granite(), "a <tool_c"), Ok(vec![text("a <tool_c")]));
+    // Until its name comes, a call cannot be given out.
+    assert_eq!(parts_for(granite(), "<tool_call>[{\"arguments\": {\"a\": 1}, \"na"), Ok(vec![]));
+    let broken = list.replace("\"name\":\"g\"", "\"tool\":\"g\"");
+    assert_eq!(parts_for(granite(), &format!("<tool_call>{broken}")), Err(Malformed));
+}
+
+#[test]
+fn no_addition_to_a_call_ends_between_the_escapes_of_one_character() {
+    let output = r#"<tool_call>[{"name": "f", "arguments": {"s": "a\ud83c\udf0a"#;
+    let arguments =
+        |cut| parts_for(generic(), &output[..output.len() - cut]).unwrap().remove(0).text;
+    assert_eq!([6, 1, 0].map(arguments), [r#"{"s": "a"#, r#"{"s": "a"#, r#"{"s": "a\ud83c\udf0a"#]);
+}
+
+#[test]
+fn a_model_may_begin_its_own_reasoning_and_its_padding_is_dropped() {
+    let f = hermes_call("f", "{}");
+    for (output, expected) in [
+        ("<think>\na\n\nb\n</think>\n\nc\n".into(), vec![thought("a\n\nb"), text("c\n")]),
+        ("<think>\n\n</think>\n\nc".into(), vec![text("c")]),
+        (format!("<think>\na\n</think>\n\n{f}"), vec![thought("a"), call("f", "{}")]),
+        ("\nc<think>a</think>".into(), vec![text("\nc<think>a</think>")]),
+    ] {
+        assert_eq!(parts_for(hermes(), &output), Ok(expected));
+    }
+    let list = r#"<tool_call>[{"name": "f", "arguments": {}}]"#;
+    assert_eq!(
+        parts_for(generic(), &format!("<think>{list}</think>{list}")),
+        Ok(vec![thought(list), call("f", "{}")])
+    );
+}
+
+#[test]
+fn reasoning_that_is_marked_by_ordinary_text_is_separated() {
+    let template = "{# Here is my thought process: Here is my response: #}";
+    let in_words = &with_template(template, GRANITE_TOKENS);
+    for (model, output, expected) in [
+        (
+            granite(),
+            "<think>a </b></think>\n<response>c</response>d</response>",
+            vec![thought("a </b>"), text("c</response>d")],
+        ),
+        (granite(), "<think>a</think>c</response>", vec![thought("a"), text("c</response>")]),
+        (granite(), " <thin", vec![text(" <thin")]),
+        (granite(), "c <think>a</think>", vec![text("c <think>a</think>")]),
+        (
+            in_words,
+            "Here is my thought process:\nHere a\n\nHere is my response: c",
+            vec![thought("Here a"), text("c")],
+        ),
+        (in_words, "Here is c", vec![text("Here is c")]),
+    ] {
+        assert_eq!(parts_for(model, output), Ok(expected));
+    }
 }
