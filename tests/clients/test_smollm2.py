@@ -1,7 +1,10 @@
 """The openai client against a real pretrained model, which has a Jinja template."""
 
+from typing import Literal
+
 import openai
 import pytest
+from pydantic import BaseModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -36,8 +39,22 @@ def test_a_regex_constrains_the_answer(client):
     assert reply.choices[0].message.content[:-1] == "Paris, 1"
 
 
-def test_tools_are_refused_by_name(client):
-    tools = [{"type": "function", "function": {"name": "search"}}]
-    with pytest.raises(openai.BadRequestError) as raised:
-        client.chat.completions.create(model=MODEL, messages=QUESTION, tools=tools)
-    assert raised.value.param == "tools"
+class Forecast(BaseModel):
+    """Get the weather in a city."""
+
+    city: Literal["Oslo", "Paris"]
+    metric: bool
+
+
+def test_a_model_without_a_call_format_makes_a_forced_call_and_answers_from_its_result(client):
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    request = {"model": MODEL, "messages": messages, "tools": [openai.pydantic_function_tool(Forecast)], "temperature": 0}
+    named = {"type": "function", "function": {"name": "Forecast"}}
+    with client.chat.completions.stream(**request, tool_choice=named) as stream:
+        choice = stream.get_final_completion().choices[0]
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.parsed_arguments.city) == ("tool_calls", "Oslo")
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees and rain"}]
+    message = client.chat.completions.create(**request, max_tokens=16).choices[0].message
+    assert "Oslo" in message.content and not message.tool_calls

@@ -18,8 +18,12 @@ pub const OPEN_END: char = '\u{FDD1}';
 const BEFORE_TOOLS: &str = "You can call these tools, whose parameters are given as JSON schemas:";
 const AFTER_TOOLS: &str = "To call tools, write <tool_call> and then a JSON list of calls, like this:\n\
     <tool_call>[{\"name\": \"tool_name\", \"arguments\": {\"parameter\": \"value\"}}]\n\
-    Each result will be sent to you between <tool_response> tags. \
-    If you need no tool, or already have its result, answer in plain text.";
+    You will be sent the results, and may then call more tools. \
+    If you need no tool, answer in plain text.";
+
+/// Without these words, a small model repeats its call or echoes the result.
+const AFTER_RESULT: &str = "Using this result, answer my question.";
+const AFTER_RESULTS: &str = "Using these results, answer my question.";
 
 /// The messages, with all of the client's text quoted. `tools` are those that the model is to see.
 pub fn messages(
@@ -140,18 +144,22 @@ impl Writer<'_> {
             let ranks: HashMap<_, _> = calls.iter().map(|c| &c.id).zip(0..).collect();
             results.sort_by_cached_key(|(id, _)| ranks.get(id).copied().unwrap_or(0));
         }
-        for (id, content) in results {
-            if let Some(role) = self.features.result_role {
+        if let Some(role) = self.features.result_role {
+            for (id, content) in results {
                 self.push(json!({"role": role, "tool_call_id": id, "content": content}));
-                continue;
             }
-            if !self.after_result {
-                self.say("user", "");
-            }
-            let content = self.tokenizer.quote(content);
-            self.append(&format!("<tool_response>\n{content}\n</tool_response>"));
-            self.after_result = true;
+            return;
         }
+        let text = match &results[..] {
+            [(_, content)] => format!("The result is:\n{content}\n\n{AFTER_RESULT}"),
+            _ => {
+                let each = results.iter().zip(1..);
+                let each = each.map(|((_, content), n)| format!("Result {n} is:\n{content}\n\n"));
+                each.collect::<String>() + AFTER_RESULTS
+            }
+        };
+        self.say("user", &text);
+        self.after_result = true;
     }
 
     /// Tells the model of `tools` after its system prompt, or else before the first message.

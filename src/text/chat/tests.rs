@@ -175,8 +175,8 @@ fn tools_calls_and_results_reach_a_template_that_has_only_alternating_turns() {
         {{ raise_exception('roles must alternate') }}{% endif %}<｜User｜>{{ m.role }}:{{ m.content }}\
         {% endfor %}<｜Assistant｜>";
     let history = format!(
-        "a<｜User｜>assistant:So\n<tool_call>{NAME_FIRST}<｜User｜>user:<tool_response>\nr1\n\
-         </tool_response>\n<tool_response>\nr2\n</tool_response>\nb<｜Assistant｜>"
+        "a<｜User｜>assistant:So\n<tool_call>{NAME_FIRST}<｜User｜>user:Result 1 is:\nr1\n\n\
+         Result 2 is:\nr2\n\nUsing these results, answer my question.\nb<｜Assistant｜>"
     );
     let definition = r#"{"name": "f", "parameters": {"required": [], "minimum": 1e-07}}"#;
     for (model, role) in [(&with_template(strict, &[]), "user"), (generic(), "system")] {
