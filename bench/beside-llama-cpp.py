@@ -117,6 +117,7 @@ def commands(args: argparse.Namespace) -> list[list[str]]:
     weir = [args.weir, "serve", "--model-path", args.model_path, "--backend", "cpu" if on_cpu else "wgpu"]
     weir += ["--max-running-requests", streams, "--chunked-prefill-size", chunk]
     weir += ["--context-length", 1024, "--max-total-tokens", 2048 * streams]
+    weir += ["--quantization", args.quantization] if args.quantization else []
     llama = [args.llama_server, "--model", args.gguf, "--threads", threads, "--gpu-layers", 0 if on_cpu else 999]
     llama += ["--parallel", streams, "--ubatch-size", chunk, "--ctx-size", 1024 * streams, "--cache-ram", 0]
     return [list(map(str, command)) for command in (weir, llama + args.llama_flags)]
@@ -144,7 +145,8 @@ def main() -> None:
     parser.add_argument("--weir", required=True, help="a release build")
     parser.add_argument("--llama-server", required=True, help="built for this CPU, or with Vulkan")
     parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", required=True, help="the same model, converted without loss")
+    parser.add_argument("--gguf", required=True, help="the same model, converted without loss or quantized")
+    parser.add_argument("--quantization", choices=["fp8", "mxfp4"], help="Weir's, to go with a quantized GGUF")
     parser.add_argument("--only", nargs="+", choices=[load.name for load in LOADS["cpu"]], help="these loads")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-flags", nargs=argparse.REMAINDER, default=[], help="all that follows")

@@ -88,8 +88,8 @@ export function Loader({ onLoaded }: { onLoaded: (model: Loaded) => void }) {
     <div class="page slim">
       <h2 class="headline">Run a model in this tab</h2>
       <p class="muted">
-        This is Weir's own scheduler, model code and WGSL, compiled to WebAssembly. It runs DeepSeek-V4, Llama, Mistral
-        and Qwen2 checkpoints of up to 3 GB.
+        This is Weir's own scheduler, model code and WGSL, compiled to WebAssembly. It runs DeepSeek-V4, Llama, Mistral,
+        Qwen and Granite checkpoints of up to 3 GB.
       </p>
       <form onSubmit={submitting(() => void load(address.trim(), address.trim()))}>
         <fieldset class="card" disabled={Boolean(loading)}>
