@@ -2,9 +2,11 @@
 """Write the greedy continuation that transformers gives a Llama-style model in float32.
 
 With --random, first make MODEL: a small model of that family with seeded weights.
+With --quantization, first round its weights as docs/models.md says that Weir's flag does.
 """
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +50,49 @@ def make_random(family: str, folder: str) -> None:
     model.to(dtype).save_pretrained(folder)
 
 
+def unclipped_scale(blocks: torch.Tensor, dims: tuple[int, ...], limit: float) -> torch.Tensor:
+    return (blocks.abs().amax(dims, keepdim=True).clamp(min=1e-4) / limit).log2().ceil().exp2()
+
+
+def as_fp8(weight: torch.Tensor) -> torch.Tensor:
+    blocks = weight.double().reshape(-1, 128, weight.shape[-1] // 128, 128)
+    scale = unclipped_scale(blocks, (1, 3), 448)
+    return ((blocks / scale).to(torch.float8_e4m3fn).double() * scale).reshape(weight.shape)
+
+
+def as_mxfp4(weight: torch.Tensor) -> torch.Tensor:
+    def rounded(scale: torch.Tensor) -> torch.Tensor:
+        values = (blocks / scale).clamp(-6, 6)
+        step = (values.abs().log2().floor().clamp(min=0) - 1).exp2()
+        return (values / step).round() * step * scale
+
+    blocks = weight.double().reshape(-1, 32)
+    scale = unclipped_scale(blocks, (1,), 6)
+    whole, clipped = rounded(scale), rounded(scale / 2)
+    whole_error, clipped_error = ((values - blocks).square().sum(1, keepdim=True) for values in (whole, clipped))
+    return torch.where(clipped_error < whole_error, clipped, whole).reshape(weight.shape)
+
+
+def quantize(model: torch.nn.Module, cast: str) -> None:
+    """Only for models whose q, k and v are whole blocks when joined, as Weir joins them."""
+    weights = dict(model.named_parameters())
+    for name, weight in weights.items():
+        if name.endswith("q_proj.weight"):
+            parts = [weights[name.replace("q_proj", f"{part}_proj")] for part in "qkv"]
+            for part, values in zip(parts, as_fp8(torch.cat(parts)).split([len(part) for part in parts]), strict=True):
+                part.data.copy_(values)
+        elif ".experts." in name:
+            weight.data.copy_(as_mxfp4(weight) if cast == "mxfp4" else as_fp8(weight))
+        elif re.search(r"(o|gate|up|down)_proj.weight", name) and all(side % 128 == 0 for side in weight.shape):
+            weight.data.copy_(as_fp8(weight))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
     parser.add_argument("out", type=Path)
     parser.add_argument("--random", choices=FAMILIES)
+    parser.add_argument("--quantization", choices=["fp8", "mxfp4"])
     args = parser.parse_args()
     if args.random:
         make_random(args.random, args.model)
@@ -62,6 +102,8 @@ def main() -> None:
         messages = [{"role": "user", "content": QUESTION}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    if args.quantization:
+        quantize(model, args.quantization)
     greedy: list[int] = []
     logprobs: list[float] = []
     cache = None

@@ -74,16 +74,12 @@ pub fn differences(got: &[f32], want: &[f32]) -> (f32, f32) {
     (errors[errors.len() / 2], errors[errors.len() - 1])
 }
 
-fn check_greedy(on: On, dir: &Path, reference: &Path, count: usize) {
+pub fn check_greedy(on: On, dir: &Path, settings: &Settings, reference: &Path, count: usize) {
     let want = Reference::read(reference);
     let Some(devices) = on.open(1, false) else { return };
     let tolerance = if on == On::Cuda { 0.1 } else { 5e-4 };
-    let got = start(dir, &settings(on), devices).generate(
-        1,
-        (0, &want.prompt),
-        count,
-        Sampling::default(),
-    );
+    let got =
+        start(dir, settings, devices).generate(1, (0, &want.prompt), count, Sampling::default());
     let ids: Vec<_> = got.iter().map(|token| token.id).collect();
     assert_eq!(ids, want.greedy[..count], "{}", dir.display());
     for (got, want) in got.iter().zip(want.greedy_logprobs) {
@@ -96,7 +92,7 @@ fn check_greedy(on: On, dir: &Path, reference: &Path, count: usize) {
 fn check_random(on: On, dir: &Path) {
     let path = dir.join("greedy.json");
     if on != On::Cuda {
-        return check_greedy(on, dir, &path, 64);
+        return check_greedy(on, dir, &settings(on), &path, 64);
     }
     let (want, Some(devices)) = (Reference::read(&path), on.open(1, false)) else { return };
     let tokens = [want.prompt, want.greedy].concat();
@@ -108,7 +104,7 @@ fn check_random(on: On, dir: &Path) {
 
 fn check_trained(on: On, id: &str, reference: &str, count: usize) {
     if let Some(dir) = downloaded(id) {
-        check_greedy(on, &dir, &test_data(reference), count);
+        check_greedy(on, &dir, &settings(on), &test_data(reference), count);
     }
 }
 

@@ -1,9 +1,11 @@
-//! Weights that are cast as they load: which are, what that costs, and that backends agree on them.
+//! Weights that are cast as they load: which are, what they become, and that backends agree on them.
 
 use std::path::Path;
 
 use super::harness::{On, draw, on_backends, rounded, start, test_data, tiny};
-use super::llama::{GRANITE, Reference, TINY_MOES, differences, downloaded, logprobs, settings};
+use super::llama::{
+    GRANITE, Reference, TINY_MOES, check_greedy, differences, downloaded, logprobs, settings,
+};
 use crate::backend::{Fp8Prefill, Options};
 use crate::model::Casts;
 use crate::model::Quantization::{self, Fp8, Mxfp4};
@@ -63,15 +65,12 @@ fn text_of(reference: &Path) -> Vec<u32> {
 }
 
 #[test]
-fn a_cast_changes_logprobs_by_little_and_fp8_by_less() {
+fn a_cast_gives_the_greedy_tokens_of_transformers_on_weights_that_torch_rounded() {
     for dir in TINY_MOES.map(test_data) {
-        let tokens = text_of(&dir.join("greedy.json"));
-        let [plain, casts @ ..] = ALL.map(|cast| score(CPU, &dir, cast, &tokens).unwrap());
-        let [fp8, fp4] = casts.map(|cast| differences(&cast, &plain).0);
-        // Weights that were read wrongly would be as far off as another position's logprob.
-        let (unrelated, _) = differences(&plain[1..], &plain[..plain.len() - 1]);
-        eprintln!("{}: {fp8}, {fp4}, unrelated {unrelated}", dir.display());
-        assert!(0.0 < fp8 && fp8 < fp4 && fp4 < unrelated / 2.0, "{fp8}, {fp4}, {unrelated}");
+        for (cast, file) in [(Fp8, "greedy-fp8.json"), (Mxfp4, "greedy-mxfp4.json")] {
+            let settings = Settings { quantization: Some(cast), ..settings(On::Cpu) };
+            check_greedy(On::Cpu, &dir, &settings, &dir.join(file), 64);
+        }
     }
 }
 
