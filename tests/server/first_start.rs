@@ -155,8 +155,8 @@ fn nccl_is_set_up_from_a_probe_of_peer_access_unless_the_operator_has_set_it_up(
     assert_eq!(settings("serve", &[("NCCL_P2P_DISABLE", "0")]), ", NCCL_P2P_DISABLE=0");
     fs::write(folder.path().join("nccl.conf"), "NCCL_DEBUG=WARN\nNCCL_P2P_LEVEL=PIX\n").unwrap();
     assert_eq!(settings("serve", &[("NCCL_CONF_FILE", &format!("{path}/nccl.conf"))]), "");
-    // Kernels on GPU 2 fail, so its writes never arrive.
-    fs::write(folder.path().join("2"), "").unwrap();
+    // The kernels fail, so no write arrives.
+    ["1", "2"].iter().for_each(|gpu| fs::write(folder.path().join(gpu), "").unwrap());
     assert_eq!(settings("serve", &[("PTXSIM_FAULTS", path)]), ", NCCL_P2P_DISABLE=1");
 }
 
