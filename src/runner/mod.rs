@@ -20,7 +20,7 @@ mod sampling;
 mod sizing;
 mod steps;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod upload;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod warm_up;

@@ -160,6 +160,25 @@ fn nccl_is_set_up_from_a_probe_of_peer_access_unless_the_operator_has_set_it_up(
     assert_eq!(settings("serve", &[("PTXSIM_FAULTS", path)]), ", NCCL_P2P_DISABLE=1");
 }
 
+#[test]
+#[ignore = "full run"]
+fn on_cuda_the_largest_steps_run_before_readiness_unless_warm_up_is_skipped() {
+    let (Some(_), folder) = (ptxsim(), tempfile::tempdir().unwrap()) else { return };
+    let stats = folder.path().join("stats.json");
+    // How often inputs have been rounded to FP8 by the time it is ready.
+    let roundings = |flags: &[&str]| {
+        let mut weir = weir();
+        weir.args(["serve", "--tp=2", "--fp8-prefill=always", "--model-path"]).arg(tiny_v4());
+        weir.args(SMALL).args(["--backend=cuda", "--chunked-prefill-size=32"]).args(flags);
+        weir.env("PTXSIM_DEVICES", "2").env("PTXSIM_STATS", &stats);
+        let _server = Server::spawn(&mut weir).ready();
+        let stats: serde_json::Value = serde_json::from_slice(&fs::read(&stats).unwrap()).unwrap();
+        stats["kernels"]["round_fp8"]["launches"].as_u64().unwrap_or(0)
+    };
+    // Only the trial of FP8 GEMMs and the largest prefill program round their inputs.
+    assert!(roundings(&[]) > roundings(&["--skip-server-warmup"]));
+}
+
 /// Opening a pipe that has no writer blocks, as storage that has hung does.
 #[test]
 fn a_start_that_advances_gets_more_time_from_systemd_and_one_that_stalls_ends_with_its_phase() {

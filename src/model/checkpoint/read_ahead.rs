@@ -150,11 +150,13 @@ fn parts(bytes: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>>
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
-    use std::path::Path;
     use std::sync::{Arc, Condvar, Mutex};
 
     use super::*;
+    use crate::backend::tally;
     use crate::model::checkpoint::{Bytes, Contents};
+    use crate::model::{Config, Shard, Source, declare};
+    use crate::runner::tests::harness::{rounded, tiny as tiny_folder};
 
     #[derive(Default)]
     struct Log {
@@ -197,7 +199,7 @@ mod tests {
     }
 
     fn tiny() -> Checkpoint {
-        Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/tiny-v4")).unwrap()
+        Checkpoint::open(&tiny_folder()).unwrap()
     }
 
     fn spied_on() -> (Checkpoint, Shared) {
@@ -246,6 +248,30 @@ mod tests {
         let log = log.0.lock().unwrap();
         assert_eq!(total(&log.fetched), wanted);
         assert!(log.fetched.len() < sizes.len() / 2, "neighbouring tensors are read together");
+    }
+
+    /// This relies on the loader asking for each tensor again when it copies it.
+    #[test]
+    fn reading_keeps_pace_with_the_real_loader() {
+        const WINDOW: usize = 1 << 20;
+        let (checkpoint, log) = spied_on();
+        let source = Source::Checkpoint(checkpoint);
+        let (config, mut device) =
+            (Config::read(&tiny_folder()).unwrap(), tally::open("", 1 << 30));
+        let shard = Shard { rank: 0, ranks: 1, layers: 0..config.layers() };
+        let build = rounded().build(&config, device.caps(), shard).unwrap();
+        let uploads = declare(&config, &source, &build, &mut *device).unwrap().uploads;
+        let (loaded, Source::Checkpoint(checkpoint)) = (AtomicUsize::new(0), &source) else {
+            panic!()
+        };
+        let small_bytes = (uploads.weight_bytes() - uploads.bytes()) as usize;
+        let progress = |bytes: u64| {
+            let loaded = loaded.fetch_add(bytes as usize, Relaxed) + bytes as usize;
+            wait_until(&log, "reading has caught up", |log| total(&log.fetched) + WINDOW >= loaded);
+            assert!(total(&log.0.lock().unwrap().fetched) <= loaded + small_bytes + WINDOW);
+        };
+        checkpoint.read_ahead_of(WINDOW, || uploads.run(&source, &mut *device, &progress)).unwrap();
+        assert!(loaded.into_inner() > 4 * WINDOW);
     }
 
     #[test]

@@ -4,7 +4,7 @@ mod deep;
 mod drafters;
 mod flash;
 mod goldens;
-pub(super) mod harness;
+pub mod harness;
 mod index_keys;
 mod invariance;
 mod llama;
