@@ -48,6 +48,9 @@ mod progress;
 #[cfg(not(target_arch = "wasm32"))]
 mod folders;
 
+#[cfg(not(target_arch = "wasm32"))]
+mod https;
+
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 

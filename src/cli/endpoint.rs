@@ -11,7 +11,6 @@ use serde_json::Value;
 use ureq::{
     Agent,
     http::StatusCode,
-    tls::{RootCerts, TlsConfig},
 };
 
 pub const USUAL_URL: &str = "http://127.0.0.1:30000";
@@ -75,7 +74,7 @@ impl Endpoint {
             .http_status_as_error(false)
             // The server is the user's own, usually on loopback, where a proxy cannot reach it.
             .proxy(None)
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(crate::https::tls_config())
             .max_idle_connections(IDLE_CONNECTIONS)
             .max_idle_connections_per_host(IDLE_CONNECTIONS)
             .timeout_connect(Some(CONNECT_PATIENCE))

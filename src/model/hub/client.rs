@@ -10,7 +10,6 @@ use std::time::Duration;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::http::{Method, Request, StatusCode, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::cache::is_commit;
@@ -70,7 +69,7 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repo: &'a str) -> Self {
         let config = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(crate::https::tls_config())
             .user_agent(concat!("weir/", env!("CARGO_PKG_VERSION")))
             .accept_encoding("identity")
             .http_status_as_error(false)

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use aws_lc_rs::digest;
+use ring::digest;
 use rayon::prelude::*;
 
 use super::cache::{Cache, is_hex};
