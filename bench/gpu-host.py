@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Checks and measures a built `weir` on this machine's GPU, within a time budget and without a network.
 
-Runs the self-test, the oracle, compute-sanitizer, and the benchmarks beside PyTorch. A stage that
-fails or overruns does not stop the later ones. Writes summary.md, results.json and log.txt into the output
+Runs the self-test, the oracle, Granite, tuning, compute-sanitizer, and the benchmarks beside PyTorch. A stage
+that fails or overruns does not stop the later ones. Writes summary.md, results.json and log.txt into the output
 folder after every stage, and exits with 1 unless every stage passed or was skipped. Needs Python
 3.11 with numpy; docs/testing.md says how to build the binary.
 """
 
 import argparse
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -20,9 +21,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from gpu_host import oracle, peers
+from gpu_host import first_start, granite, oracle, peers
 from gpu_host.job import Job, Outcome, Overran, Skipped, kill_all
 from gpu_host.report import Report
+
+# Makes a reference, given a folder of its own.
+Prepare = Callable[[Path, Job], oracle.Reference]
 
 
 @dataclass
@@ -50,7 +54,7 @@ def sanitize(tool: str, selftest: list[str], job: Job) -> Outcome:
     return Outcome(code == 0, job.last_line())
 
 
-def plan(args: argparse.Namespace, reference: Callable[[str], Future[oracle.Reference]]) -> list[Stage]:
+def plan(args: argparse.Namespace, reference: Callable[[str, Prepare], Future[oracle.Reference]]) -> list[Stage]:
     """The stages in order: those that need nothing prepared first, and benchmarks once the host is quiet."""
     stages: list[Stage] = []
 
@@ -64,21 +68,43 @@ def plan(args: argparse.Namespace, reference: Callable[[str], Future[oracle.Refe
     def command(subcommand: str, backend: str) -> list[str]:
         return [args.weir, *subcommand.split(), "--backend", backend, *(["--filter", args.filter] if args.filter else [])]
 
+    def add_comparison(name: str, weight: float, check: Callable[..., Outcome], source: str, prepare: Prepare) -> None:
+        if wanted(name):
+            add(name, weight, partial(check, reference(source, prepare)))
+
+    def of_preset(name: str) -> tuple[str, Prepare]:
+        return name, partial(oracle.prepare, untuned, name, sizes)
+
+    serve, sizes = [args.weir, "serve", *args.serve_flags], oracle.Sizes(args.prompt_tokens, args.new_tokens)
+    untuned = [*serve, "--disable-autotune"]
     for backend in args.backends:
         add(f"selftest-{backend}", 3, partial(run_with_json, command("selftest", backend)))
     for preset in oracle.PRESETS:
         for backend in args.backends:
-            for exact in [False, True] if backend != "cuda" and preset.exact else [False]:
-                name = f"oracle-{preset.name}-{backend}{'-float32' if exact else ''}"
-                if wanted(name):
-                    add(name, preset.weight, partial(oracle.check, args.weir, backend, exact, reference(preset.name)))
+            name, rounded = f"oracle-{preset.name}-{backend}", partial(oracle.check, untuned, backend, oracle.ROUNDED_LIMITS)
+            add_comparison(name, preset.weight, rounded, *of_preset(preset.name))
+            if backend != "cuda" and preset.exact:
+                exact = partial(oracle.check, [*untuned, "--dtype", "float32"], backend, oracle.EXACT_LIMITS)
+                add_comparison(f"{name}-float32", preset.weight, exact, *of_preset(preset.name))
+    for format_, flags in granite.FORMATS.items():
+        name, prepare = f"granite-{format_}", partial(granite.prepare, untuned, args.granite, format_, sizes)
+        for backend in args.backends:
+            add_comparison(f"{name}-{backend}", 1, partial(oracle.check, untuned + flags, backend, granite.LIMITS), name, prepare)
+        if "cuda" in args.backends and flags:
+            in_fp8 = partial(oracle.check_fp8_prefill, untuned + flags, granite.FP8_PREFILL_LIMITS)
+            add_comparison(f"{name}-cuda-fp8-prefill", 1, in_fp8, name, prepare)
     for backend in args.backends:
         rows = ["--rows", args.rows] if args.rows else []
         add(f"bench-{backend}", 3, partial(run_with_json, command("bench kernels", backend) + rows))
     if "cuda" in args.backends:
-        add("steps-cuda", 2, partial(peers.flash_steps, args.weir))
-        add("beside-cublas", 2, partial(peers.beside_cublas, args.weir, args.rows or "1,32,256,8192"))
-        add("beside-transformers", 2, partial(peers.beside_transformers, args.weir))
+        steps = partial(peers.steps, args.weir, args.preset or "flash")
+        add("steps-cuda", 4, partial(steps, args.step_flags))
+        products = (args.rows or "1,32,256,8192", args.filter or "")
+        add("beside-cublas", 2, partial(peers.beside_cublas, args.weir, args.torch_device, *products))
+        model = (args.preset or "slice", args.prompt_tokens or peers.PROMPT_TOKENS)
+        add("beside-transformers", 2, partial(peers.beside_transformers, args.weir, args.torch_device, *model))
+        add_comparison("first-start-cuda", 5, partial(first_start.check, serve), *of_preset(args.preset or "slice"))
+        add("tuned-steps-cuda", 5, partial(steps, [*args.step_flags, "--tune"]))
         for tool in ["memcheck", "racecheck"]:
             add(f"sanitizer-{tool}", 2, partial(sanitize, tool, command("selftest", "cuda")))
     return stages
@@ -116,7 +142,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", type=words, default="", help="run the stages whose names contain one of this comma list")
     parser.add_argument("--filter", metavar="TEXT", help="passed to `weir selftest` and `weir bench kernels`")
     parser.add_argument("--rows", metavar="N,N", help="passed to `weir bench kernels`")
+    parser.add_argument("--granite", type=Path, metavar="DIR", help="the model or its cut (default: the hub's cache, else granite-cut/)")
+    small = parser.add_argument_group("smaller sizes, as for a rehearsal without a GPU")
+    small.add_argument("--prompt-tokens", type=int, metavar="N", help="of every prompt but the oracle's `tiny`")
+    small.add_argument("--new-tokens", type=int, metavar="N", help="generated after those prompts")
+    small.add_argument("--preset", choices=[p.name for p in oracle.PRESETS], help="the model that is timed and tuned (default: Flash or slice)")
+    small.add_argument("--serve-flags", type=shlex.split, default="", metavar="'FLAGS'", help="passed to `weir serve`")
+    small.add_argument("--step-flags", type=shlex.split, default=peers.FLASH_STEPS, metavar="'FLAGS'", help="of `weir bench step` (default: %(default)s)")
+    small.add_argument("--torch-device", choices=["cuda", "cpu"], default="cuda", help="where PyTorch runs (default: %(default)s)")
     args = parser.parse_args()
+    if args.granite and not any((args.granite / name).exists() for name in ["config.json", granite.CUT_FILE]):
+        parser.error(f"--granite: {args.granite} has neither a config.json nor a {granite.CUT_FILE}")
     if not shutil.which(args.weir) and not shutil.which(f"./{args.weir}"):
         parser.error(f"{args.weir} is not an executable file")
     if os.path.isfile(args.weir):
@@ -135,11 +171,10 @@ def main() -> int:
         scratch = Path(folder)
         references: dict[str, Future[oracle.Reference]] = {}
 
-        def reference(preset: str) -> Future[oracle.Reference]:
-            if preset not in references:
-                job = Job(scratch / f"reference-{preset}.log", deadline)
-                references[preset] = background.submit(oracle.prepare, args.weir, preset, scratch / preset, job)
-            return references[preset]
+        def reference(name: str, prepare: Prepare) -> Future[oracle.Reference]:
+            if name not in references:
+                references[name] = background.submit(prepare, scratch / name, Job(scratch / f"reference-{name}.log", deadline))
+            return references[name]
 
         try:
             report = Report(args.out, scratch, args.weir)

@@ -11,7 +11,7 @@ import random
 import struct
 import sys
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,14 @@ PRESETS = [Preset("tiny", 600, 48, True, 1), Preset("small", 600, 48, True, 1), 
 
 
 @dataclass
+class Sizes:
+    """In place of a stage's own, where it makes its reference itself."""
+
+    prompt_length: int | None = None
+    new_tokens: int | None = None
+
+
+@dataclass
 class Reference:
     checkpoint: Path
     source: str
@@ -56,11 +64,12 @@ class Reference:
         return float(np.sqrt(np.mean(differences**2)) / self.spreads[index - 1])
 
 
-def prepare(weir: str, name: str, folder: Path, job: Job) -> Reference:
+def prepare(weir: list[str], name: str, sizes: Sizes, folder: Path, job: Job) -> Reference:
     """The committed goldens for `tiny`; otherwise a new checkpoint in `folder`, and the best reference to be had."""
     preset = next(preset for preset in PRESETS if preset.name == name)
     if name == "tiny":
         return read_golden(TESTS / "data/tiny-v4", TESTS / "data/tiny-v4/golden/long", preset)
+    preset = replace(preset, **{key: value for key, value in vars(sizes).items() if value})
     if not importlib.util.find_spec("ml_dtypes"):
         raise Skipped("making a checkpoint needs the Python package ml_dtypes")
     if job.run(oracle_command("make_checkpoint.py", folder, "--preset", name, "--seed", 1)):
@@ -99,17 +108,24 @@ def read_tensor(file: bytes, name: str) -> np.ndarray:
     return np.frombuffer(file[start:end], {"F32": "<f4", "I32": "<i4", "I64": "<i8"}[entry["dtype"]]).reshape(entry["shape"])
 
 
-def ask_cpu_backend(weir: str, checkpoint: Path, preset: Preset, job: Job) -> Reference:
-    vocabulary = json.loads((checkpoint / "config.json").read_text())["vocab_size"]
-    tokens = [0, *random.Random(0).choices(range(3, vocabulary), k=preset.prompt_length - 1)]
-    with serve(weir, checkpoint, "cpu", True, job) as server:
-        scored = server.score(tokens) + server.continue_greedily(tokens, preset.new_tokens)
-    logprobs = np.full((len(scored), vocabulary), np.nan)
+def vocabulary_of(checkpoint: Path) -> int:
+    return int(json.loads((checkpoint / "config.json").read_text())["vocab_size"])
+
+
+def ask_cpu_backend(weir: list[str], checkpoint: Path, preset: Preset, job: Job) -> Reference:
+    prompt = [0, *random.Random(0).choices(range(3, vocabulary_of(checkpoint)), k=preset.prompt_length - 1)]
+    with serve([*weir, "--dtype", "float32"], checkpoint, "cpu", job) as server:
+        return record(server, checkpoint, "Weir's CPU backend", prompt, preset.new_tokens)
+
+
+def record(server: Server, checkpoint: Path, source: str, prompt: list[int], new_tokens: int) -> Reference:
+    """A server's own logprobs, for a prompt and its greedy continuation, as a reference."""
+    scored = server.score(prompt) + server.continue_greedily(prompt, new_tokens)
+    logprobs = np.full((len(scored), vocabulary_of(checkpoint)), np.nan)
     for row, entry in zip(logprobs, scored, strict=True):
         row[list(entry.logprobs)] = list(entry.logprobs.values())
-    tokens = [0, *(entry.token for entry in scored)]
-    spreads = np.full(len(scored), NOMINAL_SPREAD)
-    return Reference(checkpoint, "Weir's CPU backend", preset.prompt_length, tokens, logprobs, spreads)
+    tokens = [prompt[0], *(entry.token for entry in scored)]
+    return Reference(checkpoint, source, len(prompt), tokens, logprobs, np.full(len(scored), NOMINAL_SPREAD))
 
 
 def decode_errors(server: Server, reference: Reference) -> list[float]:
@@ -125,9 +141,9 @@ def decode_errors(server: Server, reference: Reference) -> list[float]:
     return errors
 
 
-def check(weir: str, backend: str, exact: bool, pending: Future[Reference], job: Job) -> Outcome:
+def check(weir: list[str], backend: str, limits: dict[str, float], pending: Future[Reference], job: Job) -> Outcome:
     reference = pending.result(job.seconds_left())
-    with serve(weir, reference.checkpoint, backend, exact, job) as server:
+    with serve(weir, reference.checkpoint, backend, job) as server:
         prefill = [reference.error(index, got) for index, got in enumerate(server.score(reference.tokens), 1)]
         phases = {"prefill": prefill, "decode": decode_errors(server, reference)}
     if not phases["decode"]:
@@ -136,8 +152,16 @@ def check(weir: str, backend: str, exact: bool, pending: Future[Reference], job:
         phase: {"positions": len(errors), "median": float(np.median(errors)), "max": max(errors)}
         for phase, errors in phases.items()
     }
-    limits = EXACT_LIMITS if exact else ROUNDED_LIMITS
     judged = [(f"{phase} {kind}", figures[phase][kind], limit) for phase in figures for kind, limit in limits.items()]
     note = ", ".join(f"{name} {value:.2g} {'<=' if value <= limit else '>'} {limit:g}" for name, value, limit in judged)
     passed = all(value <= limit for _, value, limit in judged)
     return Outcome(passed, f"{note}; against {reference.source}", {"reference": reference.source, **figures})
+
+
+def check_fp8_prefill(weir: list[str], limits: dict[str, float], pending: Future[Reference], job: Job) -> Outcome:
+    outcome = check([*weir, "--fp8-prefill", "always"], "cuda", limits, pending, job)
+    log = job.log.read_text(errors="replace")
+    # A server goes on without an instruction that fails its trial at start-up.
+    if "FP8 products are not used" in log or "FP8 products" not in log:
+        return Outcome(False, f"an FP8 instruction failed its trial, or none was used; {outcome.note}", outcome.data)
+    return outcome

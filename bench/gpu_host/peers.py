@@ -1,14 +1,17 @@
-"""Weir's whole steps, and its speed beside PyTorch's on the same card."""
+"""Weir's whole steps, and its speed beside PyTorch's on the same GPU."""
 
 import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
 
+from .first_start import untuned_cache
 from .job import Job, Outcome, Skipped
 from .oracle import TESTS
 
-SLICE_TOKENS = 2048
+PROMPT_TOKENS = 2048
+# One rank of four: each size of step at a short, a typical and the longest context, with and without drafts.
+FLASH_STEPS = "--tp 4 --context-length 524288 --decode 1,32,56,256 --mixed 56+3000 --contexts 4096,145408,524288"
 
 
 def results_of(command: list[str], job: Job) -> Any:
@@ -17,8 +20,11 @@ def results_of(command: list[str], job: Job) -> Any:
     return job.read_results()
 
 
-def torch_times(job: Job, *arguments: object) -> dict[str, float]:
-    return dict(results_of([sys.executable, "-B", str(Path(__file__).with_name("torch_times.py")), *map(str, arguments)], job))
+def torch_times(device: str, job: Job, *arguments: object) -> dict[str, float]:
+    if device == "cuda" and job.run([sys.executable, "-c", "import sys, torch; sys.exit(not torch.version.cuda)"]):
+        raise Skipped("it needs a PyTorch that is built for CUDA")
+    script = str(Path(__file__).with_name("torch_times.py"))
+    return dict(results_of([sys.executable, "-B", script, device, *map(str, arguments)], job))
 
 
 def require(*packages: str) -> None:
@@ -38,29 +44,38 @@ def config_folder(preset: str, job: Job) -> Path:
     return folder
 
 
-def flash_steps(weir: str, job: Job) -> Outcome:
-    sizes = ["--tp", "4", "--context-length", "524288", "--contexts", "4096,524288"]
-    results = results_of([weir, "bench", "step", "--backend", "cuda", "--model-path", str(config_folder("flash", job)), *sizes], job)
+def steps(weir: str, preset: str, flags: list[str], job: Job) -> Outcome:
+    """With the kernels' defaults, unless `flags` tune them."""
+    command = [*untuned_cache(job.log.with_name("steps-cache")), weir, "bench", "step", "--backend", "cuda"]
+    results = results_of([*command, "--model-path", str(config_folder(preset, job)), *flags], job)
     return Outcome(True, ", ".join(f"{step['name']}: {step['milliseconds']:.2f} ms" for step in results["steps"]), results)
 
 
-def beside_cublas(weir: str, rows: str, job: Job) -> Outcome:
+def beside_cublas(weir: str, device: str, rows: str, wanted: str, job: Job) -> Outcome:
     require("torch")
-    theirs, ours = torch_times(job, "products", rows), dict[str, float]()
+    theirs, ours = torch_times(device, job, "products", rows, wanted), dict[str, float]()
+    if not theirs:
+        raise Skipped(f"no product's name contains {wanted}")
     for op in sorted({name.split("/")[0] for name in theirs}):
         sizes = ",".join(sorted({name.split("=")[1] for name in theirs if name.startswith(op)}, key=int))
-        cases = results_of([weir, "bench", "kernels", "--backend", "cuda", "--filter", f"{op}/", "--rows", sizes], job)["cases"]
-        ours |= {case["name"]: case["microseconds"] for case in cases}
-    return compared(ours, theirs, "cuBLAS in bf16")
+        selection = ["--filter", wanted or f"{op}/", "--rows", sizes]
+        for case in results_of([weir, "bench", "kernels", "--backend", "cuda", *selection], job)["cases"]:
+            if "error" in case and case["name"] in theirs:
+                raise RuntimeError(f"{case['name']}: {case['error']}")
+            ours[case["name"]] = case.get("microseconds", 0)
+    return compared(ours, theirs, "cuBLAS in bf16" if device == "cuda" else "PyTorch on the CPU")
 
 
-def beside_transformers(weir: str, job: Job) -> Outcome:
+def beside_transformers(weir: str, device: str, preset: str, tokens: int, job: Job) -> Outcome:
     require("torch", "transformers")
-    folder, tokens = config_folder("slice", job), str(SLICE_TOKENS)
-    theirs = torch_times(job, "model", folder, tokens)
-    sizes = ["--decode", "1", "--prefill", tokens, "--contexts", tokens, "--context-length", "4096"]
-    steps = results_of([weir, "bench", "step", "--backend", "cuda", "--model-path", str(folder), *sizes], job)["steps"]
-    return compared({step["name"]: 1e3 * step["milliseconds"] for step in steps}, theirs, "transformers in bf16")
+    folder = config_folder(preset, job)
+    theirs = torch_times(device, job, "model", folder, tokens)
+    # transformers has no drafter.
+    sizes = f"--decode 1 --prefill {tokens} --contexts {tokens} --context-length {2 * tokens} --speculative-algorithm none"
+    sizes += f" --max-running-requests 1 --chunked-prefill-size {tokens}"
+    results = results_of([weir, "bench", "step", "--backend", "cuda", "--model-path", str(folder), *sizes.split()], job)
+    ours = {step["name"]: 1e3 * step["milliseconds"] for step in results["steps"]}
+    return compared(ours, theirs, f"transformers in bf16 on {device}")
 
 
 def compared(ours: dict[str, float], theirs: dict[str, float], peer: str) -> Outcome:

@@ -41,6 +41,9 @@ class Server:
             raise ValueError("greedy sampling did not choose the likeliest token")
         return scored
 
+    def tokenize(self, text: str) -> list[int]:
+        return list(self._post("/v1/tokenize", {"prompt": text})["tokens"])
+
     def is_ready(self) -> bool:
         try:
             return self._request("GET", "/health")[0] == 200
@@ -50,16 +53,19 @@ class Server:
     def _generate(self, side: str, tokens: list[int], count: int, **fields: Any) -> list[Scored]:
         fields |= {"input_ids": tokens, "return_logprob": True, "top_logprobs_num": TOP_LOGPROBS}
         fields["sampling_params"] = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
-        status, body = self._request("POST", "/generate", json.dumps(fields))
-        if status != 200:
-            raise ValueError(f"/generate answered {status}: {body[:300]!r}")
-        meta = json.loads(body)["meta_info"]
+        meta = self._post("/generate", fields)["meta_info"]
         places = zip(meta[f"{side}_token_logprobs"], meta[f"{side}_top_logprobs"], strict=True)
         # The prompt's first token has no logprob.
         scored = [Scored(own[1], {id_: logprob for logprob, id_, _ in [*top, own]}) for own, top in places if top]
         if not all(logprob is not None and math.isfinite(logprob) for _, row in scored for logprob in row.values()):
             raise ValueError("a logprob is not a finite number")
         return scored
+
+    def _post(self, path: str, fields: dict[str, Any]) -> Any:
+        status, body = self._request("POST", path, json.dumps(fields))
+        if status != 200:
+            raise ValueError(f"{path} answered {status}: {body[:300]!r}")
+        return json.loads(body)
 
     def _request(self, method: str, path: str, body: str | None = None) -> tuple[int, bytes]:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.job.seconds_left())
@@ -70,11 +76,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(weir: str, checkpoint: Path, backend: str, exact: bool, job: Job) -> Iterator[Server]:
+def serve(weir: list[str], checkpoint: Path, backend: str, job: Job) -> Iterator[Server]:
+    """`weir` is the command up to `serve`, and any flags."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         server = Server(probe.getsockname()[1], job)
-    command = [weir, "serve", "--model-path", str(checkpoint), "--backend", backend, "--port", str(server.port)]
-    with job.start(command + (["--dtype", "float32"] if exact else [])) as process:
+    command = [*weir, "--model-path", str(checkpoint), "--backend", backend, "--port", str(server.port)]
+    with job.start(command) as process:
         while not server.is_ready():
             if process.poll() is not None:
                 raise RuntimeError(f"the server exited with {process.returncode}: {job.last_line()}")

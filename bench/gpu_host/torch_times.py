@@ -1,8 +1,8 @@
 """Times PyTorch, for comparison. It runs in a process of its own, which gives the GPU back when it ends.
 
-`products ROWS,..` are bf16 products at the shapes of `weir bench kernels`. `model DIR TOKENS` is
-transformers on the config in DIR, with random bf16 weights. Either writes microseconds by name to
-the file after `--json`.
+`DEVICE products ROWS,.. TEXT` are bf16 products at the shapes of those cases of `weir bench kernels` whose
+names contain TEXT. `DEVICE model DIR TOKENS` is transformers on the config in DIR, with random bf16
+weights. Either writes microseconds by name to the file after `--json`. DEVICE is cuda or cpu.
 """
 
 import itertools
@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIN_SECONDS = 0.1
 # Weights rotate through this much, so that they are not found in L2.
 ROTATION_BYTES = 256 << 20
@@ -32,12 +31,16 @@ EXPERTS, PER_TOKEN, HIDDEN, EXPERT_WIDTH = 256, 6, 4096, 512
 MAX_DECODE_ROWS = 256
 
 
+def on_gpu() -> bool:
+    return bool(torch.get_default_device().type == "cuda")
+
+
 def microseconds(work: Callable[[], object]) -> float:
     def burst(runs: int) -> float:
         start = time.perf_counter()
         for _ in range(runs):
             work()
-        if DEVICE == "cuda":
+        if on_gpu():
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
@@ -50,7 +53,7 @@ def microseconds(work: Callable[[], object]) -> float:
 
 def product_microseconds(groups: int, tokens: int, cols: int, rows: int) -> float:
     """From a graph, so that Python's own time is not counted."""
-    random = partial(torch.randn, device=DEVICE, dtype=torch.bfloat16)
+    random = partial(torch.randn, dtype=torch.bfloat16)
     x, out = random(groups, tokens, cols), random(groups, tokens, rows)
     weights = [random(groups, rows, cols) for _ in range(min(32, -(-ROTATION_BYTES // (2 * groups * rows * cols))))]
 
@@ -59,18 +62,21 @@ def product_microseconds(groups: int, tokens: int, cols: int, rows: int) -> floa
             torch.bmm(x, matrix.mT, out=out) if groups > 1 else torch.mm(x[0], matrix[0].T, out=out[0])
 
     each()
+    if not on_gpu():
+        return microseconds(each) / len(weights)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         each()
     return microseconds(graph.replay) / len(weights)
 
 
-def products(row_counts: list[int]) -> dict[str, float]:
+def products(row_counts: list[int], wanted: str) -> dict[str, float]:
     times = {}
     for tokens, (name, (groups, cols, rows)) in itertools.product(row_counts, PROJECTIONS.items()):
-        if name != "head" or tokens <= MAX_DECODE_ROWS:
-            times[f"project/flash {name} rows={tokens}"] = product_microseconds(groups, tokens, cols, rows)
-    for tokens in [tokens for tokens in row_counts if tokens > MAX_DECODE_ROWS]:
+        case = f"project/flash {name} rows={tokens}"
+        if wanted in case and (name != "head" or tokens <= MAX_DECODE_ROWS):
+            times[case] = product_microseconds(groups, tokens, cols, rows)
+    for tokens in [tokens for tokens in row_counts if tokens > MAX_DECODE_ROWS and wanted in f"moe/flash rows={tokens}"]:
         # Only the products, of perfectly even groups: no routing, gathering, activation or sum.
         halves = [(HIDDEN, 2 * EXPERT_WIDTH), (EXPERT_WIDTH, HIDDEN)]
         experts = [(EXPERTS, tokens * PER_TOKEN // EXPERTS), (1, tokens)]
@@ -84,9 +90,8 @@ def model(folder: Path, tokens: int) -> dict[str, float]:
 
     config = json.loads((folder / "config.json").read_text())
     config = {key: value for key, value in config.items() if key not in ("quantization_config", "torch_dtype")}
-    with torch.device(DEVICE):
-        network = transformers.AutoModelForCausalLM.from_config(transformers.DeepseekV4Config(**config), dtype=torch.bfloat16).eval()
-        prompt = torch.randint(config["vocab_size"], (1, tokens))
+    network = transformers.AutoModelForCausalLM.from_config(transformers.DeepseekV4Config(**config), dtype=torch.bfloat16).eval()
+    prompt = torch.randint(config["vocab_size"], (1, tokens))
     prefill = partial(network, prompt, use_cache=True, logits_to_keep=1)
     cache = prefill().past_key_values
     decode = partial(network, prompt[:, :1], past_key_values=cache, use_cache=True)
@@ -95,9 +100,11 @@ def model(folder: Path, tokens: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["products", rows, "--json", out]:
-            times = products([int(count) for count in rows.split(",")])
-        case ["model", folder, tokens, "--json", out]:
+        case [device, "products", rows, wanted, "--json", out]:
+            torch.set_default_device(device)
+            times = products([int(count) for count in rows.split(",")], wanted)
+        case [device, "model", folder, tokens, "--json", out]:
+            torch.set_default_device(device)
             times = model(Path(folder), int(tokens))
         case _:
             sys.exit(__doc__)

@@ -11,10 +11,12 @@ pub mod cpu;
 pub mod cuda;
 mod exchange;
 pub mod tally;
+mod tuner;
 pub mod wgpu;
 
 use futures_channel::oneshot;
 
+pub use self::tuner::{Choices, Trial, Tuner, TuningLock};
 use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
 
 /// The most bytes in one [`Backend::read`]. It bounds the staging memory that a backend reserves.
@@ -71,10 +73,9 @@ pub trait Backend {
         Ok(None)
     }
 
-    /// Runs the ops with each variant of their kernels. The fastest are used from then on, by every
-    /// process that opens this kind of device.
-    fn tune(&mut self, _ops: &[Op]) -> Result<Vec<Trial>> {
-        Err(DeviceError(format!("the {} backend has no variants to tune", self.caps().backend)))
+    /// `None` if its kernels have no variants.
+    fn tuner(&mut self) -> Option<&mut dyn Tuner> {
+        None
     }
 
     /// Measures how many operations a second the instruction behind its products can do.
@@ -90,20 +91,6 @@ pub struct Timed {
     pub op: usize,
     pub kernel: &'static str,
     pub seconds: f64,
-}
-
-/// One variant of an op at one shape, with all its launches in a program.
-pub struct Trial {
-    pub site: String,
-    pub variant: String,
-    pub launches: Vec<Timed>,
-    pub kept: bool,
-}
-
-impl Trial {
-    pub fn seconds(&self) -> f64 {
-        self.launches.iter().map(|timed| timed.seconds).sum()
-    }
 }
 
 /// Reads the start of a buffer, however much of it.

@@ -38,6 +38,10 @@ pub struct DeviceFlags {
     #[arg(long)]
     skip_server_warmup: bool,
 
+    /// Do not tune CUDA kernels at the first start on a kind of GPU; a stored tuning is still used
+    #[arg(long, alias = "disable-flashinfer-autotune")]
+    disable_autotune: bool,
+
     #[command(flatten)]
     pub memory: MemoryFlags,
 }
@@ -234,7 +238,10 @@ pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>
     // Elsewhere a large step runs nothing that a small one does not, and can take minutes.
     let has_own_memory = devices[0].caps().memory_bytes.is_some();
     progress::begin("loading the weights");
-    let blueprints = flags.draw(&config, &source, devices)?;
+    let mut blueprints = flags.draw(&config, &source, devices)?;
+    if !flags.disable_autotune {
+        Blueprint::enable_autotune(&mut blueprints);
+    }
 
     let total = blueprints.iter().map(Blueprint::upload_bytes).sum();
     let style = ProgressStyle::with_template("loading weights {wide_bar} {bytes}/{total_bytes}")?;

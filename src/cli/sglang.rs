@@ -36,7 +36,7 @@ const GROUPS: &[Group] = &[
                 sampling-backend= grammar-backend= moe-runner-backend= moe-a2a-backend= \
                 fp8-gemm-backend= fp4-gemm-backend= nsa-prefill-backend= nsa-decode-backend= \
                 speculative-attention-mode= speculative-moe-runner-backend= \
-                disable-custom-all-reduce disable-flashinfer-autotune \
+                disable-custom-all-reduce \
                 enable-flashinfer-allreduce-fusion disable-shared-experts-fusion \
                 enable-torch-compile torch-compile-max-bs= enable-p2p-check enable-nccl-nvls \
                 enable-symm-mem triton-attention-num-kv-splits=",

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::Runner;
+#[cfg(not(target_arch = "wasm32"))]
+use super::autotune::Autotune;
 use super::halves::MIN_HALVED_ROWS;
 use super::moves::Moves;
 use super::sizing::{self, Settings, gib};
@@ -19,6 +21,8 @@ pub struct Blueprint {
     pub(super) capacity: Capacity,
     pub(super) layout: Layout,
     pub(super) min_halved_rows: u32,
+    #[cfg(not(target_arch = "wasm32"))]
+    pub(super) autotune: Option<Autotune>,
 }
 
 impl Blueprint {
@@ -30,7 +34,17 @@ impl Blueprint {
         settings: &Settings,
         devices: Vec<Device>,
     ) -> Result<Vec<Self>> {
-        let ranks = devices.len() as u32;
+        Self::draw_first(config, source, settings, devices.len() as u32, devices)
+    }
+
+    /// As [`draw`](Self::draw), for as many of a worker's `ranks` as there are devices.
+    pub(super) fn draw_first(
+        config: &Config,
+        source: &Source,
+        settings: &Settings,
+        ranks: u32,
+        devices: Vec<Device>,
+    ) -> Result<Vec<Self>> {
         config.check_ranks(ranks).context("--tp-size")?;
         // The smallest device decides for all, since all ranks hold the same state.
         let caps = devices.iter().map(|device| device.caps()).min_by_key(|caps| caps.memory_bytes);
@@ -84,6 +98,8 @@ impl Blueprint {
             capacity,
             layout: layout.clone(),
             min_halved_rows: MIN_HALVED_ROWS,
+            #[cfg(not(target_arch = "wasm32"))]
+            autotune: None,
         };
         Ok(declared.into_iter().map(blueprint).collect())
     }
@@ -93,27 +109,21 @@ impl Blueprint {
         self.declared.uploads.bytes()
     }
 
-    /// Reserves the caches, loads the weights and prepares every program. Nothing is allocated on
-    /// the device after this.
-    pub fn build(self, source: &Source, progress: &dyn Fn(u64)) -> Result<Runner> {
-        let Self {
-            rank,
-            mut device,
-            declared: Declared { model, state, uploads },
-            capacity,
-            layout,
-            min_halved_rows,
-        } = self;
-        let (weights, before) = (uploads.weight_bytes(), device.allocated_bytes());
-        // All ranks hold the same results and the same state, so only the first reports them.
-        let reports = rank == 0;
-        let state = State::alloc(state, capacity, &mut *device)?;
-        let moves = Moves::new(&layout, reports, &mut *device).context("no room for snapshots")?;
-        let caches = device.allocated_bytes() - before;
-        state.fill(&mut *device)?;
-        uploads.run(source, &mut *device, progress)?;
-        let steps = Steps::new(&*model, &state, &layout, reports, min_halved_rows, &mut *device)?;
-        if reports {
+    /// Reserves the caches, loads the weights, tunes if that is enabled, and prepares every program.
+    /// Nothing is allocated on the device after this.
+    #[cfg_attr(target_arch = "wasm32", expect(unused_mut))]
+    pub fn build(mut self, source: &Source, progress: &dyn Fn(u64)) -> Result<Runner> {
+        #[cfg(not(target_arch = "wasm32"))]
+        let autotune = self.autotune.take();
+        let (rank, weights) = (self.rank, self.declared.uploads.weight_bytes());
+        let (mut runner, caches) = self.load(source, progress)?;
+        #[cfg(not(target_arch = "wasm32"))]
+        if let Some(autotune) = autotune {
+            autotune.run(&mut runner)?;
+        }
+        let Runner { layout, device, steps, .. } = &mut runner;
+        steps.table.prepare(&mut **device)?;
+        if rank == 0 {
             tracing::info!(
                 "each rank holds {} of weights, {} of sequence state and {} of scratch: {} tokens, {} requests, \
                  a context of {}",
@@ -125,7 +135,30 @@ impl Blueprint {
                 layout.context_tokens
             );
         }
-        Ok(Runner {
+        Ok(runner)
+    }
+
+    /// A runner whose programs are not prepared yet, and the bytes of its sequence state.
+    pub(super) fn load(self, source: &Source, progress: &dyn Fn(u64)) -> Result<(Runner, u64)> {
+        let Self {
+            rank,
+            mut device,
+            declared: Declared { model, state, uploads },
+            capacity,
+            layout,
+            min_halved_rows,
+            ..
+        } = self;
+        let before = device.allocated_bytes();
+        // All ranks hold the same results and the same state, so only the first reports them.
+        let reports = rank == 0;
+        let state = State::alloc(state, capacity, &mut *device)?;
+        let moves = Moves::new(&layout, reports, &mut *device).context("no room for snapshots")?;
+        let caches = device.allocated_bytes() - before;
+        state.fill(&mut *device)?;
+        uploads.run(source, &mut *device, progress)?;
+        let steps = Steps::new(&*model, &state, &layout, reports, min_halved_rows, &mut *device)?;
+        let runner = Runner {
             layout,
             device,
             state,
@@ -134,6 +167,7 @@ impl Blueprint {
             held: None,
             computing: Default::default(),
             fault: None,
-        })
+        };
+        Ok((runner, caches))
     }
 }

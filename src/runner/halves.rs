@@ -1,6 +1,7 @@
 //! Running a large prefill step as [`Halves`](crate::model::Halves).
 
 use super::programs::{Buffers, BySize};
+use super::table::ProgramTable;
 use super::upload::BatchUpload;
 use crate::backend::{Backend, Piece, Queue, Result};
 use crate::model::{Carried, Model, State};
@@ -21,11 +22,12 @@ pub struct HalvedPrefill {
 
 impl HalvedPrefill {
     /// `None` if the model has nothing to overlap, or no step can have `min_rows` rows.
-    pub fn prepare(
+    pub fn list(
         model: &dyn Model,
         state: &State,
         buffers: &Buffers,
         min_rows: u32,
+        table: &mut ProgramTable,
         device: &mut dyn Backend,
     ) -> Result<Option<Self>> {
         let (whole, max_half_rows) = (buffers.batch, buffers.batch.max_rows / 4 * 2);
@@ -46,15 +48,13 @@ impl HalvedPrefill {
             let feeds = halves.map(|half| buffers.feed(half, 0, 0));
             [[feeds.into(), parts.ops].concat(), [buffers.feeds(whole, model), parts.rest].concat()]
         };
-        let mut prepare = |part: usize| {
-            BySize::prepare(min_rows / 2..max_half_rows, device, |rows| {
-                programs(rows)[part].clone()
-            })
+        let mut list = |part: usize| {
+            BySize::list(min_rows / 2..max_half_rows, table, |rows| programs(rows)[part].clone())
         };
         Ok(Some(Self {
             batches: batches.map(BatchUpload::to),
-            layers: prepare(0)?,
-            rest: prepare(1)?,
+            layers: list(0),
+            rest: list(1),
             carried: sample.carried,
             min_rows,
             max_half_rows,
@@ -62,7 +62,12 @@ impl HalvedPrefill {
     }
 
     /// Queues the trunk for these rows, and is true, unless they are better run whole.
-    pub fn run(&mut self, rows: &[Row], device: &mut dyn Backend) -> Result<bool> {
+    pub fn run(
+        &mut self,
+        rows: &[Row],
+        table: &mut ProgramTable,
+        device: &mut dyn Backend,
+    ) -> Result<bool> {
         let cut = cut(rows).filter(|&cut| cut <= self.max_half_rows as usize);
         let Some(cut) = cut.filter(|_| rows.len() >= self.min_rows as usize) else {
             return Ok(false);
@@ -74,9 +79,9 @@ impl HalvedPrefill {
             let bytes = |rows: usize| rows.next_multiple_of(2) as u64 * u64::from(row_bytes);
             Piece { from: from.at(0), to: to.at(bytes(cut)), bytes: bytes(rows.len() - cut) }
         };
-        device.run(self.layers.holding(cut))?;
+        table.run(self.layers.holding(cut), device)?;
         device.copy(Queue::Compute, &self.carried.iter().map(piece).collect::<Vec<_>>())?;
-        device.run(self.rest.holding(cut)).map(|()| true)
+        table.run(self.rest.holding(cut), device).map(|()| true)
     }
 }
 

@@ -4,6 +4,10 @@
 //! every rank is given the same work, and all hold the same sequence state. Natively, [`Ranks`]
 //! gives each its own thread.
 
+#[cfg(not(target_arch = "wasm32"))]
+mod autotune;
+#[cfg(not(target_arch = "wasm32"))]
+mod benchmark;
 mod blueprint;
 mod drafts;
 #[cfg(any(test, fuzzing))]
@@ -14,11 +18,12 @@ mod plan;
 mod programs;
 #[cfg(not(target_arch = "wasm32"))]
 mod ranks;
-#[cfg(not(target_arch = "wasm32"))]
-mod rehearsal;
 mod sampling;
 mod sizing;
 mod steps;
+#[cfg(not(target_arch = "wasm32"))]
+mod synthetic;
+mod table;
 #[cfg(test)]
 pub mod tests;
 mod upload;
@@ -30,16 +35,18 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
 
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::benchmark::{LinkTraffic, StepBenchmark};
 pub use self::blueprint::Blueprint;
 use self::moves::Moves;
 pub use self::plan::Plan;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
-#[cfg(not(target_arch = "wasm32"))]
-pub use self::rehearsal::{Rehearsal, Scene, decode_bytes};
 use self::sampling::Sampling;
 pub use self::sizing::{Settings, gib};
 use self::steps::Steps;
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::synthetic::StepCase;
 use crate::backend::{self, Device, DeviceError, Queue};
 use crate::executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work};
 use crate::model::State;

@@ -6,7 +6,8 @@
 
 use std::ops::Range;
 
-use crate::backend::{Backend, ProgramId, Result};
+use super::table::{Program, ProgramTable};
+use crate::backend::{Backend, Result};
 use crate::executor::Layout;
 use crate::model::{Drafter, Model, Round, State};
 use crate::ops::{
@@ -14,7 +15,7 @@ use crate::ops::{
     Propose, Sample, Tensor,
 };
 
-const MIN_PREFILL_ROWS: u32 = 16;
+pub const MIN_PREFILL_ROWS: u32 = 16;
 /// More edits than this take several runs of their program.
 pub const MAX_EDITS: u32 = 1 << 16;
 
@@ -103,27 +104,19 @@ impl Buffers {
 }
 
 /// Programs that differ only in their size, smallest first.
-pub struct BySize(Vec<(u32, ProgramId)>);
+pub struct BySize(Vec<(u32, Program)>);
 
 impl BySize {
-    pub fn prepare(
-        sizes: Range<u32>,
-        device: &mut dyn Backend,
-        ops: impl Fn(u32) -> Vec<Op>,
-    ) -> Result<Self> {
+    pub fn list(sizes: Range<u32>, table: &mut ProgramTable, ops: impl Fn(u32) -> Vec<Op>) -> Self {
         let smaller =
             (0..u32::BITS).rev().map(|power| 1 << power).filter(|size| sizes.contains(size));
-        let prepare = |size| {
-            crate::progress::advance();
-            Ok((size, device.prepare(&ops(size))?))
-        };
-        let mut programs =
-            [sizes.end].into_iter().chain(smaller).map(prepare).collect::<Result<Vec<_>>>()?;
+        let add = |size| (size, table.add(ops(size)));
+        let mut programs: Vec<_> = [sizes.end].into_iter().chain(smaller).map(add).collect();
         programs.reverse();
-        Ok(Self(programs))
+        Self(programs)
     }
 
-    pub fn holding(&self, count: usize) -> ProgramId {
+    pub fn holding(&self, count: usize) -> Program {
         self.0
             .iter()
             .find(|(size, _)| *size as usize >= count)
@@ -144,19 +137,19 @@ pub struct Programs {
     /// Sampling and drafting in one, by the number of drafts and then by sequences. Each has room
     /// for `decode_rows` outputs a sequence, and the largest for any. Empty without a drafter.
     pub sample_and_draft: Vec<BySize>,
-    pub penalize: ProgramId,
-    pub mask: ProgramId,
-    pub penalize_and_mask: ProgramId,
+    pub penalize: Program,
+    pub mask: Program,
+    pub penalize_and_mask: Program,
 }
 
 impl Programs {
-    pub fn prepare(
+    pub fn list(
         model: &dyn Model,
         state: &State,
         layout: &Layout,
         buffers: &Buffers,
-        device: &mut dyn Backend,
-    ) -> Result<Self> {
+        table: &mut ProgramTable,
+    ) -> Self {
         let Layout { step_rows, step_outputs, decode_rows, slots, .. } = *layout;
         let Buffers { batch, cursors, edits, masks, .. } = *buffers;
         let (logits, decoding) = (model.logits(), slots * decode_rows);
@@ -166,34 +159,34 @@ impl Programs {
             max_sequence_rows,
             ..batch
         };
-        let drafting = |drafter: Box<dyn Drafter + '_>, device: &mut dyn Backend| {
+        let drafting = |drafter: Box<dyn Drafter + '_>, table: &mut ProgramTable| {
             let ops = |sequences, count| {
                 let outputs =
                     if sequences < slots { sequences * decode_rows } else { step_outputs };
                 let drafts = buffers.draft(&*drafter, Round { sequences, cursors, state }, count);
                 [buffers.sample(outputs, logits), drafts].concat()
             };
-            let prepare = |count| BySize::prepare(1..slots, device, |size| ops(size, count));
-            (0..decode_rows).map(prepare).collect::<Result<_>>()
+            let list = |count| BySize::list(1..slots, table, |size| ops(size, count));
+            (0..decode_rows).map(list).collect()
         };
         let penalize = Op::Penalize(Penalize { logits, edits, max_edits: MAX_EDITS });
         let steering = [penalize, Op::Mask(Mask { logits, masks, max_masks: decoding })];
-        Ok(Self {
-            prefill: BySize::prepare(MIN_PREFILL_ROWS..step_rows, device, |rows| {
+        Self {
+            prefill: BySize::list(MIN_PREFILL_ROWS..step_rows, table, |rows| {
                 buffers.trunk(of_rows(rows, rows), model, state)
-            })?,
-            head: BySize::prepare(1..step_outputs, device, |max_outputs| {
+            }),
+            head: BySize::list(1..step_outputs, table, |max_outputs| {
                 model.head(Batch { max_outputs, ..batch })
-            })?,
-            decode: BySize::prepare(1..decoding, device, |rows| {
+            }),
+            decode: BySize::list(1..decoding, table, |rows| {
                 let batch = of_rows(rows, decode_rows);
                 [buffers.trunk(batch, model, state), model.head(batch)].concat()
-            })?,
-            sample: BySize::prepare(1..step_outputs, device, |size| buffers.sample(size, logits))?,
-            sample_and_draft: model.drafter().map_or(Ok(Vec::new()), |d| drafting(d, device))?,
-            penalize: device.prepare(&steering[..1])?,
-            mask: device.prepare(&steering[1..])?,
-            penalize_and_mask: device.prepare(&steering)?,
-        })
+            }),
+            sample: BySize::list(1..step_outputs, table, |size| buffers.sample(size, logits)),
+            sample_and_draft: model.drafter().map_or(Vec::new(), |d| drafting(d, table)),
+            penalize: table.add(steering[..1].to_vec()),
+            mask: table.add(steering[1..].to_vec()),
+            penalize_and_mask: table.add(steering.to_vec()),
+        }
     }
 }

@@ -5,14 +5,16 @@ use super::drafts::DrafterUploads;
 use super::halves::HalvedPrefill;
 use super::programs::{Buffers, MAX_EDITS, Programs};
 use super::sampling::Sampling;
+use super::table::{Program, ProgramTable};
 use super::upload::{BatchUpload, Upload};
-use crate::backend::{Backend, ProgramId, Queue, Result};
+use crate::backend::{Backend, Queue, Result};
 use crate::executor::{Done, Input, Layout, Sequence, Steering, Step};
 use crate::model::{Model, State};
 use crate::ops::{Alternative, BufferId, Edit, Pick, Row, Sample};
 
 pub struct Steps {
     pub(super) buffers: Buffers,
+    pub(super) table: ProgramTable,
     programs: Programs,
     halved: Option<HalvedPrefill>,
     batch: BatchUpload,
@@ -23,6 +25,7 @@ pub struct Steps {
 }
 
 impl Steps {
+    /// Its programs are listed, and nothing runs until `table` is prepared.
     pub fn new(
         model: &dyn Model,
         state: &State,
@@ -31,10 +34,18 @@ impl Steps {
         min_halved_rows: u32,
         device: &mut dyn Backend,
     ) -> Result<Self> {
-        let buffers = Buffers::alloc(layout, device)?;
+        let (buffers, mut table) = (Buffers::alloc(layout, device)?, ProgramTable::default());
         Ok(Self {
-            programs: Programs::prepare(model, state, layout, &buffers, device)?,
-            halved: HalvedPrefill::prepare(model, state, &buffers, min_halved_rows, device)?,
+            programs: Programs::list(model, state, layout, &buffers, &mut table),
+            halved: HalvedPrefill::list(
+                model,
+                state,
+                &buffers,
+                min_halved_rows,
+                &mut table,
+                device,
+            )?,
+            table,
             batch: BatchUpload::to(buffers.batch),
             draws: Upload::at(buffers.draws.at(0)),
             drafter: model.drafter().map(|drafter| DrafterUploads::new(drafter.inputs(), &buffers)),
@@ -70,14 +81,16 @@ impl Steps {
             drafter.write(step, &rows, &sampling.sampled, device)?;
         }
 
+        let table = &mut self.table;
+        table.begin_step();
         if rows.iter().all(|row| row.before < self.layout.decode_rows) {
-            device.run(self.programs.decode.holding(rows.len()))?;
+            table.run(self.programs.decode.holding(rows.len()), device)?;
         } else {
-            if !self.halved.as_mut().map_or(Ok(false), |halved| halved.run(&rows, device))? {
-                device.run(self.programs.prefill.holding(rows.len()))?;
+            if !self.halved.as_mut().map_or(Ok(false), |halved| halved.run(&rows, table, device))? {
+                table.run(self.programs.prefill.holding(rows.len()), device)?;
             }
             if !outputs.is_empty() {
-                device.run(self.programs.head.holding(outputs.len()))?;
+                table.run(self.programs.head.holding(outputs.len()), device)?;
             }
         }
         Ok(sampling)
@@ -85,14 +98,14 @@ impl Steps {
 
     /// Queues the step's steering, sampling and drafting, and the reading of its results.
     pub fn sample(
-        &self,
+        &mut self,
         sampling: Sampling,
         steering: &[Steering],
         device: &mut dyn Backend,
     ) -> Result<Later<Done>> {
         if !sampling.draws.is_empty() {
             self.steer(&sampling, steering, device)?;
-            device.run(self.sampler(&sampling))?;
+            self.table.run(self.sampler(&sampling), device)?;
         }
         if sampling.draws.is_empty() || !self.reports {
             let (fence, empty) = (device.fence(Queue::Compute), sampling.no_outputs());
@@ -116,7 +129,7 @@ impl Steps {
         }))
     }
 
-    fn sampler(&self, sampling: &Sampling) -> ProgramId {
+    fn sampler(&self, sampling: &Sampling) -> Program {
         let (outputs, sequences) = (sampling.draws.len(), sampling.sampled.len());
         match self.programs.sample_and_draft.get(sampling.drafts).filter(|_| sequences > 0) {
             Some(programs) => {
@@ -128,7 +141,7 @@ impl Steps {
     }
 
     fn steer(
-        &self,
+        &mut self,
         sampling: &Sampling,
         steering: &[Steering],
         device: &mut dyn Backend,
@@ -154,7 +167,7 @@ impl Steps {
             device.write(Queue::Compute, self.buffers.masks.at(0), bytemuck::cast_slice(&masks))?;
         }
         if has_masks && edits.is_empty() {
-            device.run(mask)?;
+            self.table.run(mask, device)?;
         }
         let mut runs = edits.chunks(MAX_EDITS as usize).peekable();
         while let Some(edits) = runs.next() {
@@ -162,7 +175,8 @@ impl Steps {
             let list = [bytemuck::bytes_of(&count), bytemuck::cast_slice(edits)].concat();
             device.write(Queue::Compute, self.buffers.edits.at(0), &list)?;
             let is_last = runs.peek().is_none();
-            device.run(if has_masks && is_last { penalize_and_mask } else { penalize })?;
+            self.table
+                .run(if has_masks && is_last { penalize_and_mask } else { penalize }, device)?;
         }
         Ok(())
     }

@@ -159,7 +159,8 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self.binary, self.folder, self.processes = binary, folder, []
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("WEIR_", "SGLANG_"))}
-        self.environment = {**inherited, "XDG_STATE_HOME": str(folder)}
+        # Tuning under ptxsim would take its two minutes, and leave its choices to every other test.
+        self.environment = {**inherited, "XDG_STATE_HOME": str(folder), "WEIR_DISABLE_AUTOTUNE": "true"}
 
     def spawn(self, *command):
         process = Process(list(map(str, command)), self.folder / f"{len(self.processes)}.log", self.environment)

@@ -18,7 +18,8 @@ def bench_step(binary, *flags):
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.full_run)])
 def test_each_step_that_fits_has_a_profile_of_all_its_ops(binary, tmp_path, backend):
     report = tmp_path / "steps.json"
-    result = bench_step(binary, "--backend", backend, "--decode", "2,5", "--prefill", 0, "--contexts", 300, "--json", report)
+    steps = ("--decode", "2,5", "--prefill", 0, "--contexts", 300, "--speculative-algorithm", "none")
+    result = bench_step(binary, "--backend", backend, *steps, "--json", report)
     assert result.returncode == 0, result.stderr
     assert "decode rows=5 context=300: not run: it is more than --max-running-requests" in result.stdout
     (step,) = json.loads(report.read_text())["steps"]
@@ -29,10 +30,33 @@ def test_each_step_that_fits_has_a_profile_of_all_its_ops(binary, tmp_path, back
     assert step["name"] == "decode rows=2 context=300" and step["gb_s"] > 0
 
 
+@pytest.mark.parametrize("ranks", [(), ("--all-ranks",)])
+def test_drafts_and_mixed_steps_are_timed_with_their_bytes_on_the_links(binary, tmp_path, ranks):
+    report = tmp_path / "steps.json"
+    steps = ("--decode", 1, "--prefill", 0, "--mixed", "2+8", "--contexts", 300, "--speculative-algorithm", "EAGLE")
+    result = bench_step(binary, "--backend", "cpu", *steps, *ranks, "--json", report)
+    assert result.returncode == 0, result.stderr
+    results = json.loads(report.read_text())
+    assert results["timed_ranks"] == 1 + len(ranks)
+    samples = {s["name"]: (s["rows"], *(p["launches"] for p in s["profile"] if p["name"] == "sample")) for s in results["steps"]}
+    assert samples == {
+        "decode rows=1 context=300": (1, 1),
+        "decode rows=1 drafts=3 context=300": (4, 4),
+        "mixed rows=2+8 context=300": (10, 1),
+        "mixed rows=2+8 drafts=3 context=300": (16, 4),
+    }
+    # One row of 128 floats from the embedding, from each of eight sublayers and twice for the drafter's window,
+    # and half of 384 logits.
+    assert results["steps"][0]["links"] == {"collectives": 12, "bytes": 11 * 512 + 768, "overlapped_bytes": 0}
+    assert "links: each rank sends 0.006 MB in 12 collectives" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (("--decode", 0, "--prefill", 0), "leave no step to time"),
+        (("--mixed", "56"), "as in 56+2048"),
+        (("--decode", 1, "--prefill", 0, "--contexts", 300, "--drafts", 2), "no step could run"),
         (("--decode", 1, "--prefill", 0, "--contexts", 300, "--tune"), "the cpu backend has no variants to tune"),
     ],
 )

@@ -2,11 +2,15 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from conftest import provided
+from gpu_host import granite
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
 
@@ -47,7 +51,7 @@ if "--json" in sys.argv:
 if sys.argv[1] == "selftest":
     sys.exit("wrong sum") if flag("--backend") == "cuda" else time.sleep(600)
 if sys.argv[1] == "serve":
-    golden = oracle.prepare("", "tiny", None, None)
+    golden = oracle.prepare([], "tiny", None, None, None)
     http.server.HTTPServer(("127.0.0.1", int(flag("--port"))), Handler).serve_forever()
 """
 
@@ -59,8 +63,8 @@ def stand_in(folder, noise):
     return path
 
 
-def run_script(binary, out, *options):
-    code = subprocess.run([sys.executable, BENCH / "gpu-host.py", binary, "--out", out, *options], check=False).returncode
+def run_script(binary, out, *options, python=sys.executable):
+    code = subprocess.run([python, BENCH / "gpu-host.py", binary, "--out", out, *options], check=False).returncode
     return code, {stage["name"]: stage for stage in json.loads((out / "results.json").read_text())["stages"]}
 
 
@@ -93,3 +97,49 @@ def test_the_oracle_judges_each_phase_at_each_precision(tmp_path, noise, rounded
     assert [stages[f"oracle-tiny-wgpu{suffix}"]["status"] for suffix in ["", "-float32"]] == [rounded, exact]
     assert all(stage["data"]["prefill"]["positions"] == 648 for stage in stages.values())
     assert code == (0 if exact == "passed" else 1)
+
+
+@pytest.fixture(scope="module")
+def granite_cut(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("granite")
+    subprocess.run([provided("WEIR_ORACLE_PYTHON"), "-B", BENCH / "cut-granite.py", "--out", folder], check=True)
+    return folder
+
+
+# As docs/testing.md has them.
+REHEARSAL = shlex.split("""
+    --budget 14400 --filter 'project/flash router' --rows 1 --prompt-tokens 40 --new-tokens 4 --preset tiny --torch-device cpu
+    --serve-flags '--max-running-requests 1 --chunked-prefill-size 64 --max-total-tokens 1024'
+    --step-flags '--tp 2 --max-running-requests 2 --chunked-prefill-size 16 --decode 1 --prefill 0 --mixed 1+8 --contexts 300'
+""")
+
+
+@pytest.mark.full_run
+def test_every_stage_passes_a_rehearsal(binary, granite_cut, tmp_path, monkeypatch):
+    # compute-sanitizer needs NVIDIA's driver. ptxsim makes such checks itself.
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\n[ "$1 $3 $4" = "--tool --error-exitcode 1" ] && shift 4 && exec "$@"\n')
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    code, stages = run_script(binary, tmp_path, *REHEARSAL, "--granite", granite_cut, python=provided("WEIR_ORACLE_PYTHON"))
+    assert {name: stage["note"] for name, stage in stages.items() if stage["status"] != "passed"} == {}
+    assert (code, len(stages)) == (0, 27)
+    assert not any(step["trials"] for step in stages["steps-cuda"]["data"]["steps"])
+    assert stages["tuned-steps-cuda"]["data"]["steps"][0]["trials"]
+
+
+@pytest.mark.full_run
+def test_the_cut_of_granite_can_be_carried_and_shows_a_wrong_expert(binary, granite_cut, tmp_path):
+    # With the checkout's 20 MB and the binary's 30, that is within 64 MiB.
+    assert (granite_cut / granite.CUT_FILE).stat().st_size < 16e6
+    # Off the CPU, each position gets seven of its eight experts.
+    faulty = tmp_path / "weir"
+    faulty.write_text(f"""#!/bin/sh
+case "$*" in *"--backend wgpu"*) for word; do
+    [ -f "$word/config.json" ] && sed -i 's/"num_experts_per_tok": 8/"num_experts_per_tok": 7/' "$word/config.json"
+done;; esac
+exec {shlex.quote(binary)} "$@"
+""")
+    faulty.chmod(0o755)
+    code, stages = run_script(faulty, tmp_path, *REHEARSAL, "--granite", granite_cut, "--only", "granite-bf16-wgpu")
+    assert code == 1 and stages["granite-bf16-wgpu"]["data"]["prefill"]["median"] > granite.LIMITS["median"]

@@ -39,6 +39,11 @@ impl Memories {
         Ok(())
     }
 
+    /// Only while no program points into it, and nothing is running.
+    pub fn release_scratch(&mut self) {
+        self.scratch.clear();
+    }
+
     pub fn address(&self, pointer: Pointer) -> Result<Address> {
         let (memory, offset) = match pointer {
             Pointer::Null => return Ok(0),

@@ -1,21 +1,20 @@
-//! The variants that a tuning run found faster on this kind of card, and the file that keeps them.
+//! The variants that tuning found faster on this kind of GPU, and the file that keeps them.
 //!
-//! The file is a cache. It is named for the card and the kernels' sources, so a new release starts
+//! The file is a cache. It is named for the GPU and the kernels' sources, so a new release starts
 //! from its own defaults, and one that cannot be read is ignored.
 
-use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::compiler::{cache_folder, sources_hash, store};
-use crate::backend::{DeviceError, Result};
+use crate::backend::{Choices, DeviceError, Result, TuningLock};
 
 const VERSION: u32 = 1;
 
-/// The name of a variant for each *site*, which is an op at one shape.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tuning(pub BTreeMap<String, String>);
+pub struct Tuning(pub Choices);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -26,13 +25,11 @@ struct Stored {
 
 impl Tuning {
     pub fn load(device: &str) -> Self {
-        let Some(bytes) = path(device).and_then(|path| std::fs::read(path).ok()) else {
+        let Some(bytes) = path(device).and_then(|path| fs::read(path).ok()) else {
             return Self::default();
         };
         Self::parse(&bytes).unwrap_or_else(|| {
-            tracing::warn!(
-                "ignoring a damaged tuning file; `weir bench step --tune` makes another"
-            );
+            tracing::warn!("ignoring a damaged tuning file");
             Self::default()
         })
     }
@@ -40,6 +37,19 @@ impl Tuning {
     fn parse(bytes: &[u8]) -> Option<Self> {
         let stored: Stored = serde_json::from_slice(bytes).ok()?;
         (stored.version == VERSION).then_some(stored.variants)
+    }
+
+    /// `None` while another process holds the lock. The kernel frees it if its holder dies.
+    pub fn try_lock(device: &str) -> Option<TuningLock> {
+        let open = |path: PathBuf| {
+            fs::create_dir_all(path.parent()?).ok()?;
+            File::create(path.with_extension("lock")).ok()
+        };
+        let file = path(device).and_then(open);
+        match file.as_ref().map(File::try_lock) {
+            Some(Err(TryLockError::WouldBlock)) => None,
+            _ => Some(TuningLock { _file: file }),
+        }
     }
 
     pub fn save(&self, device: &str) -> Result<()> {

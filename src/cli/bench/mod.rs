@@ -30,7 +30,10 @@ const STEP_EXAMPLES: &str = "\
 Examples:
   weir bench step --model-path /models/DeepSeek-V4-Flash --tp 4 \\
       --decode 1,32 --contexts 4096,524288
-  # Once, on a new kind of card.
+  # Agents' traffic: many requests at 142K, alone and beside a turn's prefill.
+  weir bench step --model-path /models/DeepSeek-V4-Flash --tp 4 \\
+      --decode 56 --mixed 56+3000 --prefill 0 --contexts 145408
+  # Tune these steps again, with no limit on time.
   weir bench step --model-path /models/DeepSeek-V4-Flash --tp 4 --tune";
 
 #[derive(Subcommand)]

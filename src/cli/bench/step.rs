@@ -1,24 +1,21 @@
-//! `weir bench step`: one rank's whole decode and prefill steps, and where their time goes.
+//! `weir bench step`: whole steps on the runner that serves, and where their time goes.
 
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use serde::Serialize;
 use serde_json::json;
 
-use super::timing::{Limits, time};
+use super::timing::{Limits, mean_seconds, time};
 use crate::backend::{Backend, Timed, Trial};
 use crate::cli::backends::BackendFlags;
 use crate::cli::device::MemoryFlags;
 use crate::cli::report::ReportFlags;
 use crate::model::Config;
-use crate::ops::Op;
-use crate::runner::{Rehearsal, Scene, decode_bytes};
-
-/// Unless `--max-total-tokens` says otherwise, steps that need a larger pool are left out.
-const MAX_POOL_TOKENS: u64 = 5 << 20;
+use crate::ops::{Cursor, Op};
+use crate::runner::{LinkTraffic, StepBenchmark, StepCase};
 
 #[derive(Args, Clone, Debug)]
 pub struct StepFlags {
@@ -26,7 +23,7 @@ pub struct StepFlags {
     #[arg(long, alias = "model", value_name = "DIR")]
     model_path: PathBuf,
 
-    /// Decode steps to time, by their rows; 0 for none
+    /// Decode steps to time, by their requests, which have a row each and one for each draft; 0 for none
     #[arg(long, value_name = "ROWS,..", value_delimiter = ',', default_value = "1,32,256")]
     decode: Vec<u32>,
 
@@ -34,13 +31,25 @@ pub struct StepFlags {
     #[arg(long, value_name = "TOKENS,..", value_delimiter = ',', default_value = "8192")]
     prefill: Vec<u32>,
 
+    /// Steps that decode so many requests beside a prefill chunk of so many tokens, as in 56+2048
+    #[arg(long, value_name = "REQUESTS+TOKENS,..", value_delimiter = ',', value_parser = mixed)]
+    mixed: Vec<(u32, u32)>,
+
+    /// The drafts that each decoding request verifies and makes [default: 0 and, with a drafter, its most]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = value_parser!(u32).range(..=i64::from(Cursor::MAX_DRAFTS)))]
+    drafts: Vec<u32>,
+
     /// The length of each sequence, the step included
     #[arg(long, value_name = "TOKENS,..", value_delimiter = ',', default_value = "4096", value_parser = value_parser!(u32).range(1..=1 << 20))]
     contexts: Vec<u32>,
 
-    /// First try each kernel's variants in these steps, and keep the fastest for this kind of card
+    /// First try each kernel's variants in these steps, and keep the fastest for this kind of GPU
     #[arg(long)]
     tune: bool,
+
+    /// Run all --tp-size ranks, with their collectives, and not only the first
+    #[arg(long)]
+    all_ranks: bool,
 
     #[command(flatten)]
     report: ReportFlags,
@@ -63,12 +72,18 @@ struct Line {
 #[derive(Serialize)]
 struct Measured {
     name: String,
+    /// All of the step's, the drafts' included.
     rows: u32,
+    drafts: u32,
     context: u32,
+    /// The pool is too small for all the sequences, so they share earlier pages.
+    shares_pages: bool,
     milliseconds: f64,
+    /// If no draft is accepted.
     tokens_per_second: f64,
     /// Decode steps only: the least that the step reads, over its time.
     gb_s: Option<f64>,
+    links: LinkTraffic,
     profile: Vec<Line>,
     trials: Vec<Tried>,
 }
@@ -81,103 +96,114 @@ struct Tried {
     profile: Vec<Line>,
 }
 
+fn mixed(text: &str) -> Result<(u32, u32), &'static str> {
+    let count = |text: &str| text.parse().ok().filter(|&count| count > 0);
+    let counts =
+        text.split_once('+').and_then(|(requests, tokens)| count(requests).zip(count(tokens)));
+    counts.ok_or("expected two positive numbers, as in 56+2048")
+}
+
 impl StepFlags {
-    fn scenes(&self) -> Vec<Scene> {
-        let sizes = [(&self.decode, true), (&self.prefill, false)];
+    fn cases(&self, max_drafts: u32) -> Vec<StepCase> {
+        let mut drafts =
+            if self.drafts.is_empty() { vec![0, max_drafts] } else { self.drafts.clone() };
+        drafts.dedup();
+        let decode = self.decode.iter().map(|&requests| (requests, 0));
         let sizes =
-            sizes.into_iter().flat_map(|(all, decode)| all.iter().map(move |&rows| (rows, decode)));
-        let at_each_context = |(rows, decode): (u32, bool)| {
-            let least = if decode { 1 } else { rows };
-            self.contexts.iter().map(move |&context| Scene {
-                rows,
-                decode,
-                context: context.max(least),
-            })
-        };
-        sizes.filter(|&(rows, _)| rows > 0).flat_map(at_each_context).collect()
+            decode.chain(self.prefill.iter().map(|&chunk| (0, chunk))).chain(self.mixed.clone());
+        let mut cases = Vec::new();
+        for (requests, chunk) in sizes.filter(|&size| size != (0, 0)) {
+            for &drafts in if requests > 0 { &drafts[..] } else { &[0] } {
+                let at = |&context: &u32| StepCase {
+                    requests,
+                    drafts,
+                    chunk,
+                    context: context.max(chunk),
+                };
+                cases.extend(self.contexts.iter().map(at));
+            }
+        }
+        cases
     }
 }
 
 pub fn run(flags: &StepFlags) -> Result<()> {
-    let (config, scenes) = (Config::read(&flags.model_path)?, flags.scenes());
-    ensure!(!scenes.is_empty(), "--decode and --prefill leave no step to time");
-    let mut settings = flags.memory.settings(&config)?;
-    let needed =
-        scenes.iter().map(Scene::pool_tokens).filter(|&tokens| tokens <= MAX_POOL_TOKENS).max();
-    settings.pool_tokens =
-        settings.pool_tokens.or(needed.max(settings.context_tokens.map(u64::from)));
-    let device = &mut *flags.backend.open(1, false)?.remove(0);
-    let (caps, limits, ranks) =
-        (device.caps().clone(), Limits::measure(device)?, flags.memory.tp_size);
-    let mut out = std::io::stdout();
+    ensure!(!flags.cases(0).is_empty(), "--decode and --prefill leave no step to time");
+    let (config, ranks) = (Config::read(&flags.model_path)?, flags.memory.tp_size);
+    let settings = flags.memory.settings(&config)?;
+    let mut devices = flags.backend.open(if flags.all_ranks { ranks } else { 1 }, false)?;
+    let (caps, limits) = (devices[0].caps().clone(), Limits::measure(&mut *devices[0])?);
+    let (mut out, timed_ranks) = (std::io::stdout(), devices.len());
     writeln!(out, "{} on {}: {limits}", caps.backend, caps.device)?;
-    writeln!(out, "rank 0 of {ranks}, on dummy weights and without the sums between ranks")?;
+    match timed_ranks < ranks as usize {
+        true => {
+            writeln!(out, "rank 0 of {ranks}, on dummy weights; times leave out the collectives")?
+        }
+        false => writeln!(out, "all of {ranks} rank(s), on dummy weights")?,
+    }
 
-    let (mut rehearsal, mut steps) =
-        (Rehearsal::new(&config, &settings, ranks, device)?, Vec::new());
-    for (index, &scene) in scenes.iter().enumerate() {
-        let name = format!(
-            "{} rows={} context={}",
-            if scene.decode { "decode" } else { "prefill" },
-            scene.rows,
-            scene.context
-        );
-        let ops = match rehearsal.stage(scene, device) {
-            Ok(ops) => ops,
-            Err(error) => {
-                writeln!(out, "\n{name}: not run: {error:#}")?;
-                continue;
-            }
-        };
-        // A program serves every context, so it is tuned at the first.
-        let tune = flags.tune && index % flags.contexts.len() == 0;
-        let step = measure(name, scene, &ops, tune, device)?;
+    let asked = flags.cases(settings.decode_rows() - 1);
+    let mut benchmark = StepBenchmark::load(&config, &settings, ranks, devices, &asked)?;
+    let mut cases = Vec::new();
+    for case in asked {
+        match case.check(benchmark.layout()) {
+            Ok(()) => cases.push(case),
+            Err(error) => writeln!(out, "\n{case}: not run: {error:#}")?,
+        }
+    }
+    ensure!(!cases.is_empty(), "no step could run");
+    let mut trials = if flags.tune { benchmark.tune(&cases)? } else { Vec::new() }.into_iter();
+    benchmark.prepare()?;
+    let mut steps = Vec::new();
+    for case in cases {
+        let trials = trials.next().unwrap_or_default();
+        let step = measure(case, trials, &mut benchmark).with_context(|| case.to_string())?;
         print(&step, limits, &mut out)?;
         steps.push(step);
         let (backend, device) = (caps.backend, &caps.device);
-        let report = json!({"version": 1, "backend": backend, "device": device, "limits": limits, "ranks": ranks, "steps": steps});
+        let report = json!({"version": 1, "backend": backend, "device": device, "limits": limits, "ranks": ranks, "timed_ranks": timed_ranks, "steps": steps});
         flags.report.save(&report)?;
     }
-    ensure!(!steps.is_empty(), "no step could run");
     Ok(())
 }
 
-fn measure(
-    name: String,
-    scene: Scene,
-    ops: &[Op],
-    tune: bool,
-    device: &mut dyn Backend,
-) -> Result<Measured> {
-    let tried = |Trial { site, variant, launches, kept }| Tried {
-        site,
-        variant,
-        kept,
-        profile: lines(&launches, |timed| timed.kernel.into()),
+fn measure(case: StepCase, trials: Vec<Trial>, benchmark: &mut StepBenchmark) -> Result<Measured> {
+    benchmark.stage(case)?;
+    let seconds = mean_seconds(|runs| benchmark.run(runs))?;
+    let launches = benchmark.inspect(named_launches)?.concat();
+    let mut profile = lines(launches);
+    profile.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
+    let bytes = (case.chunk == 0).then(|| benchmark.decode_bytes(case.context)).transpose()?;
+    let tried = |Trial { site, variant, launches, kept }| {
+        let profile = lines(launches.iter().map(|timed| (timed.kernel.into(), timed.seconds)));
+        Tried { site, variant, kept, profile }
     };
-    let trials = if tune { device.tune(ops)?.into_iter().map(tried).collect() } else { Vec::new() };
-    let program = device.prepare(ops)?;
-    let seconds = time(device, |device| device.run(program))?;
+    Ok(Measured {
+        name: case.to_string(),
+        rows: case.rows(),
+        drafts: case.drafts,
+        context: case.context,
+        shares_pages: case.shares_pages(benchmark.layout()),
+        milliseconds: seconds * 1e3,
+        tokens_per_second: f64::from(case.requests + case.chunk) / seconds,
+        gb_s: bytes.map(|bytes| bytes as f64 / seconds / 1e9),
+        links: benchmark.link_traffic(),
+        profile,
+        trials: trials.into_iter().map(tried).collect(),
+    })
+}
+
+/// The name and the seconds of each launch of a program.
+fn named_launches(ops: &[Op], device: &mut dyn Backend) -> Result<Vec<(String, f64)>> {
     let launches = match device.profile(ops)? {
         Some(launches) => launches,
         None => time_apart(ops, device)?,
     };
-    let mut profile = lines(&launches, |timed| match (label(&ops[timed.op]), timed.kernel) {
-        (label, kernel) if kernel == ops[timed.op].name() => label,
-        (label, kernel) => format!("{label}: {kernel}"),
-    });
-    profile.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
-    let bytes = scene.decode.then(|| decode_bytes(ops, scene, device)).transpose()?;
-    Ok(Measured {
-        name,
-        rows: scene.rows,
-        context: scene.context,
-        milliseconds: seconds * 1e3,
-        tokens_per_second: f64::from(scene.rows) / seconds,
-        gb_s: bytes.map(|bytes| bytes as f64 / seconds / 1e9),
-        profile,
-        trials,
-    })
+    let named = |Timed { op, kernel, seconds }| match label(&ops[op]) {
+        label if kernel == ops[op].name() => (label, seconds),
+        label => (format!("{label}: {kernel}"), seconds),
+    };
+    Ok(launches.into_iter().map(named).collect())
 }
 
 /// For a backend without a clock of its own: runs each kind of op as a program by itself.
@@ -210,10 +236,10 @@ fn label(op: &Op) -> String {
 }
 
 /// Adds up the launches of each name.
-fn lines(launches: &[Timed], name_of: impl Fn(&Timed) -> String) -> Vec<Line> {
+fn lines(launches: impl IntoIterator<Item = (String, f64)>) -> Vec<Line> {
     let mut lines: Vec<Line> = Vec::new();
-    for timed in launches {
-        let (name, microseconds) = (name_of(timed), timed.seconds * 1e6);
+    for (name, seconds) in launches {
+        let microseconds = seconds * 1e6;
         match lines.iter_mut().find(|line| line.name == name) {
             Some(line) => {
                 (line.launches, line.microseconds) =
@@ -232,9 +258,23 @@ fn print(step: &Measured, limits: Limits, out: &mut impl Write) -> Result<()> {
     });
     writeln!(
         out,
-        "\n{name}: {milliseconds:.3} ms, {tokens_per_second:.0} tok/s{}",
+        "\n{name}: {milliseconds:.3} ms, {tokens_per_second:.0} tok/s{}{}",
+        if step.drafts > 0 { " if no draft is accepted" } else { "" },
         traffic.unwrap_or_default()
     )?;
+    let LinkTraffic { collectives, bytes, overlapped_bytes } = step.links;
+    write!(
+        out,
+        "  links: each rank sends {:.3} MB in {collectives} collectives",
+        bytes as f64 / 1e6
+    )?;
+    match overlapped_bytes {
+        0 => writeln!(out)?,
+        bytes => writeln!(out, ", {:.3} MB of it under two-batch overlap", bytes as f64 / 1e6)?,
+    }
+    if step.shares_pages {
+        writeln!(out, "  the pool cannot hold all these sequences, so they share earlier pages")?;
+    }
     let each = |line: &Line| line.microseconds / line.launches as f64;
     for trials in step.trials.chunk_by(|a, b| a.site == b.site) {
         writeln!(out, "  {}: microseconds of each variant's launches", trials[0].site)?;

@@ -53,12 +53,23 @@ pub fn time(
     device: &mut dyn Backend,
     work: impl Fn(&mut dyn Backend) -> Result<()>,
 ) -> Result<f64> {
+    let mut run = |runs: u32| {
+        (0..runs).try_for_each(|_| work(device))?;
+        pollster::block_on(device.fence(Queue::Compute))
+    };
+    run(1)?;
+    mean_seconds(run)
+}
+
+/// The mean seconds of some work, over a burst that lasts [`MIN_TIME`]. `run` does the work so many
+/// times, and waits for it.
+pub fn mean_seconds<E>(
+    mut run: impl FnMut(u32) -> std::result::Result<(), E>,
+) -> std::result::Result<f64, E> {
     let mut burst = |runs: u32| {
         let start = Instant::now();
-        (0..runs).try_for_each(|_| work(device))?;
-        pollster::block_on(device.fence(Queue::Compute)).map(|()| start.elapsed())
+        run(runs).map(|()| start.elapsed())
     };
-    burst(1)?;
     let mut runs = 1;
     loop {
         match burst(runs)? {

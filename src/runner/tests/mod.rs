@@ -1,5 +1,7 @@
 //! The runner, the models and the backends together, against the oracle and against themselves.
 
+mod autotune;
+mod benchmark;
 mod deep;
 mod drafters;
 mod flash;

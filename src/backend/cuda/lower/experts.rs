@@ -215,7 +215,7 @@ impl Lowering<'_> {
             shape.cols, shape.rows, shape.count, shape.format
         );
         let Halves { up, down, gathers } =
-            self.choose(site, products.halves(router, self.target))?;
+            self.choose(site + products.up.input_note(), products.halves(router, self.target))?;
         let jobs = Jobs { router, tokens: up.tokens };
         let x = self.input_for(products.up.instruction, op.batch, op.x)?;
         let schedule = self.schedule(jobs)?;

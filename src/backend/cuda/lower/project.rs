@@ -33,7 +33,8 @@ impl Lowering<'_> {
             op.parts.iter().map(|(_, out)| out.width).sum::<u32>(),
             packed[0].0.cols,
         );
-        let site = format!("project {tokens} x {cols} x {rows}, {} bytes", product.bytes);
+        let (bytes, input) = (product.bytes, product.input_note());
+        let site = format!("project {tokens} x {cols} x {rows}, {bytes} bytes{input}");
         let tiling = self.choose(site, product.tilings(self.target))?;
 
         let (mut parts, mut row_blocks) = (Args::default(), 0);

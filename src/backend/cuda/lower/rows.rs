@@ -20,6 +20,8 @@ impl Sets {
     /// A larger set reads `mix` less often, but its last block would finish all its rows in turn.
     fn all(results: u32, slices: u32, processors: u32) -> Vec<Self> {
         const MAX_FINISHED_ROWS: u32 = 8;
+        /// From here on, a step is long beside a second launch that finishes all rows at once.
+        const MIN_APART_ROWS: u32 = 32;
         let filling = results.div_ceil((2 * processors / slices).max(1));
         let finished = |rows: u32| Self { rows: rows.clamp(1, MAX_FINISHED_ROWS), finished: true };
         let apart = |rows: u32| Self { rows: rows.next_multiple_of(8), finished: false };
@@ -29,7 +31,7 @@ impl Sets {
             apart(filling),
             apart(filling.div_ceil(4)),
         ];
-        if results > 256 {
+        if results >= MIN_APART_ROWS {
             all.rotate_right(1);
         }
         all.dedup();

@@ -85,6 +85,11 @@ impl Product {
         self.matrices.iter().map(|matrix| matrix.packing())
     }
 
+    /// The end of its site's name, since rounded tokens have variants of their own.
+    pub fn input_note(&self) -> &'static str {
+        if self.instruction.is_some() { ", FP8 input" } else { "" }
+    }
+
     pub fn tilings(&self, target: Target) -> Vec<Tiling> {
         if let Some(instruction) = self.instruction {
             return instruction.tilings(self, target);

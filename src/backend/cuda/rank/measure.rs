@@ -1,6 +1,5 @@
-//! Timing a program's launches on the card itself, and choosing variants by that.
+//! Timing a program's launches on the card itself.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use pollster::block_on;
@@ -10,14 +9,10 @@ use crate::backend::cuda::args::{Pointer, args};
 use crate::backend::cuda::driver::Memory;
 use crate::backend::cuda::kernel::{Kernel, Launch};
 use crate::backend::cuda::lower::Plan;
-use crate::backend::cuda::tuning::Tuning;
-use crate::backend::{Queue, Result, Timed, Trial};
-use crate::ops::Op;
+use crate::backend::{Queue, Result, Timed};
 
 /// A program is run until this has passed, and each launch's median is taken.
 const MIN_TIME: Duration = Duration::from_millis(40);
-/// A variant must be this much faster than the default, so that noise changes nothing.
-const MIN_GAIN: f64 = 0.02;
 
 impl Rank {
     /// Launches overlap, so one's time is from the end of the one before it to its own end.
@@ -52,59 +47,6 @@ impl Rank {
             Timed { op: launch.op, kernel: launch.kernel.name, seconds }
         };
         Ok(plan.launches().zip(samples).map(timed).collect())
-    }
-
-    /// Round `i` runs the whole program with every site's variant `i`, so that each is timed
-    /// between its real neighbours. The winners are kept if together they beat the defaults.
-    pub(super) fn try_variants(&mut self, ops: &[Op]) -> Result<Vec<Trial>> {
-        let (target, untuned) = (self.target, Plan::new(ops, self.target, &Tuning::default())?);
-        let sites: BTreeMap<_, _> =
-            untuned.choices.values().map(|c| (c.site.clone(), &c.variants)).collect();
-        let of_round = |round: usize| {
-            let chosen = sites
-                .iter()
-                .filter_map(|(site, all)| Some((site.clone(), all.get(round)?.clone())));
-            let tuning = Tuning(chosen.collect());
-            Ok((Plan::new(ops, target, &tuning)?, tuning))
-        };
-        let rounds = sites.values().map(|variants| variants.len()).max().unwrap_or(0);
-        let rounds: Vec<_> = (0..rounds).map(of_round).collect::<Result<_>>()?;
-        self.load(rounds.iter().flat_map(|(plan, _)| plan.launches()))?;
-
-        let mut trials: BTreeMap<String, Vec<Trial>> = BTreeMap::new();
-        for (plan, tuning) in &rounds {
-            let times = self.time_launches(plan)?;
-            for (site, variant) in &tuning.0 {
-                let here =
-                    |timed: &&Timed| plan.choices.get(&timed.op).is_some_and(|c| c.site == *site);
-                let launches = times.iter().filter(here).cloned().collect();
-                let trial =
-                    Trial { site: site.clone(), variant: variant.clone(), launches, kept: false };
-                trials.entry(site.clone()).or_default().push(trial);
-            }
-        }
-
-        let mut tuning = self.tuning.clone();
-        tuning.0.retain(|site, _| !sites.contains_key(site));
-        let mut tuned = tuning.clone();
-        for all in trials.values() {
-            let best = all.iter().min_by(|a, b| a.seconds().total_cmp(&b.seconds()));
-            let better = best.filter(|best| best.seconds() < (1.0 - MIN_GAIN) * all[0].seconds());
-            tuned.0.extend(better.map(|trial| (trial.site.clone(), trial.variant.clone())));
-        }
-        let mut total = |plan: &Plan| -> Result<f64> {
-            Ok(self.time_launches(plan)?.iter().map(|timed| timed.seconds).sum())
-        };
-        if total(&Plan::new(ops, target, &tuned)?)? < total(&untuned)? {
-            tuning = tuned;
-        }
-        tuning.save(&self.caps.device)?;
-        for (site, all) in &mut trials {
-            let kept = all.iter().position(|trial| tuning.0.get(site) == Some(&trial.variant));
-            all[kept.unwrap_or(0)].kept = true;
-        }
-        self.tuning = tuning;
-        Ok(trials.into_values().flatten().collect())
     }
 
     /// The floating-point operations a second of `mma.sync`, when it has nothing to wait for.

@@ -1,6 +1,7 @@
 //! One card as a [`Backend`].
 
 mod measure;
+mod tuner;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use super::queue::{MAX_STAGED_BYTES, StagedQueue};
 use super::tuning::Tuning;
 use super::weights::{Packed, Packing};
 use crate::backend::{
-    Backend, Caps, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result, Timed, Trial,
+    Backend, Caps, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result, Timed, Tuner,
 };
 use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
 
@@ -243,8 +244,8 @@ impl Backend for Rank {
         self.time_launches(&Plan::new(ops, self.target, &self.tuning)?).map(Some)
     }
 
-    fn tune(&mut self, ops: &[Op]) -> Result<Vec<Trial>> {
-        self.try_variants(ops)
+    fn tuner(&mut self) -> Option<&mut dyn Tuner> {
+        Some(self)
     }
 
     fn peak_flops(&mut self) -> Result<Option<f64>> {

@@ -85,13 +85,21 @@ fn the_largest_steps_fit_sm_120_with_under_a_gibibyte_of_scratch() {
 }
 
 #[test]
-fn the_layers_of_a_decode_step_average_at_most_14_launches() {
+fn the_layers_of_a_one_row_step_average_at_most_14_launches() {
     // The embedding, and the head's norm, product and join.
     const OUTSIDE_LAYERS: u32 = 4;
-    for rows in [1, 16, 256] {
+    let Some(plan) = plan(None, (1, 1), false) else { return };
+    let launches = plan.launches().count() as u32;
+    eprintln!("1 row: {launches} launches, {} scratch bytes", plan.scratch_bytes);
+    assert!(launches - OUTSIDE_LAYERS <= 14 * LAYERS, "{launches} launches");
+}
+
+#[test]
+fn hyper_mix_spends_a_second_launch_from_32_rows_on() {
+    for (rows, finishes) in [(16, 0), (32, 2 * LAYERS + 1), (256, 2 * LAYERS + 1)] {
         let Some(plan) = plan(None, (rows, 1), false) else { return };
-        let launches = plan.launches().count() as u32;
-        eprintln!("{rows} rows: {launches} launches, {} scratch bytes", plan.scratch_bytes);
-        assert!(launches - OUTSIDE_LAYERS <= 14 * LAYERS, "{launches} launches for {rows} rows");
+        eprintln!("{rows} rows: {} launches", plan.launches().count());
+        let second = plan.launches().filter(|launch| launch.kernel.name == "hyper_finish");
+        assert_eq!(second.count() as u32, finishes, "at {rows} rows");
     }
 }

@@ -65,7 +65,7 @@ fn a_tuning_changes_the_launches_unless_it_is_unknown_or_the_mode_is_determinist
 }
 
 #[test]
-fn a_tuning_is_kept_for_its_kind_of_card_and_a_damaged_one_is_ignored() {
+fn a_tuning_is_kept_and_locked_for_its_kind_of_gpu_and_a_damaged_one_is_ignored() {
     let folder = tempfile::tempdir().unwrap();
     if !alone_under_ptxsim(|child| child.env("XDG_CACHE_HOME", folder.path())) {
         return;
@@ -76,6 +76,16 @@ fn a_tuning_is_kept_for_its_kind_of_card_and_a_damaged_one_is_ignored() {
     let file = cache_folder().unwrap().read_dir().unwrap().next().unwrap().unwrap().path();
     std::fs::write(file, "{\"version\": 1").unwrap();
     assert_eq!(Tuning::load("a card"), Tuning::default());
+
+    let lock = Tuning::try_lock("a card").unwrap();
+    assert!(Tuning::try_lock("a card").is_none() && Tuning::try_lock("another").is_some());
+    drop(lock);
+    assert!(Tuning::try_lock("a card").is_some());
+    // Where nothing can be written, nothing is kept and nobody waits.
+    std::fs::remove_dir_all(cache_folder().unwrap()).unwrap();
+    std::fs::write(cache_folder().unwrap(), "not a folder").unwrap();
+    let locks = [Tuning::try_lock("a card"), Tuning::try_lock("a card")];
+    assert!(locks.iter().all(Option::is_some) && Tuning::default().save("a card").is_err());
 }
 
 #[test]
@@ -87,12 +97,15 @@ fn tuning_tries_every_variant_and_keeps_one() {
     }
     let (mut device, case) = (device(false).unwrap(), case("hyper_mix/odd head few"));
     let ops = case.ops(&mut *device).unwrap();
-    let trials = device.tune(&ops).unwrap();
+    let (kind, tuner) = (device.caps().device.clone(), device.tuner().unwrap());
+    assert!(tuner.try_variants(&ops, &|| false).unwrap().is_empty() && tuner.choices().is_empty());
+    let trials = tuner.try_variants(&ops, &|| true).unwrap();
     assert_eq!(trials.len(), 1 + other_variants(&case, RTX_PRO_6000).len());
     assert!(trials.len() > 1 && trials.iter().all(|trial| !trial.launches.is_empty()));
     let [kept] = &trials.iter().filter(|trial| trial.kept).collect::<Vec<_>>()[..] else {
         panic!("not one is kept")
     };
-    let stored = Tuning::load(&device.caps().device).0.remove(&kept.site);
-    assert_eq!(stored.as_ref().unwrap_or(&trials[0].variant), &kept.variant);
+    tuner.save().unwrap();
+    assert_eq!(Tuning::load(&kind).0, [(kept.site.clone(), kept.variant.clone())].into());
+    assert!(tuner.try_variants(&ops, &|| true).unwrap().is_empty(), "a site was tried twice");
 }

@@ -1,0 +1,269 @@
+//! Steps on random sequence state, which tuning and the step benchmark give to a real [`Runner`].
+
+use std::collections::HashMap;
+use std::fmt;
+use std::future::poll_fn;
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+
+use super::Runner;
+use crate::backend::{Piece, Queue};
+use crate::executor::{
+    Done, Executor, Input, Layout, Output, Sequence, SlotId, Step, Ticket, Work,
+};
+use crate::ops::random::normal;
+use crate::ops::{BufferId, Cursor, Encoding, Op, Pool, Ring, RowFormat};
+use crate::request::Sampling;
+
+/// Cached rows repeat after about this many bytes.
+const PATTERN_BYTES: u32 = 4 << 20;
+/// Decoding moves the requests on, so they are put back after at most this many steps.
+const MAX_STEPS_BETWEEN_REWINDS: u32 = 32;
+
+/// The shape of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepCase {
+    /// Decoding requests.
+    pub requests: u32,
+    /// The drafts that each of them verifies, and that the step makes for the next.
+    pub drafts: u32,
+    /// The tokens of one prompt's last chunk, which is prefilled beside them.
+    pub chunk: u32,
+    /// The tokens of each sequence, the step's included.
+    pub context: u32,
+}
+
+impl StepCase {
+    pub fn rows(&self) -> u32 {
+        self.requests.saturating_mul(1 + self.drafts).saturating_add(self.chunk)
+    }
+
+    fn sequences(&self) -> u32 {
+        self.requests.saturating_add((self.chunk > 0).into())
+    }
+
+    /// The pages that it takes if no two sequences share one.
+    fn pages(&self, layout: &Layout) -> u64 {
+        u64::from(self.sequences()) * u64::from(self.context.div_ceil(layout.page_tokens))
+    }
+
+    /// Whether the pool is too small to give each sequence earlier tokens of its own.
+    pub fn shares_pages(&self, layout: &Layout) -> bool {
+        self.pages(layout) > layout.pages.into()
+    }
+
+    /// Fails if a worker of this layout never runs such a step.
+    pub fn check(&self, layout: &Layout) -> Result<()> {
+        ensure!(
+            self.drafts < layout.decode_rows,
+            "--speculative-algorithm and its flags allow {} drafts",
+            layout.decode_rows - 1
+        );
+        ensure!(self.sequences() <= layout.slots, "it is more than --max-running-requests");
+        ensure!(self.rows() <= layout.step_rows, "it is longer than --chunked-prefill-size");
+        ensure!(self.context <= layout.context_tokens, "it is beyond --context-length");
+        ensure!(self.context > self.drafts, "its drafts are longer than its context");
+        let written: u32 = self.written_pages(layout).sum();
+        ensure!(!self.shares_pages(layout) || written < layout.pages, "the pool is too small");
+        Ok(())
+    }
+
+    fn steps_between_rewinds(&self) -> u32 {
+        (self.context / 128 / (1 + self.drafts)).clamp(1, MAX_STEPS_BETWEEN_REWINDS)
+    }
+
+    /// The first position and the rows of each sequence. Decoding requests are spread over a
+    /// compressor's period, and have room to move on. The first ends a short entry.
+    fn runs(&self) -> impl Iterator<Item = (u32, u32)> {
+        let Self { requests, drafts, chunk, context } = *self;
+        let room = (self.steps_between_rewinds() * (1 + drafts)).next_multiple_of(4) + 1;
+        let request = move |index| (context.saturating_sub(room + index * 37 % 128), 1 + drafts);
+        (0..requests).map(request).chain((chunk > 0).then(|| (context - chunk, chunk)))
+    }
+
+    /// How many of its last pages each sequence writes to.
+    fn written_pages(&self, layout: &Layout) -> impl Iterator<Item = u32> {
+        let pages = self.context.div_ceil(layout.page_tokens);
+        self.runs().map(move |(position, _)| pages - position / layout.page_tokens)
+    }
+}
+
+impl fmt::Display for StepCase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { requests, drafts, chunk, context } = self;
+        match (requests, chunk) {
+            (_, 0) => write!(f, "decode rows={requests}"),
+            (0, _) => write!(f, "prefill rows={chunk}"),
+            _ => write!(f, "mixed rows={requests}+{chunk}"),
+        }?;
+        if *drafts > 0 {
+            write!(f, " drafts={drafts}")?;
+        }
+        write!(f, " context={context}")
+    }
+}
+
+/// A case whose page tables are on the device.
+pub struct StagedStep {
+    step: Step,
+    cursors: Vec<Cursor>,
+    steps_between_rewinds: u32,
+}
+
+impl Runner {
+    /// Fills the pages and slots that these cases use with random rows, as earlier steps would have.
+    pub(super) fn fill_state(&mut self, cases: &[StepCase]) -> Result<()> {
+        let pages = cases.iter().map(|case| case.pages(&self.layout)).max().unwrap_or(0);
+        let pages = pages.min(self.layout.pages.into());
+        let slots = cases.iter().map(StepCase::sequences).max().unwrap_or(0);
+        let of_pool = |pool: Pool| (pool.buffer, (pool.format, pages * u64::from(pool.page_rows)));
+        let of_ring = |ring: Ring, format| (ring.buffer, (format, u64::from(slots * ring.rows)));
+        let floats = |width| RowFormat::new(Encoding::F32, width);
+        let mut arrays = HashMap::new();
+        for op in self.steps.table.all().iter().flatten() {
+            match op {
+                Op::RopeStore(op) => arrays.extend([of_pool(op.pool)]),
+                Op::Append(op) => {
+                    arrays.extend([of_ring(op.window.ring, op.window.format)]);
+                    for c in &op.compressors {
+                        let tail = of_ring(c.tail, floats(c.projected.width));
+                        arrays.extend([of_pool(c.pool), tail]);
+                    }
+                }
+                // Without the other ranks, nothing writes the logits.
+                Op::AllGather(op) => {
+                    let values = u64::from(self.layout.step_outputs) * u64::from(op.out.width);
+                    arrays.insert(op.out.buffer, (floats(4), values / 4));
+                }
+                _ => {}
+            }
+        }
+        let mut by_format: HashMap<_, Vec<_>> = HashMap::new();
+        for (buffer, (format, rows)) in arrays {
+            by_format.entry(format).or_default().push((buffer, rows * u64::from(format.bytes())));
+        }
+        let pattern = self.device.alloc(PATTERN_BYTES.into())?;
+        by_format.into_iter().try_for_each(|(format, arrays)| self.tile(format, &arrays, pattern))
+    }
+
+    /// Writes random rows to `pattern`, and repeats them over so many bytes of each array.
+    fn tile(
+        &mut self,
+        format: RowFormat,
+        arrays: &[(BufferId, u64)],
+        pattern: BufferId,
+    ) -> Result<()> {
+        let (width, row_bytes) = (format.width as usize, format.bytes() as usize);
+        let longest = arrays.iter().map(|&(_, bytes)| bytes).max().unwrap_or(0);
+        // No stride shares an odd period.
+        let rows = (longest.min(PATTERN_BYTES.into()) as usize / row_bytes).saturating_sub(1) | 1;
+        let (values, mut bytes) =
+            (normal(&mut Rng::with_seed(0), rows * width, 1.0), vec![0; rows * row_bytes]);
+        for (values, row) in values.chunks(width).zip(bytes.chunks_mut(row_bytes)) {
+            format.encode(values, row);
+        }
+        self.device.write(Queue::Compute, pattern.at(0), &bytes)?;
+        let period = bytes.len() as u64;
+        for &(buffer, bytes) in arrays {
+            let piece = |at| Piece {
+                from: pattern.at(0),
+                to: buffer.at(at),
+                bytes: period.min(bytes - at),
+            };
+            let pieces: Vec<_> = (0..bytes).step_by(period as usize).map(piece).collect();
+            self.device.copy(Queue::Compute, &pieces)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the sequences of a case that [fits](StepCase::check) scattered pages and random tokens.
+    /// Every rank makes the same step.
+    pub(super) fn stage(&mut self, case: StepCase) -> Result<StagedStep> {
+        let (layout, mut rng) = (self.layout.clone(), Rng::with_seed(0));
+        let mut free: Vec<_> = (0..case.pages(&layout).min(layout.pages.into()) as u32).collect();
+        rng.shuffle(&mut free);
+        let (written, read) = free.split_at(case.written_pages(&layout).sum::<u32>() as usize);
+        let (mut written, mut read) = (written.iter().copied(), read.iter().copied().cycle());
+        for (own, slot) in case.written_pages(&layout).zip(0..) {
+            let earlier =
+                read.by_ref().take((case.context.div_ceil(layout.page_tokens) - own) as usize);
+            let pages: Vec<_> = earlier.chain(written.by_ref().take(own as usize)).collect();
+            let table = self.state.table_entry(slot, 0);
+            self.device.write(Queue::Compute, table, bytemuck::cast_slice(&pages))?;
+        }
+        self.select_for_other_ranks(case, &mut rng)?;
+
+        let (mut sequences, mut cursors) = (Vec::new(), Vec::new());
+        for ((position, rows), slot) in case.runs().zip(0..) {
+            let mut token = || rng.u32(..layout.vocab);
+            let input = if slot < case.requests {
+                cursors.push(Cursor { position, row: 0, tokens: std::array::from_fn(|_| token()) });
+                Input::Continue { drafts: case.drafts }
+            } else {
+                let tokens = (0..rows).map(|_| token()).collect();
+                Input::Known { position, tokens, score: Vec::new(), sample: true, next: None }
+            };
+            let sampling = Sampling { temperature: 1.0, seed: slot.into(), ..Sampling::default() };
+            let (slot, pages) = (SlotId(slot), Vec::new());
+            sequences.push(Sequence { slot, first_page: 0, pages, input, sampling });
+        }
+        let step = Step { sequences, steered: false, drafts: case.drafts };
+        Ok(StagedStep { step, cursors, steps_between_rewinds: case.steps_between_rewinds() })
+    }
+
+    /// Gives every row a scattered selection of entries, as the rank that scores it would. A rank
+    /// that runs alone has no other source for it.
+    fn select_for_other_ranks(&mut self, case: StepCase, rng: &mut Rng) -> Result<()> {
+        let (mut ratio, mut shared) = (1, HashMap::new());
+        for op in self.steps.table.all().iter().flatten() {
+            match op {
+                Op::TopK(op) => ratio = op.tile.ratio,
+                Op::ShareRows(op) => {
+                    let (rows, _) = shared.entry(op.buffer).or_insert((0, op.row_words));
+                    *rows = op.rows.end.max(*rows);
+                }
+                _ => {}
+            }
+        }
+        for (buffer, (rows, keep)) in shared {
+            let mut selected = Vec::new();
+            let positions = case.runs().flat_map(|(first, count)| first..first + count);
+            for position in positions.take(rows as usize) {
+                let gap = ((position + 1) / ratio / keep).max(1);
+                selected.extend((0..keep).map(|place| place * gap + rng.u32(..gap)));
+            }
+            self.device.write(Queue::Compute, buffer.at(0), bytemuck::cast_slice(&selected))?;
+        }
+        Ok(())
+    }
+
+    /// Puts the decoding requests back at their first positions.
+    pub(super) fn rewind(&mut self, staged: &StagedStep) -> Result<()> {
+        if !staged.cursors.is_empty() {
+            let cursors = self.steps.buffers.cursors.at(0);
+            self.device.write(Queue::Compute, cursors, bytemuck::cast_slice(&staged.cursors))?;
+        }
+        Ok(())
+    }
+
+    /// Runs the step `count` times, each queued while the one before it runs, as the scheduler
+    /// does. It returns the outputs of the last.
+    pub(super) fn repeat(&mut self, staged: &StagedStep, count: u32) -> Result<Vec<Output>> {
+        let mut outputs = Vec::new();
+        for index in 0..=count {
+            if index < count {
+                if index % staged.steps_between_rewinds == 0 {
+                    self.rewind(staged)?;
+                }
+                self.submit(Ticket(index.into()), Work::Step(staged.step.clone()));
+            }
+            if index > 0
+                && let (_, Done::Step(done)) = pollster::block_on(poll_fn(|cx| self.poll(cx)))?
+            {
+                outputs = done;
+            }
+        }
+        Ok(outputs)
+    }
+}
