@@ -1,6 +1,6 @@
 //! The seam between scheduling and the model. Only plain data crosses it.
 //!
-//! Sequence state is of three kinds, all opaque bytes above this seam:
+//! ScheduledSequence state is of three kinds, all opaque bytes above this seam:
 //! - a **page** holds every layer's append-only rows for `page_tokens` tokens;
 //! - a **slot** holds one live sequence's rolling state, its page table, its last sample and the
 //!   drafts that follow it;
@@ -13,7 +13,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use crate::request::{Sampling, Token};
+use crate::request::{SamplingParams, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
@@ -39,9 +39,9 @@ pub trait Executor {
 
     fn submit(&mut self, ticket: Ticket, work: Work);
 
-    /// Lets the last step, which was [`Step::steered`], go on to sampling. Until then, only exports
+    /// Lets the last step, which was [`Step::waits_for_logits_updates`], go on to sampling. Until then, only exports
     /// and imports may be submitted.
-    fn steer(&mut self, steering: Vec<Steering>);
+    fn process_logits(&mut self, logits_updates: Vec<LogitsUpdate>);
 
     /// The next finished work. An error is final: the device's state is lost.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>>;
@@ -145,23 +145,23 @@ pub enum Done {
 /// One forward pass over at least one sequence, then sampling.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
-    pub sequences: Vec<Sequence>,
-    /// Hold sampling until [`Executor::steer`], so that masks and penalties can be worked out from
+    pub sequences: Vec<ScheduledSequence>,
+    /// Hold sampling until [`Executor::process_logits`], so that masks and penalties can be worked out from
     /// the previous step's tokens while this forward pass runs.
-    pub steered: bool,
+    pub waits_for_logits_updates: bool,
     /// How many drafts to make after each sequence's last sample; below [`Layout::decode_rows`].
     pub drafts: u32,
 }
 
 #[derive(Clone, Debug)]
-pub struct Sequence {
+pub struct ScheduledSequence {
     pub slot: SlotId,
     /// The slot's page table is kept between steps. `pages` replaces its entries from `first_page`
     /// on, and the table must then cover every row of this step.
     pub first_page: u32,
     pub pages: Vec<PageId>,
     pub input: Input,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
 }
 
 #[derive(Clone, Debug)]
@@ -195,7 +195,7 @@ pub struct Output {
 
 /// Changes to the logits of one sampled row.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Steering {
+pub struct LogitsUpdate {
     /// An index into the step's sequences.
     pub sequence: u32,
     /// Which of its sampled rows: 0, or one more for each draft before it.

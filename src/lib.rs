@@ -16,22 +16,31 @@ mod api;
 mod router;
 
 #[cfg(not(target_arch = "wasm32"))]
-mod engine;
+mod worker;
 
 #[cfg(not(target_arch = "wasm32"))]
-mod observe;
+mod rpc;
 
 #[cfg(not(target_arch = "wasm32"))]
-mod link;
+mod doctor;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod telemetry;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod transport;
 
 #[cfg(target_arch = "wasm32")]
 mod browser;
 
-mod serve;
+mod scheduler;
 
 mod runner;
 
 mod text;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod hub;
 
 mod model;
 

@@ -10,7 +10,7 @@ const NCCL_DEFAULTS: [(&str, &str); 5] = [
     ("NCCL_GRAPH_REGISTER", "0"),
     // One stream orders the calls already, so the event nodes that would do so only cost time.
     ("NCCL_GRAPH_MIXING_SUPPORT", "0"),
-    // Else a kernel's first launch resizes the card's stacks, which can hang beside a waiting rank.
+    // Else a kernel's first launch resizes the GPU's stacks, which can hang beside a waiting rank.
     ("NCCL_SET_STACK_SIZE", "1"),
     // NCCL's sockets are not authenticated, and no rank is on another host.
     ("NCCL_SOCKET_IFNAME", "lo"),
@@ -47,7 +47,7 @@ fn buffer_c_output_by_line() {
     unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
 }
 
-/// Skips the libraries' exit handlers. CUDA's wait for the cards, and a hung card may be why the
+/// Skips the libraries' exit handlers. CUDA's wait for the GPUs, and a hung GPU may be why the
 /// process has to end.
 #[cfg(target_os = "linux")]
 fn fail_at_once() -> ! {

@@ -38,7 +38,7 @@ pub struct Request {
     /// Tokens that an earlier worker produced. They are not sent again; penalties, grammar state
     /// and the limits below count them.
     pub generated: Vec<u32>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     pub penalties: Penalties,
     pub grammar: Option<Grammar>,
     pub max_new_tokens: u32,
@@ -61,7 +61,7 @@ pub struct Request {
 /// How a token is drawn from a row of logits. The three filters each judge the whole distribution
 /// at this temperature, and a token must pass them all.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sampling {
+pub struct SamplingParams {
     /// 0 is greedy.
     pub temperature: f32,
     /// 0 keeps every token.
@@ -74,7 +74,7 @@ pub struct Sampling {
     pub top_logprobs: u32,
 }
 
-impl Default for Sampling {
+impl Default for SamplingParams {
     /// Greedy.
     fn default() -> Self {
         Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0, top_logprobs: 0 }

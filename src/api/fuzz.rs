@@ -49,7 +49,9 @@ pub(super) fn requests(path: &str, body: &[u8]) -> Result<Vec<Request>, Value> {
         (route.handler)(&Call { service, method: "POST", path, body, query: &[], client: 0 })
     });
     match action {
-        Ok(Action::Run(job)) => Ok(job.tasks.into_iter().map(|task| task.request).collect()),
+        Ok(Action::Run(submission)) => {
+            Ok(submission.tasks.into_iter().map(|task| task.request).collect())
+        }
         Ok(_) => Ok(Vec::new()),
         Err(error) => {
             assert!(error.status().is_client_error(), "{error:?}");

@@ -2,7 +2,7 @@
 //! over anything that implements [`Generate`].
 //!
 //! A request passes the guards in `http` and is looked up in `routes`. Its dialect reads it, on a
-//! blocking thread, into a `job`: token-level requests and a writer. The job runs the requests,
+//! blocking thread, into a `submission`: token-level requests and a writer. The job runs the requests,
 //! builds a `choice` from each one's tokens, and has the writer spell the reply or its events.
 
 mod active;
@@ -15,7 +15,6 @@ mod field;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod http;
-mod job;
 mod json;
 mod observe;
 mod openai;
@@ -25,6 +24,7 @@ mod responses;
 mod routes;
 mod sglang;
 mod shedding;
+mod submission;
 #[cfg(test)]
 mod tests;
 mod workers;
@@ -39,11 +39,11 @@ pub use self::{
     sglang::pairing::BOOTSTRAP_PORT,
 };
 use crate::{
-    link::AllowList,
-    observe::Recorder,
     request::Generate,
     router::Router,
+    telemetry::Recorder,
     text::{ModelText, SamplingDefaults},
+    transport::AllowList,
 };
 
 /// A model, ready to be served.

@@ -14,12 +14,12 @@ use super::{
     routes::{Action, Call},
 };
 use crate::{
-    observe::{
-        MAX_LIVE_SECONDS, Recorder, Timeline, Window,
-        doctor::examine,
+    doctor::{Timeline, examine},
+    router::Router,
+    telemetry::{
+        MAX_LIVE_SECONDS, Recorder, Window,
         record::{self, Run},
     },
-    router::Router,
 };
 
 /// Reading records takes memory and a core, so askers take turns.
@@ -91,7 +91,7 @@ pub fn live(call: &Call) -> Result<Action, ApiError> {
             processes.extend(router.workers_live(seconds).await);
         }
         Ok(reply::json(
-            &json!({"version": crate::observe::JSON_VERSION, "now": record::now(), "processes": processes}),
+            &json!({"version": crate::telemetry::JSON_VERSION, "now": record::now(), "processes": processes}),
         ))
     })
 }

@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Service, error::ApiError, field::Field, job::Task, reply, routes::Call, sglang::pairing,
+    Service, error::ApiError, field::Field, reply, routes::Call, sglang::pairing, submission::Task,
 };
 use crate::{
-    request::{MAX_TOP_LOGPROBS, Penalties, Request, Sampling},
+    request::{MAX_TOP_LOGPROBS, Penalties, Request, SamplingParams},
     text::{
         output::{Reading, StopString},
         tokenizer::{EncodeError, Source},
@@ -237,19 +237,19 @@ pub fn prompt_tokens(
     encode(service, prompt, text, Source::Framed)
 }
 
-fn sampling(service: &Service, fields: &Field) -> Result<Sampling, ApiError> {
+fn sampling(service: &Service, fields: &Field) -> Result<SamplingParams, ApiError> {
     let defaults = &service.settings.sampling;
     let temperature = fields.get("temperature").number(0.0..=100.0)?.or(defaults.temperature);
     let temperature = temperature.unwrap_or(1.0);
     let top_p = fields.get("top_p").number(0.0..=1.0)?.or(defaults.top_p).unwrap_or(1.0);
     let top_k = fields.get("top_k").integer(-1..=i64::MAX)?.or(defaults.top_k).unwrap_or(0);
     let greedy = temperature < GREEDY_BELOW || top_p == 0.0;
-    Ok(Sampling {
+    Ok(SamplingParams {
         temperature: if greedy { 0.0 } else { temperature },
         top_k: u32::try_from(top_k).ok().filter(|&k| k < service.text.vocab).unwrap_or(0),
         top_p: if greedy { 1.0 } else { top_p },
         min_p: fields.get("min_p").number(0.0..=1.0)?.or(defaults.min_p).unwrap_or(0.0),
-        ..Sampling::default()
+        ..SamplingParams::default()
     })
 }
 

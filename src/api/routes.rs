@@ -8,8 +8,9 @@ use super::{
     Service, anthropic, console,
     error::{ApiError, Shape},
     field::Field,
-    job::Job,
-    observe, openai, reply, responses, sglang, workers,
+    observe, openai, reply, responses, sglang,
+    submission::Submission,
+    workers,
 };
 
 pub const OPENAPI: &str = include_str!("openapi.json");
@@ -45,7 +46,7 @@ pub struct Call<'a> {
 
 pub enum Action {
     Reply(Response),
-    Run(Job),
+    Run(Submission),
     Flush(sglang::Flush),
     /// A reply that waits for other processes, or for the disk.
     Later(BoxFuture<'static, Result<Response, ApiError>>),

@@ -10,8 +10,8 @@ use super::{
     routes::{Action, Call},
 };
 use crate::{
-    link::Address,
     router::{Role, Router},
+    transport::Address,
 };
 
 const ROLES: [(&str, Role); 3] =

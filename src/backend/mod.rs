@@ -116,7 +116,7 @@ pub struct Options {
     /// A row's bits must not depend on the batch that it is in, on its place there, on the size of
     /// the program, or on whether its keys come from the step or from a ring.
     pub deterministic: bool,
-    pub sums: Sums,
+    pub sums: AllReduceMode,
     /// No CUDA kernel starts before the one before it has ended.
     pub serial_launches: bool,
     pub fp8_prefill: Fp8Prefill,
@@ -126,22 +126,22 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
 pub enum Fp8Prefill {
-    /// In large steps, on cards with block-scaled instructions
+    /// In large steps, on GPUs with block-scaled instructions
     Auto,
-    /// On any card, however slow, to see what it does to a model
+    /// On any GPU, however slow, to see what it does to a model
     Always,
     #[default]
     Never,
 }
 
-/// How NVIDIA cards make small sums over ranks. Other backends go through the host.
+/// How NVIDIA GPUs make small sums over ranks. Other backends go through the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
-pub enum Sums {
+pub enum AllReduceMode {
     /// Whichever is faster on this host, for each size
     #[default]
     Auto,
-    /// From card to card; it is an error if they cannot
+    /// From GPU to GPU; it is an error if they cannot
     Peer,
     /// Through NCCL
     Nccl,

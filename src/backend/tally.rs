@@ -1,9 +1,9 @@
-//! A card on paper: it counts the memory that it is asked for, and runs nothing.
+//! A GPU on paper: it counts the memory that it is asked for, and runs nothing.
 
 use super::{Backend, Caps, Device, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result};
 use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
 
-/// Stands for an NVIDIA card with this much memory.
+/// Stands for an NVIDIA GPU with this much memory.
 pub fn open(device: &str, memory_bytes: u64) -> Device {
     let caps = Caps {
         backend: "cuda",

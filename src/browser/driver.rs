@@ -9,7 +9,7 @@ use crate::{
     executor::{Executor, Layout},
     request::{Cause, Ending, Event},
     runner::Runner,
-    serve::{Action, Config, Scheduler, Sequence},
+    scheduler::{Action, Config, Scheduler, Sequence},
 };
 
 pub struct Driver {
@@ -28,12 +28,12 @@ impl Driver {
         self.runner.layout()
     }
 
-    /// Gives `tell` each of the request's events, and asks `is_stopped` after each piece of work.
+    /// Gives `send` each of the request's events, and asks `is_stopped` after each piece of work.
     /// Returns when the device is idle, so that the next request finds this one's prefix cached.
     pub async fn run(
         &mut self,
         sequence: Sequence,
-        mut tell: impl FnMut(Event),
+        mut send: impl FnMut(Event),
         is_stopped: impl Fn() -> bool,
     ) -> Result<Ending> {
         let id = match self.scheduler.admit(now(), sequence, None) {
@@ -46,7 +46,7 @@ impl Driver {
                 self.scheduler.cancel(id, Ending::new(Cause::Aborted, ""));
             }
             self.scheduler.advance(now());
-            ending = self.act(&mut tell).or(ending);
+            ending = self.act(&mut send).or(ending);
             match (self.work_in_flight, ending.take()) {
                 (0, Some(ending)) => return Ok(ending),
                 (0, None) => bail!("the scheduler has no work for a request that has not ended"),
@@ -58,7 +58,7 @@ impl Driver {
         }
     }
 
-    fn act(&mut self, tell: &mut impl FnMut(Event)) -> Option<Ending> {
+    fn act(&mut self, send: &mut impl FnMut(Event)) -> Option<Ending> {
         let mut ending = None;
         while let Some(action) = self.scheduler.poll_action() {
             match action {
@@ -66,8 +66,8 @@ impl Driver {
                     self.work_in_flight += 1;
                     self.runner.submit(ticket, work);
                 }
-                Action::Steer(steering) => self.runner.steer(steering),
-                Action::Send(_, event) => tell(event),
+                Action::ProcessLogits(logits_updates) => self.runner.process_logits(logits_updates),
+                Action::Send(_, event) => send(event),
                 Action::End(_, last, _) => ending = Some(last),
                 // A browser has no disk tier and no peers.
                 _ => {}

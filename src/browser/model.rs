@@ -11,9 +11,9 @@ use super::{driver::Driver, open_device, thrown};
 use crate::{
     model::{Checkpoint, Config, Source, files},
     ops::Encoding,
-    request::{CachedTokens, Cause, Event, Request, Sampling},
-    runner::{Blueprint, Settings},
-    serve::Sequence,
+    request::{CachedTokens, Cause, Event, Request, SamplingParams},
+    runner::{RunnerBuilder, Settings},
+    scheduler::Sequence,
     text::{
         ModelText,
         chat::{Chat, ChatFormat, Message, Turn},
@@ -124,8 +124,8 @@ impl Model {
         let source = Source::Checkpoint(Checkpoint::open(folder)?);
         let settings = settings(&config, context_tokens, float32);
         let devices = vec![open_device().await?];
-        let blueprint = Blueprint::draw(&config, &source, &settings, devices)?.remove(0);
-        let mut model = Self { text, driver: Driver::new(blueprint.build(&source, &|_| {})?) };
+        let builder = RunnerBuilder::draw(&config, &source, &settings, devices)?.remove(0);
+        let mut model = Self { text, driver: Driver::new(builder.build(&source, &|_| {})?) };
         // A browser compiles, and finds that memory has run out, only after the calls have returned.
         let first =
             model.sequence(vec![0], &Wishes { max_tokens: Some(1), ..Wishes::default() })?;
@@ -151,11 +151,11 @@ impl Model {
         let (layout, usual) = (self.driver.layout(), self.text.sampling);
         let request = Request {
             prompt,
-            sampling: Sampling {
+            sampling: SamplingParams {
                 temperature: wishes.temperature.or(usual.temperature).unwrap_or(1.0),
                 top_p: wishes.top_p.or(usual.top_p).unwrap_or(1.0),
                 seed: wishes.seed,
-                ..Sampling::default()
+                ..SamplingParams::default()
             },
             max_new_tokens: wishes.max_tokens.unwrap_or(layout.context_tokens),
             stop_tokens: self.text.end_tokens.clone(),
@@ -171,7 +171,7 @@ impl Model {
         let reading = Reading { markup, in_reasoning, at_start: true, ..Reading::default() };
         let mut reader = Reader::new(self.text.tokenizer.clone(), &reading);
         let (mut tokens, mut cached, mut parsed) = (Vec::new(), CachedTokens::default(), Ok(()));
-        let tell = |event| match event {
+        let send = |event| match event {
             Event::Started(found) => cached = found,
             Event::Token(token) => {
                 tokens.push(token.id);
@@ -182,7 +182,7 @@ impl Model {
             }
             _ => {}
         };
-        let ending = self.driver.run(sequence, tell, || to.is_stopped()).await?;
+        let ending = self.driver.run(sequence, send, || to.is_stopped()).await?;
         parsed.and(reader.finish())?;
         pass_on(&mut reader, to);
         let is_whole = matches!(ending.cause, Cause::StopToken | Cause::Length | Cause::Aborted);

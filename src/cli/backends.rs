@@ -7,10 +7,10 @@ use clap::{Args, ValueEnum};
 
 use super::{numa, peer_probe, visible_gpus};
 use crate::backend::wgpu::Adapters;
-use crate::backend::{self, Caps, Device, Fp8Prefill, Options, Sums, tally};
-use crate::observe::record::Card;
+use crate::backend::{self, AllReduceMode, Caps, Device, Fp8Prefill, Options, tally};
+use crate::telemetry::record::Gpu;
 
-static OPENED_CARDS: OnceLock<Vec<Card>> = OnceLock::new();
+static OPENED_GPUS: OnceLock<Vec<Gpu>> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Choice {
@@ -28,16 +28,16 @@ pub struct BackendFlags {
     #[arg(long, value_name = "NAME", default_value = "auto")]
     backend: Choice,
 
-    /// The first NVIDIA card to use
+    /// The first NVIDIA GPU to use
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub base_gpu_id: u32,
 
-    /// How NVIDIA cards make a decode step's sums over ranks; auto takes whichever is faster here
+    /// How NVIDIA GPUs make a decode step's sums over ranks; auto takes whichever is faster here
     #[arg(long, value_name = "HOW", default_value = "auto")]
-    all_reduce: Sums,
+    all_reduce: AllReduceMode,
 
-    /// When NVIDIA cards round the inputs of prefill's products to FP8; auto is in large steps on
-    /// cards with block-scaled instructions, and never in deterministic mode
+    /// When NVIDIA GPUs round the inputs of prefill's products to FP8; auto is in large steps on
+    /// GPUs with block-scaled instructions, and never in deterministic mode
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub fp8_prefill: Fp8Prefill,
 
@@ -65,13 +65,13 @@ impl BackendFlags {
         self.open_near(&[], ranks, float32)
     }
 
-    /// As `open`, and on CUDA it moves the whole process to the NUMA node of its cards.
+    /// As `open`, and on CUDA it moves the whole process to the NUMA node of its GPUs.
     pub fn open_worker(&self, ranks: u32, float32: bool) -> Result<Vec<Device>> {
-        let cards = match self.backend {
+        let gpus = match self.backend {
             Choice::Auto | Choice::Cuda => backend::cuda::describe(self.base_gpu_id, ranks).ok(),
             Choice::Wgpu | Choice::Cpu => None,
         };
-        let bus_ids: Vec<_> = cards.into_iter().flatten().map(|card| card.bus_id).collect();
+        let bus_ids: Vec<_> = gpus.into_iter().flatten().map(|gpu| gpu.bus_id).collect();
         self.open_near(&bus_ids, ranks, float32)
     }
 
@@ -98,8 +98,8 @@ impl BackendFlags {
     fn choose_stand_ins(&self, ranks: u32, float32: bool) -> Result<(Vec<Device>, Vec<String>)> {
         self.choose(float32, |choice| match choice {
             Choice::Cuda => {
-                let cards = backend::cuda::inspect(self.base_gpu_id, ranks)?;
-                Ok(cards.iter().map(|card| tally::open(&card.kind(), card.memory_bytes)).collect())
+                let gpus = backend::cuda::inspect(self.base_gpu_id, ranks)?;
+                Ok(gpus.iter().map(|gpu| tally::open(&gpu.kind(), gpu.memory_bytes)).collect())
             }
             _ => {
                 let caps = self.open_portable(choice, 1)?[0].caps().clone();
@@ -144,9 +144,9 @@ impl BackendFlags {
         })?;
         let caps = devices[0].caps();
         if caps.backend == "cuda" {
-            let cards = backend::cuda::identify(self.base_gpu_id..self.base_gpu_id + ranks)?;
-            let cards = cards.into_iter().map(|c| Card { uuid: c.uuid, pci: c.pci, name: c.name });
-            _ = OPENED_CARDS.set(cards.collect());
+            let gpus = backend::cuda::identify(self.base_gpu_id..self.base_gpu_id + ranks)?;
+            let gpus = gpus.into_iter().map(|c| Gpu { uuid: c.uuid, pci: c.pci, name: c.name });
+            _ = OPENED_GPUS.set(gpus.collect());
         }
         self.log_choice(caps, passed_over);
         Ok(devices)
@@ -157,9 +157,9 @@ impl BackendFlags {
             Choice::Auto => "the fastest that can run here",
             _ => "as --backend asks",
         };
-        let card_is_idle = !passed_over.is_empty() && backend::cuda::cards() > 0;
+        let gpu_is_idle = !passed_over.is_empty() && backend::cuda::gpus() > 0;
         for reason in passed_over {
-            match card_is_idle {
+            match gpu_is_idle {
                 true => tracing::warn!("{reason}"),
                 false => tracing::info!("{reason}"),
             }
@@ -168,14 +168,14 @@ impl BackendFlags {
     }
 }
 
-/// The NVIDIA cards that this process has opened, in order of rank.
-pub fn opened_cards() -> Vec<Card> {
-    OPENED_CARDS.get().cloned().unwrap_or_default()
+/// The NVIDIA GPUs that this process has opened, in order of rank.
+pub fn opened_gpus() -> Vec<Gpu> {
+    OPENED_GPUS.get().cloned().unwrap_or_default()
 }
 
-/// How many cards there are to divide between workers on the backend of this name.
-pub fn cards(backend: &str) -> u32 {
-    if backend == "cuda" { backend::cuda::cards() } else { 0 }
+/// How many GPUs there are to divide between workers on the backend of this name.
+pub fn gpus(backend: &str) -> u32 {
+    if backend == "cuda" { backend::cuda::gpus() } else { 0 }
 }
 
 /// What the fastest allowed backend opened, and why each faster one did not. A model that was

@@ -11,13 +11,13 @@ use super::backends::BackendFlags;
 use super::speculation::SpeculationFlags;
 use super::values::{share, tokens};
 use crate::backend::Device;
-use crate::engine::memory;
 use crate::executor::Executor;
-use crate::model::hub::Needs;
+use crate::hub::Needs;
 use crate::model::{Checkpoint, Config, Quantization, Source};
 use crate::ops::{Dtype, Encoding};
 use crate::progress;
-use crate::runner::{Blueprint, Ranks, Settings, warm_up};
+use crate::runner::{Ranks, RunnerBuilder, Settings, warm_up};
+use crate::worker::memory;
 
 /// Without a terminal, loading logs a line each time this many more bytes are on the devices.
 const LOG_EVERY_BYTES: u64 = 8 << 30;
@@ -78,7 +78,7 @@ pub struct MemoryFlags {
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<u32>)]
     context_length: Option<u32>,
 
-    /// The share of an NVIDIA card's memory for weights and sequence state
+    /// The share of an NVIDIA GPU's memory for weights and sequence state
     #[arg(long, value_name = "SHARE", default_value_t = 0.83, value_parser = share)]
     mem_fraction_static: f64,
 
@@ -172,7 +172,7 @@ impl DeviceFlags {
         config: &Config,
         source: &Source,
         devices: Vec<Device>,
-    ) -> Result<Vec<Blueprint>> {
+    ) -> Result<Vec<RunnerBuilder>> {
         let (settings, caps) = (self.memory.settings(config)?, devices[0].caps());
         ensure!(
             caps.activation == Dtype::F32
@@ -181,7 +181,7 @@ impl DeviceFlags {
             caps.backend
         );
         let settings = self.memory.speculation.with_default(settings, config, source, caps)?;
-        Blueprint::draw(config, source, &settings, devices)
+        RunnerBuilder::draw(config, source, &settings, devices)
     }
 }
 
@@ -238,12 +238,12 @@ pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>
     // Elsewhere a large step runs nothing that a small one does not, and can take minutes.
     let has_own_memory = devices[0].caps().memory_bytes.is_some();
     progress::begin("loading the weights");
-    let mut blueprints = flags.draw(&config, &source, devices)?;
+    let mut builders = flags.draw(&config, &source, devices)?;
     if !flags.disable_autotune {
-        Blueprint::enable_autotune(&mut blueprints);
+        RunnerBuilder::enable_autotune(&mut builders);
     }
 
-    let total = blueprints.iter().map(Blueprint::upload_bytes).sum();
+    let total = builders.iter().map(RunnerBuilder::upload_bytes).sum();
     let style = ProgressStyle::with_template("loading weights {wide_bar} {bytes}/{total_bytes}")?;
     let (bar, loaded) = (ProgressBar::new(total).with_style(style), AtomicU64::new(0));
     let report = |bytes| {
@@ -258,7 +258,7 @@ pub fn start(flags: &DeviceFlags, dir: &Path) -> Result<Box<dyn Executor + Send>
             tracing::info!("loaded {} of {} GiB of weights", after >> 30, total >> 30);
         }
     };
-    let build = || Ranks::start(blueprints, &source, &report);
+    let build = || Ranks::start(builders, &source, &report);
     let mut ranks = match &source {
         Source::Checkpoint(checkpoint) => checkpoint.read_ahead_of(read_ahead_bytes(), build),
         Source::Dummy => build(),

@@ -8,14 +8,11 @@ use std::{
 use anyhow::{Context, bail};
 use clap::Args;
 use serde_json::Value;
-use ureq::{
-    Agent,
-    http::StatusCode,
-};
+use ureq::{Agent, http::StatusCode};
 
 pub const USUAL_URL: &str = "http://127.0.0.1:30000";
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Enough to keep a connection for each stream of a load test.
 const IDLE_CONNECTIONS: usize = 4096;
 /// How much of an error's body is read.
@@ -77,7 +74,7 @@ impl Endpoint {
             .tls_config(crate::https::tls_config())
             .max_idle_connections(IDLE_CONNECTIONS)
             .max_idle_connections_per_host(IDLE_CONNECTIONS)
-            .timeout_connect(Some(CONNECT_PATIENCE))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_global(timeout);
         Self {
             agent: config.build().into(),

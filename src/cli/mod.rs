@@ -84,7 +84,7 @@ enum Command {
     /// Work out a model's memory, capacity and speed limits from its config alone
     #[command(after_help = plan::EXAMPLES)]
     Plan(plan::PlanFlags),
-    /// Check every kernel against the CPU reference, and the links between this machine's cards
+    /// Check every kernel against the CPU reference, and the links between this machine's GPUs
     #[command(after_help = selftest::EXAMPLES)]
     Selftest(selftest::SelftestFlags),
     /// Measure a server's speed and recall, or this machine's kernels

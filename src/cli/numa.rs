@@ -1,4 +1,4 @@
-//! Keeping a worker on the NUMA node of its cards.
+//! Keeping a worker on the NUMA node of its GPUs.
 //!
 //! Only the threads are bound. Linux takes a page from the node of the thread that first writes it,
 //! and from another when that node is full, which is what a large host cache needs.
@@ -18,7 +18,7 @@ pub fn node_of(sysfs: &Path, bus_id: &str) -> Option<u32> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-/// Runs `open` with every thread, and so every later one, on the nodes of these cards. The threads
+/// Runs `open` with every thread, and so every later one, on the nodes of these GPUs. The threads
 /// stay there if it succeeds.
 pub fn open_near<T, E>(bus_ids: &[String], open: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let allowed = allowed_cpus().unwrap_or_default();
@@ -33,7 +33,7 @@ pub fn open_near<T, E>(bus_ids: &[String], open: impl FnOnce() -> Result<T, E>) 
     open().inspect_err(|_| drop(bind_threads(&allowed)))
 }
 
-/// The cards' nodes, and those of the `allowed` CPUs that are on them, unless there are none.
+/// The GPUs' nodes, and those of the `allowed` CPUs that are on them, unless there are none.
 fn nearest(sysfs: &Path, bus_ids: &[String], allowed: &Cpus) -> Option<(Vec<u32>, Cpus)> {
     let nodes: BTreeSet<_> = bus_ids.iter().map(|id| node_of(sysfs, id)).collect::<Option<_>>()?;
     let mut near = Cpus::new();
@@ -105,7 +105,7 @@ pub mod tests {
     }
 
     #[test]
-    fn a_worker_gets_the_allowed_cpus_of_its_cards_nodes() {
+    fn a_worker_gets_the_allowed_cpus_of_its_gpus_nodes() {
         let root = sysfs(&[
             ("bus/pci/devices/a/numa_node", b"0\n"),
             ("bus/pci/devices/b/numa_node", b"1\n"),
@@ -113,9 +113,9 @@ pub mod tests {
             ("devices/system/node/node0/cpulist", b"0-1,4\n"),
             ("devices/system/node/node1/cpulist", b"2-3,5-7\n"),
         ]);
-        let near = |cards: &[&str], allowed| {
-            let cards: Vec<_> = cards.iter().map(|&card| card.into()).collect();
-            let (nodes, cpus) = nearest(root.path(), &cards, &parse_list(allowed).unwrap())?;
+        let near = |gpus: &[&str], allowed| {
+            let gpus: Vec<_> = gpus.iter().map(|&gpu| gpu.into()).collect();
+            let (nodes, cpus) = nearest(root.path(), &gpus, &parse_list(allowed).unwrap())?;
             Some((nodes, Vec::from_iter(cpus)))
         };
         assert_eq!(near(&["b", "b"], "0-6"), Some((vec![1], vec![2, 3, 5, 6])));

@@ -35,7 +35,7 @@ pub struct ProbeFlags {
 /// The child: it prints its result as a line of JSON.
 pub fn run(&ProbeFlags { base_gpu_id, tp_size }: &ProbeFlags) -> Result<()> {
     serve::follow_supervisor();
-    let count = tp_size.unwrap_or_else(|| cuda::cards().saturating_sub(base_gpu_id).min(8));
+    let count = tp_size.unwrap_or_else(|| cuda::gpus().saturating_sub(base_gpu_id).min(8));
     let access = serde_json::to_string(&cuda::probe_peers(base_gpu_id, count))?;
     // The driver may have left a line of its own unfinished.
     Ok(writeln!(io::stdout(), "\n{access}")?)

@@ -1,4 +1,4 @@
-//! `weir plan`: memory, capacity and speed limits for a model and a card, from its config alone.
+//! `weir plan`: memory, capacity and speed limits for a model and a GPU, from its config alone.
 
 use std::io::Write;
 
@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::device::MemoryFlags;
 use crate::backend::tally;
-use crate::model::hub::{self, Needs};
+use crate::hub::{self, Needs};
 use crate::model::{Checkpoint, Config, Source};
-use crate::runner::{Blueprint, Plan, gib};
+use crate::runner::{Plan, RunnerBuilder, gib};
 
 pub const EXAMPLES: &str = "\
 It needs no GPU and no weights. Its speeds are upper limits, from memory traffic alone.
@@ -28,7 +28,7 @@ pub struct PlanFlags {
     #[arg(long, alias = "model", value_name = "PATH")]
     model_path: String,
 
-    /// The card; rtx-pro-6000 is the Workstation or Max-Q edition, and h100 the SXM one
+    /// The GPU; rtx-pro-6000 is the Workstation or Max-Q edition, and h100 the SXM one
     #[arg(long, value_name = "CARD", default_value = "rtx-pro-6000")]
     gpu: Gpu,
 
@@ -65,8 +65,8 @@ impl Gpu {
 pub fn run(flags: &PlanFlags) -> Result<()> {
     let dir = hub::resolve(&flags.model_path, None, Needs::Config)?;
     let config = Config::read(&dir)?;
-    let ((card, memory_gib, gb_s), ranks) = (flags.gpu.figures(), flags.memory.tp_size);
-    let devices: Vec<_> = (0..ranks).map(|_| tally::open(card, memory_gib << 30)).collect();
+    let ((gpu, memory_gib, gb_s), ranks) = (flags.gpu.figures(), flags.memory.tp_size);
+    let devices: Vec<_> = (0..ranks).map(|_| tally::open(gpu, memory_gib << 30)).collect();
     let steps: Vec<_> =
         CONTEXTS.iter().flat_map(|&context| REQUESTS.map(|n| (n, context))).collect();
     // If the weights are here, they tell whether the drafter that the config names was stripped.
@@ -74,10 +74,10 @@ pub fn run(flags: &PlanFlags) -> Result<()> {
     let (settings, caps) = (flags.memory.settings(&config)?, devices[0].caps());
     let settings = flags.memory.speculation.with_default(settings, &config, &weights, caps)?;
     let plan =
-        Blueprint::draw(&config, &Source::Dummy, &settings, devices)?.remove(0).plan(&steps)?;
+        RunnerBuilder::draw(&config, &Source::Dummy, &settings, devices)?.remove(0).plan(&steps)?;
     check_fit(plan.bytes.total(), memory_gib << 30)?;
 
-    let report = Report { plan, card, ranks, gb_s, drafts: settings.decode_rows() - 1 };
+    let report = Report { plan, gpu, ranks, gb_s, drafts: settings.decode_rows() - 1 };
     let text = if flags.json { format!("{:#}", report.json()) } else { report.tables() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
@@ -96,7 +96,7 @@ pub fn check_fit(total_bytes: u64, memory_bytes: u64) -> Result<()> {
 
 struct Report {
     plan: Plan,
-    card: &'static str,
+    gpu: &'static str,
     ranks: u32,
     gb_s: f64,
     /// The most drafts in a step; 0 without a drafter.
@@ -129,7 +129,7 @@ impl Report {
         let speed = |(requests, context, speed): (_, _, f64)| json!({"requests": requests, "context_tokens": context, "tokens_per_second": speed.round()});
         json!({
             "version": 1,
-            "gpu": self.card,
+            "gpu": self.gpu,
             "tp_size": self.ranks,
             "drafts": self.drafts,
             "bytes_per_rank": self.plan.bytes,
@@ -142,7 +142,7 @@ impl Report {
 
     fn tables(&self) -> String {
         let bytes = &self.plan.bytes;
-        let mut lines = vec![format!("On each of {} x {}:", self.ranks, self.card)];
+        let mut lines = vec![format!("On each of {} x {}:", self.ranks, self.gpu)];
         for (purpose, bytes) in bytes.by_purpose().into_iter().chain([("total", bytes.total())]) {
             lines.push(format!("  {purpose:12}{:>12}", gib(bytes)));
         }

@@ -12,9 +12,10 @@ use super::{
     serve::{ModelFlags, ServeFlags, Sources},
 };
 use crate::{
-    engine::{HostSize, memory},
-    model::{Checkpoint, Config, Source, hub::Needs},
+    hub::Needs,
+    model::{Checkpoint, Config, Source},
     progress,
+    worker::{HostSize, memory},
 };
 
 /// The flags that decide what one worker needs.
@@ -72,8 +73,8 @@ fn check(config: &Config, source: &Source, workers: &[Worker]) -> Result<()> {
             devices.iter().filter_map(|device| device.caps().memory_bytes).min(),
         );
         // The worker logs its choices when it makes them again.
-        let blueprints = with_default(NoSubscriber::new(), || flags.draw(config, source, devices));
-        let bytes = blueprints?.remove(0).plan(&[])?.bytes;
+        let builders = with_default(NoSubscriber::new(), || flags.draw(config, source, devices));
+        let bytes = builders?.remove(0).plan(&[])?.bytes;
         if let Some(memory) = gpu_memory {
             let total = gpu_bytes.entry(flags.backend.base_gpu_id).or_default();
             *total += bytes.total();

@@ -13,12 +13,12 @@ use super::{
     values::{MEGABYTE, megabytes},
 };
 use crate::{
-    link::Node,
-    observe::{
+    telemetry::{
         Recorder,
         journal::Folder,
         record::{Process, run_name},
     },
+    transport::Node,
 };
 
 /// Kept here, so that however the command ends, [`stop`] can record it.

@@ -16,9 +16,9 @@ use super::{
 };
 use crate::{
     api::{self, Service},
-    link::Address,
-    observe::record::ROUTER,
     router::{Config, Role, Router},
+    telemetry::record::ROUTER,
+    transport::Address,
 };
 
 pub const EXAMPLES: &str = "\

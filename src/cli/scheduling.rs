@@ -1,4 +1,4 @@
-//! The flags for admission, the hand-off, the prefix cache and the watchdog.
+//! The flags for admission, the KV transfer, the prefix cache and the watchdog.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -7,11 +7,11 @@ use clap::{Args, ValueEnum};
 
 use super::values::{GIGABYTE, gigabytes, non_negative, seconds_or_inf};
 use crate::{
-    engine::{Config, HostSize},
-    serve::{
-        self, HandOffConfig, Limits,
-        cache::{CacheConfig, WritePolicy},
+    scheduler::{
+        self, KvTransferConfig, Limits,
+        prefix_cache::{CacheConfig, WritePolicy},
     },
+    worker::{Config, HostSize},
 };
 
 #[derive(Args, Clone, Debug)]
@@ -147,13 +147,13 @@ impl SchedulingFlags {
             disk_bytes: storage_dir.as_ref().map_or(0, |_| self.storage_bytes()),
             ..CacheConfig::default()
         };
-        let hand_off = HandOffConfig {
+        let kv_transfer = KvTransferConfig {
             local_prefill_tokens: self.local_prefill_tokens,
-            peer_patience: self.soft_watchdog_timeout,
-            job_patience: self.watchdog_timeout,
+            peer_timeout: self.soft_watchdog_timeout,
+            remote_prefill_timeout: self.watchdog_timeout,
         };
         Ok(Config {
-            scheduler: serve::Config { limits, cache, hand_off, ..serve::Config::default() },
+            scheduler: serve::Config { limits, cache, kv_transfer, ..serve::Config::default() },
             host_size: self.enable_hierarchical_cache.then_some(host_size),
             storage_dir,
             stuck_after: self.soft_watchdog_timeout,

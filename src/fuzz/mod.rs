@@ -18,12 +18,12 @@ pub struct Target {
 pub const TARGETS: &[Target] = &[
     // In the order of the modules.
     crate::api::fuzz::REQUEST,
-    crate::router::fuzz::MESSAGES,
-    crate::engine::fuzz::DISK_CACHE,
-    crate::observe::fuzz::RECORDER,
-    crate::link::fuzz::FRAMES,
-    crate::link::fuzz::HANDSHAKE,
-    crate::serve::fuzz::HAND_OFF,
+    crate::rpc::fuzz::MESSAGES,
+    crate::worker::fuzz::DISK_CACHE,
+    crate::doctor::fuzz::RECORDER,
+    crate::transport::fuzz::FRAMES,
+    crate::transport::fuzz::HANDSHAKE,
+    crate::scheduler::kv_transfer::fuzz::KV_TRANSFER,
     crate::runner::fuzz::MODEL,
     crate::text::output::fuzz::OUTPUT,
     crate::model::fuzz::SAFETENSORS,

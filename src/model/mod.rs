@@ -13,8 +13,6 @@ pub mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod halves;
-#[cfg(not(target_arch = "wasm32"))]
-pub mod hub;
 pub mod json;
 mod llama;
 mod load;

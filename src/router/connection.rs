@@ -10,10 +10,10 @@ use std::{
 
 use tokio::sync::mpsc;
 
-use super::wire::{Answer, Order};
+use crate::rpc::{Answer, Order};
 use crate::{
-    link::Sender,
     request::{Cause, Ending, Event},
+    transport::Sender,
 };
 
 /// A client that falls this many events behind has stopped reading.
@@ -102,11 +102,11 @@ impl Drop for Exchange {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{link, request::Token};
+    use crate::{request::Token, transport};
 
     #[tokio::test]
     async fn a_client_that_stops_reading_costs_bounded_memory_and_its_worker_is_told() {
-        let (near, mut far) = link::pair().await;
+        let (near, mut far) = transport::pair().await;
         let connection = Connection::new(near.sender, 0);
         let mut exchange = connection.order(Order::Flush, Arc::default()).await;
         for _ in 0..2 * MAX_UNREAD_EVENTS {

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::{net::lookup_host, time::sleep};
 
 use super::{Role, Router};
-use crate::link::Address;
+use crate::transport::Address;
 
 /// A name, and the workers that it stood for at the last look.
 struct Name {
@@ -90,15 +90,15 @@ impl Name {
 mod tests {
     use super::*;
     use crate::{
-        link::{self, Node, Secret},
-        observe::Recorder,
         router::{Config, connection::Connection},
+        telemetry::Recorder,
+        transport::{self, Node, Secret},
     };
 
     /// Nothing is dialled: the tasks that would do so never get to run.
     #[tokio::test]
     async fn workers_follow_their_names_and_outlast_a_broken_resolver_while_they_answer() {
-        let (link, _far) = link::pair().await;
+        let (link, _far) = transport::pair().await;
         let node = Node::new(Secret::new(&Secret::generate()).unwrap(), Duration::from_secs(5));
         let router = Router::new(node, Config::default(), Recorder::unrecorded());
         let names = [("prefill:1", Role::Prefill), ("decode:1", Role::Decode)];

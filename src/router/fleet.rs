@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::{
     request::{Health, Shedding, Status},
-    serve::cache::PageKey,
+    scheduler::prefix_cache::PageKey,
 };
 
 /// The most workers that are asked about one request for one duty.
@@ -266,7 +266,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::serve::cache::KeyChain;
+    use crate::scheduler::prefix_cache::KeyChain;
 
     const PAGE_TOKENS: u64 = 256;
 

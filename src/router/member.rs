@@ -11,12 +11,12 @@ use super::{
     connection::Connection,
     fleet::{Load, Role, WorkerId},
     observe::follow_clock,
-    wire::Report,
 };
+use crate::rpc::Report;
 use crate::{
-    link::{Address, Link, Purpose},
-    observe::record::{self, LinkChange, run_name},
     request::{Health, Status},
+    telemetry::record::{self, LinkChange, run_name},
+    transport::{Address, Link, Purpose},
 };
 
 const REDIAL_AFTER: Duration = Duration::from_millis(250);

@@ -2,19 +2,15 @@
 //!
 //! Each request goes to one worker, which owns it to its end and may have another compute its
 //! prompt. `fleet` and `progress` decide, without I/O; `relay` carries one request; `member` and
-//! `connection` keep a link to each worker, whose other end is `worker`; `discovery` follows names.
+//! `connection` keep a link to each worker, whose other end is its RPC server; `discovery` follows names.
 
 mod connection;
 mod discovery;
 mod fleet;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod member;
 mod observe;
 mod progress;
 mod relay;
-mod wire;
-mod worker;
 
 use std::{
     collections::BTreeMap,
@@ -28,18 +24,18 @@ use futures_util::{
 };
 use tokio::{sync::watch, time::sleep};
 
+pub use self::fleet::Role;
 use self::{
     connection::Connection,
     fleet::{Fleet, WorkerId},
     member::Member,
     relay::Relay,
-    wire::{Answer, Order},
 };
-pub use self::{fleet::Role, wire::Model, worker::Worker};
+use crate::rpc::{Answer, Model, Order};
 use crate::{
-    link::Node,
-    observe::Recorder,
     request::{Cause, Ending, Generate, Generation, Health, Request, Status},
+    telemetry::Recorder,
+    transport::Node,
 };
 
 #[derive(Clone, Copy, Debug)]

@@ -15,24 +15,21 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    Router,
-    connection::Connection,
-    wire::{Answer, Order},
-};
+use super::{Router, connection::Connection};
+use crate::rpc::{Answer, Order};
 use crate::{
-    observe::{
+    request::Generate,
+    scheduler::Totals,
+    telemetry::{
         Live, Query, Recorder, Window, WorkerView, merge_metrics,
         record::{self, Capacity, Clock, Event, Millis, Run, run_name},
     },
-    request::Generate,
-    serve::Totals,
 };
 
 const SHOW_EVERY: Duration = Duration::from_millis(250);
 const MEASURE_CLOCK_EVERY: Duration = Duration::from_secs(60);
 /// A worker that takes longer to answer is left out, so that it cannot hold up its own diagnosis.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Connection {
     async fn ask<T: DeserializeOwned + Send + 'static>(
@@ -40,7 +37,7 @@ impl Connection {
         query: Query,
     ) -> Option<T> {
         let answer = async { self.order(Order::Observe(query), Arc::default()).await.next().await };
-        let (Answer::Observed, json) = timeout(PATIENCE, answer).await.ok()?? else { return None };
+        let (Answer::Observed, json) = timeout(TIMEOUT, answer).await.ok()?? else { return None };
         spawn_blocking(move || serde_json::from_slice(&json).ok()).await.ok()?
     }
 

@@ -12,16 +12,16 @@ use super::{
     connection::Exchange,
     fleet::{Duty, Load, Role, WorkerId},
     progress::Progress,
-    wire::{Answer, Order},
 };
+use crate::rpc::{Answer, Order};
 use crate::{
-    observe::record::StageKind,
     request::{Cause, Ending, Event, Generation, Request},
-    serve::cache::{KeyChain, PageKey},
+    scheduler::prefix_cache::{KeyChain, PageKey},
+    telemetry::record::StageKind,
 };
 
 /// A worker that does not say in this time what it has cached is taken to have nothing.
-const PROBE_PATIENCE: Duration = Duration::from_millis(250);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
 /// The pause before a request that must move asks again.
 const RESUME_PAUSE: Duration = Duration::from_millis(500);
 
@@ -228,7 +228,7 @@ impl Relay {
         let page_tokens = self.router.model.get().map_or(0, |model| model.page_tokens as usize);
         let keys = &keys;
         let offer = |id| async move {
-            let probe = timeout(PROBE_PATIENCE, self.probe(id, keys.clone()));
+            let probe = timeout(PROBE_TIMEOUT, self.probe(id, keys.clone()));
             let pages = if keys.is_empty() { None } else { probe.await.ok().flatten() };
             let cached_tokens = pages.unwrap_or(0).min(self.keys.len()) * page_tokens;
             (id, (self.progress.request.prompt.len() - cached_tokens) as u64)

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use super::programs::MIN_PREFILL_ROWS;
 use super::synthetic::StepCase;
 use super::table::without_collectives;
-use super::{Blueprint, Runner};
+use super::{Runner, RunnerBuilder};
 use crate::backend::{Choices, Trial, Tuner, TuningLock};
 use crate::executor::Layout;
 use crate::ops::Op;
@@ -38,7 +38,7 @@ pub(super) enum Autotune {
     Follow(Receiver<Choices>),
 }
 
-impl Blueprint {
+impl RunnerBuilder {
     /// Makes the ranks of a worker tune, as they are built, the kernels for which no earlier start
     /// has stored a choice.
     pub fn enable_autotune(ranks: &mut [Self]) {

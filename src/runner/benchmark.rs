@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::plan::bytes_read;
 use super::synthetic::{StagedStep, StepCase};
 use super::table::without_collectives;
-use super::{Blueprint, Runner, Settings};
+use super::{Runner, RunnerBuilder, Settings};
 use crate::backend::{Backend, Device, Queue, Trial};
 use crate::executor::Layout;
 use crate::model::{Config, Source};
@@ -42,15 +42,15 @@ impl StepBenchmark {
         devices: Vec<Device>,
         cases: &[StepCase],
     ) -> Result<Self> {
-        let blueprints = Blueprint::draw_first(config, &Source::Dummy, settings, ranks, devices)?;
-        Self::of(blueprints, ranks, cases)
+        let builders = RunnerBuilder::draw_first(config, &Source::Dummy, settings, ranks, devices)?;
+        Self::of(builders, ranks, cases)
     }
 
-    pub(super) fn of(blueprints: Vec<Blueprint>, ranks: u32, cases: &[StepCase]) -> Result<Self> {
-        let fits = |case: &StepCase| case.check(&blueprints[0].layout).is_ok();
+    pub(super) fn of(builders: Vec<RunnerBuilder>, ranks: u32, cases: &[StepCase]) -> Result<Self> {
+        let fits = |case: &StepCase| case.check(&builders[0].layout).is_ok();
         let cases: Vec<_> = cases.iter().copied().filter(fits).collect();
-        let runners = side_by_side(blueprints, |blueprint| {
-            let (mut runner, _) = blueprint.load(&Source::Dummy, &|_| {})?;
+        let runners = side_by_side(builders, |builder| {
+            let (mut runner, _) = builder.load(&Source::Dummy, &|_| {})?;
             runner.fill_state(&cases).map(|()| runner)
         })?;
         Ok(Self { runners, ranks, staged: Vec::new() })

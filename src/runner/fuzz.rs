@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use safetensors::tensor::Metadata;
 use serde_json::{Map, json};
 
-use super::{Blueprint, Plan, Settings};
+use super::{Plan, RunnerBuilder, Settings};
 use crate::backend::tally;
 use crate::fuzz::Target;
 use crate::model::fuzz::zeroed_file;
 use crate::model::{Algorithm, Checkpoint, Config, Quantization, Source, json};
 use crate::ops::Encoding;
 
-const CARD_BYTES: u64 = 96 << 30;
+const GPU_BYTES: u64 = 96 << 30;
 const MAX_DATA_BYTES: usize = 32 << 20;
 
 /// The input is a `config.json` and, after a zero byte, a safetensors header. Without one the
@@ -23,7 +23,7 @@ pub const MODEL: Target = Target {
     run: |bytes| {
         let Ok(plan) = plan(bytes) else { return };
         let sized = &plan.bytes;
-        assert!(sized.weights + sized.pages + sized.slots <= CARD_BYTES);
+        assert!(sized.weights + sized.pages + sized.slots <= GPU_BYTES);
         assert!((1..=plan.kv_tokens).contains(&plan.context_tokens.into()));
     },
     samples,
@@ -55,8 +55,8 @@ fn plan(bytes: &[u8]) -> Result<Plan> {
         speculation: speculation.filter(|_| matches!(source, Source::Dummy)),
     };
     let ranks = if config.check_ranks(2).is_ok() { 2 } else { 1 };
-    let cards = (0..ranks).map(|_| tally::open("card", CARD_BYTES)).collect();
-    Blueprint::draw(&config, &source, &settings, cards)?.remove(0).plan(&[(1, 1), (4, 4096)])
+    let gpus = (0..ranks).map(|_| tally::open("card", GPU_BYTES)).collect();
+    RunnerBuilder::draw(&config, &source, &settings, gpus)?.remove(0).plan(&[(1, 1), (4, 4096)])
 }
 
 fn samples() -> Vec<Vec<u8>> {

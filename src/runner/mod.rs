@@ -1,6 +1,6 @@
 //! The [`Executor`] over any backend.
 //!
-//! A [`Blueprint`] sizes memory and makes one [`Runner`] for each rank. A runner only executes:
+//! A [`RunnerBuilder`] sizes memory and makes one [`Runner`] for each rank. A runner only executes:
 //! every rank is given the same work, and all hold the same sequence state. Natively, [`Ranks`]
 //! gives each its own thread.
 
@@ -8,7 +8,7 @@
 mod autotune;
 #[cfg(not(target_arch = "wasm32"))]
 mod benchmark;
-mod blueprint;
+mod builder;
 mod drafts;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -37,18 +37,18 @@ use futures_util::FutureExt;
 
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::benchmark::{LinkTraffic, StepBenchmark};
-pub use self::blueprint::Blueprint;
+pub use self::builder::RunnerBuilder;
 use self::moves::Moves;
 pub use self::plan::Plan;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
-use self::sampling::Sampling;
+use self::sampling::SamplingParams;
 pub use self::sizing::{Settings, gib};
 use self::steps::Steps;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::synthetic::StepCase;
 use crate::backend::{self, Device, DeviceError, Queue};
-use crate::executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work};
+use crate::executor::{Done, ExecError, Executor, Layout, LogitsUpdate, Ticket, Work};
 use crate::model::State;
 
 type Later<T> = futures_util::future::BoxFuture<'static, backend::Result<T>>;
@@ -61,7 +61,7 @@ pub struct Runner {
     steps: Steps,
     moves: Moves,
     /// A step whose forward pass is queued, and whose sampling waits for its steering.
-    held: Option<(Ticket, Sampling)>,
+    held: Option<(Ticket, SamplingParams)>,
     /// Steps, snapshots and restores on the device, oldest first.
     computing: VecDeque<(Ticket, Later<Done>)>,
     fault: Option<DeviceError>,
@@ -73,7 +73,7 @@ impl Runner {
         match work {
             Work::Step(step) => {
                 self.held = Some((ticket, self.steps.forward(&step, state, device)?));
-                return if step.steered { Ok(()) } else { self.sample(&[]) };
+                return if step.waits_for_logits_updates { Ok(()) } else { self.sample(&[]) };
             }
             Work::Export(parts) => {
                 let last = unfinished(&self.computing, &self.held).last();
@@ -93,10 +93,10 @@ impl Runner {
         Ok(())
     }
 
-    fn sample(&mut self, steering: &[Steering]) -> backend::Result<()> {
+    fn sample(&mut self, logits_updates: &[LogitsUpdate]) -> backend::Result<()> {
         let (ticket, sampling) = self.held.take().expect("only a steered step is steered");
         self.computing
-            .push_back((ticket, self.steps.sample(sampling, steering, &mut *self.device)?));
+            .push_back((ticket, self.steps.sample(sampling, logits_updates, &mut *self.device)?));
         Ok(())
     }
 
@@ -116,7 +116,7 @@ impl Runner {
 /// The steps, snapshots and restores that have yet to finish, oldest first.
 fn unfinished(
     computing: &VecDeque<(Ticket, Later<Done>)>,
-    held: &Option<(Ticket, Sampling)>,
+    held: &Option<(Ticket, SamplingParams)>,
 ) -> impl Iterator<Item = Ticket> {
     computing.iter().map(|(ticket, _)| *ticket).chain(held.iter().map(|(ticket, _)| *ticket))
 }
@@ -132,9 +132,9 @@ impl Executor for Runner {
         }
     }
 
-    fn steer(&mut self, steering: Vec<Steering>) {
+    fn process_logits(&mut self, logits_updates: Vec<LogitsUpdate>) {
         if self.fault.is_none() {
-            self.fault = self.sample(&steering).err();
+            self.fault = self.sample(&logits_updates).err();
         }
     }
 

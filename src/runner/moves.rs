@@ -28,7 +28,7 @@ pub struct Moves {
     staging: BufferId,
     reports: bool,
 
-    waiting: VecDeque<Job>,
+    waiting: VecDeque<StagedCopy>,
     /// Each job on the device, with its bytes and what it will have read.
     in_flight: VecDeque<(u64, Later<Vec<u8>>)>,
     /// The oldest move's jobs come first in both queues.
@@ -36,7 +36,7 @@ pub struct Moves {
 }
 
 /// At most one staging buffer's worth of one part.
-struct Job {
+struct StagedCopy {
     spans: Vec<Span>,
     /// For an import, the part's bytes and where this job's share of them starts.
     source: Option<(Arc<Vec<u8>>, usize)>,
@@ -129,7 +129,7 @@ impl Moves {
                 used: total(&spans) as usize,
                 size: size as usize,
             });
-            let job = |spans| Job { spans, source: None, after };
+            let job = |spans| StagedCopy { spans, source: None, after };
             self.waiting.extend(split(spans).into_iter().map(job));
         }
         let jobs_left = self.waiting.len() - before;
@@ -148,8 +148,11 @@ impl Moves {
             let (spans, size) = self.locate(part, state);
             assert_eq!(bytes.len() as u64, size, "an import has the layout's size");
             let starts = (0..).step_by(STAGING_BYTES as usize);
-            let job =
-                |(spans, start)| Job { spans, source: Some((bytes.clone(), start)), after: None };
+            let job = |(spans, start)| StagedCopy {
+                spans,
+                source: Some((bytes.clone(), start)),
+                after: None,
+            };
             self.waiting.extend(split(spans).into_iter().zip(starts).map(job));
         }
         self.moves.push_back(Move {
@@ -187,7 +190,7 @@ impl Moves {
     ) -> Result<()> {
         let mut room =
             MAX_BYTES_IN_FLIGHT - self.in_flight.iter().map(|(bytes, _)| bytes).sum::<u64>();
-        while let Some(Job { spans, source, .. }) = self
+        while let Some(StagedCopy { spans, source, .. }) = self
             .waiting
             .pop_front_if(|job| total(&job.spans) <= room && !job.after.is_some_and(&is_unfinished))
         {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::Blueprint;
+use super::RunnerBuilder;
 use super::moves::Moves;
 use crate::model::State;
 use crate::ops::{Batch, BufferId, MatrixShape, Op};
@@ -54,7 +54,7 @@ pub struct DecodeTraffic {
     pub bytes: u64,
 }
 
-impl Blueprint {
+impl RunnerBuilder {
     /// Reserves the caches, as [`build`](Self::build) does, and reports the totals. `steps` are
     /// numbers of requests with their context; those that do not fit are left out.
     pub fn plan(self, steps: &[(u32, u32)]) -> Result<Plan> {

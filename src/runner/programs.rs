@@ -170,7 +170,7 @@ impl Programs {
             (0..decode_rows).map(list).collect()
         };
         let penalize = Op::Penalize(Penalize { logits, edits, max_edits: MAX_EDITS });
-        let steering = [penalize, Op::Mask(Mask { logits, masks, max_masks: decoding })];
+        let logits_updates = [penalize, Op::Mask(Mask { logits, masks, max_masks: decoding })];
         Self {
             prefill: BySize::list(MIN_PREFILL_ROWS..step_rows, table, |rows| {
                 buffers.trunk(of_rows(rows, rows), model, state)
@@ -184,9 +184,9 @@ impl Programs {
             }),
             sample: BySize::list(1..step_outputs, table, |size| buffers.sample(size, logits)),
             sample_and_draft: model.drafter().map_or(Vec::new(), |d| drafting(d, table)),
-            penalize: table.add(steering[..1].to_vec()),
-            mask: table.add(steering[1..].to_vec()),
-            penalize_and_mask: table.add(steering.to_vec()),
+            penalize: table.add(logits_updates[..1].to_vec()),
+            mask: table.add(logits_updates[1..].to_vec()),
+            penalize_and_mask: table.add(logits_updates.to_vec()),
         }
     }
 }

@@ -14,8 +14,8 @@ use anyhow::{Context as _, Result};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 
-use super::{Blueprint, Runner, warm_up};
-use crate::executor::{Done, ExecError, Executor, Layout, Steering, Ticket, Work};
+use super::{Runner, RunnerBuilder, warm_up};
+use crate::executor::{Done, ExecError, Executor, Layout, LogitsUpdate, Ticket, Work};
 use crate::model::Source;
 use crate::progress;
 
@@ -25,7 +25,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 enum Command {
     Submit(Ticket, Work),
-    Steer(Vec<Steering>),
+    ProcessLogits(Vec<LogitsUpdate>),
 }
 
 type Report = (usize, Result<(Ticket, Done), ExecError>);
@@ -45,16 +45,16 @@ impl Ranks {
     /// Builds all ranks side by side, then runs a prefill and a decode step, so that whatever a
     /// driver does on first use is done before any request.
     pub fn start(
-        blueprints: Vec<Blueprint>,
+        builders: Vec<RunnerBuilder>,
         source: &Source,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
         let runners = std::thread::scope(|scope| {
-            let build = |blueprint: Blueprint| {
-                let failure = format!("rank {} failed to start", blueprint.rank);
-                scope.spawn(move || blueprint.build(source, progress).context(failure))
+            let build = |builder: RunnerBuilder| {
+                let failure = format!("rank {} failed to start", builder.rank);
+                scope.spawn(move || builder.build(source, progress).context(failure))
             };
-            let builders: Vec<_> = blueprints.into_iter().map(build).collect();
+            let builders: Vec<_> = builders.into_iter().map(build).collect();
             let join = |builder: std::thread::ScopedJoinHandle<_>| {
                 builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             };
@@ -75,7 +75,7 @@ impl Ranks {
             commands.push(command);
             let thread = std::thread::Builder::new().name(format!("rank-{rank}"));
             let work = move || {
-                let serve = AssertUnwindSafe(|| obey(rank, &mut runner, inbox, &report));
+                let serve = AssertUnwindSafe(|| handle(rank, &mut runner, inbox, &report));
                 if let Err(ExecError(cause)) =
                     catch_unwind(serve).unwrap_or_else(|_| Err(ExecError("it panicked".into())))
                 {
@@ -103,7 +103,7 @@ impl Ranks {
 }
 
 /// A rank's thread. It ends when its commands do, or with its device's error.
-fn obey(
+fn handle(
     rank: usize,
     runner: &mut Runner,
     mut inbox: UnboundedReceiver<Command>,
@@ -118,7 +118,9 @@ fn obey(
             }
             match ready!(inbox.poll_next_unpin(cx)) {
                 Some(Command::Submit(ticket, work)) => runner.submit(ticket, work),
-                Some(Command::Steer(steering)) => runner.steer(steering),
+                Some(Command::ProcessLogits(logits_updates)) => {
+                    runner.process_logits(logits_updates)
+                }
                 None => return Poll::Ready(Ok(())),
             }
         }
@@ -134,8 +136,8 @@ impl Executor for Ranks {
         self.broadcast(Command::Submit(ticket, work));
     }
 
-    fn steer(&mut self, steering: Vec<Steering>) {
-        self.broadcast(Command::Steer(steering));
+    fn process_logits(&mut self, logits_updates: Vec<LogitsUpdate>) {
+        self.broadcast(Command::ProcessLogits(logits_updates));
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::executor::{Input, Output, Sequence};
+use crate::executor::{Input, Output, ScheduledSequence};
 use crate::ops::{Accept, Alternative, Draw, NO_TARGET, Pick, Sample};
 use crate::request::{self, Token};
 
@@ -11,7 +11,7 @@ const MIN_TEMPERATURE: f32 = 1e-6;
 
 /// A step between its forward pass and its sampling.
 #[derive(Default)]
-pub struct Sampling {
+pub struct SampledRows {
     /// One for each output.
     pub draws: Vec<Draw>,
     /// The slot and the first draw of each sequence that samples.
@@ -29,14 +29,14 @@ struct Share {
     place: usize,
 }
 
-impl Sampling {
+impl SampledRows {
     /// Adds a sequence's draws, which are for its last rows, and returns their number.
-    pub fn push(&mut self, sequence: &Sequence, vocab: u32) -> usize {
+    pub fn push(&mut self, sequence: &ScheduledSequence, vocab: u32) -> usize {
         let (score, samples) = match &sequence.input {
             Input::Known { score, sample, .. } => (&score[..], u32::from(*sample)),
             Input::Continue { drafts } => (&[][..], 1 + drafts),
         };
-        let request::Sampling { temperature, top_k, top_p, min_p, seed, top_logprobs } =
+        let request::SamplingParams { temperature, top_k, top_p, min_p, seed, top_logprobs } =
             sequence.sampling;
         let draw = Draw {
             temperature: if temperature < MIN_TEMPERATURE { 0.0 } else { temperature },

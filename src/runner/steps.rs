@@ -4,11 +4,11 @@ use super::Later;
 use super::drafts::DrafterUploads;
 use super::halves::HalvedPrefill;
 use super::programs::{Buffers, MAX_EDITS, Programs};
-use super::sampling::Sampling;
+use super::sampling::SampledRows;
 use super::table::{Program, ProgramTable};
 use super::upload::{BatchUpload, Upload};
 use crate::backend::{Backend, Queue, Result};
-use crate::executor::{Done, Input, Layout, Sequence, Steering, Step};
+use crate::executor::{Done, Input, Layout, LogitsUpdate, ScheduledSequence, Step};
 use crate::model::{Model, State};
 use crate::ops::{Alternative, BufferId, Edit, Pick, Row, Sample};
 
@@ -61,9 +61,10 @@ impl Steps {
         step: &Step,
         state: &State,
         device: &mut dyn Backend,
-    ) -> Result<Sampling> {
+    ) -> Result<SampledRows> {
         assert!(step.drafts < self.layout.decode_rows, "a step is within the layout's limits");
-        let (mut rows, mut outputs, mut sampling) = (Vec::new(), Vec::new(), Sampling::default());
+        let (mut rows, mut outputs, mut sampling) =
+            (Vec::new(), Vec::new(), SampledRows::default());
         sampling.drafts = step.drafts as usize;
         for sequence in &step.sequences {
             if !sequence.pages.is_empty() {
@@ -99,12 +100,12 @@ impl Steps {
     /// Queues the step's steering, sampling and drafting, and the reading of its results.
     pub fn sample(
         &mut self,
-        sampling: Sampling,
-        steering: &[Steering],
+        sampling: SampledRows,
+        logits_updates: &[LogitsUpdate],
         device: &mut dyn Backend,
     ) -> Result<Later<Done>> {
         if !sampling.draws.is_empty() {
-            self.steer(&sampling, steering, device)?;
+            self.process_logits(&sampling, logits_updates, device)?;
             self.table.run(self.sampler(&sampling), device)?;
         }
         if sampling.draws.is_empty() || !self.reports {
@@ -129,7 +130,7 @@ impl Steps {
         }))
     }
 
-    fn sampler(&self, sampling: &Sampling) -> Program {
+    fn sampler(&self, sampling: &SampledRows) -> Program {
         let (outputs, sequences) = (sampling.draws.len(), sampling.sampled.len());
         match self.programs.sample_and_draft.get(sampling.drafts).filter(|_| sequences > 0) {
             Some(programs) => {
@@ -140,14 +141,14 @@ impl Steps {
         }
     }
 
-    fn steer(
+    fn process_logits(
         &mut self,
-        sampling: &Sampling,
-        steering: &[Steering],
+        sampling: &SampledRows,
+        logits_updates: &[LogitsUpdate],
         device: &mut dyn Backend,
     ) -> Result<()> {
         let (mut edits, mut masks) = (Vec::new(), vec![0]);
-        for row in steering {
+        for row in logits_updates {
             let output = sampling.output_of(row.sequence, row.sample);
             edits.extend(row.edits.iter().map(|e| Edit {
                 output,
@@ -182,7 +183,7 @@ impl Steps {
     }
 }
 
-fn push_rows(sequence: &Sequence, rows: &mut Vec<Row>) {
+fn push_rows(sequence: &ScheduledSequence, rows: &mut Vec<Row>) {
     let (first, count, tokens, continued) = match &sequence.input {
         Input::Known { position, tokens, .. } => (*position, tokens.len() as u32, &tokens[..], 0),
         Input::Continue { drafts } => (0, 1 + drafts, &[][..], Row::FROM_CURSOR),

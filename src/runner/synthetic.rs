@@ -10,11 +10,11 @@ use fastrand::Rng;
 use super::Runner;
 use crate::backend::{Piece, Queue};
 use crate::executor::{
-    Done, Executor, Input, Layout, Output, Sequence, SlotId, Step, Ticket, Work,
+    Done, Executor, Input, Layout, Output, ScheduledSequence, SlotId, Step, Ticket, Work,
 };
 use crate::ops::random::normal;
 use crate::ops::{BufferId, Cursor, Encoding, Op, Pool, Ring, RowFormat};
-use crate::request::Sampling;
+use crate::request::SamplingParams;
 
 /// Cached rows repeat after about this many bytes.
 const PATTERN_BYTES: u32 = 4 << 20;
@@ -204,11 +204,12 @@ impl Runner {
                 let tokens = (0..rows).map(|_| token()).collect();
                 Input::Known { position, tokens, score: Vec::new(), sample: true, next: None }
             };
-            let sampling = Sampling { temperature: 1.0, seed: slot.into(), ..Sampling::default() };
+            let sampling =
+                SamplingParams { temperature: 1.0, seed: slot.into(), ..SamplingParams::default() };
             let (slot, pages) = (SlotId(slot), Vec::new());
-            sequences.push(Sequence { slot, first_page: 0, pages, input, sampling });
+            sequences.push(ScheduledSequence { slot, first_page: 0, pages, input, sampling });
         }
-        let step = Step { sequences, steered: false, drafts: case.drafts };
+        let step = Step { sequences, waits_for_logits_updates: false, drafts: case.drafts };
         Ok(StagedStep { step, cursors, steps_between_rewinds: case.steps_between_rewinds() })
     }
 

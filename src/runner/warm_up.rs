@@ -4,7 +4,7 @@
 use std::future::poll_fn;
 
 use crate::executor::{
-    ExecError, Executor, Input, Layout, PageId, Sequence, SlotId, Step, Ticket, Work,
+    ExecError, Executor, Input, Layout, PageId, ScheduledSequence, SlotId, Step, Ticket, Work,
 };
 use crate::progress;
 
@@ -55,7 +55,7 @@ fn step(layout: &Layout, mut rows: u32, longest: u32, scored: bool) -> Step {
         let scores = spare_outputs.min(length - 1);
         spare_outputs -= scores;
         let score = tokens[(length - scores) as usize..].to_vec();
-        Sequence {
+        ScheduledSequence {
             slot: SlotId(slot),
             first_page: 0,
             pages: pages.by_ref().take(length.div_ceil(layout.page_tokens) as usize).collect(),
@@ -64,7 +64,7 @@ fn step(layout: &Layout, mut rows: u32, longest: u32, scored: bool) -> Step {
         }
     };
     let sequences = lengths.into_iter().zip(0..).map(sequence).collect();
-    Step { sequences, steered: false, drafts: layout.decode_rows - 1 }
+    Step { sequences, waits_for_logits_updates: false, drafts: layout.decode_rows - 1 }
 }
 
 #[cfg(test)]

@@ -60,14 +60,14 @@ fn imports_upwards(source: &Source, mention: &Mention) -> bool {
     mention.starts_in(&["crate"]) && source.is_below(mention.layer(), &mention.path[1])
 }
 
-fn has_effects_in_serve(_: &Source, mention: &Mention) -> bool {
-    mention.layer() == "serve"
+fn has_effects_in_the_scheduler(_: &Source, mention: &Mention) -> bool {
+    mention.layer() == "scheduler"
         && (EFFECTS.iter().any(|path| mention.names(path))
             || EFFECT_NAMES.iter().any(|name| mention.names(&[name])))
 }
 
-fn names_tokio_below_link(source: &Source, mention: &Mention) -> bool {
-    source.is_below(mention.layer(), "link") && mention.path[0].starts_with("tokio")
+fn names_tokio_below_transport(source: &Source, mention: &Mention) -> bool {
+    source.is_below(mention.layer(), "transport") && mention.path[0].starts_with("tokio")
 }
 
 fn names_a_concrete_backend(_: &Source, mention: &Mention) -> bool {
@@ -87,7 +87,7 @@ fn repository() -> &'static Path {
 #[track_caller]
 fn assert_holds(rule: Rule) {
     let source = Source::read(&repository().join("src"));
-    for layer in ["cli", "link", "serve", "backend"] {
+    for layer in ["cli", "transport", "scheduler", "backend"] {
         assert!(
             source.layers.iter().any(|name| name == layer),
             "the rules need `mod {layer};` in src/lib.rs"
@@ -100,7 +100,7 @@ fn assert_holds(rule: Rule) {
 /// Checks the rule's verdict on each `(file, text, is a breach)`, alone in a crate with the usual layers.
 #[track_caller]
 fn assert_verdicts(rule: Rule, cases: &[(&str, &str, bool)]) {
-    let lib = "mod cli; #[cfg(unix)] mod engine; mod link; mod serve; mod runner; mod backend; mod ops; pub use cli::main;";
+    let lib = "mod cli; #[cfg(unix)] mod worker; mod transport; mod scheduler; mod runner; mod backend; mod ops; pub use cli::main;";
     for &(file, text, is_breach) in cases {
         let source = Source::parse(&[
             ("lib.rs", lib),
@@ -121,14 +121,14 @@ fn an_upward_import_is_noticed_however_it_is_written() {
     assert_verdicts(
         imports_upwards,
         &[
-            ("ops/row.rs", "use crate::serve::Scheduler;", true),
-            ("runner.rs", "use crate::{ops::Op, engine::{self, Engine}};", true),
+            ("ops/row.rs", "use crate::scheduler::Scheduler;", true),
+            ("runner.rs", "use crate::{ops::Op, worker::{self, Engine}};", true),
             ("ops/row.rs", "fn f() { format!(\"{}\", super::super::cli::name()); }", true),
             ("ops/row.rs", "mod inner { use super::super::super::cli::*; }", true),
             ("ops/row.rs", "#[cfg(test)] use a::b; use crate::cli;", true),
             ("ops/row.rs", "struct S { #[cfg(test)] a: Map<u8, u8>, b: crate::cli::Flags }", true),
             ("ops/row.rs", "mod inner { use super::super::cli; }", false),
-            ("serve/mod.rs", "use crate::{ops::Op, serve::tree};", false),
+            ("scheduler/mod.rs", "use crate::{ops::Op, scheduler::tree};", false),
             (
                 "ops/row.rs",
                 "/// See [`crate::cli`].\nconst S: &str = \"crate::cli\"; // crate::cli",
@@ -141,37 +141,37 @@ fn an_upward_import_is_noticed_however_it_is_written() {
 }
 
 #[test]
-fn serve_names_no_io_clock_or_lock() {
-    assert_holds(has_effects_in_serve);
+fn the_scheduler_names_no_io_clock_or_lock() {
+    assert_holds(has_effects_in_the_scheduler);
 }
 
 #[test]
-fn io_a_clock_or_a_lock_in_serve_is_noticed() {
+fn io_a_clock_or_a_lock_in_the_scheduler_is_noticed() {
     assert_verdicts(
-        has_effects_in_serve,
+        has_effects_in_the_scheduler,
         &[
-            ("serve/tree.rs", "use std::{fmt, fs};", true),
-            ("serve/tree.rs", "use std::time::{Duration, Instant};", true),
-            ("serve/tree.rs", "use std::sync::*; struct S(Mutex<u8>);", true),
-            ("serve/tree.rs", "#[tokio::main] fn f() {}", true),
-            ("serve/tree.rs", "use std::{sync::Arc, time::Duration};", false),
-            ("engine/mod.rs", "use std::time::Instant;", false),
+            ("scheduler/tree.rs", "use std::{fmt, fs};", true),
+            ("scheduler/tree.rs", "use std::time::{Duration, Instant};", true),
+            ("scheduler/tree.rs", "use std::sync::*; struct S(Mutex<u8>);", true),
+            ("scheduler/tree.rs", "#[tokio::main] fn f() {}", true),
+            ("scheduler/tree.rs", "use std::{sync::Arc, time::Duration};", false),
+            ("worker/mod.rs", "use std::time::Instant;", false),
         ],
     );
 }
 
 #[test]
-fn nothing_below_link_names_tokio() {
-    assert_holds(names_tokio_below_link);
+fn nothing_below_transport_names_tokio() {
+    assert_holds(names_tokio_below_transport);
 }
 
 #[test]
-fn tokio_below_link_is_noticed() {
+fn tokio_below_transport_is_noticed() {
     assert_verdicts(
-        names_tokio_below_link,
+        names_tokio_below_transport,
         &[
             ("runner/mod.rs", "fn f() { tokio::spawn(g()); }", true),
-            ("engine/mod.rs", "fn f() { tokio::spawn(g()); }", false),
+            ("worker/mod.rs", "fn f() { tokio::spawn(g()); }", false),
         ],
     );
 }
@@ -187,7 +187,7 @@ fn a_concrete_backend_outside_cli_is_noticed() {
         names_a_concrete_backend,
         &[
             ("runner/mod.rs", "use crate::backend::{Backend, cuda::Cuda};", true),
-            ("engine/mod.rs", "use crate::backend; type B = backend::cpu::Cpu;", true),
+            ("worker/mod.rs", "use crate::backend; type B = backend::cpu::Cpu;", true),
             ("runner/mod.rs", "fn f(device: wgpu::Device) {}", true),
             ("backend/mod.rs", "pub mod cpu; pub use cpu::Cpu;", true),
             ("backend/mod.rs", "pub mod cpu;", false),

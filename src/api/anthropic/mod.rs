@@ -12,9 +12,9 @@ use super::{
     },
     error::ApiError,
     field::Field,
-    job::Job,
     options::Options,
     routes::{Action, Call},
+    submission::Submission,
 };
 use crate::text::{
     chat::{self, Message},
@@ -44,7 +44,7 @@ pub fn messages(call: &Call) -> Result<Action, ApiError> {
     let model = body.get("model").text()?.unwrap_or(&call.service.settings.served_name);
     let writer = Box::new(MessageWriter::new(&options, model));
     let stream = body.get("stream").is_set()?;
-    Ok(Action::Run(Job { tasks: conversation.tasks(options)?, writer, stream }))
+    Ok(Action::Run(Submission { tasks: conversation.tasks(options)?, writer, stream }))
 }
 
 pub fn count_tokens(call: &Call) -> Result<Action, ApiError> {

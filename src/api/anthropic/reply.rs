@@ -6,9 +6,9 @@ use crate::{
     api::{
         choice::{Choice, Finish, News},
         error::{ApiError, Shape},
-        job::Writer,
         options::Options,
         reply::Events,
+        submission::Writer,
     },
     text::output::{Delta, PartKind},
 };

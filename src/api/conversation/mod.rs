@@ -15,10 +15,10 @@ use super::{
     Service,
     error::ApiError,
     field::Field,
-    job::Task,
     options::{self, Options},
     routes::Call,
     shedding,
+    submission::Task,
 };
 use crate::text::{
     chat::{Chat, ChatFormat, Message, Prompt, Turn},

@@ -26,10 +26,10 @@ use super::{
     Service,
     error::{ApiError, Kind, Shape},
     field::Field,
-    job::Job,
     json,
     routes::{self, Access, Action, Call, Route},
     sglang::pairing,
+    submission::Submission,
 };
 
 /// Answers 503 until it is given a [`Service`], so it can listen while the model loads.
@@ -156,7 +156,7 @@ impl Server {
         };
         match action {
             Action::Reply(response) => Ok(response),
-            Action::Run(job) => Ok(run(job, service, route.shape, throttles).await),
+            Action::Run(submission) => Ok(run(submission, service, route.shape, throttles).await),
             Action::Flush(flush) => Ok(flush.run(service).await),
             Action::Later(response) => response.await,
         }
@@ -174,10 +174,10 @@ fn handle(route: &Route, call: &Call) -> Result<(Action, bool), ApiError> {
 }
 
 /// The reply names its request in the headers that the SDKs read, also if that failed.
-async fn run(job: Job, service: &Service, shape: Shape, throttles: bool) -> Response {
-    let name = HeaderValue::from_str(&job.tasks[0].request.id);
+async fn run(submission: Submission, service: &Service, shape: Shape, throttles: bool) -> Response {
+    let name = HeaderValue::from_str(&submission.tasks[0].request.id);
     let failure = |error: ApiError| error.throttled_if(throttles).response(shape);
-    let mut response = job.run(service).await.unwrap_or_else(failure);
+    let mut response = submission.run(service).await.unwrap_or_else(failure);
     if let Ok(name) = name {
         response.headers_mut().insert("x-request-id", name.clone());
         response.headers_mut().insert("request-id", name);

@@ -12,7 +12,7 @@ use warp::{
 use super::Server;
 use crate::{
     api::error::{ApiError, Kind},
-    link,
+    transport,
 };
 
 pub type LinkHandler = Box<dyn Fn(TokioIo<Upgraded>, SocketAddr) + Send + Sync>;
@@ -22,7 +22,8 @@ pub type LinkHandler = Box<dyn Fn(TokioIo<Upgraded>, SocketAddr) + Send + Sync>;
 pub struct Remote(pub SocketAddr);
 
 pub fn is_asked(path: &str, headers: &HeaderMap) -> bool {
-    path == link::PATH && headers.get(header::UPGRADE).is_some_and(|name| name == link::PROTOCOL)
+    path == transport::PATH
+        && headers.get(header::UPGRADE).is_some_and(|name| name == transport::PROTOCOL)
 }
 
 impl Server {
@@ -40,7 +41,7 @@ impl Server {
         *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
         response.headers_mut().extend([
             (header::CONNECTION, HeaderValue::from_static("upgrade")),
-            (header::UPGRADE, HeaderValue::from_static(link::PROTOCOL)),
+            (header::UPGRADE, HeaderValue::from_static(transport::PROTOCOL)),
         ]);
         Ok(response)
     }

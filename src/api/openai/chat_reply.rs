@@ -9,8 +9,8 @@ use crate::{
     api::{
         choice::{Choice, News},
         error::ApiError,
-        job::Writer,
         reply::Events,
+        submission::Writer,
     },
     text::{
         output::{Delta, PartKind},

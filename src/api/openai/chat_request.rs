@@ -9,9 +9,9 @@ use crate::{
         },
         error::ApiError,
         field::Field,
-        job::Job,
         options::Options,
         routes::{Action, Call},
+        submission::Submission,
     },
     text::chat::{self, Message, Turn},
 };
@@ -60,7 +60,7 @@ pub fn chat(call: &Call) -> Result<Action, ApiError> {
         task.reading.in_reasoning = false;
         task.reading.markup = task.reading.markup.without_reasoning_start();
     }
-    Ok(Action::Run(Job { tasks, writer: Box::new(writer), stream }))
+    Ok(Action::Run(Submission { tasks, writer: Box::new(writer), stream }))
 }
 
 pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> {

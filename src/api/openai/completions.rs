@@ -10,10 +10,10 @@ use crate::{
         choice::{Choice, News},
         conversation::{read_format, text_grammar},
         error::ApiError,
-        job::{Job, Writer},
         options::{self, Options},
         reply::Events,
         routes::{Action, Call},
+        submission::{Submission, Writer},
     },
     request::Token,
     text::{output::PartKind, tokenizer::Tokenizer},
@@ -57,7 +57,7 @@ pub fn completions(call: &Call) -> Result<Action, ApiError> {
         cursors.resize(tasks.len(), Cursor { echo, offset: 0 });
     }
     let writer = Box::new(CompletionWriter { envelope, tokenizer, logprobs, cursors });
-    Ok(Action::Run(Job { tasks, writer, stream: body.get("stream").is_set()? }))
+    Ok(Action::Run(Submission { tasks, writer, stream: body.get("stream").is_set()? }))
 }
 
 struct CompletionWriter {

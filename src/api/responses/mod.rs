@@ -18,10 +18,10 @@ use super::{
     },
     error::{ApiError, Kind},
     field::Field,
-    job::{Job, Writer},
     options::Options,
     reply::{Events, event_stream},
     routes::{Action, Call},
+    submission::{Submission, Writer},
 };
 use crate::text::chat::Message;
 
@@ -60,7 +60,7 @@ pub fn create(call: &Call) -> Result<Action, ApiError> {
             writer.fail(&error, &mut out);
             Ok(Action::Reply(event_stream(stream::iter([out]))))
         }
-        tasks => Ok(Action::Run(Job { tasks: tasks?, writer, stream })),
+        tasks => Ok(Action::Run(Submission { tasks: tasks?, writer, stream })),
     }
 }
 

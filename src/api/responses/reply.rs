@@ -7,10 +7,10 @@ use crate::{
     api::{
         choice::{Choice, Finish, News},
         error::{ApiError, Kind},
-        job::Writer,
         options::Options,
         reply::{Events, unix_time},
         routes::Call,
+        submission::Writer,
     },
     text::output::{Delta, PartKind},
 };

@@ -11,11 +11,11 @@ use crate::{
         conversation::{read_format, text_grammar},
         error::{ApiError, Kind},
         field::Field,
-        job::{Job, Writer},
         openai,
         options::{self, Options},
         reply::{self, Events},
         routes::{Action, Call},
+        submission::{Submission, Writer},
     },
     request::Token,
     text::{output::PartKind, tokenizer::Tokenizer},
@@ -87,7 +87,7 @@ pub fn generate(call: &Call) -> Result<Action, ApiError> {
         weight_version: weight_version(service).into(),
         logprobs,
     });
-    Ok(Action::Run(Job { tasks, writer, stream: body.get("stream").is_set()? }))
+    Ok(Action::Run(Submission { tasks, writer, stream: body.get("stream").is_set()? }))
 }
 
 /// A field that holds one value for all the prompts, or a list with one for each.

@@ -108,9 +108,9 @@ pub fn abort(call: &Call) -> Result<Action, ApiError> {
     Ok(Action::Reply(Response::default()))
 }
 
-/// Empties the prefix cache, waiting up to `patience` for running requests to end.
+/// Empties the prefix cache, waiting up to `timeout` for running requests to end.
 pub struct Flush {
-    patience: Duration,
+    timeout: Duration,
 }
 
 pub fn flush_cache(call: &Call) -> Result<Action, ApiError> {
@@ -118,12 +118,12 @@ pub fn flush_cache(call: &Call) -> Result<Action, ApiError> {
     let seconds = seconds.filter(|seconds| (0.0..=3600.0).contains(seconds));
     let seconds =
         seconds.ok_or_else(|| ApiError::invalid("timeout", "must be 0 to 3600 seconds"))?;
-    Ok(Action::Flush(Flush { patience: Duration::from_secs_f64(seconds) }))
+    Ok(Action::Flush(Flush { timeout: Duration::from_secs_f64(seconds) }))
 }
 
 impl Flush {
     pub async fn run(self, service: &Service) -> Response {
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.timeout;
         loop {
             match service.generate.flush_cache().await {
                 Ok(()) => return "Cache flushed.\n".into_response(),

@@ -8,7 +8,7 @@ use std::sync::Once;
 
 use crate::{
     api::{error::ApiError, field::Field, routes::Call},
-    link::Address,
+    transport::Address,
 };
 
 /// Where a prefill worker listens for its peers, besides its HTTP port, unless it is told otherwise.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::fixture::*;
 use crate::{
     api::Settings,
-    request::{Cause, Ending, Penalties, Sampling},
+    request::{Cause, Ending, Penalties, SamplingParams},
     text::fixtures::dsml,
 };
 
@@ -200,7 +200,7 @@ fn options_reach_the_generator() {
     served.send("POST", CHAT, &[("x-session-affinity", "a")], &ask(CHAT, extra).to_string());
     served.send("POST", CHAT, &[("x-session-affinity", "b")], &ask(CHAT, json!({})).to_string());
     let [first, second, plain] = &served.requests()[..] else { panic!("three were expected") };
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         temperature: 0.5,
         top_k: 7,
         top_p: 0.25,
@@ -208,7 +208,10 @@ fn options_reach_the_generator() {
         seed: u64::MAX,
         top_logprobs: 3,
     };
-    assert_eq!((first.sampling, second.sampling), (sampling, Sampling { seed: 0, ..sampling }));
+    assert_eq!(
+        (first.sampling, second.sampling),
+        (sampling, SamplingParams { seed: 0, ..sampling })
+    );
     let logit_bias = vec![(9, -100.0)];
     assert_eq!(
         first.penalties,

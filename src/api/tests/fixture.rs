@@ -32,7 +32,7 @@ pub const MESSAGES: &str = "/v1/messages";
 pub const RESPONSES: &str = "/v1/responses";
 pub const GENERATE: &str = "/generate";
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Every request's first three prompt tokens count as cached, one of them on the host.
 const CACHED: CachedTokens = CachedTokens { device: 2, host: 1, storage: 0 };
@@ -104,7 +104,7 @@ impl Setup {
         let address = listener.local_addr().unwrap();
         runtime.spawn(server.listen(listener, std::future::pending()));
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(PATIENCE)).build().into();
+        let agent = config.timeout_global(Some(TIMEOUT)).build().into();
         Served { address, model, agent, _runtime: runtime }
     }
 }
@@ -132,7 +132,7 @@ pub fn ask(path: &str, extra: Value) -> Value {
 /// Waits until `holds`, which another thread brings about.
 #[track_caller]
 pub fn eventually(mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "it never happened");
         std::thread::sleep(Duration::from_millis(2));
@@ -192,7 +192,7 @@ impl Served {
     /// Opens a connection and sends `bytes` on it.
     pub fn connect(&self, bytes: &str) -> TcpStream {
         let mut socket = TcpStream::connect(self.address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.write_all(bytes.as_bytes()).unwrap();
         socket
     }

@@ -23,7 +23,7 @@ pub use self::table::{all, benchmarks};
 use super::{Backend, ProgramId, Queue, Result, cpu, read_all};
 use crate::ops::Op;
 
-/// A benchmark touches this much before it repeats: twice the largest L2 of the cards in view.
+/// A benchmark touches this much before it repeats: twice the largest L2 of the GPUs in view.
 pub const ROTATION_BYTES: u64 = 256 << 20;
 const MAX_COPIES: u64 = 32;
 const REPEAT_BELOW: u64 = 50_000_000;

@@ -60,9 +60,9 @@ mod imp {
     /// Takes work until the program is done. A decode step's loops last tens of microseconds, about
     /// as long as waking a thread does. A long wait, as for another rank, is not worth a core.
     fn stay_awake(done: &AtomicBool) {
-        const PATIENCE: Duration = Duration::from_micros(300);
+        const TIMEOUT: Duration = Duration::from_micros(300);
         let mut busy_at = Instant::now();
-        while !done.load(Ordering::Relaxed) && busy_at.elapsed() < PATIENCE {
+        while !done.load(Ordering::Relaxed) && busy_at.elapsed() < TIMEOUT {
             match rayon::yield_now() {
                 Some(rayon::Yield::Executed) => busy_at = Instant::now(),
                 _ => std::hint::spin_loop(),

@@ -48,12 +48,12 @@ impl Compiler {
         Ok(Self { nvrtc, driver_version, cache: cache_folder(), images: Mutex::default() })
     }
 
-    /// What to compile to for a card of this architecture.
-    pub fn output_for(&self, card: u32) -> Result<Output> {
+    /// What to compile to for a GPU of this architecture.
+    pub fn output_for(&self, gpu: u32) -> Result<Output> {
         let Nvrtc { version, architectures, .. } = &self.nvrtc;
-        choose_output(card, architectures, *version > self.driver_version).ok_or_else(|| {
+        choose_output(gpu, architectures, *version > self.driver_version).ok_or_else(|| {
             let install = install_command(self.driver_version);
-            DeviceError(format!("this NVRTC cannot compile for sm_{card}; run `{install} -U`"))
+            DeviceError(format!("this NVRTC cannot compile for sm_{gpu}; run `{install} -U`"))
         })
     }
 
@@ -93,13 +93,13 @@ fn hash_included(hasher: &mut blake3::Hasher, source: &str) {
     }
 }
 
-/// A driver cannot read PTX from a later toolkit, but runs its cubins. PTX suits any later card,
-/// and a cubin only later cards of the same generation.
-fn choose_output(card: u32, known: &[u32], driver_is_older: bool) -> Option<Output> {
-    let nearest = known.iter().copied().filter(|&known| known <= card).max()?;
+/// A driver cannot read PTX from a later toolkit, but runs its cubins. PTX suits any later GPU,
+/// and a cubin only later GPUs of the same generation.
+fn choose_output(gpu: u32, known: &[u32], driver_is_older: bool) -> Option<Output> {
+    let nearest = known.iter().copied().filter(|&known| known <= gpu).max()?;
     match driver_is_older {
         false => Some(Output::Ptx(nearest)),
-        true => (nearest / 10 == card / 10).then_some(Output::Cubin(nearest)),
+        true => (nearest / 10 == gpu / 10).then_some(Output::Cubin(nearest)),
     }
 }
 
@@ -137,7 +137,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_older_driver_gets_a_cubin_and_an_older_compiler_still_serves_a_new_card() {
+    fn an_older_driver_gets_a_cubin_and_an_older_compiler_still_serves_a_new_gpu() {
         let known = [80, 86, 90];
         assert_eq!(choose_output(90, &known, false), Some(Output::Ptx(90)));
         assert_eq!(choose_output(120, &known, false), Some(Output::Ptx(90)));

@@ -36,7 +36,7 @@ fn produce<T>(mut value: T, call: impl FnOnce(&mut T) -> sys::CUresult) -> Resul
 pub struct Driver {
     /// The newest CUDA that it supports, as `1000 * major + 10 * minor`.
     pub version: u32,
-    pub cards: u32,
+    pub gpus: u32,
 }
 
 impl Driver {
@@ -55,13 +55,13 @@ impl Driver {
                 "the NVIDIA driver is older than CUDA 12; update it ({INSTALL_DRIVER})"
             )));
         }
-        let cards = result::init().and_then(|()| result::device::get_count()).map_err(|error| {
+        let gpus = result::init().and_then(|()| result::device::get_count()).map_err(|error| {
             DeviceError(format!("the NVIDIA driver found no card: {}", DeviceError::from(error)))
         })?;
-        Ok(Self { version, cards: cards as u32 })
+        Ok(Self { version, gpus: gpus as u32 })
     }
 
-    pub fn card(&self, ordinal: u32) -> Result<Card> {
+    pub fn gpu(&self, ordinal: u32) -> Result<Gpu> {
         let device = result::device::get(ordinal as i32)?;
         // SAFETY: `device` came from the driver.
         let get = |attribute| unsafe { result::device::get_attribute(device, attribute) };
@@ -70,7 +70,7 @@ impl Driver {
         let mut bus_id = [0u8; 32];
         // SAFETY: as above, and the driver writes no more than the length that it is given.
         unsafe { sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), 32, device) }.result()?;
-        Ok(Card {
+        Ok(Gpu {
             device,
             bus_id: String::from_utf8_lossy(&bus_id).trim_end_matches('\0').to_lowercase(),
             name: result::device::get_name(device)?,
@@ -85,7 +85,7 @@ impl Driver {
     }
 }
 
-pub struct Card {
+pub struct Gpu {
     pub device: sys::CUdevice,
     /// Its PCI address, as Linux writes it.
     pub bus_id: String,
@@ -99,14 +99,14 @@ pub struct Card {
     pub memory_bytes: u64,
 }
 
-impl Card {
-    /// What kind of card it is, for people.
+impl Gpu {
+    /// What kind of GPU it is, for people.
     pub fn kind(&self) -> String {
         format!("{} (sm_{}, {} SMs)", self.name, self.architecture, self.processors)
     }
 }
 
-/// A card's primary context, which is the one that NCCL uses too.
+/// A GPU's primary context, which is the one that NCCL uses too.
 pub struct Context {
     raw: sys::CUcontext,
     device: sys::CUdevice,
@@ -118,10 +118,10 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub fn retain(card: &Card) -> Result<Arc<Self>> {
+    pub fn retain(gpu: &Gpu) -> Result<Arc<Self>> {
         // SAFETY: the device came from the driver, and `drop` releases the context.
-        let raw = unsafe { result::primary_ctx::retain(card.device) }?;
-        Ok(Arc::new(Self { raw, device: card.device }))
+        let raw = unsafe { result::primary_ctx::retain(gpu.device) }?;
+        Ok(Arc::new(Self { raw, device: gpu.device }))
     }
 
     pub fn bind(&self) -> Result<()> {
@@ -129,7 +129,7 @@ impl Context {
         Ok(unsafe { result::ctx::set_current(self.raw) }?)
     }
 
-    /// Lets this card's kernels use `peer`'s memory.
+    /// Lets this GPU's kernels use `peer`'s memory.
     pub fn reach(&self, peer: &Self) -> Result<()> {
         if self.device == peer.device {
             return Ok(());
@@ -203,7 +203,7 @@ impl Memory {
     }
 }
 
-/// Host memory that the card can copy to and from by itself.
+/// Host memory that the GPU can copy to and from by itself.
 pub struct Pinned(Owned<*mut c_void>);
 
 // SAFETY: a shared `Pinned` gives out only a raw pointer, whose users divide the bytes.
@@ -409,7 +409,7 @@ impl Stream {
         }
     }
 
-    /// Moves a graph to the card, so that its first replay allocates nothing.
+    /// Moves a graph to the GPU, so that its first replay allocates nothing.
     pub fn preload(&self, graph: &Graph) -> Result<()> {
         // SAFETY: both handles are alive.
         Ok(unsafe { sys::cuGraphUpload(graph.0.raw, self.raw()) }.result()?)

@@ -1,4 +1,4 @@
-//! Inputs for the trials that start-up runs on a card.
+//! Inputs for the trials that start-up runs on a GPU.
 
 use crate::backend::{Backend, Queue, Result};
 use crate::ops::{Batch, BatchHeader, BufferId};

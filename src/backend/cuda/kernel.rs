@@ -30,7 +30,7 @@ pub struct Kernel {
     /// How many blocks must fit an SM together, which bounds their registers.
     resident_blocks: u32,
     pub start: Start,
-    /// It uses instructions that later cards need not have, and so is compiled for `sm_120a` or the like.
+    /// It uses instructions that later GPUs need not have, and so is compiled for `sm_120a` or the like.
     pub one_architecture: bool,
     constants: String,
 }

@@ -1,4 +1,4 @@
-//! Everything that one rank holds on its card, and the address of each.
+//! Everything that one rank holds on its GPU, and the address of each.
 
 use std::sync::Arc;
 

@@ -27,8 +27,8 @@ mod weights;
 use std::sync::Arc;
 
 use self::compiler::Compiler;
-pub use self::driver::Card;
 use self::driver::Driver;
+pub use self::driver::Gpu;
 use self::group::Parts;
 pub use self::group::{Method, PeerAccess, Survey, Timing};
 pub use self::identity::identify;
@@ -36,7 +36,7 @@ use self::lower::Target;
 pub use self::nccl::P2P_VARIABLES;
 use self::rank::Rank;
 use self::tuning::Tuning;
-use super::{Device, DeviceError, Fp8Prefill, Options, Result, Sums};
+use super::{AllReduceMode, Device, DeviceError, Fp8Prefill, Options, Result};
 
 /// The first architecture with `cp.async` and bf16 tensor cores.
 const OLDEST_ARCHITECTURE: u32 = 80;
@@ -45,27 +45,27 @@ const OLDEST_OVERLAPPING_DRIVER: u32 = 12_030;
 /// The most shared memory that a kernel declares, if it also asks for all the rest.
 const DECLARED_SHARED_BYTES: u32 = 3 << 10;
 
-/// How many cards the NVIDIA driver shows; 0 without one.
-pub fn cards() -> u32 {
-    Driver::start().map_or(0, |driver| driver.cards)
+/// How many GPUs the NVIDIA driver shows; 0 without one.
+pub fn gpus() -> u32 {
+    Driver::start().map_or(0, |driver| driver.gpus)
 }
 
 /// Whether the driver shows a GPU that the kernels can run on. It fails if the driver does.
 pub fn has_supported_gpu() -> Result<bool> {
     let driver = Driver::start()?;
-    Ok((0..driver.cards).any(|ordinal| driver.card(ordinal).and_then(supported).is_ok()))
+    Ok((0..driver.gpus).any(|ordinal| driver.gpu(ordinal).and_then(supported).is_ok()))
 }
 
 /// The GPUs that [`open`] would use, if they and the libraries that they need are there. It opens
 /// none of them.
-pub fn inspect(first_device: u32, ranks: u32) -> Result<Vec<Card>> {
-    let (cards, driver_version) = (describe(first_device, ranks)?, Driver::start()?.version);
+pub fn inspect(first_device: u32, ranks: u32) -> Result<Vec<Gpu>> {
+    let (gpus, driver_version) = (describe(first_device, ranks)?, Driver::start()?.version);
     let compiler = Compiler::new(driver_version)?;
-    cards.iter().try_for_each(|card| compiler.output_for(card.architecture).map(drop))?;
+    gpus.iter().try_for_each(|gpu| compiler.output_for(gpu.architecture).map(drop))?;
     if ranks > 1 {
-        nccl::load(&cards, driver_version)?;
+        nccl::load(&gpus, driver_version)?;
     }
-    Ok(cards)
+    Ok(gpus)
 }
 
 /// Tries writes between every pair of these GPUs, without NCCL. On a faulty host it may hang.
@@ -74,28 +74,30 @@ pub fn probe_peers(first_device: u32, count: u32) -> PeerAccess {
         return PeerAccess::Unavailable("it takes two GPUs".into());
     }
     let options = Options { serial_launches: true, ..Options::default() };
-    let parts = describe(first_device, count).and_then(|cards| parts(cards, options));
+    let parts = describe(first_device, count).and_then(|gpus| parts(gpus, options));
     parts.and_then(|parts| parts.probe_peers()).unwrap_or_else(|why| PeerAccess::Unavailable(why.0))
 }
 
-/// One backend for each rank, on the cards from `first_device` on. Its error says what is missing
+/// One backend for each rank, on the GPUs from `first_device` on. Its error says what is missing
 /// and how to install it.
 pub fn open(first_device: u32, ranks: u32, options: Options) -> Result<Vec<Device>> {
     let parts = parts(describe(first_device, ranks)?, options)?;
-    if let [card] = &parts.cards[..] {
+    if let [gpu] = &parts.gpus[..] {
         return Ok(vec![Box::new(Rank::new(
-            card,
+            gpu,
             parts.compiler,
             None,
             parts.target,
             parts.tuning,
         )?)]);
     }
-    let numbers: Vec<_> = parts.cards.iter().map(|card| card.device).collect();
+    let numbers: Vec<_> = parts.gpus.iter().map(|gpu| gpu.device).collect();
     let (ranks, survey) = group::form(parts)?;
     match (&survey.direct, options.sums) {
-        (Err(error), Sums::Peer) => return Err(DeviceError(format!("--all-reduce peer: {error}"))),
-        (Err(_), Sums::Auto) => {
+        (Err(error), AllReduceMode::Peer) => {
+            return Err(DeviceError(format!("--all-reduce peer: {error}")));
+        }
+        (Err(_), AllReduceMode::Auto) => {
             tracing::warn!("joined cards {numbers:?}: {survey}; see `weir selftest`")
         }
         _ => tracing::info!("joined cards {numbers:?}: {survey}"),
@@ -103,51 +105,51 @@ pub fn open(first_device: u32, ranks: u32, options: Options) -> Result<Vec<Devic
     Ok(ranks.into_iter().map(|rank| Box::new(rank) as Device).collect())
 }
 
-/// Checks and times the sums between these cards, or between two ranks on a single one.
+/// Checks and times the sums between these GPUs, or between two ranks on a single one.
 pub fn survey(first_device: u32, count: u32, options: Options) -> Result<Survey> {
-    let (mut cards, mut options) = (describe(first_device, count)?, options);
+    let (mut gpus, mut options) = (describe(first_device, count)?, options);
     if count == 1 {
-        cards.extend(describe(first_device, 1)?);
-        options.sums = Sums::Auto;
+        gpus.extend(describe(first_device, 1)?);
+        options.sums = AllReduceMode::Auto;
     }
-    Ok(group::form(parts(cards, options)?)?.1)
+    Ok(group::form(parts(gpus, options)?)?.1)
 }
 
-/// The error of each kind of FP8 product that a card can run, as a share of its limit.
-pub fn check_fp8_products(device: u32) -> Result<Vec<(String, Result<f32>)>> {
+/// The error of each kind of FP8 product that a GPU can run, as a share of its limit.
+pub fn check_fp8_gemms(device: u32) -> Result<Vec<(String, Result<f32>)>> {
     let parts = parts(describe(device, 1)?, Options::default())?;
     let check = |instruction| (format!("{instruction:?}"), scaling::check(&parts, instruction));
     Ok(scaling::candidates(&parts).into_iter().map(check).collect())
 }
 
-/// The cards from `first_device` on, if they are there and the kernels can run on them.
-pub fn describe(first_device: u32, count: u32) -> Result<Vec<Card>> {
+/// The GPUs from `first_device` on, if they are there and the kernels can run on them.
+pub fn describe(first_device: u32, count: u32) -> Result<Vec<Gpu>> {
     let driver = Driver::start()?;
-    if first_device.saturating_add(count) > driver.cards {
+    if first_device.saturating_add(count) > driver.gpus {
         return Err(DeviceError(format!(
             "{count} NVIDIA card(s) from number {first_device} on are needed, but {} are visible",
-            driver.cards
+            driver.gpus
         )));
     }
-    (first_device..first_device + count).map(|i| supported(driver.card(i)?)).collect()
+    (first_device..first_device + count).map(|i| supported(driver.gpu(i)?)).collect()
 }
 
-fn parts(cards: Vec<Card>, options: Options) -> Result<Parts> {
+fn parts(gpus: Vec<Gpu>, options: Options) -> Result<Parts> {
     let Options { deterministic, sums, serial_launches, fp8_prefill } = options;
     let driver_version = Driver::start()?.version;
     let compiler = Arc::new(Compiler::new(driver_version)?);
     // Ranks repeat some work and must get the same bits, so all divide it alike.
-    let processors = cards.iter().map(|card| card.processors).min().unwrap_or(1);
+    let processors = gpus.iter().map(|gpu| gpu.processors).min().unwrap_or(1);
     let shared_bytes =
-        cards.iter().map(|card| card.block_shared_bytes - DECLARED_SHARED_BYTES).min().unwrap_or(0);
-    // Two ranks on one card would take each other's room with blocks that only wait.
+        gpus.iter().map(|gpu| gpu.block_shared_bytes - DECLARED_SHARED_BYTES).min().unwrap_or(0);
+    // Two ranks on one GPU would take each other's room with blocks that only wait.
     let overlaps = !serial_launches
         && driver_version >= OLDEST_OVERLAPPING_DRIVER
-        && cards.iter().all(|card| {
-            compiler.output_for(card.architecture).is_ok_and(|output| output.architecture() >= 90)
+        && gpus.iter().all(|gpu| {
+            compiler.output_for(gpu.architecture).is_ok_and(|output| output.architecture() >= 90)
         })
-        && cards.windows(2).all(|pair| pair[0].device != pair[1].device);
-    let (ranks, tuning) = (cards.len() as u32, Tuning::load(&cards[0].kind()));
+        && gpus.windows(2).all(|pair| pair[0].device != pair[1].device);
+    let (ranks, tuning) = (gpus.len() as u32, Tuning::load(&gpus[0].kind()));
     let target = Target {
         processors,
         shared_bytes,
@@ -157,7 +159,7 @@ fn parts(cards: Vec<Card>, options: Options) -> Result<Parts> {
         scaling: None,
         deterministic,
     };
-    let mut parts = Parts { cards, driver_version, compiler, target, tuning, sums };
+    let mut parts = Parts { gpus, driver_version, compiler, target, tuning, sums };
     // Decoding never rounds its inputs, so rounding in prefill would make the two differ.
     let wish = if deterministic { Fp8Prefill::Never } else { fp8_prefill };
     let check = |instruction| scaling::check(&parts, instruction).map(drop);
@@ -165,12 +167,12 @@ fn parts(cards: Vec<Card>, options: Options) -> Result<Parts> {
     Ok(parts)
 }
 
-fn supported(card: Card) -> Result<Card> {
-    match card.architecture {
-        OLDEST_ARCHITECTURE.. => Ok(card),
+fn supported(gpu: Gpu) -> Result<Gpu> {
+    match gpu.architecture {
+        OLDEST_ARCHITECTURE.. => Ok(gpu),
         older => Err(DeviceError(format!(
             "{} is sm_{older}, and the CUDA kernels need sm_{OLDEST_ARCHITECTURE} (Ampere) or later",
-            card.name
+            gpu.name
         ))),
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUdevice, CUstream};
 use libloading::Library;
 
-use super::driver::{Address, Card, Context, Stream};
+use super::driver::{Address, Context, Gpu, Stream};
 use super::library::{self, function};
 use super::nvrtc::install_command;
 use crate::backend::{DeviceError, Result};
@@ -51,7 +51,7 @@ impl Nccl {
     }
 }
 
-/// How to get an NCCL that suits the driver and the newest cards.
+/// How to get an NCCL that suits the driver and the newest GPUs.
 pub fn update_advice(driver_version: u32) -> String {
     let install = install_command(driver_version);
     format!("run `{install} -U`, and put its folder on LD_LIBRARY_PATH if the system has NCCL too")
@@ -74,7 +74,7 @@ fn check_version(version: u32, architecture: u32, driver_version: u32) -> Result
 }
 
 /// The library, its path and its version, if it is there and suits these GPUs.
-pub fn load(cards: &[Card], driver_version: u32) -> Result<(&'static Library, PathBuf, u32)> {
+pub fn load(gpus: &[Gpu], driver_version: u32) -> Result<(&'static Library, PathBuf, u32)> {
     let (library, path) = library::find(&["libnccl.so.2".into()]).ok_or_else(|| {
         DeviceError(format!(
             "NCCL (libnccl.so.2) is missing, and more than one card needs it; install it with `{}`",
@@ -86,7 +86,7 @@ pub fn load(cards: &[Card], driver_version: u32) -> Result<(&'static Library, Pa
     let mut version = 0;
     // SAFETY: the type is that of nccl.h.
     unsafe { function::<GetVersion>(library, "ncclGetVersion")?(&mut version) };
-    cards.iter().try_for_each(|card| check_version(version, card.architecture, driver_version))?;
+    gpus.iter().try_for_each(|gpu| check_version(version, gpu.architecture, driver_version))?;
     Ok((library, path, version))
 }
 
@@ -104,16 +104,16 @@ pub struct Communicator {
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    /// Joins the cards into a group, in rank order.
-    pub fn group(cards: &[Card], driver_version: u32) -> Result<Vec<Self>> {
-        let (library, path, version) = load(cards, driver_version)?;
+    /// Joins the GPUs into a group, in rank order.
+    pub fn group(gpus: &[Gpu], driver_version: u32) -> Result<Vec<Self>> {
+        let (library, path, version) = load(gpus, driver_version)?;
         let setting = |name| Some(format!(", {name}={}", std::env::var(name).ok()?));
         let settings: String = P2P_VARIABLES.into_iter().filter_map(setting).collect();
         tracing::info!("using NCCL {} ({}){settings}", dotted(version), path.display());
-        let contexts: Vec<_> = cards.iter().map(Context::retain).collect::<Result<_>>()?;
+        let contexts: Vec<_> = gpus.iter().map(Context::retain).collect::<Result<_>>()?;
         contexts[0].bind()?;
-        let devices: Vec<_> = cards.iter().map(|card| card.device).collect();
-        let mut comms = vec![null_mut(); cards.len()];
+        let devices: Vec<_> = gpus.iter().map(|gpu| gpu.device).collect();
+        let mut comms = vec![null_mut(); gpus.len()];
         // SAFETY: the types are those of nccl.h, and both lists have an item for each rank.
         let nccl = unsafe {
             let nccl = Nccl {
@@ -124,7 +124,7 @@ impl Communicator {
                 last_error: function(library, "ncclGetLastError")?,
             };
             let init = function::<InitAll>(library, "ncclCommInitAll")?;
-            nccl.check(init(comms.as_mut_ptr(), cards.len() as c_int, devices.as_ptr()))?;
+            nccl.check(init(comms.as_mut_ptr(), gpus.len() as c_int, devices.as_ptr()))?;
             Arc::new(nccl)
         };
         let communicator = |(raw, context)| Self { nccl: nccl.clone(), raw, context };
@@ -179,7 +179,7 @@ fn code_of(dtype: Dtype) -> c_int {
 }
 
 #[test]
-fn an_nccl_from_before_sm_120_is_refused_only_for_those_cards() {
+fn an_nccl_from_before_sm_120_is_refused_only_for_those_gpus() {
     let refusal = check_version(22_501, 120, 13_000).unwrap_err().0;
     assert!(refusal.starts_with("NCCL is 2.25.1, and sm_120 needs 2.26.0"), "{refusal}");
     assert!(check_version(22_501, 90, 13_000).is_ok());

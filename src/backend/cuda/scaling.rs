@@ -1,4 +1,4 @@
-//! Whether prefill uses sm_120's block-scaled instructions, decided by trying them on the card.
+//! Whether prefill uses sm_120's block-scaled instructions, decided by trying them on the GPU.
 //!
 //! Which lane supplies which scale is known only from NVIDIA's documents and code. So before any
 //! use, a product that depends on every scale must agree with the CPU reference.
@@ -27,9 +27,9 @@ const COLS: u32 = 3 * FP8_BLOCK;
 /// Of the results' RMS. Only the sums round, and a wrong scale is wrong by a factor of two.
 const TOLERANCE: f32 = 2e-3;
 
-/// The instructions that could run on these cards, the best first.
+/// The instructions that could run on these GPUs, the best first.
 pub fn candidates(parts: &Parts) -> Vec<Instruction> {
-    let has_it = parts.cards.iter().all(|card| card.architecture / 10 == 12);
+    let has_it = parts.gpus.iter().all(|gpu| gpu.architecture / 10 == 12);
     has_it.then_some(Instruction::BlockScaled).into_iter().chain([Instruction::Portable]).collect()
 }
 
@@ -60,11 +60,11 @@ pub fn choose(
     Some(Scaling { instruction, min_rows })
 }
 
-/// Runs the trial on the first card. It returns the largest error, as a share of its limit.
+/// Runs the trial on the first GPU. It returns the largest error, as a share of its limit.
 pub fn check(parts: &Parts, instruction: Instruction) -> Result<f32> {
     let scaling = Some(Scaling { instruction, min_rows: 1 });
     let (target, compiler) = (Target { scaling, ranks: 1, ..parts.target }, parts.compiler.clone());
-    let mut rank = Rank::new(&parts.cards[0], compiler, None, target, parts.tuning.clone())?;
+    let mut rank = Rank::new(&parts.gpus[0], compiler, None, target, parts.tuning.clone())?;
     agreement(&trial(&mut *cpu::reference()?)?, &trial(&mut rank)?)
 }
 
@@ -123,13 +123,13 @@ mod tests {
     use crate::backend::cuda::tests::or_skip;
     use crate::backend::cuda::{describe, parts};
 
-    fn first_card(options: Options) -> Option<Parts> {
-        or_skip(describe(0, 1).and_then(|cards| parts(cards, options)))
+    fn first_gpu(options: Options) -> Option<Parts> {
+        or_skip(describe(0, 1).and_then(|gpus| parts(gpus, options)))
     }
 
     #[test]
-    fn each_instruction_of_the_card_agrees_with_the_reference() {
-        let Some(parts) = first_card(Options::default()) else { return };
+    fn each_instruction_of_the_gpu_agrees_with_the_reference() {
+        let Some(parts) = first_gpu(Options::default()) else { return };
         for instruction in candidates(&parts) {
             eprintln!("{instruction:?}: {}", check(&parts, instruction).unwrap());
         }
@@ -162,7 +162,7 @@ mod tests {
     fn deterministic_mode_rounds_no_input() {
         let always = Options { fp8_prefill: Fp8Prefill::Always, ..Options::default() };
         for deterministic in [false, true] {
-            let Some(parts) = first_card(Options { deterministic, ..always }) else { return };
+            let Some(parts) = first_gpu(Options { deterministic, ..always }) else { return };
             assert_eq!(parts.target.scaling.is_none(), deterministic);
         }
     }

@@ -61,7 +61,7 @@ async fn offered(instance: &wgpu::Instance) -> Vec<Adapter> {
     instance.request_adapter(&options).await.into_iter().collect()
 }
 
-/// Lower is better. OpenGL is a last resort: it hides a card's type and has no subgroups.
+/// Lower is better. OpenGL is a last resort: it hides a GPU's type and has no subgroups.
 /// Direct3D comes just before it, since without `dxcompiler.dll` it uses FXC, a very slow compiler.
 fn preference(info: &AdapterInfo) -> (u8, bool, bool) {
     let kind = match info.device_type {

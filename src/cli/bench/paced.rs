@@ -1,4 +1,4 @@
-//! `weir bench worker`: a real worker whose model is a clock, so that overload, hand-off and routing
+//! `weir bench worker`: a real worker whose model is a clock, so that overload, KV transfer and routing
 //! can be measured at a GPU's pace on any machine.
 //!
 //! Its tokens mean nothing, but each depends on every page of its sequence, so state that is lost or
@@ -24,8 +24,8 @@ use crate::{
         settings::Settings,
     },
     executor::{
-        Done, ExecError, Executor, Input, Layout, Output, PageId, Part, Sequence, SlotId, Steering,
-        Ticket, Work,
+        Done, ExecError, Executor, Input, Layout, LogitsUpdate, Output, PageId, Part,
+        ScheduledSequence, SlotId, Ticket, Work,
     },
     model,
     request::Token,
@@ -163,7 +163,7 @@ impl Paced {
     }
 
     /// Also returns how many rows of prompt that was.
-    fn advance(&mut self, sequence: Sequence) -> (Output, usize) {
+    fn advance(&mut self, sequence: ScheduledSequence) -> (Output, usize) {
         let slot = self.slots.entry(sequence.slot).or_default();
         slot.table.truncate(sequence.first_page as usize);
         slot.table.extend(sequence.pages);
@@ -218,7 +218,7 @@ impl Executor for Paced {
     }
 
     fn submit(&mut self, ticket: Ticket, work: Work) {
-        let (mut takes, mut steered) = (Duration::ZERO, false);
+        let (mut takes, mut waits_for_logits_updates) = (Duration::ZERO, false);
         let done = match work {
             Work::Step(step) => {
                 let (outputs, rows): (_, Vec<_>) =
@@ -226,7 +226,7 @@ impl Executor for Paced {
                 let prefill = Duration::from_secs(rows.iter().sum::<usize>() as u64);
                 takes = Duration::from_millis(self.pace.step_ms.into())
                     + prefill / self.pace.prefill_tokens_per_second;
-                steered = step.steered;
+                waits_for_logits_updates = step.waits_for_logits_updates;
                 Done::Step(outputs)
             }
             Work::Export(parts) => Done::Exported(parts.iter().map(|&p| self.export(p)).collect()),
@@ -236,14 +236,14 @@ impl Executor for Paced {
             }
             Work::Snapshot { .. } | Work::Restore { .. } => Done::Moved,
         };
-        if steered {
+        if waits_for_logits_updates {
             self.held = Some((ticket, done, takes));
         } else {
             _ = self.clock.send((Instant::now(), (ticket, done, takes)));
         }
     }
 
-    fn steer(&mut self, _: Vec<Steering>) {
+    fn process_logits(&mut self, _: Vec<LogitsUpdate>) {
         _ = self.held.take().map(|step| self.clock.send((Instant::now(), step)));
     }
 

@@ -17,14 +17,15 @@ use super::{
     paced::{Pace, Paced, Sizes},
 };
 use crate::{
+    doctor,
     executor::{Done, Executor},
-    observe::{
-        Recorder, Window, doctor,
+    request::Request,
+    scheduler::{Action, Config, Scheduler, Sequence},
+    telemetry::{
+        Recorder, Window,
         journal::Folder,
         record::{self, Capacity, Process, StageKind},
     },
-    request::Request,
-    serve::{Action, Config, Scheduler, Sequence},
 };
 
 const VOCAB: u32 = 129_280;

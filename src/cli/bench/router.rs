@@ -26,12 +26,14 @@ use crate::{
         scheduling::SchedulingFlags,
         serve::{accept_links, until},
     },
-    engine::Engine,
-    link::{Address, Node, Secret},
-    observe::Recorder,
     request::{Event, Generate, Request},
-    router::{Config, Model, Role, Router, Worker},
+    router::{Config, Role, Router},
+    rpc::Model,
+    telemetry::Recorder,
     text::ModelText,
+    transport::{Address, Node, Secret},
+    worker::Engine,
+    worker::RpcServer,
 };
 
 const STREAMS: u32 = 256;
@@ -100,7 +102,7 @@ impl Bench<'_> {
 
         let server = Server::new(Guards::default());
         let model = Model::of(engine.layout(), Default::default());
-        let worker = Worker { engine: engine.clone(), model, description: Arc::default() };
+        let worker = RpcServer { engine: engine.clone(), model, description: Arc::default() };
         accept_links(&server, self.node.clone(), Arc::new(worker));
         server.start_serving(Service::new(engine.clone(), text, Settings::new("bench")));
         let listener = self.workers.block_on(TcpListener::bind("127.0.0.1:0"))?;

@@ -22,7 +22,7 @@ impl Limits {
     /// It leaves the device cleared.
     pub fn measure(device: &mut dyn Backend) -> Result<Self> {
         let caps = device.caps();
-        // On a card, a copy must be long beside its launch.
+        // On a GPU, a copy must be long beside its launch.
         let wanted = caps.memory_bytes.map_or(0, |bytes| bytes / 64).max(ROTATION_BYTES);
         let bytes = wanted.min(caps.max_buffer_bytes) & !15;
         let piece =

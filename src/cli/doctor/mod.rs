@@ -16,11 +16,13 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use self::text::{write_report, write_timeline};
 use super::endpoint::{Endpoint, EndpointFlags, USUAL_URL, printable};
-use crate::observe::{
-    Timeline, Window,
-    doctor::{self, State},
-    journal::Folder,
-    record::{self, Run},
+use crate::{
+    doctor::{self, State, Timeline},
+    telemetry::{
+        Window,
+        journal::Folder,
+        record::{self, Run},
+    },
 };
 
 pub const EXAMPLES: &str = "\
@@ -32,9 +34,9 @@ Examples:
   weir doctor --state-dir /var/lib/weir --until 2026-01-31T04:00:00Z
   weir doctor --request chatcmpl-5c1e07a2b6f04d3e9a8b7c6d";
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// For a sign of life from a server on this host, whose folder can be read instead.
-const LOCAL_PATIENCE: Duration = Duration::from_millis(1500);
+const LOCAL_TIMEOUT: Duration = Duration::from_millis(1500);
 
 #[derive(Args)]
 pub struct DoctorFlags {
@@ -104,14 +106,14 @@ impl DoctorFlags {
         if !self.state_dir.is_empty() {
             return from_files(&self.state_dir);
         }
-        let server = Endpoint::new(&self.endpoint, Some(PATIENCE));
+        let server = Endpoint::new(&self.endpoint, Some(TIMEOUT));
         let ends = [("since", &self.since), ("until", &self.until)].map(|(name, text)| {
             text.as_ref()
                 .map(|text| format!("{name}={}", utf8_percent_encode(text, NON_ALPHANUMERIC)))
         });
         let query: Vec<_> = ends.into_iter().flatten().collect();
         let is_local = server.base == USUAL_URL;
-        let probe = || Endpoint::new(&self.endpoint, Some(LOCAL_PATIENCE)).model().map(drop);
+        let probe = || Endpoint::new(&self.endpoint, Some(LOCAL_TIMEOUT)).model().map(drop);
         let alive = if is_local { probe() } else { Ok(()) };
         let error = match alive
             .and_then(|()| server.json(&format!("{path}?{}", query.join("&")), None))

@@ -4,10 +4,9 @@ use std::fmt::Write;
 
 use serde::Serialize;
 
-use crate::observe::{
-    Timeline,
-    doctor::{Incident, Report, words},
-    record,
+use crate::{
+    doctor::{Incident, Report, Timeline, words},
+    telemetry::record,
 };
 
 /// The name of an enum's variant, as in JSON.

@@ -1,5 +1,5 @@
 //! `weir selftest`: every kernel against the CPU reference, on this machine's device, and then the
-//! sums between its cards.
+//! sums between its GPUs.
 
 mod pcie;
 mod ranks;
@@ -24,7 +24,7 @@ Examples:
   weir selftest --backend wgpu --filter moe/ --json selftest.json
   weir selftest --filter all_reduce --tp 4   # only the sums between four cards";
 
-/// The name by which `--filter` chooses the check between cards.
+/// The name by which `--filter` chooses the check between GPUs.
 const RANKS_CASE: &str = "all_reduce/between cards";
 
 /// What the self-test and the kernel benchmarks share.
@@ -60,7 +60,7 @@ pub struct SelftestFlags {
     #[command(flatten)]
     cases: CaseFlags,
 
-    /// How many NVIDIA cards to check the sums between [default: all from --base-gpu-id on]
+    /// How many NVIDIA GPUs to check the sums between [default: all from --base-gpu-id on]
     #[arg(long, visible_alias = "tp", value_name = "N", value_parser = value_parser!(u32).range(1..=8))]
     tp_size: Option<u32>,
 }
@@ -78,17 +78,17 @@ pub fn run(SelftestFlags { cases: mut flags, tp_size }: SelftestFlags) -> Result
     writeln!(out, "{} on {}", caps.backend, caps.device)?;
 
     let filter = flags.filter.as_deref().unwrap_or_default();
-    let cards = backends::cards(caps.backend).saturating_sub(flags.backend.base_gpu_id);
-    let ranks = tp_size.unwrap_or(cards.min(8));
-    // Two ranks share a lone card only on request: a tool that serialises kernels would stall them.
+    let gpus = backends::gpus(caps.backend).saturating_sub(flags.backend.base_gpu_id);
+    let ranks = tp_size.unwrap_or(gpus.min(8));
+    // Two ranks share a lone GPU only on request: a tool that serialises kernels would stall them.
     let asked = ranks > 1 || !filter.is_empty();
-    let between_cards = cards > 0 && asked && RANKS_CASE.contains(filter);
+    let between_gpus = gpus > 0 && asked && RANKS_CASE.contains(filter);
     let failed = match flags.select(cases::all(caps.activation)) {
         Ok((cases, width)) => check_cases(&flags, &cases, width, &mut *device, &mut report)?,
-        Err(_) if between_cards => 0,
+        Err(_) if between_gpus => 0,
         Err(error) => return Err(error),
     };
-    if between_cards {
+    if between_gpus {
         report["ranks"] = ranks::check(&flags.backend, ranks, &mut out)?;
         flags.save(&report)?;
     }
@@ -107,12 +107,12 @@ fn check_cases(
 ) -> Result<usize> {
     let (mut out, mut results, mut failed) = (std::io::stdout(), Vec::new(), 0);
     writeln!(out, "\n{:width$}  result  error, as a share of its limit", "case")?;
-    let has_products = cases.iter().any(|case| case.name.starts_with("project/"));
-    let fp8_products = match device.caps().backend == "cuda" && has_products {
-        true => cuda::check_fp8_products(flags.backend.base_gpu_id)?,
+    let has_fp8_gemms = cases.iter().any(|case| case.name.starts_with("project/"));
+    let fp8_gemms = match device.caps().backend == "cuda" && has_fp8_gemms {
+        true => cuda::check_fp8_gemms(flags.backend.base_gpu_id)?,
         false => Vec::new(),
     };
-    let fp8_verdicts = fp8_products.into_iter().map(|(kind, error)| {
+    let fp8_verdicts = fp8_gemms.into_iter().map(|(kind, error)| {
         let verdict = error.map_or_else(|error| Verdict::Failed(error.0), Verdict::Passed);
         (format!("project/FP8 {kind}"), verdict)
     });

@@ -1,31 +1,31 @@
-//! Settings of a PCIe host that are known to slow or stall the traffic between cards.
+//! Settings of a PCIe host that are known to slow or stall the traffic between GPUs.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::backend::cuda::Card;
+use crate::backend::cuda::Gpu;
 use crate::cli::numa;
 
 /// The NVIDIA kernel module's options.
 pub const DRIVER_PARAMS: &str = "/proc/driver/nvidia/params";
 
-/// What is wrong, and what to change, for each trap that these cards are in.
-pub fn traps(sysfs: &Path, driver_params: &str, cards: &[Card]) -> Vec<String> {
-    let slots: Vec<_> = cards.iter().filter_map(|card| Slot::of(sysfs, card)).collect();
+/// What is wrong, and what to change, for each trap that these GPUs are in.
+pub fn traps(sysfs: &Path, driver_params: &str, gpus: &[Gpu]) -> Vec<String> {
+    let slots: Vec<_> = gpus.iter().filter_map(|gpu| Slot::of(sysfs, gpu)).collect();
     let among = |what: &str, is_trapped: &dyn Fn(&Slot<'_>) -> Option<bool>| {
         let trapped = slots.iter().filter(|slot| is_trapped(slot) == Some(true));
-        let numbers: Vec<_> = trapped.map(|slot| slot.card.device).collect();
+        let numbers: Vec<_> = trapped.map(|slot| slot.gpu.device).collect();
         (!numbers.is_empty()).then(|| format!("card {numbers:?}: {what}"))
     };
     let narrow = among(
         "the PCIe link has fewer lanes than the card; check its slot, riser and bifurcation",
         &|slot| Some(slot.number("current_link_width")? < slot.number("max_link_width")?),
     );
-    if cards.len() < 2 {
+    if gpus.len() < 2 {
         return narrow.into_iter().collect();
     }
-    let nodes: BTreeSet<_> = cards.iter().filter_map(|c| numa::node_of(sysfs, &c.bus_id)).collect();
+    let nodes: BTreeSet<_> = gpus.iter().filter_map(|c| numa::node_of(sysfs, &c.bus_id)).collect();
     let root_ports: BTreeSet<_> = slots.iter().map(|slot| slot.bridges().last()).collect();
     let found = [
         narrow,
@@ -51,7 +51,7 @@ pub fn traps(sysfs: &Path, driver_params: &str, cards: &[Card]) -> Vec<String> {
         among(
             "BAR1 is smaller than its memory, which peer access needs; turn on Resizable BAR and \
              Above 4G Decoding in the firmware",
-            &|slot| Some(slot.bar1_bytes()? < slot.card.memory_bytes),
+            &|slot| Some(slot.bar1_bytes()? < slot.gpu.memory_bytes),
         ),
         (root_ports.len() > 1 && !driver_params.contains("ForceP2P")).then(|| {
             "the cards are under different root ports, where the driver may pass peer traffic \
@@ -63,16 +63,16 @@ pub fn traps(sysfs: &Path, driver_params: &str, cards: &[Card]) -> Vec<String> {
     found.into_iter().flatten().collect()
 }
 
-/// A card's folder in the tree of devices.
+/// A GPU's folder in the tree of devices.
 struct Slot<'a> {
-    card: &'a Card,
+    gpu: &'a Gpu,
     folder: PathBuf,
 }
 
 impl<'a> Slot<'a> {
-    fn of(sysfs: &Path, card: &'a Card) -> Option<Self> {
-        let folder = sysfs.join("bus/pci/devices").join(&card.bus_id).canonicalize().ok()?;
-        Some(Self { card, folder })
+    fn of(sysfs: &Path, gpu: &'a Gpu) -> Option<Self> {
+        let folder = sysfs.join("bus/pci/devices").join(&gpu.bus_id).canonicalize().ok()?;
+        Some(Self { gpu, folder })
     }
 
     fn text(&self, file: &str) -> Option<String> {
@@ -83,7 +83,7 @@ impl<'a> Slot<'a> {
         self.text(file)?.trim().parse().ok()
     }
 
-    /// The ports between the card and the CPU, nearest first.
+    /// The ports between the GPU and the CPU, nearest first.
     fn bridges(&self) -> impl Iterator<Item = &Path> {
         self.folder.ancestors().skip(1).take_while(|folder| folder.join("config").exists())
     }
@@ -117,7 +117,7 @@ fn redirects(port: &Path) -> Option<bool> {
 mod tests {
     use super::*;
 
-    const CARD_1: &str = "devices/root/switch/port1/card1";
+    const GPU_1: &str = "devices/root/switch/port1/card1";
 
     /// A port's configuration space: another capability, then ACS with this control word.
     fn port(control: u8) -> Vec<u8> {
@@ -127,10 +127,10 @@ mod tests {
         config
     }
 
-    /// The traps of two cards on one switch, with the second at `place`, after these changes.
+    /// The traps of two GPUs on one switch, with the second at `place`, after these changes.
     fn traps_with(place: &str, changes: &[(&str, &[u8])], params: &str) -> Vec<String> {
         let places = ["devices/root/switch/port0/card0", place];
-        let of_card: [(_, &[u8]); 5] = [
+        let of_gpu: [(_, &[u8]); 5] = [
             ("numa_node", b"0\n"),
             ("iommu_group/type", b"identity\n"),
             ("current_link_width", b"16\n"),
@@ -139,7 +139,7 @@ mod tests {
         ];
         let (mut files, open) = (Vec::new(), port(1));
         for place in places {
-            files.extend(of_card.map(|(file, text)| (format!("{place}/{file}"), text)));
+            files.extend(of_gpu.map(|(file, text)| (format!("{place}/{file}"), text)));
             let ports = Path::new(place).ancestors().skip(1).take(3);
             files.extend(ports.map(|port| (format!("{}/config", port.display()), &open[..])));
         }
@@ -148,12 +148,12 @@ mod tests {
         let root = numa::tests::sysfs(&files);
         let links = root.path().join("bus/pci/devices");
         fs::create_dir_all(&links).unwrap();
-        let card = |device: i32| {
+        let gpu = |device: i32| {
             let bus_id = device.to_string();
             let folder = root.path().join(places[device as usize]);
             std::os::unix::fs::symlink(folder, links.join(&bus_id)).unwrap();
             let (name, memory_bytes) = (String::new(), 96 << 30);
-            Card {
+            Gpu {
                 device,
                 bus_id,
                 name,
@@ -163,12 +163,12 @@ mod tests {
                 memory_bytes,
             }
         };
-        traps(root.path(), params, &[card(0), card(1)])
+        traps(root.path(), params, &[gpu(0), gpu(1)])
     }
 
     #[test]
     fn each_trap_is_named_alone_and_a_sound_host_has_none() {
-        assert_eq!(traps_with(CARD_1, &[], ""), [""; 0]);
+        assert_eq!(traps_with(GPU_1, &[], ""), [""; 0]);
         let cases: [(_, &[u8], _); 6] = [
             ("current_link_width", b"8\n", "card [1]: the PCIe link"),
             ("numa_node", b"1\n", "the cards are on NUMA nodes {0, 1}"),
@@ -178,13 +178,13 @@ mod tests {
             ("resource", b"0x0 0x0 0x0\n0x10000000 0x1fffffff 0x0\n", "card [1]: BAR1"),
         ];
         for (file, text, named) in cases {
-            let found = traps_with(CARD_1, &[(file, text)], "");
+            let found = traps_with(GPU_1, &[(file, text)], "");
             assert!(found.len() == 1 && found[0].starts_with(named), "{file}: {found:?}");
         }
     }
 
     #[test]
-    fn cards_under_different_root_ports_are_told_of_force_p2p_until_it_is_set() {
+    fn gpus_under_different_root_ports_are_told_of_force_p2p_until_it_is_set() {
         let apart = "devices/other/switch/port/card1";
         assert!(traps_with(apart, &[], "RegistryDwords: \"\"")[0].contains("ForceP2P"));
         assert_eq!(traps_with(apart, &[], "RegistryDwords: \"ForceP2P=0x11\""), [""; 0]);

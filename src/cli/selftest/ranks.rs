@@ -1,4 +1,4 @@
-//! The part of the self-test that is between NVIDIA cards: peer access, sums, and the host's traps.
+//! The part of the self-test that is between NVIDIA GPUs: peer access, sums, and the host's traps.
 
 use std::io::Write;
 use std::path::Path;
@@ -16,12 +16,12 @@ const METHODS: [(Method, &str); 3] =
 
 /// Prints what it finds, and returns it with `passed` set if the ranks can sum at all.
 pub fn check(backend: &BackendFlags, ranks: u32, out: &mut impl Write) -> Result<Value> {
-    let cards = cuda::describe(backend.base_gpu_id, ranks)?;
-    let numbers: Vec<_> = cards.iter().map(|card| card.device).collect();
+    let gpus = cuda::describe(backend.base_gpu_id, ranks)?;
+    let numbers: Vec<_> = gpus.iter().map(|gpu| gpu.device).collect();
     writeln!(out, "\nsums over ranks, on card {numbers:?}")?;
     // These come first, since one of them may be why the sums then stall.
     let params = std::fs::read_to_string(pcie::DRIVER_PARAMS).unwrap_or_default();
-    let traps = pcie::traps(Path::new(numa::SYSFS), &params, &cards);
+    let traps = pcie::traps(Path::new(numa::SYSFS), &params, &gpus);
     traps.iter().try_for_each(|trap| writeln!(out, "warning: {trap}"))?;
     if ranks == 1 {
         writeln!(out, "two ranks share the card, which checks the kernel but no link")?;

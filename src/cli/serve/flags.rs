@@ -17,7 +17,7 @@ use crate::{
         settings::Settings,
         values::{bytes, json_object, seconds, seconds_or_zero},
     },
-    model::hub::{self, Needs},
+    hub::{self, Needs},
     text::{ModelText, SamplingDefaults},
 };
 

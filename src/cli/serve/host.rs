@@ -61,7 +61,7 @@ pub fn follow_supervisor() {
     std::thread::spawn(|| {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
         // SAFETY: it takes no pointer. Unlike `exit`, it runs no driver's handler, which would wait
-        // for a card that hangs.
+        // for a GPU that hangs.
         unsafe { libc::_exit(1) }
     });
 }

@@ -38,12 +38,13 @@ use super::{
 };
 use crate::{
     api::{self, BOOTSTRAP_PORT, Service},
-    engine::Engine,
     executor::Executor,
-    observe::record::Capacity,
     progress,
     request::Generate,
-    router::{Model, Worker},
+    rpc::Model,
+    telemetry::record::Capacity,
+    worker::Engine,
+    worker::RpcServer,
 };
 
 pub const EXAMPLES: &str = "\
@@ -193,8 +194,9 @@ async fn serve(
         }
     };
     let recorder = engine.recorder().clone();
-    recorder.ready(Capacity::of(engine.layout(), backends::opened_cards()));
-    let worker = Worker { engine: engine.clone(), model: identify(&engine, settings), description };
+    recorder.ready(Capacity::of(engine.layout(), backends::opened_gpus()));
+    let worker =
+        RpcServer { engine: engine.clone(), model: identify(&engine, settings), description };
     accept_links(&front.server, trust.node.clone(), Arc::new(worker));
     let announce = |&address| trust.allowed.folder.as_ref()?.announce(&From::from(address)).ok();
     let announcements: Vec<_> = front.addresses.iter().filter_map(announce).collect();

@@ -9,8 +9,8 @@ use tokio::sync::Semaphore;
 use crate::{
     api::Server,
     cli::values::seconds,
-    link::{AllowList, Allowed, Folder, Node, Purpose, Secret},
-    router::Worker,
+    transport::{AllowList, Allowed, Folder, Node, Purpose, Secret},
+    worker::RpcServer,
 };
 
 /// The most connections that may be proving themselves at once.
@@ -64,7 +64,7 @@ impl PeerFlags {
     }
 }
 
-pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<Worker>) {
+pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<RpcServer>) {
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     server.accept_links(Box::new(move |stream, from| {
         let Ok(place) = handshakes.clone().try_acquire_owned() else { return };
@@ -77,7 +77,7 @@ pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<Worker>) {
                     let why = worker.serve(link).await;
                     tracing::info!("the router at {from} has gone: {why}");
                 }
-                Ok((Purpose::HandOff, link)) => worker.engine.accept_hand_off(link),
+                Ok((Purpose::KvTransfer, link)) => worker.engine.accept_kv_transfer(link),
                 Err(error) => tracing::warn!("refused a link from {from}: {error}"),
             }
         });

@@ -13,13 +13,13 @@ pub fn ready(server: Arc<dyn Generate>) {
     {
         use sd_notify::NotifyState;
         notify(NotifyState::Ready);
-        let Some(patience) = sd_notify::watchdog_enabled() else { return };
+        let Some(time_limit) = sd_notify::watchdog_enabled() else { return };
         let server = Arc::downgrade(&server);
         tokio::spawn(async move {
             // The status takes the lock that requests need, so a deadlock there is noticed too.
             while server.upgrade().map(|server| server.status()).is_some() {
                 notify(NotifyState::Watchdog);
-                tokio::time::sleep(patience / 3).await;
+                tokio::time::sleep(time_limit / 3).await;
             }
         });
     }

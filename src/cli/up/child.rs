@@ -17,10 +17,10 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{cli::serve::PROGRESS_LINE, link::Address, progress};
+use crate::{cli::serve::PROGRESS_LINE, progress, transport::Address};
 
 /// How to start a worker, the same each time.
-pub struct Recipe {
+pub struct SpawnArgs {
     pub name: &'static str,
     pub program: PathBuf,
     pub args: Vec<OsString>,
@@ -39,9 +39,11 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(recipe: &Recipe) -> anyhow::Result<Self> {
-        let mut command = Command::new(&recipe.program);
-        command.args(&recipe.args).envs(recipe.secret.iter().map(|s| ("WEIR_PEER_SECRET", s)));
+    pub fn spawn(spawn_args: &SpawnArgs) -> anyhow::Result<Self> {
+        let mut command = Command::new(&spawn_args.program);
+        command
+            .args(&spawn_args.args)
+            .envs(spawn_args.secret.iter().map(|s| ("WEIR_PEER_SECRET", s)));
         // Only the supervisor speaks to systemd.
         command.env_remove("NOTIFY_SOCKET");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -49,10 +51,11 @@ impl Child {
         #[cfg(unix)]
         command.process_group(0);
         let spawned = command.kill_on_drop(true).spawn();
-        let mut process = spawned.with_context(|| recipe.program.display().to_string())?;
-        tracing::info!(pid = process.id(), "started the {} worker", recipe.name);
-        let log = tokio::spawn(copy_log(process.stderr.take().expect("it is piped"), recipe.name));
-        Ok(Self { name: recipe.name, _lifeline: process.stdin.take(), process, log })
+        let mut process = spawned.with_context(|| spawn_args.program.display().to_string())?;
+        tracing::info!(pid = process.id(), "started the {} worker", spawn_args.name);
+        let log =
+            tokio::spawn(copy_log(process.stderr.take().expect("it is piped"), spawn_args.name));
+        Ok(Self { name: spawn_args.name, _lifeline: process.stdin.take(), process, log })
     }
 
     /// Waits until the worker says where it serves. Call it once.
@@ -74,13 +77,13 @@ impl Child {
         self.process.wait().await
     }
 
-    /// Asks the worker to drain and exit, and kills it if that takes longer than `patience`.
-    pub async fn stop(mut self, patience: Duration) {
+    /// Asks the worker to drain and exit, and kills it if that takes longer than `time_limit`.
+    pub async fn stop(mut self, time_limit: Duration) {
         #[cfg(unix)]
         if let Some(pid) = self.process.id() {
             // SAFETY: `kill` touches no memory. The child has not been waited for, so the id is its.
             unsafe { libc::kill(pid as i32, libc::SIGTERM) };
-            _ = timeout(patience, self.exit()).await;
+            _ = timeout(time_limit, self.exit()).await;
         }
         _ = self.process.kill().await;
     }

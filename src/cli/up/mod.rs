@@ -1,8 +1,8 @@
 //! `weir up`: a router in this process, and a prefill and a decode worker as its children.
 
 mod child;
-mod keeper;
 mod shares;
+mod supervisor;
 
 use std::{ffi::OsString, path::Path, pin::pin, time::Duration};
 
@@ -11,7 +11,7 @@ use clap::FromArgMatches;
 use futures_util::future::try_join_all;
 use tokio::sync::watch;
 
-use self::{child::Recipe, keeper::Keeper, shares::Devices};
+use self::{child::SpawnArgs, shares::Devices, supervisor::Supervisor};
 use super::{
     Cli, Command, backends, parser, preflight,
     router::Gateway,
@@ -80,35 +80,37 @@ pub fn run(flags: &ServeFlags, settings: &Settings) -> anyhow::Result<()> {
         };
         // Read once: after an upgrade this path holds the new program, which SIGHUP then starts.
         let program = std::env::current_exe()?;
-        let patience = http.shutdown_grace_period_secs + SAVING;
-        let keeper = |((name, role), args)| {
-            let recipe = Recipe { name, program: program.clone(), args, secret: secret.clone() };
-            Keeper::new(recipe, role, gateway.router.clone(), patience)
+        let time_limit = http.shutdown_grace_period_secs + SAVING;
+        let supervisor = |((name, role), args)| {
+            let spawn_args =
+                SpawnArgs { name, program: program.clone(), args, secret: secret.clone() };
+            Supervisor::new(spawn_args, role, gateway.router.clone(), time_limit)
         };
-        let keepers: Vec<_> = ROLES.into_iter().zip(arguments).map(keeper).collect();
-        supervise(gateway, &keepers, settings, timeout, signals, hangups).await
+        let supervisors: Vec<_> = ROLES.into_iter().zip(arguments).map(supervisor).collect();
+        supervise(gateway, &supervisors, settings, timeout, signals, hangups).await
     })
 }
 
 async fn supervise(
     mut gateway: Gateway,
-    keepers: &[Keeper],
+    supervisors: &[Supervisor],
     settings: &Settings,
     startup_timeout: Duration,
     mut signals: StopSignals,
     mut hangups: Hangups,
 ) -> anyhow::Result<()> {
     let (stop, stopped) = watch::channel(());
-    let mut keeping = pin!(try_join_all(keepers.iter().map(|keeper| keeper.run(stopped.clone()))));
+    let mut keeping =
+        pin!(try_join_all(supervisors.iter().map(|supervisor| supervisor.run(stopped.clone()))));
     let serving = async {
         // The workers watch their own start-up, so this only passes their progress on to systemd.
         tokio::select! {
-            () = all_serving(keepers) => {}
+            () = all_serving(supervisors) => {}
             stall = startup::watch(startup_timeout, false) => return Err(stall),
         }
         gateway.start(settings).await?;
         while hangups.next().await == Hangup::Sent {
-            replace_in_turn(keepers).await;
+            replace_in_turn(supervisors).await;
         }
         anyhow::Ok(())
     };
@@ -131,20 +133,20 @@ async fn supervise(
     Ok(())
 }
 
-async fn all_serving(keepers: &[Keeper]) {
-    for keeper in keepers {
-        keeper.serving().await;
+async fn all_serving(supervisors: &[Supervisor]) {
+    for supervisor in supervisors {
+        supervisor.serving().await;
     }
 }
 
 /// A worker goes only while the other serves. If its successor cannot start, the other stays.
-async fn replace_in_turn(keepers: &[Keeper]) {
+async fn replace_in_turn(supervisors: &[Supervisor]) {
     tracing::info!("replacing the workers, one at a time");
-    for keeper in keepers {
-        all_serving(keepers).await;
-        keeper.replace();
+    for supervisor in supervisors {
+        all_serving(supervisors).await;
+        supervisor.replace();
     }
-    all_serving(keepers).await;
+    all_serving(supervisors).await;
     tracing::info!("the workers have been replaced");
 }
 
@@ -168,7 +170,7 @@ async fn worker_arguments(
         ];
         let arguments = |dir: &Path| {
             let shards = model::Config::read(dir)?.spec.tensor_parallel;
-            let devices = Devices { cards: backends::cards(backend), shards };
+            let devices = Devices { gpus: backends::gpus(backend), shards };
             anyhow::Ok(command_lines(dir, &chosen, shares::divide(&settings, devices)))
         };
         let workers = |dir: &Path| arguments(dir)?.iter().map(|args| needs_of(args)).collect();

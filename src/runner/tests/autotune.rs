@@ -9,7 +9,7 @@ use crate::backend::{
 };
 use crate::model::{Algorithm, Source};
 use crate::ops::{BufferId, Matrix, MatrixData, MatrixShape, Op};
-use crate::runner::{Blueprint, Runner, Settings};
+use crate::runner::{Runner, RunnerBuilder, Settings};
 
 /// What the GPUs of a host share, and what they were asked to do.
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl Host {
         self.0.lock().unwrap()
     }
 
-    fn blueprints(&self, ranks: u32, settings: &Settings) -> (Vec<Blueprint>, Source) {
+    fn builders(&self, ranks: u32, settings: &Settings) -> (Vec<RunnerBuilder>, Source) {
         let gpu = |_| -> Device {
             let (caps, choices) =
                 (tally::open("GPU", 1 << 32).caps().clone(), self.notes().stored.clone());
@@ -44,20 +44,20 @@ impl Host {
 
     /// Starts a worker, and returns the sites that it tuned.
     fn start(&self, ranks: u32, settings: &Settings) -> Vec<String> {
-        let (mut blueprints, source) = self.blueprints(ranks, settings);
-        Blueprint::enable_autotune(&mut blueprints);
+        let (mut builders, source) = self.builders(ranks, settings);
+        RunnerBuilder::enable_autotune(&mut builders);
         std::thread::scope(|scope| {
             // The first rank starts last, so the others have to wait for it.
-            for blueprint in blueprints.into_iter().rev() {
-                scope.spawn(|| drop(blueprint.build(&source, &|_| ()).unwrap()));
+            for builder in builders.into_iter().rev() {
+                scope.spawn(|| drop(builder.build(&source, &|_| ()).unwrap()));
             }
         });
         std::mem::take(&mut self.notes().tuned)
     }
 
     fn unprepared(&self) -> Runner {
-        let (mut blueprints, source) = self.blueprints(1, &sizes());
-        blueprints.remove(0).load(&source, &|_| ()).unwrap().0
+        let (mut builders, source) = self.builders(1, &sizes());
+        builders.remove(0).load(&source, &|_| ()).unwrap().0
     }
 }
 

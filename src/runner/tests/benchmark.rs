@@ -4,7 +4,7 @@ use super::harness::{On, drafting, on_backends, rounded, tiny};
 use crate::backend::Queue;
 use crate::model::{Algorithm, Config, Source};
 use crate::ops::{Op, Row};
-use crate::runner::{Blueprint, LinkTraffic, Settings, StepBenchmark, StepCase};
+use crate::runner::{LinkTraffic, RunnerBuilder, Settings, StepBenchmark, StepCase};
 
 /// Of tiny-v4: a row of the hidden state in bf16, half of the logits, and a selection of entries.
 const HIDDEN_BYTES: u64 = 128 * 2;
@@ -14,10 +14,10 @@ const SELECTION_BYTES: u64 = 16 * 4;
 /// The first `devices` of two ranks, which overlap steps from 16 rows on.
 fn staged(on: On, devices: u32, settings: &Settings, case: StepCase) -> Option<StepBenchmark> {
     let (config, devices) = (Config::read(&tiny()).unwrap(), on.open(devices, false)?);
-    let mut blueprints =
-        Blueprint::draw_first(&config, &Source::Dummy, settings, 2, devices).unwrap();
-    blueprints.iter_mut().for_each(|blueprint| blueprint.min_halved_rows = 16);
-    let mut benchmark = StepBenchmark::of(blueprints, 2, &[case]).unwrap();
+    let mut builders =
+        RunnerBuilder::draw_first(&config, &Source::Dummy, settings, 2, devices).unwrap();
+    builders.iter_mut().for_each(|builder| builder.min_halved_rows = 16);
+    let mut benchmark = StepBenchmark::of(builders, 2, &[case]).unwrap();
     benchmark.prepare().unwrap();
     benchmark.stage(case).unwrap();
     Some(benchmark)

@@ -9,9 +9,9 @@ use super::harness::{Drive, On, draw, exact, known, rounded};
 use super::oracle::{EXACT, ROUNDED, error, read};
 use crate::backend::Queue;
 use crate::backend::cuda::tests::alone_under_ptxsim;
-use crate::executor::{Executor, PageId, Part, Sequence, SlotId, Work};
+use crate::executor::{Executor, PageId, Part, ScheduledSequence, SlotId, Work};
 use crate::ops::{Encoding, RowFormat};
-use crate::request::Sampling;
+use crate::request::SamplingParams;
 use crate::runner::{Runner, Settings};
 
 const PAGE_TOKENS: u32 = 256;
@@ -72,17 +72,14 @@ fn check(on: On, settings: Settings, context: u32, pool_pages: u32) {
         step_rows: Some(1),
         ..settings
     };
-    let (golden, (mut blueprints, source)) =
+    let (golden, (mut builders, source)) =
         (Golden::read(&stem), draw(&dir, &settings, devices).unwrap());
-    let mut blueprint = blueprints.remove(0);
-    let taps: Vec<_> = golden
-        .choices
-        .iter()
-        .map(|choices| Tap::alloc(choices, 1, &mut *blueprint.device))
-        .collect();
-    let (logits, model) = (blueprint.declared.model.logits(), blueprint.declared.model);
-    blueprint.declared.model = Box::new(Tapped { model, taps: taps.clone(), forced: true });
-    let mut runner = blueprint.build(&source, &|_| ()).unwrap();
+    let mut builder = builders.remove(0);
+    let taps: Vec<_> =
+        golden.choices.iter().map(|choices| Tap::alloc(choices, 1, &mut *builder.device)).collect();
+    let (logits, model) = (builder.declared.model.logits(), builder.declared.model);
+    builder.declared.model = Box::new(Tapped { model, taps: taps.clone(), forced: true });
+    let mut runner = builder.build(&source, &|_| ()).unwrap();
 
     // Spread over the whole pool, with the sequence's end, which is written, at the pool's end.
     let used = context / PAGE_TOKENS;
@@ -101,8 +98,8 @@ fn check(on: On, settings: Settings, context: u32, pool_pages: u32) {
             runner.device.write(Queue::Compute, tap.golden.at(0), bytes).unwrap();
         }
         let input = known(position as usize, &golden.tokens[row..=row], true);
-        let sequence = runner.sequence(0, input, Sampling::default());
-        runner.step(vec![Sequence { pages: pages.clone(), ..sequence }]);
+        let sequence = runner.sequence(0, input, SamplingParams::default());
+        runner.step(vec![ScheduledSequence { pages: pages.clone(), ..sequence }]);
 
         let vocab = logits.width as usize;
         let got = read::<f32>(&mut runner, logits.buffer, vocab);

@@ -10,10 +10,10 @@ use super::goldens::checkpoint;
 use super::harness::{Drive, On, drafting, draw, exact, forcing, on_backends, rounded, tiny};
 use super::oracle::read;
 use crate::backend::Queue;
-use crate::executor::{Executor, Input, Sequence, SlotId, SnapshotId, Step, Ticket, Work};
+use crate::executor::{Executor, Input, ScheduledSequence, SlotId, SnapshotId, Step, Ticket, Work};
 use crate::model::Algorithm;
 use crate::ops::{Cursor, Pick};
-use crate::request::Sampling;
+use crate::request::SamplingParams;
 use crate::runner::Runner;
 
 /// The ends of the chunks of a prompt: within a window, longer than one, and short. A sequence
@@ -102,9 +102,9 @@ impl Follower<'_> {
 
     fn step(&mut self, moves: &[Move], drafts: usize) {
         let sequences = moves.iter().map(|&moved| self.sequence(moved)).collect();
-        let step = Step { sequences, steered: true, drafts: drafts as u32 };
+        let step = Step { sequences, waits_for_logits_updates: true, drafts: drafts as u32 };
         self.runner.submit(Ticket(0), Work::Step(step));
-        let (mut steering, mut sampled_ends) = (Vec::new(), Vec::new());
+        let (mut logits_updates, mut sampled_ends) = (Vec::new(), Vec::new());
         for (&Move { start, end, kind, .. }, index) in moves.iter().zip(0..) {
             let rows = match kind {
                 Kind::Chunk { sample: false } => continue,
@@ -115,11 +115,11 @@ impl Follower<'_> {
             let force = |(row, sample): (usize, u32)| {
                 forcing(index, sample, self.golden.tokens[row + 1], vocab)
             };
-            steering.extend(rows.zip(0..).map(force));
+            logits_updates.extend(rows.zip(0..).map(force));
             sampled_ends.push(end);
         }
-        let (outputs, sampled) = (steering.len(), sampled_ends.len());
-        self.runner.steer(steering);
+        let (outputs, sampled) = (logits_updates.len(), sampled_ends.len());
+        self.runner.process_logits(logits_updates);
         self.runner.wait();
 
         let picks = self.runner.steps.buffers.picks;
@@ -137,7 +137,7 @@ impl Follower<'_> {
         }
     }
 
-    fn sequence(&mut self, Move { slot, start, end, kind }: Move) -> Sequence {
+    fn sequence(&mut self, Move { slot, start, end, kind }: Move) -> ScheduledSequence {
         let tokens = &self.golden.tokens;
         let input = match kind {
             Kind::Chunk { sample } => Input::Known {
@@ -159,7 +159,7 @@ impl Follower<'_> {
                 Input::Continue { drafts: drafts.len() as u32 }
             }
         };
-        self.runner.sequence(slot, input, Sampling::default())
+        self.runner.sequence(slot, input, SamplingParams::default())
     }
 }
 
@@ -172,14 +172,14 @@ fn check(algorithm: Algorithm, on: On, ranks: u32) {
     let Some((dir, devices)) = dir.zip(on.open(ranks, false)) else { return };
     let golden: &Golden = &crate::model::json::read(&tiny().join(name)).unwrap();
     let settings = drafting(&dir, algorithm, if on == On::Cuda { rounded() } else { exact() });
-    let (blueprints, source) = draw(&dir, &settings, devices).unwrap();
+    let (builders, source) = draw(&dir, &settings, devices).unwrap();
     let results: Vec<_> = std::thread::scope(|scope| {
         let source = &source;
-        let threads = blueprints.into_iter().map(|mut blueprint| {
+        let threads = builders.into_iter().map(|mut builder| {
             // Several ranks then run the longer chunks in halves.
-            blueprint.min_halved_rows = 64;
+            builder.min_halved_rows = 64;
             scope.spawn(move || {
-                let runner = blueprint.build(source, &|_| ()).unwrap();
+                let runner = builder.build(source, &|_| ()).unwrap();
                 Follower { runner, golden, errors: Vec::new() }.follow()
             })
         });

@@ -8,8 +8,8 @@ use serde_json::{Map, Value, json};
 use super::harness::{Drive, On, lacking, rounded, text, tiny};
 use crate::backend::{Device, tally};
 use crate::model::{Algorithm, Checkpoint, Config, Source};
-use crate::request::Sampling;
-use crate::runner::{Blueprint, Plan, Ranks, Settings};
+use crate::request::SamplingParams;
+use crate::runner::{Plan, Ranks, RunnerBuilder, Settings};
 
 /// A folder of DeepSeek's small files, which are not ours to distribute.
 fn release() -> Option<PathBuf> {
@@ -17,7 +17,7 @@ fn release() -> Option<PathBuf> {
     if dir.exists() { Some(dir) } else { lacking("DeepSeek's configs and tensor table") }
 }
 
-fn cards(count: u32) -> Vec<Device> {
+fn gpus(count: u32) -> Vec<Device> {
     (0..count).map(|_| tally::open("RTX PRO 6000", 95 << 30)).collect()
 }
 
@@ -40,7 +40,7 @@ fn plan_with(
     settings: &Settings,
     ranks: u32,
 ) -> anyhow::Result<Plan> {
-    Blueprint::draw(config, source, settings, cards(ranks))?.remove(0).plan(&[(1, 2048)])
+    RunnerBuilder::draw(config, source, settings, gpus(ranks))?.remove(0).plan(&[(1, 2048)])
 }
 
 fn plan(config: &Config, source: &Source, ranks: u32) -> anyhow::Result<Plan> {
@@ -136,9 +136,9 @@ fn the_releases_tensors_are_accepted_and_weigh_what_dummy_ones_do() {
 }
 
 #[test]
-fn a_drafter_is_paid_for_out_of_the_pool_or_by_a_larger_share_of_the_card() {
+fn a_drafter_is_paid_for_out_of_the_pool_or_by_a_larger_share_of_the_gpu() {
     let Some(release) = release() else { return };
-    // By hand from the tensor tables, the drafters add 0.9 and 2.9 GB to a card's 40.0.
+    // By hand from the tensor tables, the drafters add 0.9 and 2.9 GB to a GPU's 40.0.
     for (drafter, weights, share) in
         [(Algorithm::Mtp, 409.0, 0.85), (Algorithm::DSpark, 429.0, 0.87)]
     {
@@ -159,14 +159,14 @@ fn a_drafter_is_paid_for_out_of_the_pool_or_by_a_larger_share_of_the_card() {
 }
 
 #[test]
-fn four_cards_hold_eight_million_tokens_of_either_release() {
+fn four_gpus_hold_eight_million_tokens_of_either_release() {
     let Some(release) = release() else { return };
     for config in [Algorithm::Mtp, Algorithm::DSpark].map(|drafter| config_with(&release, drafter))
     {
         let Plan { bytes, kv_tokens, slots, decode, .. } =
             plan(&config, &Source::Dummy, 4).unwrap();
         assert!(kv_tokens >= 8_000_000 && slots == 256, "{kv_tokens} tokens in {slots} slots");
-        // By hand from the tensor table: 40.0 GB on a card, of which a token reads 3.78 GB.
+        // By hand from the tensor table: 40.0 GB on a GPU, of which a token reads 3.78 GB.
         assert_eq!(
             [bytes.weights, decode[0].bytes].map(|bytes| (bytes as f64 / 1e8).round()),
             [400.0, 38.0]
@@ -177,7 +177,7 @@ fn four_cards_hold_eight_million_tokens_of_either_release() {
 }
 
 #[test]
-fn one_card_is_refused_with_the_figures() {
+fn one_gpu_is_refused_with_the_figures() {
     let Some(release) = release() else { return };
     let message =
         plan(&Config::read(&release).unwrap(), &Source::Dummy, 1).err().unwrap().to_string();
@@ -189,9 +189,9 @@ fn dummy_weights_give_finite_logits_on_every_rank_count() {
     for ranks in [1, 2] {
         let (config, devices) =
             (Config::read(&tiny()).unwrap(), On::Cpu.open(ranks, false).unwrap());
-        let blueprints = Blueprint::draw(&config, &Source::Dummy, &rounded(), devices).unwrap();
-        let mut ranks = Ranks::start(blueprints, &Source::Dummy, &|_| ()).unwrap();
-        let tokens = ranks.generate(0, (0, &text(1, 80)), 4, Sampling::default());
+        let builders = RunnerBuilder::draw(&config, &Source::Dummy, &rounded(), devices).unwrap();
+        let mut ranks = Ranks::start(builders, &Source::Dummy, &|_| ()).unwrap();
+        let tokens = ranks.generate(0, (0, &text(1, 80)), 4, SamplingParams::default());
         assert!(tokens.iter().all(|token| (-6.0..0.0).contains(&token.logprob)), "{tokens:?}");
     }
 }

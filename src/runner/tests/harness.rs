@@ -4,14 +4,15 @@ use std::future::poll_fn;
 use std::path::{Path, PathBuf};
 
 use crate::backend::wgpu::Adapters;
-use crate::backend::{self, Device, Options, Sums};
+use crate::backend::{self, AllReduceMode, Device, Options};
 use crate::executor::{
-    Done, Executor, Input, Output, PageId, Sequence, SlotId, Steering, Step, Ticket, Work,
+    Done, Executor, Input, LogitsUpdate, Output, PageId, ScheduledSequence, SlotId, Step, Ticket,
+    Work,
 };
 use crate::model::{Algorithm, Checkpoint, Config, Source};
 use crate::ops::Encoding;
-use crate::request::{Sampling, Token};
-use crate::runner::{Blueprint, Ranks, Settings};
+use crate::request::{SamplingParams, Token};
+use crate::runner::{Ranks, RunnerBuilder, Settings};
 pub use crate::testing::lacking;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +29,7 @@ impl On {
 
     pub fn open_with(self, ranks: u32, options: Options) -> Option<Vec<Device>> {
         // The simulator's NCCL would win every timing, and leave `peer_sum` untried.
-        let options = Options { sums: Sums::Peer, ..options };
+        let options = Options { sums: AllReduceMode::Peer, ..options };
         let opened = match self {
             On::Cpu => backend::cpu::open(ranks),
             On::Wgpu => pollster::block_on(backend::wgpu::open(ranks, options, Adapters::Any)),
@@ -76,14 +77,14 @@ pub fn draw(
     dir: &Path,
     settings: &Settings,
     devices: Vec<Device>,
-) -> anyhow::Result<(Vec<Blueprint>, Source)> {
+) -> anyhow::Result<(Vec<RunnerBuilder>, Source)> {
     let (config, source) = (Config::read(dir)?, Source::Checkpoint(Checkpoint::open(dir)?));
-    Ok((Blueprint::draw(&config, &source, settings, devices)?, source))
+    Ok((RunnerBuilder::draw(&config, &source, settings, devices)?, source))
 }
 
 pub fn start(dir: &Path, settings: &Settings, devices: Vec<Device>) -> Ranks {
-    let (blueprints, source) = draw(dir, settings, devices).unwrap();
-    Ranks::start(blueprints, &source, &|_| ()).unwrap()
+    let (builders, source) = draw(dir, settings, devices).unwrap();
+    Ranks::start(builders, &source, &|_| ()).unwrap()
 }
 
 /// Seeded token ids that every test vocabulary has.
@@ -116,23 +117,29 @@ pub trait Drive: Executor {
             .collect()
     }
 
-    fn sequence(&self, slot: u32, input: Input, sampling: Sampling) -> Sequence {
-        Sequence { slot: SlotId(slot), first_page: 0, pages: self.pages(slot), input, sampling }
+    fn sequence(&self, slot: u32, input: Input, sampling: SamplingParams) -> ScheduledSequence {
+        ScheduledSequence {
+            slot: SlotId(slot),
+            first_page: 0,
+            pages: self.pages(slot),
+            input,
+            sampling,
+        }
     }
 
-    fn step(&mut self, sequences: Vec<Sequence>) -> Vec<Output> {
+    fn step(&mut self, sequences: Vec<ScheduledSequence>) -> Vec<Output> {
         self.step_drafting(sequences, 0)
     }
 
-    fn step_drafting(&mut self, sequences: Vec<Sequence>, drafts: u32) -> Vec<Output> {
-        match self.finish(Work::Step(Step { sequences, steered: false, drafts })) {
+    fn step_drafting(&mut self, sequences: Vec<ScheduledSequence>, drafts: u32) -> Vec<Output> {
+        match self.finish(Work::Step(Step { sequences, waits_for_logits_updates: false, drafts })) {
             Done::Step(outputs) => outputs,
             other => panic!("a step ended in {other:?}"),
         }
     }
 
     /// One step of one sequence.
-    fn alone(&mut self, slot: u32, input: Input, sampling: Sampling) -> Vec<Token> {
+    fn alone(&mut self, slot: u32, input: Input, sampling: SamplingParams) -> Vec<Token> {
         let output = self.step(vec![self.sequence(slot, input, sampling)]).remove(0);
         assert!(!output.non_finite);
         output.tokens
@@ -144,7 +151,7 @@ pub trait Drive: Executor {
         slot: u32,
         (position, tokens): (usize, &[u32]),
         count: usize,
-        sampling: Sampling,
+        sampling: SamplingParams,
     ) -> Vec<Token> {
         let (rows, mut made) = (self.layout().step_rows as usize, Vec::new());
         for (index, chunk) in tokens.chunks(rows).enumerate() {
@@ -161,15 +168,21 @@ pub trait Drive: Executor {
 impl<E: Executor> Drive for E {}
 
 /// Sampling that is sensitive to every logit, with alternatives to compare.
-pub fn warm(seed: u64) -> Sampling {
-    Sampling { temperature: 1.0, top_p: 0.95, seed, top_logprobs: 4, ..Sampling::default() }
+pub fn warm(seed: u64) -> SamplingParams {
+    SamplingParams {
+        temperature: 1.0,
+        top_p: 0.95,
+        seed,
+        top_logprobs: 4,
+        ..SamplingParams::default()
+    }
 }
 
 /// Steering that allows one token of a vocabulary of `vocab`.
-pub fn forcing(sequence: u32, sample: u32, token: u32, vocab: u32) -> Steering {
+pub fn forcing(sequence: u32, sample: u32, token: u32, vocab: u32) -> LogitsUpdate {
     let mut allowed = vec![0; vocab.div_ceil(32) as usize];
     allowed[token as usize / 32] = 1 << (token % 32);
-    Steering { sequence, sample, edits: Vec::new(), allowed: Some(allowed) }
+    LogitsUpdate { sequence, sample, edits: Vec::new(), allowed: Some(allowed) }
 }
 
 /// Tests of one name on several backends.

@@ -1,8 +1,8 @@
 //! What must not change a sequence's tokens or their logprobs, down to the last bit.
 
 use super::harness::{Drive, On, forcing, known, on_backends, rounded, start, text, tiny, warm};
-use crate::executor::{Done, Executor, Input, LogitEdit, Steering, Step, Ticket, Work};
-use crate::request::{Sampling, Token};
+use crate::executor::{Done, Executor, Input, LogitEdit, LogitsUpdate, Step, Ticket, Work};
+use crate::request::{SamplingParams, Token};
 use crate::runner::{Ranks, Settings};
 
 const NEW_TOKENS: usize = 5;
@@ -43,12 +43,12 @@ on_backends!(batching_and_chunking_change_no_bit: cpu = Cpu, wgpu = Wgpu, cuda =
 
 on_backends!(steering_reaches_its_own_row_only: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
     let Some(devices) = on.open(1, true) else { return };
-    let (mut ranks, prompt, greedy) = (start(&tiny(), &rounded(), devices), text(5, 6), Sampling::default());
+    let (mut ranks, prompt, greedy) = (start(&tiny(), &rounded(), devices), text(5, 6), SamplingParams::default());
     let free = ranks.generate(0, (0, &prompt), 1, greedy).remove(0);
     let sequences = (0..3).map(|slot| ranks.sequence(slot, known(0, &prompt, true), greedy)).collect();
-    ranks.submit(Ticket(0), Work::Step(Step { sequences, steered: true, drafts: 0 }));
-    ranks.steer(vec![
-        Steering { sequence: 0, edits: vec![LogitEdit { token: 383, repetition: 1.0, add: 100.0 }], ..Steering::default() },
+    ranks.submit(Ticket(0), Work::Step(Step { sequences, waits_for_logits_updates: true, drafts: 0 }));
+    ranks.process_logits(vec![
+        LogitsUpdate { sequence: 0, edits: vec![LogitEdit { token: 383, repetition: 1.0, add: 100.0 }], ..LogitsUpdate::default() },
         forcing(2, 0, 70, 384),
     ]);
     let Done::Step(outputs) = ranks.wait() else { panic!("not a step") };
@@ -62,12 +62,12 @@ fn samples_follow_the_filtered_distribution() {
     const DRAWS: u64 = 4000;
     let mut ranks =
         start(&tiny(), &Settings { slots: Some(4), ..rounded() }, On::Cpu.open(1, false).unwrap());
-    let sampling = |seed| Sampling {
+    let sampling = |seed| SamplingParams {
         temperature: 0.8,
         top_k: 5,
         seed,
         top_logprobs: 5,
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     let mut picks = Vec::new();
     for seed in (0..DRAWS).step_by(4) {

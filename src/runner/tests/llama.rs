@@ -7,10 +7,13 @@ use serde_json::{Value, json};
 use super::goldens::made_by_oracle;
 use super::harness::{Drive, On, exact, lacking, on_backends, start, test_data};
 use crate::executor::Input;
-use crate::model::{Config, hub, json};
 use crate::ops::Encoding;
-use crate::request::Sampling;
+use crate::request::SamplingParams;
 use crate::runner::Settings;
+use crate::{
+    hub,
+    model::{Config, json},
+};
 
 pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -60,7 +63,9 @@ pub fn logprobs(executor: &mut impl Drive, tokens: &[u32], decoded: usize) -> Ve
             sample: false,
             next: None,
         };
-        all.extend(executor.alone(1, input, Sampling::default()).iter().map(|token| token.logprob));
+        all.extend(
+            executor.alone(1, input, SamplingParams::default()).iter().map(|token| token.logprob),
+        );
         position += chunk.len();
     }
     all
@@ -78,8 +83,12 @@ pub fn check_greedy(on: On, dir: &Path, settings: &Settings, reference: &Path, c
     let want = Reference::read(reference);
     let Some(devices) = on.open(1, false) else { return };
     let tolerance = if on == On::Cuda { 0.1 } else { 5e-4 };
-    let got =
-        start(dir, settings, devices).generate(1, (0, &want.prompt), count, Sampling::default());
+    let got = start(dir, settings, devices).generate(
+        1,
+        (0, &want.prompt),
+        count,
+        SamplingParams::default(),
+    );
     let ids: Vec<_> = got.iter().map(|token| token.id).collect();
     assert_eq!(ids, want.greedy[..count], "{}", dir.display());
     for (got, want) in got.iter().zip(want.greedy_logprobs) {
@@ -146,7 +155,7 @@ fn configured(name: &str, changes: Value) -> anyhow::Result<Config> {
 }
 
 #[test]
-fn yarn_extends_the_context_as_qwens_model_cards_write_it() {
+fn yarn_extends_the_context_as_qwens_model_gpus_write_it() {
     let yarn =
         json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768});
     let context = |scaling: Value| {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::harness::{On, draw, rounded, tiny};
 use crate::model::{Algorithm, Config};
-use crate::runner::{Blueprint, Ranks, Settings};
+use crate::runner::{Ranks, RunnerBuilder, Settings};
 
 const SHARD: &str = "model-00003-of-00007.safetensors";
 
@@ -135,8 +135,8 @@ fn a_nan_among_narrow_weights_or_their_scales_is_refused_by_name() {
             })
         });
         let devices = On::Cpu.open(1, false).unwrap();
-        let (blueprints, source) = draw(dir.path(), &rounded(), devices).unwrap();
-        let error = format!("{:#}", Ranks::start(blueprints, &source, &|_| ()).err().unwrap());
+        let (builders, source) = draw(dir.path(), &rounded(), devices).unwrap();
+        let error = format!("{:#}", Ranks::start(builders, &source, &|_| ()).err().unwrap());
         assert!(
             error.contains(&format!("`layers.1.{matrix}.weight` or its scales hold NaN")),
             "{error}"
@@ -247,18 +247,18 @@ fn a_drafter_that_the_model_lacks_or_describes_badly_is_refused_by_name() {
 #[test]
 fn ranks_load_their_own_shares_side_by_side_and_report_every_byte() {
     let shares = |ranks| draw(&tiny(), &rounded(), On::Cpu.open(ranks, false).unwrap()).unwrap();
-    let (whole, (blueprints, source)) = (shares(1).0[0].upload_bytes(), shares(4));
-    let expected: Vec<_> = blueprints.iter().map(Blueprint::upload_bytes).collect();
+    let (whole, (builders, source)) = (shares(1).0[0].upload_bytes(), shares(4));
+    let expected: Vec<_> = builders.iter().map(RunnerBuilder::upload_bytes).collect();
     let (loaded, began) = (Mutex::new(HashMap::new()), Condvar::new());
     let progress = |bytes| {
         let mut loaded = loaded.lock().unwrap();
         *loaded.entry(std::thread::current().id()).or_insert(0) += bytes;
         began.notify_all();
-        let patience = Duration::from_secs(120);
-        let waited = began.wait_timeout_while(loaded, patience, |loaded| loaded.len() < 4);
+        let timeout = Duration::from_secs(120);
+        let waited = began.wait_timeout_while(loaded, timeout, |loaded| loaded.len() < 4);
         assert!(!waited.unwrap().1.timed_out(), "a rank loads before the others have begun");
     };
-    Ranks::start(blueprints, &source, &progress).unwrap();
+    Ranks::start(builders, &source, &progress).unwrap();
     assert_eq!(loaded.into_inner().unwrap().into_values().collect::<Vec<u64>>(), expected);
     // The compressors and the indexer, which every rank holds, are a large part of so small a model.
     assert!(expected[0] < whole / 2, "{} of {whole} bytes", expected[0]);

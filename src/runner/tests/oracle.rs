@@ -8,8 +8,8 @@ use crate::backend::{Fp8Prefill, Options, Queue, read_all};
 use crate::executor::Input;
 use crate::model::Source;
 use crate::ops::{BufferId, Encoding};
-use crate::request::Sampling;
-use crate::runner::{Blueprint, Runner, Settings};
+use crate::request::SamplingParams;
+use crate::runner::{Runner, RunnerBuilder, Settings};
 
 /// Chunks of the prompt, in turn: within an entry, across several, and longer than a ring.
 const CHUNKS: [usize; 5] = [37, 2, 1, 256, 131];
@@ -116,11 +116,11 @@ impl Trial {
             pool_tokens: Some(4 * u64::from(context)),
             ..settings.clone()
         };
-        let (blueprints, source) =
+        let (builders, source) =
             draw(&self.dir, &settings, on.open_with(self.ranks, self.options)?).unwrap();
         let mut ranks: Vec<Findings> = std::thread::scope(|scope| {
-            let follow = |blueprint| scope.spawn(|| self.follow(blueprint, &source, forced));
-            blueprints
+            let follow = |builder| scope.spawn(|| self.follow(builder, &source, forced));
+            builders
                 .into_iter()
                 .map(follow)
                 .collect::<Vec<_>>()
@@ -137,17 +137,17 @@ impl Trial {
     }
 
     /// Feeds the golden tokens: the prompt in ragged chunks, and the rest one at a time.
-    fn follow(&self, mut blueprint: Blueprint, source: &Source, forced: bool) -> Findings {
+    fn follow(&self, mut builder: RunnerBuilder, source: &Source, forced: bool) -> Findings {
         let golden = &self.golden;
         let taps: Vec<_> = golden
             .choices
             .iter()
-            .map(|choices| Tap::alloc(choices, 256, &mut *blueprint.device))
+            .map(|choices| Tap::alloc(choices, 256, &mut *builder.device))
             .collect();
-        let logits = blueprint.declared.model.logits();
-        blueprint.declared.model =
-            Box::new(Tapped { model: blueprint.declared.model, taps: taps.clone(), forced });
-        let mut runner = blueprint.build(source, &|_| ()).unwrap();
+        let logits = builder.declared.model.logits();
+        builder.declared.model =
+            Box::new(Tapped { model: builder.declared.model, taps: taps.clone(), forced });
+        let mut runner = builder.build(source, &|_| ()).unwrap();
         let allocated = runner.device.allocated_bytes();
 
         let (mut findings, mut start, mut chunks) =
@@ -166,7 +166,7 @@ impl Trial {
             runner.alone(
                 2,
                 Input::Known { position: start as u32, tokens, score, sample: false, next: None },
-                Sampling::default(),
+                SamplingParams::default(),
             );
 
             let vocab = logits.width as usize;

@@ -9,11 +9,11 @@ use super::llama::{
 use crate::backend::{Fp8Prefill, Options};
 use crate::model::Casts;
 use crate::model::Quantization::{self, Fp8, Mxfp4};
-use crate::runner::{Blueprint, Settings};
+use crate::runner::{RunnerBuilder, Settings};
 
 const ALL: [Option<Quantization>; 3] = [None, Some(Fp8), Some(Mxfp4)];
 
-fn blueprint(dir: &Path, settings: Settings, quantization: Option<Quantization>) -> Blueprint {
+fn builder(dir: &Path, settings: Settings, quantization: Option<Quantization>) -> RunnerBuilder {
     let devices = On::Cpu.open(1, false).unwrap();
     draw(dir, &Settings { quantization, ..settings }, devices).unwrap().0.remove(0)
 }
@@ -24,21 +24,20 @@ fn attention_and_blocks_are_cast_where_their_shapes_allow_and_each_cast_has_its_
     // Two layers have a joined QKV and an output. Granite has four experts in each, and Qwen in one.
     let want = [[casts(28, 0, 0), casts(4, 24, 0)], [casts(16, 0, 3), casts(4, 12, 3)]];
     for (name, want) in TINY_MOES.into_iter().zip(want) {
-        let [plain, fp8, fp4] =
-            ALL.map(|cast| blueprint(&test_data(name), settings(On::Cpu), cast));
+        let [plain, fp8, fp4] = ALL.map(|cast| builder(&test_data(name), settings(On::Cpu), cast));
         assert_eq!(plain.declared.uploads.casts, Casts::default());
         assert_eq!([fp8.declared.uploads.casts, fp4.declared.uploads.casts], want);
         assert!(
             plain.upload_bytes() > fp8.upload_bytes() && fp8.upload_bytes() > fp4.upload_bytes()
         );
-        let [plain, fp8, fp4] = [plain, fp8, fp4].map(|blueprint| blueprint.layout.fingerprint);
+        let [plain, fp8, fp4] = [plain, fp8, fp4].map(|builder| builder.layout.fingerprint);
         assert!(plain != fp8 && fp8 != fp4 && fp4 != plain);
     }
 }
 
 #[test]
 fn a_checkpoint_that_is_quantized_already_keeps_its_weights_and_its_cache() {
-    let [plain, others @ ..] = ALL.map(|cast| blueprint(&tiny(), rounded(), cast));
+    let [plain, others @ ..] = ALL.map(|cast| builder(&tiny(), rounded(), cast));
     for other in others {
         assert_eq!(other.upload_bytes(), plain.upload_bytes());
         assert_eq!(other.layout.fingerprint, plain.layout.fingerprint);

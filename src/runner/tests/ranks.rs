@@ -10,7 +10,7 @@ use crate::executor::{Executor, Input, Output, Step, Ticket, Work};
 use crate::model::{Algorithm, Model, Speculation, State};
 use crate::ops::{Batch, Op};
 use crate::runner::programs::Buffers;
-use crate::runner::{Blueprint, Ranks, Settings};
+use crate::runner::{Ranks, RunnerBuilder, Settings};
 
 /// Prefills of odd and even sizes beside a decoding sequence, cut inside and between sequences.
 fn mixed_steps(
@@ -19,9 +19,9 @@ fn mixed_steps(
     settings: &Settings,
     min_halved_rows: u32,
 ) -> Option<Vec<Output>> {
-    let (mut blueprints, source) = draw(dir, settings, on.open(2, true)?).unwrap();
-    blueprints.iter_mut().for_each(|blueprint| blueprint.min_halved_rows = min_halved_rows);
-    let mut ranks = Ranks::start(blueprints, &source, &|_| ()).unwrap();
+    let (mut builders, source) = draw(dir, settings, on.open(2, true)?).unwrap();
+    builders.iter_mut().for_each(|builder| builder.min_halved_rows = min_halved_rows);
+    let mut ranks = Ranks::start(builders, &source, &|_| ()).unwrap();
     let (prompt, drafts) = (text(3, 140), ranks.layout().decode_rows - 1);
     let decode = || Input::Continue { drafts };
     let steps = [
@@ -63,12 +63,12 @@ on_backends!(#[ignore = "full run"] halves_change_no_bit: wgpu = Wgpu, cuda = Cu
 
 /// What `ops` makes of each of two ranks' models, and of the batch at its largest.
 fn ops_of_ranks(ops: impl Fn(&dyn Model, Batch, &State) -> Vec<Op>) -> Vec<Vec<Op>> {
-    let (blueprints, _) = draw(&tiny(), &rounded(), On::Cpu.open(2, false).unwrap()).unwrap();
-    let of_rank = |Blueprint { mut device, declared, capacity, layout, .. }: Blueprint| {
+    let (builders, _) = draw(&tiny(), &rounded(), On::Cpu.open(2, false).unwrap()).unwrap();
+    let of_rank = |RunnerBuilder { mut device, declared, capacity, layout, .. }: RunnerBuilder| {
         let state = State::alloc(declared.state, capacity, &mut *device).unwrap();
         ops(&*declared.model, Buffers::alloc(&layout, &mut *device).unwrap().batch, &state)
     };
-    blueprints.into_iter().map(of_rank).collect()
+    builders.into_iter().map(of_rank).collect()
 }
 
 #[test]
@@ -108,9 +108,9 @@ fn every_sum_in_halves_has_work_beside_it_that_leaves_its_rows_alone() {
 
 #[test]
 fn a_rank_that_fails_is_named_with_its_own_cause_while_the_others_wait_for_it() {
-    let (blueprints, source) = draw(&tiny(), &rounded(), On::Cpu.open(4, false).unwrap()).unwrap();
-    let build = |blueprint: Blueprint| blueprint.build(&source, &|_| ()).unwrap();
-    let mut runners: Vec<_> = blueprints.into_iter().map(build).collect();
+    let (builders, source) = draw(&tiny(), &rounded(), On::Cpu.open(4, false).unwrap()).unwrap();
+    let build = |builder: RunnerBuilder| builder.build(&source, &|_| ()).unwrap();
+    let mut runners: Vec<_> = builders.into_iter().map(build).collect();
     // The real device stays open, so the other ranks wait for it in their first sum.
     let lost = std::mem::replace(&mut runners[2].device, tally::open("card", 0));
     let mut ranks = Ranks::spawn(runners).unwrap();

@@ -10,9 +10,11 @@ use super::harness::{
 };
 use super::state::{export, import, live};
 use crate::backend::cuda::tests::{counting, counts};
-use crate::executor::{Done, Executor, Input, LogitEdit, Sequence, Steering, Step, Ticket, Work};
+use crate::executor::{
+    Done, Executor, Input, LogitEdit, LogitsUpdate, ScheduledSequence, Step, Ticket, Work,
+};
 use crate::model::{Algorithm, Config};
-use crate::request::{Sampling, Token};
+use crate::request::{SamplingParams, Token};
 use crate::runner::{Ranks, Settings};
 
 /// A checkpoint whose drafter is often right.
@@ -24,8 +26,8 @@ fn guessable(algorithm: Algorithm) -> Option<PathBuf> {
 }
 
 /// So hot that the noise decides most samples, and so most drafts if they have the same noise.
-fn hot(seed: u64) -> Sampling {
-    Sampling { temperature: 12.0, seed, top_logprobs: 3, ..Sampling::default() }
+fn hot(seed: u64) -> SamplingParams {
+    SamplingParams { temperature: 12.0, seed, top_logprobs: 3, ..SamplingParams::default() }
 }
 
 /// Runs a sequence for each sampling, with all drafts. Every step is queued before any result is
@@ -33,7 +35,7 @@ fn hot(seed: u64) -> Sampling {
 fn speculate(
     ranks: &mut Ranks,
     prompt: &[u32],
-    samplings: &[Sampling],
+    samplings: &[SamplingParams],
     steps: usize,
 ) -> Vec<Vec<Vec<Token>>> {
     let drafts = ranks.layout().decode_rows - 1;
@@ -41,7 +43,10 @@ fn speculate(
         let input = if step == 0 { known(0, prompt, true) } else { Input::Continue { drafts } };
         let sequence = |(&sampling, slot)| ranks.sequence(slot, input.clone(), sampling);
         let sequences = samplings.iter().zip(0..).map(sequence).collect();
-        ranks.submit(Ticket(step as u64), Work::Step(Step { sequences, steered: false, drafts }));
+        ranks.submit(
+            Ticket(step as u64),
+            Work::Step(Step { sequences, waits_for_logits_updates: false, drafts }),
+        );
     }
     let mut made = vec![Vec::new(); samplings.len()];
     for _ in 0..steps {
@@ -61,7 +66,7 @@ fn check_unchanged(
     let settings = Settings { slots: Some(2), ..rounded() };
     let mut speculative = start(&dir, &drafting(&dir, algorithm, settings.clone()), devices);
     let mut plain = start(&dir, &settings, on.open(ranks, true).unwrap());
-    let samplings = [Sampling { top_logprobs: 3, ..Sampling::default() }, hot(9)];
+    let samplings = [SamplingParams { top_logprobs: 3, ..SamplingParams::default() }, hot(9)];
     let prompt = text(4, prompt_tokens);
     let got = speculate(&mut speculative, &prompt, &samplings, steps);
     let lengths: Vec<Vec<_>> =
@@ -151,7 +156,7 @@ fn every_draft_is_drawn_with_the_noise_that_will_judge_it() {
         let Some(dir) = guessable(algorithm) else { return };
         let settings = drafting(&dir, algorithm, rounded());
         let mut ranks = start(&dir, &settings, On::Cpu.open(1, false).unwrap());
-        let noise = |seed| Sampling { temperature: 1e5, ..hot(seed) };
+        let noise = |seed| SamplingParams { temperature: 1e5, ..hot(seed) };
         for steps in speculate(&mut ranks, &[7], &[noise(1), noise(2)], 4) {
             assert!(steps[1..].iter().all(|tokens| tokens.len() as u32 == settings.decode_rows()));
         }
@@ -166,7 +171,7 @@ fn drafts_may_be_made_past_the_end_of_the_context() {
             let settings = Settings { context_tokens: Some(context), ..rounded() };
             let settings = drafting(&dir, algorithm, settings);
             let mut ranks = start(&dir, &settings, On::Cpu.open(1, false).unwrap());
-            let sequence = ranks.sequence(0, known(0, &[7, 8, 9], true), Sampling::default());
+            let sequence = ranks.sequence(0, known(0, &[7, 8, 9], true), SamplingParams::default());
             ranks.step_drafting(vec![sequence], settings.decode_rows() - 1).remove(0).drafts
         });
         assert!(at_the_end.len() >= 3 && at_the_end == within, "{at_the_end:?} and {within:?}");
@@ -188,7 +193,7 @@ fn check_distribution(on: On) {
     // Each run of three tokens, with its chance and its count.
     let (mut runs, mut accepted) = (BTreeMap::<Vec<u32>, (f32, f32)>::new(), 0);
     for first in (0..DRAWS).step_by(16) {
-        let sampling = |seed| Sampling { temperature: TEMPERATURE, top_k: 3, ..hot(seed) };
+        let sampling = |seed| SamplingParams { temperature: TEMPERATURE, top_k: 3, ..hot(seed) };
         let samplings: Vec<_> = (first..first + 16).map(sampling).collect();
         for steps in speculate(&mut ranks, &[7], &samplings, 3) {
             accepted += steps[1].len() as u64 - 1;
@@ -213,16 +218,20 @@ on_backends!(#[ignore = "full run"] samples_of_a_gpu_follow_it_too: wgpu = Wgpu 
 /// in the second of two like decode steps, for each rank.
 fn steady_step(ranks: &mut Ranks, rank_count: u64, is_constrained: bool) -> [u64; 5] {
     let (drafts, vocab) = (ranks.layout().decode_rows - 1, ranks.layout().vocab);
-    let sampling = Sampling { top_logprobs: 0, ..hot(1) };
+    let sampling = SamplingParams { top_logprobs: 0, ..hot(1) };
     ranks.step_drafting(vec![ranks.sequence(0, known(0, &[7], true), sampling)], drafts);
     let mut step = || {
         let sequence = ranks.sequence(0, Input::Continue { drafts }, sampling);
-        let sequences = vec![Sequence { pages: Vec::new(), ..sequence }];
-        ranks.submit(Ticket(0), Work::Step(Step { sequences, steered: is_constrained, drafts }));
+        let sequences = vec![ScheduledSequence { pages: Vec::new(), ..sequence }];
+        ranks.submit(
+            Ticket(0),
+            Work::Step(Step { sequences, waits_for_logits_updates: is_constrained, drafts }),
+        );
         if is_constrained {
             let edits = vec![LogitEdit { token: 9, repetition: 1.1, add: 0.0 }];
-            let row = |sample| Steering { edits: edits.clone(), ..forcing(0, sample, 9, vocab) };
-            ranks.steer((0..=drafts).map(row).collect());
+            let row =
+                |sample| LogitsUpdate { edits: edits.clone(), ..forcing(0, sample, 9, vocab) };
+            ranks.process_logits((0..=drafts).map(row).collect());
         }
         ranks.wait();
         let host = &counts()["host"];

@@ -1,4 +1,4 @@
-//! Sequence state that moves: through snapshots, through the host, and between pipeline stages.
+//! ScheduledSequence state that moves: through snapshots, through the host, and between pipeline stages.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crate::backend::{Piece, Queue};
 use crate::executor::{Done, Executor, Part, SlotId, SnapshotId, Work};
 use crate::model::{self, Algorithm, Capacity, Checkpoint, Config, Shard, Source, State};
 use crate::ops::{Batch, BatchHeader, Op, Row};
-use crate::request::Sampling;
+use crate::request::SamplingParams;
 use crate::runner::Ranks;
 
 pub(super) fn export(from: &mut Ranks, parts: Vec<Part>) -> Vec<Arc<Vec<u8>>> {
@@ -38,12 +38,12 @@ on_backends!(moved_state_resumes_with_the_same_bits: cpu = Cpu, wgpu = Wgpu, cud
     ranks.generate(0, (0, &prompt[..256]), 0, warm(1));
     ranks.finish(Work::Snapshot { slot: SlotId(0), tokens: 256, to: SnapshotId(5) });
     ranks.generate(0, (256, &prompt[256..259]), 0, warm(1));
-    let (parked, cached) = (live(&ranks, 0, 259), parts(&ranks, 0, 256, Part::Snapshot(SnapshotId(5))));
-    let (parked, cached) = (export(&mut ranks, parked), export(&mut ranks, cached));
+    let (preempted, cached) = (live(&ranks, 0, 259), parts(&ranks, 0, 256, Part::Snapshot(SnapshotId(5))));
+    let (preempted, cached) = (export(&mut ranks, preempted), export(&mut ranks, cached));
     let want = resume(&mut ranks, 0, 259);
 
     let to = live(&ranks, 1, 259);
-    import(&mut ranks, to, parked);
+    import(&mut ranks, to, preempted);
     assert_eq!(resume(&mut ranks, 1, 259), want, "from a slot");
 
     let to = parts(&ranks, 2, 256, Part::Snapshot(SnapshotId(1)));
@@ -62,13 +62,13 @@ fn state_moves_between_backends_rank_counts_and_ring_sizes() {
     assert_eq!(from.layout().fingerprint, to.layout().fingerprint);
     let prompt = text(7, 260);
     for tokens in [1, 6, 127, 128, 255, 257] {
-        from.generate(0, (0, &prompt[..tokens]), 0, Sampling::default());
+        from.generate(0, (0, &prompt[..tokens]), 0, SamplingParams::default());
         let (source, target) = (live(&from, 0, tokens as u32), live(&to, 3, tokens as u32));
         import(&mut to, target, export(&mut from, source));
         let rest = (tokens, &prompt[tokens..tokens + 3]);
         let (want, got) = (
-            from.generate(0, rest, 3, Sampling::default()),
-            to.generate(3, rest, 3, Sampling::default()),
+            from.generate(0, rest, 3, SamplingParams::default()),
+            to.generate(3, rest, 3, SamplingParams::default()),
         );
         for (want, got) in want.iter().zip(got) {
             assert!(

@@ -1,9 +1,9 @@
-//! The memory through which cards reach each other; `cuda/peer_sum.cu` has the protocol.
+//! The memory through which GPUs reach each other; `cuda/peer_sum.cu` has the protocol.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::backend::cuda::driver::{Address, Card, Context, Memory, Pinned, Stream};
+use crate::backend::cuda::driver::{Address, Context, Gpu, Memory, Pinned, Stream};
 use crate::backend::{DeviceError, Result};
 
 /// A way to sum over ranks.
@@ -21,7 +21,7 @@ pub struct Peers {
     pub mailboxes: [Address; Self::MAX_RANKS],
     pub alarm: Address,
     /// How many polls, of a microsecond or so, a silent rank is given.
-    pub patience: u32,
+    pub timeout: u32,
     pub limits: Limits,
 }
 
@@ -65,24 +65,24 @@ impl Peers {
     }
 }
 
-/// Every rank shares all of it, so that no card writes into memory that its owner has freed.
+/// Every rank shares all of it, so that no GPU writes into memory that its owner has freed.
 pub struct Mailboxes {
     of_ranks: Vec<Memory>,
     /// One word, which a kernel sets when it gives up.
     alarm: Pinned,
-    /// The number of each rank's card.
-    cards: Vec<i32>,
+    /// The number of each rank's GPU.
+    gpus: Vec<i32>,
 }
 
 impl Mailboxes {
-    /// It fails, naming the pair, if one card cannot write to another.
-    pub fn new(cards: &[Card]) -> Result<Arc<Self>> {
-        if cards.len() > Peers::MAX_RANKS {
+    /// It fails, naming the pair, if one GPU cannot write to another.
+    pub fn new(gpus: &[Gpu]) -> Result<Arc<Self>> {
+        if gpus.len() > Peers::MAX_RANKS {
             return Err(DeviceError(format!("there are more than {} cards", Peers::MAX_RANKS)));
         }
-        let contexts: Vec<_> = cards.iter().map(Context::retain).collect::<Result<_>>()?;
+        let contexts: Vec<_> = gpus.iter().map(Context::retain).collect::<Result<_>>()?;
         // Two rounds of packets from each rank, and a count of rounds.
-        let bytes = u64::from(Peers::MAX_PIECES) * (2 * cards.len() as u64 * 16 + 4);
+        let bytes = u64::from(Peers::MAX_PIECES) * (2 * gpus.len() as u64 * 16 + 4);
         let mailbox = |context: &Arc<Context>| {
             contexts.iter().try_for_each(|peer| context.reach(peer))?;
             let (memory, stream) = (Memory::new(context, bytes)?, Stream::new(context)?);
@@ -92,16 +92,16 @@ impl Mailboxes {
         let mailboxes = Self {
             of_ranks: contexts.iter().map(mailbox).collect::<Result<_>>()?,
             alarm: Pinned::new(&contexts[0], 4)?,
-            cards: cards.iter().map(|card| card.device).collect(),
+            gpus: gpus.iter().map(|gpu| gpu.device).collect(),
         };
         mailboxes.reset_alarm();
         Ok(Arc::new(mailboxes))
     }
 
-    pub fn peers(&self, rank: u32, patience: u32, limits: Limits) -> Peers {
+    pub fn peers(&self, rank: u32, timeout: u32, limits: Limits) -> Peers {
         let mailboxes = std::array::from_fn(|i| self.of_ranks.get(i).map_or(0, Memory::address));
-        // With unified addressing, every card sees pinned memory at the host's own address.
-        Peers { rank, mailboxes, alarm: self.alarm.at(0) as Address, patience, limits }
+        // With unified addressing, every GPU sees pinned memory at the host's own address.
+        Peers { rank, mailboxes, alarm: self.alarm.at(0) as Address, timeout, limits }
     }
 
     /// An error once any rank has given up waiting, after which no result can be trusted.
@@ -110,7 +110,7 @@ impl Mailboxes {
             None => Ok(()),
             Some(rank) => Err(DeviceError(format!(
                 "rank {rank} (card {}) did not answer in a sum over ranks",
-                self.cards[rank as usize]
+                self.gpus[rank as usize]
             ))),
         }
     }
@@ -120,7 +120,7 @@ impl Mailboxes {
         let _ = self.alarm().compare_exchange(0, rank + 1, Ordering::AcqRel, Ordering::Acquire);
     }
 
-    /// Only while no card is running anything.
+    /// Only while no GPU is running anything.
     pub fn reset_alarm(&self) {
         self.alarm().store(0, Ordering::Release);
     }

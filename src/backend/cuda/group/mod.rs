@@ -1,4 +1,4 @@
-//! The cards of one worker as a group: how they are joined, and what a rank asks of NCCL.
+//! The GPUs of one worker as a group: how they are joined, and what a rank asks of NCCL.
 //!
 //! [`form`] opens the ranks, and `probe` then decides which messages skip NCCL.
 //! `docs/parallelism.md` describes both ways.
@@ -16,12 +16,12 @@ pub use self::mailbox::{Limits, Mailboxes, Method, Peers};
 pub use self::probe::{PeerAccess, Survey, Timing};
 use super::args::Pointer;
 use super::compiler::Compiler;
-use super::driver::{Address, Card, Context, Event, Stream};
+use super::driver::{Address, Context, Event, Gpu, Stream};
 use super::lower::Target;
 use super::nccl::Communicator;
 use super::rank::Rank;
 use super::tuning::Tuning;
-use crate::backend::{DeviceError, Result, Sums};
+use crate::backend::{AllReduceMode, DeviceError, Result};
 use crate::ops::Dtype;
 
 /// NCCL's waits have no bound of their own, and this is far more than its start-up takes.
@@ -56,7 +56,7 @@ pub enum Collective {
 /// One rank's end of the group.
 pub struct Member {
     rank: u32,
-    /// `None` in a probe of peer access, and if the ranks share one card, which NCCL refuses.
+    /// `None` in a probe of peer access, and if the ranks share one GPU, which NCCL refuses.
     communicator: Option<Communicator>,
     pub mailboxes: Option<Arc<Mailboxes>>,
     /// The branch of a graph on which a sum overlaps. Like the recorder, it never runs anything.
@@ -66,7 +66,7 @@ pub struct Member {
 
 impl Member {
     /// Ends the direct sums that are still waiting on `compute`, perhaps for a rank that has
-    /// failed. They would hold up the closing of every card until their patience ran out.
+    /// failed. They would hold up the closing of every GPU until their patience ran out.
     pub fn leave(&self, compute: &Stream) {
         let Some(mailboxes) = &self.mailboxes else { return };
         let deadline = Instant::now() + PARTING_GRACE;
@@ -114,12 +114,12 @@ impl Member {
 /// What a group is formed from.
 pub struct Parts {
     /// In rank order: all different, or all the same for a check of the kernels alone.
-    pub cards: Vec<Card>,
+    pub gpus: Vec<Gpu>,
     pub driver_version: u32,
     pub compiler: Arc<Compiler>,
     pub target: Target,
     pub tuning: Tuning,
-    pub sums: Sums,
+    pub sums: AllReduceMode,
 }
 
 /// Opens several ranks and checks their collectives. It returns an error rather than hang.
@@ -139,14 +139,14 @@ pub fn form(parts: Parts) -> Result<(Vec<Rank>, Survey)> {
 }
 
 impl Parts {
-    fn shares_one_card(&self) -> bool {
-        self.cards[0].device == self.cards[1].device
+    fn shares_one_gpu(&self) -> bool {
+        self.gpus[0].device == self.gpus[1].device
     }
 
     fn join(self) -> Result<(Vec<Rank>, Survey)> {
         let mailboxes = match self.sums {
-            Sums::Nccl => Err(DeviceError("--all-reduce is nccl".into())),
-            Sums::Auto | Sums::Peer => Mailboxes::new(&self.cards),
+            AllReduceMode::Nccl => Err(DeviceError("--all-reduce is nccl".into())),
+            AllReduceMode::Auto | AllReduceMode::Peer => Mailboxes::new(&self.gpus),
         };
         let mut ranks = self.ranks(mailboxes.as_ref().ok())?;
         let survey = probe::choose(&self, &mut ranks, mailboxes)?;
@@ -155,17 +155,17 @@ impl Parts {
 
     /// It fails if the writes cannot even be tried.
     pub fn probe_peers(&self) -> Result<PeerAccess> {
-        let mailboxes = Mailboxes::new(&self.cards)?;
+        let mailboxes = Mailboxes::new(&self.gpus)?;
         let mut ranks = self.ranks_with(Vec::new(), Some(&mailboxes))?;
-        Ok(probe::peer_access(&mut ranks, |rank, patience, limits| {
-            mailboxes.peers(rank, patience, limits)
+        Ok(probe::peer_access(&mut ranks, |rank, timeout, limits| {
+            mailboxes.peers(rank, timeout, limits)
         }))
     }
 
     fn ranks(&self, mailboxes: Option<&Arc<Mailboxes>>) -> Result<Vec<Rank>> {
-        let communicators = match self.shares_one_card() {
+        let communicators = match self.shares_one_gpu() {
             true => Vec::new(),
-            false => Communicator::group(&self.cards, self.driver_version)?,
+            false => Communicator::group(&self.gpus, self.driver_version)?,
         };
         self.ranks_with(communicators, mailboxes)
     }
@@ -176,8 +176,8 @@ impl Parts {
         mailboxes: Option<&Arc<Mailboxes>>,
     ) -> Result<Vec<Rank>> {
         let mut communicators = communicators.into_iter();
-        let open = |(card, rank)| {
-            let context = Context::retain(card)?;
+        let open = |(gpu, rank)| {
+            let context = Context::retain(gpu)?;
             let member = Member {
                 rank,
                 communicator: communicators.next(),
@@ -185,8 +185,8 @@ impl Parts {
                 branch: Stream::urgent(&context)?,
                 edge: Event::new(&context)?,
             };
-            Rank::new(card, self.compiler.clone(), Some(member), self.target, self.tuning.clone())
+            Rank::new(gpu, self.compiler.clone(), Some(member), self.target, self.tuning.clone())
         };
-        self.cards.iter().zip(0..).map(open).collect()
+        self.gpus.iter().zip(0..).map(open).collect()
     }
 }

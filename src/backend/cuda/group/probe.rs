@@ -14,7 +14,7 @@ use super::{Limits, Mailboxes, Method, Parts, Peers};
 use crate::backend::cuda::inputs::{bare_batch, upload};
 use crate::backend::cuda::nccl::update_advice;
 use crate::backend::cuda::rank::Rank;
-use crate::backend::{Backend, DeviceError, ProgramId, Queue, Result, Sums, read_all};
+use crate::backend::{AllReduceMode, Backend, DeviceError, ProgramId, Queue, Result, read_all};
 use crate::ops::{AllReduce, Dtype, Op, Tensor};
 
 /// The width of a message's rows, which is DeepSeek-V4-Flash's.
@@ -23,13 +23,13 @@ const ROW_BYTES: u64 = 2 * WIDTH as u64;
 /// The sums in one program.
 const SUMS: u32 = 8;
 /// A message of 2 MiB. NCCL has another protocol for large ones, which is the one that fails on
-/// sm_120 if it was built with a toolkit older than the card.
+/// sm_120 if it was built with a toolkit older than the GPU.
 const LARGE_ROWS: u32 = 256;
 /// How long a measurement should take, for the host's own delays not to matter.
 const SAMPLE: Duration = Duration::from_millis(5);
 /// About two seconds here, and half a minute in serving.
-const PROBING_PATIENCE: u32 = 1 << 21;
-const SERVING_PATIENCE: u32 = 1 << 25;
+const PROBING_TIMEOUT: u32 = 1 << 21;
+const SERVING_TIMEOUT: u32 = 1 << 25;
 /// Where two shots take over when nothing is measured.
 const USUAL_ONE_SHOT_BYTES: u64 = 32 << 10;
 
@@ -49,7 +49,7 @@ pub enum PeerAccess {
 
 /// What start-up found.
 pub struct Survey {
-    /// Which messages go from card to card, or why none does.
+    /// Which messages go from GPU to GPU, or why none does.
     pub direct: Result<Limits>,
     /// By rising size, up to the first at which NCCL leads decisively.
     pub timings: Vec<Timing>,
@@ -99,7 +99,7 @@ impl Timing {
 /// and the patience and limits for it.
 pub fn peer_access(ranks: &mut [Rank], peers: impl Fn(u32, u32, Limits) -> Peers) -> PeerAccess {
     for (rank, index) in ranks.iter_mut().zip(0..) {
-        rank.use_peers(Some(peers(index, PROBING_PATIENCE, Limits::all(Method::OneShot))));
+        rank.use_peers(Some(peers(index, PROBING_TIMEOUT, Limits::all(Method::OneShot))));
     }
     checked_programs(ranks, 4, 2)
         .map_or_else(|why| PeerAccess::Broken(why.0), |_| PeerAccess::Works)
@@ -111,8 +111,8 @@ pub fn choose(
     ranks: &mut [Rank],
     mut mailboxes: Result<Arc<Mailboxes>>,
 ) -> Result<Survey> {
-    // Ranks that share a card also share its room for blocks.
-    let sharing = if parts.shares_one_card() { ranks.len() as u32 } else { 1 };
+    // Ranks that share a GPU also share its room for blocks.
+    let sharing = if parts.shares_one_gpu() { ranks.len() as u32 } else { 1 };
     let max_bytes = Peers::max_bytes(parts.target.processors / sharing);
     let mut timings = Vec::new();
     for bytes in Limits::SIZES {
@@ -123,17 +123,17 @@ pub fn choose(
                 Err(error) => mailboxes = Err(error),
             }
         }
-        if !parts.shares_one_card() {
+        if !parts.shares_one_gpu() {
             timing.times.push((Method::Nccl, trial(ranks, rows, |_| None)?));
         }
         let last = timing.is_decisive() || 2 * bytes > max_bytes;
         timings.push(timing);
-        if last || parts.sums == Sums::Peer {
+        if last || parts.sums == AllReduceMode::Peer {
             break;
         }
     }
 
-    if !parts.shares_one_card() {
+    if !parts.shares_one_gpu() {
         check_large(ranks).map_err(|error| {
             let advice = update_advice(parts.driver_version);
             DeviceError(format!("NCCL cannot make a large sum: {error}; {advice}"))
@@ -141,15 +141,15 @@ pub fn choose(
     }
 
     let limits = match parts.sums {
-        Sums::Peer => Limits::by_size(|bytes| match bytes {
+        AllReduceMode::Peer => Limits::by_size(|bytes| match bytes {
             _ if bytes > max_bytes => Method::Nccl,
             ..=USUAL_ONE_SHOT_BYTES => Method::OneShot,
             _ => Method::TwoShot,
         }),
-        Sums::Auto | Sums::Nccl => limits_of(&timings),
+        AllReduceMode::Auto | AllReduceMode::Nccl => limits_of(&timings),
     };
     for (rank, index) in ranks.iter_mut().zip(0..) {
-        rank.use_peers(mailboxes.as_ref().ok().map(|m| m.peers(index, SERVING_PATIENCE, limits)));
+        rank.use_peers(mailboxes.as_ref().ok().map(|m| m.peers(index, SERVING_TIMEOUT, limits)));
     }
     Ok(Survey { direct: mailboxes.map(|_| limits), timings })
 }
@@ -167,7 +167,7 @@ fn time_direct(
     rows: u32,
 ) -> Result<Vec<(Method, Duration)>> {
     let time = |method| {
-        let peers = |rank| Some(mailboxes.peers(rank, PROBING_PATIENCE, Limits::all(method)));
+        let peers = |rank| Some(mailboxes.peers(rank, PROBING_TIMEOUT, Limits::all(method)));
         Ok((method, trial(ranks, rows, peers)?))
     };
     let times = [Method::OneShot, Method::TwoShot].into_iter().map(time).collect();
@@ -195,7 +195,7 @@ fn check_large(ranks: &mut [Rank]) -> Result<()> {
 
 /// Each rank's program of `sums` sums, which has run once and given the right results.
 fn checked_programs(ranks: &mut [Rank], rows: u32, sums: u32) -> Result<Vec<ProgramId>> {
-    // Preparing may wait for the whole card, so no rank runs until all have prepared.
+    // Preparing may wait for the whole GPU, so no rank runs until all have prepared.
     let prepared = on_each(ranks, |rank, index| prepare(rank, index, rows, sums))?;
     let count = ranks.len() as u32;
     on_each(ranks, |rank, index| {

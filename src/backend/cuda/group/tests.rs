@@ -19,14 +19,14 @@ const TWO_SHOT: Limits = Limits::all(Method::TwoShot);
 
 /// Ranks that have not been probed.
 fn group(count: u32) -> Option<(Vec<Rank>, Arc<Mailboxes>)> {
-    let parts = or_skip(describe(0, count).and_then(|cards| parts(cards, Options::default())))?;
-    let mailboxes = or_skip(Mailboxes::new(&parts.cards))?;
+    let parts = or_skip(describe(0, count).and_then(|gpus| parts(gpus, Options::default())))?;
+    let mailboxes = or_skip(Mailboxes::new(&parts.gpus))?;
     Some((parts.ranks(Some(&mailboxes)).unwrap(), mailboxes))
 }
 
-fn use_limits(ranks: &mut [Rank], mailboxes: &Mailboxes, patience: u32, limits: Limits) {
+fn use_limits(ranks: &mut [Rank], mailboxes: &Mailboxes, timeout: u32, limits: Limits) {
     for (rank, index) in ranks.iter_mut().zip(0..) {
-        rank.use_peers(Some(mailboxes.peers(index, patience, limits)));
+        rank.use_peers(Some(mailboxes.peers(index, timeout, limits)));
     }
 }
 
@@ -41,7 +41,7 @@ fn results(
         let op = build(rank, buffer);
         Ok((rank.prepare(&[op])?, buffer))
     };
-    // On real cards, allocating beside a rank that already waits in a sum can hang.
+    // On real GPUs, allocating beside a rank that already waits in a sum can hang.
     let prepared = on_each(ranks, prepare).unwrap();
     let run = |rank: &mut Rank, index: u32| {
         let (program, buffer) = prepared[index as usize];
@@ -158,12 +158,12 @@ fn nccl_still_works_after_a_probe_whose_writes_were_lost() {
     trial(&mut ranks, 1, |_| None).unwrap();
 }
 
-/// A host with one real card can show this much of the real NCCL.
+/// A host with one real GPU can show this much of the real NCCL.
 #[test]
-fn nccl_joins_a_lone_card_and_is_captured_replayed_and_closed() -> Result<()> {
-    let Some(cards) = or_skip(describe(0, 1)) else { return Ok(()) };
-    let context = Context::retain(&cards[0])?;
-    let Some(nccl) = or_skip(Communicator::group(&cards, Driver::start()?.version)) else {
+fn nccl_joins_a_lone_gpu_and_is_captured_replayed_and_closed() -> Result<()> {
+    let Some(gpus) = or_skip(describe(0, 1)) else { return Ok(()) };
+    let context = Context::retain(&gpus[0])?;
+    let Some(nccl) = or_skip(Communicator::group(&gpus, Driver::start()?.version)) else {
         return Ok(());
     };
     let (memory, recorder) = (Memory::new(&context, 32)?, Stream::new(&context)?);
@@ -182,21 +182,21 @@ fn nccl_joins_a_lone_card_and_is_captured_replayed_and_closed() -> Result<()> {
 }
 
 #[test]
-fn cards_without_peer_access_fall_back_to_nccl_unless_that_is_forbidden() {
+fn gpus_without_peer_access_fall_back_to_nccl_unless_that_is_forbidden() {
     if alone_under_ptxsim(|child| child.env("PTXSIM_P2P", "0")) {
         let Survey { direct, timings } = survey(0, 2, Options::default()).unwrap();
         assert!(direct.unwrap_err().0.contains("card 0 cannot write to card 1"));
         assert_eq!(timings[0].times[0].0, Method::Nccl);
         assert!(matches!(probe_peers(0, 2), PeerAccess::Unavailable(_)));
-        assert!(open(0, 2, Options { sums: Sums::Peer, ..Options::default() }).is_err());
+        assert!(open(0, 2, Options { sums: AllReduceMode::Peer, ..Options::default() }).is_err());
     }
 }
 
 #[test]
 fn the_probe_tells_writes_that_arrive_from_writes_that_are_lost_without_nccl() {
-    let parts = describe(0, 2).and_then(|cards| parts(cards, Options::default()));
+    let parts = describe(0, 2).and_then(|gpus| parts(gpus, Options::default()));
     let Some(parts) = or_skip(parts) else { return };
-    let Some(mailboxes) = or_skip(Mailboxes::new(&parts.cards)) else { return };
+    let Some(mailboxes) = or_skip(Mailboxes::new(&parts.gpus)) else { return };
     assert_eq!(probe_peers(0, 2), PeerAccess::Works);
     let lossy = |rank, _, limits| {
         let mut peers = mailboxes.peers(rank, 2048, limits);
@@ -212,14 +212,14 @@ fn the_probe_tells_writes_that_arrive_from_writes_that_are_lost_without_nccl() {
 
 #[test]
 fn nccl_is_started_and_closed_on_a_gpu_of_its_own_group() {
-    let Some(cards) = or_skip(describe(1, 2)) else { return };
+    let Some(gpus) = or_skip(describe(1, 2)) else { return };
     let current_gpu = || {
         let mut device = -1;
         // SAFETY: the driver is started, and `device` is writable.
         unsafe { cudarc::driver::sys::cuCtxGetDevice(&mut device) }.result().ok().map(|()| device)
     };
-    let _retained = Context::retain(&cards[1]).unwrap();
-    let group = Communicator::group(&cards, Driver::start().unwrap().version);
+    let _retained = Context::retain(&gpus[1]).unwrap();
+    let group = Communicator::group(&gpus, Driver::start().unwrap().version);
     let Some(mut group) = or_skip(group) else { return };
     assert_eq!(current_gpu(), Some(1));
     let last = group.pop();

@@ -30,7 +30,7 @@ impl Splits {
     /// Deterministic mode's cuts, which one block may also walk by itself.
     const FIXED: Self = Self { most: MAX_PARTS, min_chunks: 8, ..Self::NONE };
 
-    /// First as many as fill the card. Where they do not, twice the warps halve a block's time.
+    /// First as many as fill the GPU. Where they do not, twice the warps halve a block's time.
     fn filling(processors: u32, units: u32, keys: u32) -> Vec<Self> {
         let with = |(blocks, min_chunks, warp_cols): (u32, u32, u32)| {
             let useful = keys.div_ceil(min_chunks * CHUNK_KEYS).min(MAX_PARTS * MAX_PARTS);

@@ -1,4 +1,4 @@
-//! The ops between ranks: small ones go from card to card, and large ones through NCCL.
+//! The ops between ranks: small ones go from GPU to GPU, and large ones through NCCL.
 
 use std::ops::Range;
 
@@ -120,7 +120,7 @@ impl Lowering<'_> {
             .with("TWO_SHOT", method == Method::TwoShot)
             .with("COMBINE", combine as u32);
         let group = peers.mailboxes.into_iter().fold(args![batch], |args, at| args.and(at));
-        let args = args![group, peers.alarm, buffer, peers.rank, peers.patience, row_pieces];
+        let args = args![group, peers.alarm, buffer, peers.rank, peers.timeout, row_pieces];
         let args = args.and(rows.start).and(rows.end).and(count.div_ceil(ranks));
         self.launch(kernel, [(count * row_pieces).div_ceil(Peers::THREADS), 1, 1], args)?;
         Ok(true)

@@ -1,5 +1,5 @@
 //! Turns ops into launches. It is a pure function of their shapes and of the [`Target`], so a
-//! whole model's launches can be checked without a card or weights.
+//! whole model's launches can be checked without a GPU or weights.
 
 mod attention;
 mod collectives;
@@ -21,17 +21,17 @@ use super::tuning::Tuning;
 use crate::backend::{DeviceError, Result};
 use crate::ops::{Op, Route};
 
-/// The dynamic shared memory that a kernel may ask for on any card. It leaves room for what the
-/// kernel declares within the 99 KiB of sm_120, the least of any supported card.
+/// The dynamic shared memory that a kernel may ask for on any GPU. It leaves room for what the
+/// kernel declares within the 99 KiB of sm_120, the least of any supported GPU.
 pub const MAX_SHARED_BYTES: u32 = 96 << 10;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 
 /// All that the choice of kernels depends on, beside the ops.
 #[derive(Clone, Copy)]
 pub struct Target {
-    /// How many SMs the card has.
+    /// How many SMs the GPU has.
     pub processors: u32,
-    /// The dynamic shared memory that a kernel may ask for on this card.
+    /// The dynamic shared memory that a kernel may ask for on this GPU.
     pub shared_bytes: u32,
     /// Whether a kernel can start before the one before it has ended.
     pub overlaps: bool,

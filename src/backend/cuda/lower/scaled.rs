@@ -18,7 +18,7 @@ pub struct Scaling {
 pub enum Instruction {
     /// That of sm_120.
     BlockScaled,
-    /// The same arithmetic from bf16 instructions: for any card, and slower than not rounding.
+    /// The same arithmetic from bf16 instructions: for any GPU, and slower than not rounding.
     Portable,
 }
 
@@ -32,7 +32,7 @@ impl Target {
 }
 
 impl Instruction {
-    /// One large block on an SM reads each token once. Two small ones fill a card sooner, and cover
+    /// One large block on an SM reads each token once. Two small ones fill a GPU sooner, and cover
     /// each other's start and end where there are few columns.
     pub fn tilings(self, product: &Product, target: Target) -> Vec<Tiling> {
         let (tokens, way) = (product.tokens.next_power_of_two().clamp(32, 128), Way::Scaled(self));

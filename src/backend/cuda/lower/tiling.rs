@@ -142,7 +142,7 @@ impl Product {
         all
     }
 
-    /// The largest block that still fills the card, or else the smallest, with its columns split.
+    /// The largest block that still fills the GPU, or else the smallest, with its columns split.
     fn staged(&self, target: Target) -> Vec<Tiling> {
         const MAX_SPLIT_TOKENS: u32 = 512;
         let projection = self.role == Role::Projection;
@@ -181,7 +181,7 @@ impl Product {
         let large =
             all.iter().rposition(|tiling| tiling.tokens >= least_tokens).map_or(1, |last| last + 1);
         all.truncate(large);
-        // How many times its blocks would be needed to nearly fill the card.
+        // How many times its blocks would be needed to nearly fill the GPU.
         let shortfall = |tiling: &Tiling| {
             (9 * target.processors * tiling.resident).div_ceil(10 * tiling.blocks(self))
         };

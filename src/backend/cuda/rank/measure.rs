@@ -1,4 +1,4 @@
-//! Timing a program's launches on the card itself.
+//! Timing a program's launches on the GPU itself.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! One card as a [`Backend`].
+//! One GPU as a [`Backend`].
 
 mod measure;
 mod tuner;
@@ -12,7 +12,7 @@ use rayon::prelude::*;
 pub use self::measure::peak_launch;
 use super::args::{Pointer, args};
 use super::compiler::Compiler;
-use super::driver::{Address, Card, Context, Event, Function, Graph, Memory, Stream};
+use super::driver::{Address, Context, Event, Function, Gpu, Graph, Memory, Stream};
 use super::group::{Member, Peers};
 use super::kernel::{Kernel, Launch};
 use super::lower::{Command, Plan, Target};
@@ -56,16 +56,16 @@ pub struct Rank {
 
 impl Rank {
     pub fn new(
-        card: &Card,
+        gpu: &Gpu,
         compiler: Arc<Compiler>,
         member: Option<Member>,
         target: Target,
         tuning: Tuning,
     ) -> Result<Self> {
-        let context = Context::retain(card)?;
+        let context = Context::retain(gpu)?;
         let group = member.as_ref().and_then(|member| member.mailboxes.clone());
         let queue =
-            |name| StagedQueue::new(&context, format!("cuda{}-{name}", card.device), group.clone());
+            |name| StagedQueue::new(&context, format!("cuda{}-{name}", gpu.device), group.clone());
         let span_list = || Memory::new(&context, (MAX_SPANS * size_of::<Span>()) as u64);
         let mut rank = Self {
             programs: Vec::new(),
@@ -76,17 +76,17 @@ impl Rank {
             functions: HashMap::new(),
             recorder: Stream::new(&context)?,
             ordering: Event::new(&context)?,
-            output: compiler.output_for(card.architecture)?,
+            output: compiler.output_for(gpu.architecture)?,
             context,
             compiler,
             target,
             tuning,
             caps: Caps {
                 backend: "cuda",
-                device: card.kind(),
+                device: gpu.kind(),
                 activation: Dtype::Bf16,
-                memory_bytes: Some(card.memory_bytes),
-                max_buffer_bytes: card.memory_bytes,
+                memory_bytes: Some(gpu.memory_bytes),
+                max_buffer_bytes: gpu.memory_bytes,
             },
         };
         // This also shows, before any weight is read, that the compiler and the driver agree.

@@ -1,4 +1,4 @@
-//! What NVIDIA's assembler makes of the kernels, for cards that the tests cannot run on.
+//! What NVIDIA's assembler makes of the kernels, for GPUs that the tests cannot run on.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -70,7 +70,7 @@ fn kernels_between_ranks() -> Vec<Kernel> {
     ];
     let direct = |method| {
         let limits = Limits::all(method);
-        Some(Peers { rank: 0, mailboxes: [0; 8], alarm: 0, patience: 0, limits })
+        Some(Peers { rank: 0, mailboxes: [0; 8], alarm: 0, timeout: 0, limits })
     };
     let plans = [None, direct(Method::OneShot), direct(Method::TwoShot)].map(|peers| {
         Plan::new(

@@ -38,15 +38,15 @@ fn plan(
         context_tokens: CONTEXT_TOKENS,
         drafter: speculation.map(|speculation| DrafterBuild { speculation, sequences: SLOTS }),
     };
-    let mut card = tally::open("RTX PRO 6000", 95 << 30);
-    let declared = model::declare(&config, &Source::Dummy, &build, &mut *card).unwrap();
+    let mut gpu = tally::open("RTX PRO 6000", 95 << 30);
+    let declared = model::declare(&config, &Source::Dummy, &build, &mut *gpu).unwrap();
     let capacity = Capacity {
         pages: 32_768,
         slots: SLOTS,
         context_tokens: CONTEXT_TOKENS,
         slack_rows: 2 * drafts + 1,
     };
-    let state = State::alloc(declared.state, capacity, &mut *card).unwrap();
+    let state = State::alloc(declared.state, capacity, &mut *gpu).unwrap();
     let batch = Batch {
         buffer: BufferId(0),
         outputs_word: 0,

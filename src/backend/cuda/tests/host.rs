@@ -5,7 +5,7 @@ use std::{env, thread};
 use pollster::block_on;
 
 use super::{alone_under_ptxsim, batch_of, device, filled, open, or_skip, result_of};
-use crate::backend::{Device, MAX_READ_BYTES, Options, Piece, ProgramId, Queue, Sums};
+use crate::backend::{AllReduceMode, Device, MAX_READ_BYTES, Options, Piece, ProgramId, Queue};
 use crate::ops::{
     AllGather, AllReduce, BufferId, Dtype, Encoding, Heads, MatrixShape, Op, PagedAttention, Pool,
     RowFormat, Tensor, WeightFormat,
@@ -61,9 +61,11 @@ fn a_bad_call_names_its_fault_and_spoils_nothing() {
 
 /// Runs `work` on three ranks, each on its own thread, and asserts that all get `want`.
 fn assert_each_rank(deterministic: bool, work: fn(Device, usize) -> Vec<f32>, want: &[f32]) {
-    let Some(devices) =
-        or_skip(open(0, 3, Options { deterministic, sums: Sums::Nccl, ..Options::default() }))
-    else {
+    let Some(devices) = or_skip(open(
+        0,
+        3,
+        Options { deterministic, sums: AllReduceMode::Nccl, ..Options::default() },
+    )) else {
         return;
     };
     let spawn = |(rank, device)| thread::spawn(move || work(device, rank));
@@ -113,7 +115,7 @@ fn refusal(first_device: u32) -> Option<String> {
 }
 
 #[test]
-fn a_card_that_is_not_there_is_refused_with_the_count() {
+fn a_gpu_that_is_not_there_is_refused_with_the_count() {
     if alone_under_ptxsim(|child| child.env("PTXSIM_DEVICES", "2")) {
         assert!(refusal(2).unwrap().contains("but 2 are visible"));
     }

@@ -99,10 +99,10 @@ fn no_result_depends_on_the_order_of_blocks_or_warps() {
     }
 }
 
-/// A small card also gets the largest tiles, which the cases' few rows would not otherwise reach.
+/// A small GPU also gets the largest tiles, which the cases' few rows would not otherwise reach.
 #[test]
 #[ignore = "full run"]
-fn a_small_card_of_another_generation_matches_the_reference() {
+fn a_small_gpu_of_another_generation_matches_the_reference() {
     if alone_under_ptxsim(|child| child.env("PTXSIM_ARCH", "sm_90").env("PTXSIM_SMS", "2")) {
         every_op_matches_the_reference();
     }

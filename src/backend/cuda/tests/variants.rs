@@ -30,12 +30,11 @@ fn other_variants(case: &Case, target: Target) -> Vec<Tuning> {
 #[test]
 #[ignore = "full run"]
 fn every_variant_matches_the_reference() {
-    let Some(parts) = or_skip(describe(0, 1).and_then(|card| parts(card, Options::default())))
-    else {
+    let Some(parts) = or_skip(describe(0, 1).and_then(|gpu| parts(gpu, Options::default()))) else {
         return;
     };
     let mut rank =
-        Rank::new(&parts.cards[0], parts.compiler, None, parts.target, parts.tuning).unwrap();
+        Rank::new(&parts.gpus[0], parts.compiler, None, parts.target, parts.tuning).unwrap();
     let (filter, mut tried) = (std::env::var("WEIR_CASE").unwrap_or_default(), 0);
     for case in cases::all(Dtype::Bf16).iter().filter(|case| case.name.contains(&filter)) {
         for tuning in other_variants(case, parts.target) {

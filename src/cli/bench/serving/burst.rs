@@ -1,5 +1,5 @@
-//! `weir bench burst`: a burst against a prefill worker and a decode worker of four cards each, in
-//! virtual time. The schedulers, caches and hand-off are real; every duration is modelled.
+//! `weir bench burst`: a burst against a prefill worker and a decode worker of four GPUs each, in
+//! virtual time. The schedulers, caches and KV transfer are real; every duration is modelled.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -13,10 +13,10 @@ use super::{POOL_TOKENS, finish, flash_layout, sequence};
 use crate::{
     executor::{Done, Input, Layout, Ticket, Work},
     request::{Cause, Ending, Event},
-    serve::{
+    scheduler::{
         Action, Config, Limits, RequestId, Scheduler,
-        cache::Bytes,
-        protocol::{Message, PeerId},
+        kv_transfer::protocol::{Message, PeerId},
+        prefix_cache::Bytes,
     },
 };
 
@@ -57,7 +57,7 @@ pub fn run(flags: &BurstFlags) -> anyhow::Result<()> {
     writeln!(
         out,
         "Modelled, not measured. The hand-off adds {:.1}% to the first token of one cold prompt of {MEDIAN_PROMPT} tokens.\n",
-        100.0 * hand_off_cost()
+        100.0 * kv_transfer_cost()
     )?;
     writeln!(
         out,
@@ -182,7 +182,7 @@ impl World {
                     self.workers[worker].scheduler.work_done(at, ticket, done)
                 }
                 Happening::Heard(worker, message, bytes) => {
-                    self.workers[worker].scheduler.peer_spoke(
+                    self.workers[worker].scheduler.handle_peer_message(
                         at,
                         LINK,
                         message,
@@ -262,7 +262,7 @@ impl World {
                 let done = finish(&work, |part| self.layout.bytes_of(part));
                 self.expect(at, Happening::Finished(worker, ticket, done));
             }
-            Action::Tell(_, message, bytes) => {
+            Action::Send(_, message, bytes) => {
                 let at = occupy(link, now, bytes.len() as f64 / LINK_BYTES_PER_SECOND) + LINK_DELAY;
                 self.expect(at, Happening::Heard(1 - worker, message, bytes));
             }
@@ -298,8 +298,8 @@ fn seconds_for(work: &Work, layout: &Layout) -> f64 {
     bytes as f64 / COPY_BYTES_PER_SECOND
 }
 
-/// The share by which the hand-off lengthens an idle deployment's time to first token.
-fn hand_off_cost() -> f64 {
+/// The share by which the KV transfer lengthens an idle deployment's time to first token.
+fn kv_transfer_cost() -> f64 {
     let [split, alone] = [Some(LINK), None].map(|prefill| {
         let mut world = World::new(Limits::USUAL, prefill, None);
         world.expect(Duration::ZERO, Happening::Sent(Prompt { topic: 0, length: MEDIAN_PROMPT }));
@@ -346,6 +346,6 @@ mod tests {
             tally.longest_wait_seconds < 2.0 * Limits::USUAL.queue_wait.as_secs_f64(),
             "{tally:?}"
         );
-        assert!(hand_off_cost() < 0.05);
+        assert!(kv_transfer_cost() < 0.05);
     }
 }

@@ -7,11 +7,11 @@ use super::paced::{PAGE_BYTES, SNAPSHOT_BYTES};
 use crate::{
     executor::{Done, Input, Layout, Output, Part, Step, Work},
     request::{Request, Token},
-    serve::Sequence,
+    scheduler::Sequence,
 };
 
 const BATCH: u32 = 256;
-/// The device pool of one worker on four 96 GB cards.
+/// The device pool of one worker on four 96 GB GPUs.
 const POOL_TOKENS: u32 = 8 << 20;
 
 fn flash_layout(pool_tokens: u32) -> Layout {

@@ -13,7 +13,7 @@ use super::{BATCH, POOL_TOKENS, finish, flash_layout, sequence};
 use crate::{
     executor::{Done, Layout, Ticket},
     request::Event,
-    serve::{Action, Config, Scheduler, cache::CacheConfig},
+    scheduler::{Action, Config, Scheduler, prefix_cache::CacheConfig},
 };
 
 const TIMED_STEPS: usize = 1024;

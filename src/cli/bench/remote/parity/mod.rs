@@ -1,6 +1,6 @@
 //! `weir bench parity`: record one endpoint's answers, and later hold another to them.
 //!
-//! The two need never run at the same time, which matters when each takes every card.
+//! The two need never run at the same time, which matters when each takes every GPU.
 
 mod record;
 mod verdict;

@@ -1,0 +1,190 @@
+//! Runs the generations of one HTTP request and feeds their results to a dialect's writer.
+//!
+//! A client that disconnects drops the future or the stream here, which cancels every generation.
+
+use std::time::Duration;
+
+use futures_util::{
+    FutureExt, StreamExt,
+    future::try_join_all,
+    stream::{self, BoxStream, SelectAll},
+};
+use serde_json::Value;
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, timeout_at},
+};
+use warp::reply::Response;
+
+use super::{
+    Service,
+    active::Stopper,
+    choice::{ABORTED, Choice, Finish, News},
+    error::{ApiError, Kind},
+    reply::{self, Events},
+};
+use crate::{
+    request::{Cause, Ending, Event, Request},
+    text::output::Reading,
+};
+
+/// Events that are ready together go out in one write, up to about this size.
+const WRITE_BYTES: usize = 32 << 10;
+
+/// With logprobs, a whole reply longer than this would hold up the streams on its thread.
+const LONG_REPLY_TOKENS: usize = 1024;
+
+pub struct Submission {
+    /// One for each choice.
+    pub tasks: Vec<Task>,
+    pub writer: Box<dyn Writer>,
+    pub stream: bool,
+}
+
+pub struct Task {
+    pub request: Request,
+    pub reading: Reading,
+}
+
+/// A dialect's way of spelling results. A stream is `begin`, any number of `advance` and
+/// `keep_alive`, and then `end` or `fail`.
+pub trait Writer: Send {
+    /// Whether the dialect has a finish reason for an abort. If not, an abort is an error.
+    fn can_report_abort(&self) -> bool {
+        true
+    }
+
+    /// The reply to a request that does not stream.
+    fn whole(&mut self, choices: &[Choice]) -> Value;
+
+    fn begin(&mut self, _choices: &[Choice], _out: &mut Events) {}
+
+    /// Called after each of a choice's events, the last time with its `finish` set.
+    fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events);
+
+    /// Writes something that the dialect's clients count as a sign of life.
+    fn keep_alive(&mut self, out: &mut Events);
+
+    fn end(&mut self, choices: &[Choice], out: &mut Events);
+
+    fn fail(&mut self, error: &ApiError, out: &mut Events);
+}
+
+impl Submission {
+    /// The status is sent once every task is admitted, so a refusal keeps its own.
+    pub async fn run(self, service: &Service) -> Result<Response, ApiError> {
+        let Self { tasks, mut writer, stream } = self;
+        let mut running = Running::admit(service, tasks, writer.can_report_abort()).await?;
+        if !stream {
+            while running.unfinished > 0 {
+                running.next().await?;
+            }
+            return spell_whole(writer, running.choices).await;
+        }
+        let mut first = Events::default();
+        writer.begin(&running.choices, &mut first);
+        let streaming = Streaming { running, writer, keep_alive: service.settings.keep_alive };
+        let rest = stream::unfold(Some(streaming), async |streaming| {
+            let mut streaming = streaming?;
+            let mut out = Events::default();
+            let goes_on = streaming.fill(&mut out).await;
+            Some((out, goes_on.then_some(streaming)))
+        });
+        Ok(reply::event_stream(stream::iter([first]).chain(rest)))
+    }
+}
+
+async fn spell_whole(
+    mut writer: Box<dyn Writer>,
+    choices: Vec<Choice>,
+) -> Result<Response, ApiError> {
+    let tokens: usize =
+        choices.iter().map(|choice| choice.scored.len() + choice.tokens.len()).sum();
+    let mut spell = move || reply::json(&writer.whole(&choices));
+    if tokens <= LONG_REPLY_TOKENS {
+        return Ok(spell());
+    }
+    let failed = |_| ApiError::new(Kind::Internal, "The reply could not be written.");
+    spawn_blocking(spell).await.map_err(failed)
+}
+
+struct Running {
+    choices: Vec<Choice>,
+    stoppers: Vec<Stopper>,
+    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    unfinished: usize,
+    can_report_abort: bool,
+}
+
+impl Running {
+    async fn admit(
+        service: &Service,
+        tasks: Vec<Task>,
+        can_report_abort: bool,
+    ) -> Result<Self, ApiError> {
+        let choice =
+            |task: &Task| Choice::new(&task.request, service.text.tokenizer.clone(), &task.reading);
+        let choices: Vec<_> = tasks.iter().map(choice).collect();
+        let admissions = tasks.into_iter().map(|task| service.generate.generate(task.request));
+        let (mut stoppers, mut events) = (Vec::new(), SelectAll::new());
+        for (index, generation) in try_join_all(admissions).await?.into_iter().enumerate() {
+            stoppers.push(service.active.add(choices[index].name.clone(), generation.stop));
+            events.push(generation.events.map(move |event| (index, event)).boxed());
+        }
+        Ok(Self { unfinished: choices.len(), choices, stoppers, events, can_report_abort })
+    }
+
+    /// Applies the next event and returns the index of its choice. Safe to cancel.
+    async fn next(&mut self) -> Result<usize, ApiError> {
+        let lost = || Ending::new(Cause::DeviceFault, "The worker stopped without an answer.");
+        let (index, event) = self.events.next().await.ok_or_else(lost)?;
+        let choice = &mut self.choices[index];
+        choice.apply(event, &self.stoppers[index])?;
+        if choice.finish == Some(Finish::Aborted) && !self.can_report_abort {
+            return Err(Ending::new(Cause::Aborted, ABORTED).into());
+        }
+        self.unfinished -= usize::from(choice.finish.is_some());
+        Ok(index)
+    }
+}
+
+struct Streaming {
+    running: Running,
+    writer: Box<dyn Writer>,
+    keep_alive: Duration,
+}
+
+impl Streaming {
+    /// Waits until there is something to write, and says whether more will follow. Tokens may flow
+    /// while nothing is written, so the silence is timed from the last write.
+    async fn fill(&mut self, out: &mut Events) -> bool {
+        let deadline = Instant::now() + self.keep_alive;
+        while out.0.len() < WRITE_BYTES {
+            let next = if out.0.is_empty() {
+                timeout_at(deadline, self.running.next()).await.ok()
+            } else {
+                self.running.next().now_or_never()
+            };
+            match next {
+                None => break,
+                Some(Ok(index)) => {
+                    let choice = &mut self.running.choices[index];
+                    let news = choice.take_news();
+                    self.writer.advance(index, choice, news, out);
+                }
+                Some(Err(error)) => {
+                    self.writer.fail(&error, out);
+                    return false;
+                }
+            }
+            if self.running.unfinished == 0 {
+                self.writer.end(&self.running.choices, out);
+                return false;
+            }
+        }
+        if out.0.is_empty() {
+            self.writer.keep_alive(out);
+        }
+        true
+    }
+}

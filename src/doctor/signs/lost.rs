@@ -1,0 +1,204 @@
+//! Processes that died or froze, and workers that a router could not reach.
+
+use super::Sign;
+use crate::{
+    doctor::{
+        case::{Case, Fate, SILENCE, Span, Subject, bounds, episodes, within},
+        report::{Advice, Fault},
+        words::{gigabytes, round_up, span, time},
+    },
+    request::Health,
+    telemetry::record::{Link, LinkChange, Millis, SECOND, Sample},
+};
+
+pub fn find(case: &Case) -> Vec<Sign> {
+    let mut signs = Vec::new();
+    for subject in case.subjects.iter().filter(|subject| subject.run.ready_at.is_some()) {
+        signs.extend(death(case, subject));
+        signs.extend(freezes(subject));
+    }
+    for router in case.routers() {
+        let losses = router.links.iter().filter(|(_, link)| link.change == LinkChange::Lost);
+        signs.extend(losses.filter_map(|&(at, link)| lost_link(case, router, at, link)));
+        signs.extend(outages(router));
+    }
+    signs
+}
+
+/// How a supervisor saw the run end, if it did.
+fn exit_status<'a>(case: &Case<'a>, subject: &Subject) -> Option<&'a str> {
+    let process = &subject.run.process;
+    let next_start = case.successors(subject).next().map_or(Millis::MAX, |s| s.run.started_at);
+    let supervisors =
+        case.routers().filter(|router| router.run.process.instance == process.instance);
+    let mut exits = supervisors.flat_map(|r| within(&r.exits, &(subject.last_at..=next_start)));
+    exits.find(|(_, exit)| exit.role == process.role).map(|&(_, exit)| exit.status.as_str())
+}
+
+/// When a router took the run's address off its list, after losing it.
+fn removal(case: &Case, subject: &Subject) -> Option<Millis> {
+    case.routers().find_map(|router| {
+        let mut links = router.links.iter().copied();
+        let (_, lost) = links
+            .find(|(_, l)| l.change == LinkChange::Lost && l.run == subject.run.process.run)?;
+        links
+            .find(|(_, l)| l.change == LinkChange::Removed && l.address == lost.address)
+            .map(|(at, _)| at)
+    })
+}
+
+fn death(case: &Case, subject: &Subject) -> Option<Sign> {
+    let (name, exit) = (&subject.name, exit_status(case, subject));
+    let mut successors = case.successors(subject).peekable();
+    let has_successor = successors.peek().is_some();
+    let summary = match (&subject.fate, exit) {
+        (Fate::Stopped(Some(error)), _) => format!("{name} exited: {error}."),
+        (Fate::Stopped(None), _) | (Fate::Running, None) => return None,
+        (_, Some(status)) => format!("{name} died: {status}."),
+        (_, None) if has_successor => format!("{name} ended without a word, so it was killed."),
+        (_, None) => format!("{name} has recorded nothing since {}.", time(subject.last_at)),
+    };
+    let back_at = successors.find_map(|successor| successor.run.ready_at);
+    // A supervisor takes a worker off the list only to put its successor on.
+    let end = back_at.or_else(|| removal(case, subject).filter(|_| !subject.is_supervised()));
+    // With its supervisor gone too, no one is waiting for it.
+    let is_abandoned = subject.is_supervised() && case.running().next().is_none();
+    let end = end.or(is_abandoned.then_some(subject.last_at));
+    let mut sign =
+        Sign::new(Fault::WorkerLost, subject, subject.last_at..=end.unwrap_or(case.now), summary);
+    sign.is_ongoing = end.is_none();
+    sign.halts = !subject.is_worker();
+    sign.is_certain = subject.fate != Fate::Silent || exit.is_some() || has_successor;
+    if !sign.is_certain {
+        let doubt =
+            "It was killed or is frozen, unless this folder is a copy made then (see --until).";
+        sign.evidence.push(doubt.into());
+    }
+    sign.evidence.extend(last_words(subject));
+    for successor in case.successors(subject).take_while(|s| s.run.ready_at.is_none()).take(2) {
+        if let Fate::Stopped(Some(error)) = &successor.fate {
+            sign.evidence.push(format!("A restart failed: {error}"));
+        }
+    }
+    sign.evidence
+        .extend(back_at.map(|at| format!("It served again after {}.", span(at - sign.start))));
+    sign.advice = after_a_death(subject);
+    Some(sign)
+}
+
+fn last_words(subject: &Subject) -> Option<String> {
+    let last = subject.last()?;
+    let (running, queued) = (last.load.running, last.load.queued);
+    let memory = gigabytes(last.resident_bytes);
+    Some(format!("Its last sample: {running} running, {queued} queued, {memory} of host memory."))
+}
+
+fn after_a_death(subject: &Subject) -> Vec<Advice> {
+    if matches!(subject.fate, Fate::Stopped(_)) {
+        return vec![Advice::act("Its log has the lines before the error.")];
+    }
+    let pid = subject.run.process.pid;
+    let mut advice = vec![Advice::act(format!(
+        "Find who stopped process {pid}: `journalctl -k | grep -i 'out of memory'` shows if the kernel did."
+    ))];
+    let workers = if subject.is_supervised() { 2.0 } else { 1.0 };
+    let held = subject.last().map_or(0, |last| last.load.host_bytes);
+    if held > 0 {
+        let size = round_up(0.8 * workers * held as f64 / 1e9);
+        advice.push(Advice::set(
+            "--hicache-size",
+            size,
+            "if it did: that is a fifth less than the cache held",
+        ));
+    }
+    advice
+}
+
+fn freezes(subject: &Subject) -> Vec<Sign> {
+    let frozen = subject.samples.iter().filter(|(_, s)| s.span_ms > SILENCE && s.health.is_some());
+    let sign = |&(at, sample): &(Millis, &Sample)| {
+        let summary =
+            format!("{} was frozen for {}, and then went on.", subject.name, span(sample.span_ms));
+        let suspects = "Look for SIGSTOP, a debugger, swapping, a paused virtual machine, or a hung --state-dir.";
+        Sign {
+            evidence: vec![
+                "Even its recorder's thread, which waits for no step, did not run.".into(),
+            ],
+            advice: vec![Advice::act(suspects)],
+            ..Sign::new(Fault::WorkerLost, subject, at - sample.span_ms..=at, summary)
+        }
+    };
+    frozen.map(sign).collect()
+}
+
+fn lost_link(case: &Case, router: &Subject, at: Millis, link: &Link) -> Option<Sign> {
+    let worker = case.find_run(&link.run);
+    let left_in_order = link.health == Some(Health::Draining)
+        || worker.is_some_and(|w| w.fate == Fate::Stopped(None) && w.last_at <= at + SILENCE);
+    if link.run.is_empty() || left_in_order {
+        return None;
+    }
+    let mut later = within(&router.links, &(at..=Millis::MAX)).iter();
+    let end = later.find(|(_, l)| l.address == link.address && l.change != LinkChange::Lost);
+    let end = end.map(|&(when, _)| when);
+    let timeout = router.setting("peer_timeout").unwrap_or(5.0);
+    let start = if link.why.contains("silent") { at - (timeout * 1e3) as Millis } else { at };
+    let fault = match link.health {
+        Some(Health::Stuck) => Fault::StepStuck,
+        _ => Fault::WorkerLost,
+    };
+    let summary = format!("{} lost the worker at {}: {}.", router.name, link.address, link.why);
+    let mut sign =
+        Sign::new(fault, worker.unwrap_or(router), start..=end.unwrap_or(router.last_at), summary);
+    sign.is_ongoing = end.is_none() && router.fate == Fate::Running;
+    sign.halts = fault == Fault::StepStuck;
+    let ran_on = |w: &Subject| {
+        w.during(&(start..=at)).iter().all(|(_, s)| s.span_ms < SILENCE) && w.last_at > at + SECOND
+    };
+    match worker {
+        None => {
+            (sign.process, sign.is_certain) = (link.address.clone(), fault == Fault::StepStuck);
+            sign.evidence.push("Its records are not here, so they cannot say why.".into());
+            sign.advice.push(Advice::act("Run `weir doctor --state-dir` on that worker's host."));
+        }
+        Some(worker)
+            if fault == Fault::WorkerLost
+                && ran_on(worker)
+                && link.health != Some(Health::Failed) =>
+        {
+            sign.evidence.push(
+                "The worker kept running, so the fault is in the network between them.".into(),
+            );
+            sign.advice.push(Advice::set(
+                "--peer-timeout",
+                3.0 * timeout,
+                "to ride out short outages",
+            ));
+        }
+        // Its own records tell it better.
+        Some(_) => sign.start += SECOND.min(sign.end - sign.start),
+    }
+    Some(sign)
+}
+
+fn outages(router: &Subject) -> Vec<Sign> {
+    let down = router.samples.iter().filter(|(_, sample)| sample.health == Some(Health::Failed));
+    let down: Vec<_> = down.copied().collect();
+    let sign = |episode: &[_]| {
+        let (start, end) = bounds(episode);
+        let summary = format!("{} had no worker that it could use.", router.name);
+        Sign {
+            is_ongoing: router.is_latest(end),
+            halts: true,
+            is_of_fleet: true,
+            advice: vec![Advice::act("Start a worker. `/workers` says why each cannot be used.")],
+            ..Sign::new(Fault::WorkerLost, router, start..=end, summary)
+        }
+    };
+    episodes(&down, 2 * SECOND).map(sign).collect()
+}
+
+pub fn absence(case: &Case, span: &Span) -> String {
+    let processes = case.subjects.iter().filter(|s| !s.during(span).is_empty()).count();
+    format!("all {processes} processes kept recording, and no router lost a worker")
+}

@@ -1,0 +1,49 @@
+//! Numbers as a tired reader wants them.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use crate::telemetry::record::Millis;
+
+pub fn span(millis: Millis) -> String {
+    match millis.max(0) {
+        short @ ..1000 => format!("{short} ms"),
+        1000..10_000 => format!("{:.1} s", millis as f64 / 1e3),
+        10_000..120_000 => format!("{} s", (millis + 500) / 1000),
+        120_000..7_200_000 => format!("{} min", millis / 60_000),
+        _ => format!("{:.1} h", millis as f64 / 3.6e6),
+    }
+}
+
+/// In UTC, as in the log.
+pub fn time(at: Millis) -> String {
+    // The formatter knows no year after 9999.
+    let since_epoch = Duration::from_millis(at.clamp(0, 253_402_300_799_000) as u64);
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string()
+}
+
+pub fn count(number: impl Into<u64>) -> String {
+    match number.into() {
+        small @ ..10_000 => small.to_string(),
+        middle @ 10_000..1_000_000 => format!("{}K", middle / 1000),
+        large => format!("{:.2}M", large as f64 / 1e6),
+    }
+}
+
+pub fn share(part: f64, whole: f64) -> String {
+    format!("{:.0}%", 100.0 * part / whole.max(f64::MIN_POSITIVE))
+}
+
+pub fn gigabytes(bytes: u64) -> String {
+    format!("{} GB", round_up(bytes as f64 / 1e9))
+}
+
+/// To two significant digits.
+pub fn round_up(value: f64) -> f64 {
+    if value <= 0.0 {
+        return 0.0;
+    }
+    let exponent = value.log10().floor() as i32 - 1;
+    let digits = (value / 10f64.powi(exponent) - 1e-9).ceil();
+    // Through text, so that the result prints as those two digits.
+    format!("{digits}e{exponent}").parse().unwrap_or(value)
+}

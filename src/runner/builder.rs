@@ -1,0 +1,173 @@
+//! Start-up: from a checkpoint and devices to runners whose memory is all reserved.
+
+use anyhow::{Context, Result};
+
+use super::Runner;
+#[cfg(not(target_arch = "wasm32"))]
+use super::autotune::Autotune;
+use super::halves::MIN_HALVED_ROWS;
+use super::moves::Moves;
+use super::sizing::{self, Settings, gib};
+use super::steps::Steps;
+use crate::backend::Device;
+use crate::executor::Layout;
+use crate::model::{self, Capacity, Casts, Config, Declared, Shard, Source, State};
+
+/// One rank, checked and sized, with the slow part of its start-up still to do.
+pub struct RunnerBuilder {
+    pub(super) rank: u32,
+    pub(super) device: Device,
+    pub(super) declared: Declared,
+    pub(super) capacity: Capacity,
+    pub(super) layout: Layout,
+    pub(super) min_halved_rows: u32,
+    #[cfg(not(target_arch = "wasm32"))]
+    pub(super) autotune: Option<Autotune>,
+}
+
+impl RunnerBuilder {
+    /// One for each device, in rank order. It reads no large tensor, so a bad checkpoint or a
+    /// setting that cannot fit is refused at once.
+    pub fn draw(
+        config: &Config,
+        source: &Source,
+        settings: &Settings,
+        devices: Vec<Device>,
+    ) -> Result<Vec<Self>> {
+        Self::draw_first(config, source, settings, devices.len() as u32, devices)
+    }
+
+    /// As [`draw`](Self::draw), for as many of a worker's `ranks` as there are devices.
+    pub(super) fn draw_first(
+        config: &Config,
+        source: &Source,
+        settings: &Settings,
+        ranks: u32,
+        devices: Vec<Device>,
+    ) -> Result<Vec<Self>> {
+        config.check_ranks(ranks).context("--tp-size")?;
+        // The smallest device decides for all, since all ranks hold the same state.
+        let caps = devices.iter().map(|device| device.caps()).min_by_key(|caps| caps.memory_bytes);
+        let caps = caps.context("there is no device")?.clone();
+        let mut build =
+            settings.build(config, &caps, Shard { rank: 0, ranks, layers: 0..config.layers() })?;
+
+        let mut declared = Vec::new();
+        for (mut device, rank) in devices.into_iter().zip(0..) {
+            build.shard.rank = rank;
+            declared.push((rank, model::declare(config, source, &build, &mut *device)?, device));
+        }
+        let Declared { state: shape, uploads, .. } = &declared[0].1;
+        if build.quantization.is_some() {
+            let Casts { to_fp8, to_mxfp4, unfit } = uploads.casts;
+            tracing::info!(
+                "quantization casts {to_fp8} matrices to FP8 and {to_mxfp4} to MXFP4; {unfit} stay as \
+                 they are, because a side is not a multiple of 128"
+            );
+        }
+        // Weights that it leaves alone produce the same state as without it.
+        build.quantization.take_if(|_| !uploads.casts.any());
+        let capacity = settings.capacity(&build, shape, &caps, uploads.weight_bytes())?;
+        let layout = Layout {
+            page_tokens: shape.page_tokens,
+            pages: capacity.pages,
+            slots: capacity.slots,
+            snapshots: sizing::snapshots(shape, &capacity),
+            page_bytes: shape.page_bytes(),
+            snapshot_bytes: shape.snapshot_bytes(),
+            slot_bytes: shape.slot_bytes(),
+            context_tokens: capacity.context_tokens,
+            vocab: config.vocab(),
+            step_rows: build.step_rows,
+            step_outputs: build.step_outputs,
+            decode_rows: settings.decode_rows(),
+            fingerprint: model::fingerprint(config, source, &build),
+            former_fingerprint: model::former_fingerprint(config, source, &build),
+        };
+        if layout.context_tokens < build.context_tokens {
+            tracing::warn!(
+                "the KV pool limits the context to {} of {} tokens; raise --max-total-tokens for more",
+                layout.context_tokens,
+                build.context_tokens
+            );
+        }
+        let builder = |(rank, declared, device)| Self {
+            rank,
+            device,
+            declared,
+            capacity,
+            layout: layout.clone(),
+            min_halved_rows: MIN_HALVED_ROWS,
+            #[cfg(not(target_arch = "wasm32"))]
+            autotune: None,
+        };
+        Ok(declared.into_iter().map(builder).collect())
+    }
+
+    /// The bytes that [`build`](Self::build) will report as progress.
+    pub fn upload_bytes(&self) -> u64 {
+        self.declared.uploads.bytes()
+    }
+
+    /// Reserves the caches, loads the weights, tunes if that is enabled, and prepares every program.
+    /// Nothing is allocated on the device after this.
+    #[cfg_attr(target_arch = "wasm32", expect(unused_mut))]
+    pub fn build(mut self, source: &Source, progress: &dyn Fn(u64)) -> Result<Runner> {
+        #[cfg(not(target_arch = "wasm32"))]
+        let autotune = self.autotune.take();
+        let (rank, weights) = (self.rank, self.declared.uploads.weight_bytes());
+        let (mut runner, caches) = self.load(source, progress)?;
+        #[cfg(not(target_arch = "wasm32"))]
+        if let Some(autotune) = autotune {
+            autotune.run(&mut runner)?;
+        }
+        let Runner { layout, device, steps, .. } = &mut runner;
+        steps.table.prepare(&mut **device)?;
+        if rank == 0 {
+            tracing::info!(
+                "each rank holds {} of weights, {} of sequence state and {} of scratch: {} tokens, {} requests, \
+                 a context of {}",
+                gib(weights),
+                gib(caches),
+                gib(device.allocated_bytes().saturating_sub(weights + caches)),
+                u64::from(layout.pages) * u64::from(layout.page_tokens),
+                layout.slots,
+                layout.context_tokens
+            );
+        }
+        Ok(runner)
+    }
+
+    /// A runner whose programs are not prepared yet, and the bytes of its sequence state.
+    pub(super) fn load(self, source: &Source, progress: &dyn Fn(u64)) -> Result<(Runner, u64)> {
+        let Self {
+            rank,
+            mut device,
+            declared: Declared { model, state, uploads },
+            capacity,
+            layout,
+            min_halved_rows,
+            ..
+        } = self;
+        let before = device.allocated_bytes();
+        // All ranks hold the same results and the same state, so only the first reports them.
+        let reports = rank == 0;
+        let state = State::alloc(state, capacity, &mut *device)?;
+        let moves = Moves::new(&layout, reports, &mut *device).context("no room for snapshots")?;
+        let caches = device.allocated_bytes() - before;
+        state.fill(&mut *device)?;
+        uploads.run(source, &mut *device, progress)?;
+        let steps = Steps::new(&*model, &state, &layout, reports, min_halved_rows, &mut *device)?;
+        let runner = Runner {
+            layout,
+            device,
+            state,
+            steps,
+            moves,
+            held: None,
+            computing: Default::default(),
+            fault: None,
+        };
+        Ok((runner, caches))
+    }
+}

@@ -1,0 +1,144 @@
+//! What a request's owner and the worker that prefills it say to each other.
+//!
+//! ```text
+//! owner                                  prefill worker
+//!   Hello ─────────────────────────────▶ ◀── Hello         once for a link
+//!   Open(tokens) ──────────────────────▶
+//!         ◀─────────────────────────── Accepted, or End    the owner now admits or refuses
+//!   Start(pages it has) ───────────────▶                   once it has a slot and memory
+//!         ◀─────────────────────────── Fetch               if the owner has the longer prefix
+//!   Piece … Piece(Last) ───────────────▶
+//!         ◀─────────────────────────── Piece … Piece(Last) each page as it is finished
+//!   End ───────────────────────────────▶                   after its first token
+//! ```
+//!
+//! The prefill worker computes every row but the last. That one is the owner's first step, so
+//! sampling, penalties and grammars never leave the owner. Either side may send `End` at any time.
+//! The link delivers messages whole and in order, or closes, which ends all its jobs.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    executor::{Layout, MAX_DRAFTER_STATE_BYTES, Part},
+    request::Ending,
+};
+
+/// Raised whenever the meaning of a message changes.
+const VERSION: u32 = 2;
+
+/// One link to another worker. A worker that reconnects is a new peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub u64);
+
+/// The owner's name for a job. Never used twice, so a late message finds no job instead of another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemotePrefillId(pub u64);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Message {
+    Hello(Terms),
+    /// The sender's device is idle or making progress. Sent each second while there are jobs.
+    #[serde(rename = "Beat")]
+    Heartbeat,
+    /// The sender has imported or dropped this many bytes of pieces, so as many more may come.
+    Taken {
+        bytes: u64,
+    },
+    /// The payload is the tokens, as little-endian `u32`.
+    Open(RemotePrefillId, Opening),
+    Accepted(RemotePrefillId),
+    Start {
+        job: RemotePrefillId,
+        pages: u32,
+    },
+    /// Asks for the owner's pages from `first_page` on.
+    Fetch {
+        job: RemotePrefillId,
+        first_page: u32,
+    },
+    /// The payload is the piece's bytes.
+    Piece(RemotePrefillId, Piece),
+    End(RemotePrefillId, Ending),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Opening {
+    pub name: String,
+    pub cache_salt: String,
+    pub priority: i32,
+    pub client: u64,
+}
+
+/// Part of a sequence's state. Pages come in order, each snapshot some time after its page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Piece {
+    Page(u32),
+    /// The state after this many pages. It lets the receiver resume there, now or in a later turn.
+    Snapshot(u32),
+    /// Towards the owner it carries the slot, if the model has rolling state.
+    Last,
+}
+
+/// What two workers must agree on to exchange state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    version: u32,
+    vocab: u32,
+    page_tokens: u32,
+    /// Of a page, a snapshot and a slot. The last two are larger on a worker that drafts, so each
+    /// piece is sent in its receiver's size.
+    sizes: [u64; 3],
+    fingerprint: [u8; 32],
+}
+
+impl Terms {
+    pub fn of(layout: &Layout) -> Self {
+        let Layout { vocab, page_tokens, fingerprint, .. } = *layout;
+        let sizes = [layout.page_bytes, layout.snapshot_bytes, layout.slot_bytes];
+        Self { version: VERSION, vocab, page_tokens, sizes, fingerprint }
+    }
+
+    /// The size in which the worker that stated these terms takes a part.
+    pub fn bytes_of(&self, part: Part) -> u64 {
+        match part {
+            Part::Page(_) => self.sizes[0],
+            Part::Snapshot(_) => self.sizes[1],
+            Part::Slot { .. } => self.sizes[2],
+        }
+    }
+
+    /// Whether the sizes differ by no more than a drafter's windows can explain.
+    fn sizes_agree(&self, theirs: &Self) -> bool {
+        let agree = |(&here, &there): (&u64, &u64)| {
+            (here == 0) == (there == 0) && here.abs_diff(there) <= MAX_DRAFTER_STATE_BYTES
+        };
+        self.sizes[0] == theirs.sizes[0] && self.sizes.iter().zip(&theirs.sizes).all(agree)
+    }
+
+    /// Says what differs, if anything does.
+    pub fn check(&self, theirs: &Self) -> Result<(), String> {
+        let differs = |what: &str, here: &dyn std::fmt::Debug, there: &dyn std::fmt::Debug| {
+            Err(format!("the workers cannot pair: {what}: {here:?} here and {there:?} there"))
+        };
+        let short = |terms: &Self| blake3::Hash::from(terms.fingerprint).to_hex()[..12].to_owned();
+        if self.version != theirs.version {
+            differs("the hand-off's version differs", &self.version, &theirs.version)
+        } else if self.vocab != theirs.vocab {
+            differs("the models differ, in vocabulary", &self.vocab, &theirs.vocab)
+        } else if self.page_tokens != theirs.page_tokens {
+            differs("--page-size differs", &self.page_tokens, &theirs.page_tokens)
+        } else if !self.sizes_agree(theirs) {
+            let what = "the cache formats (--kv-cache-dtype, --index-key-dtype) or the models \
+                        differ, in the bytes of a page, a snapshot and a slot";
+            differs(what, &self.sizes, &theirs.sizes)
+        } else if self.fingerprint != theirs.fingerprint {
+            differs(
+                "the weights or their config differ, in fingerprint",
+                &short(self),
+                &short(theirs),
+            )
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! A sequence's hold on the cache, from the lookup of its prefix to its release.
+
+use super::{
+    Cache, PageKey, Shortage,
+    order::{Class, EvictionOrder},
+    tree::{ItemId, Kind, NodeId, OnDisk},
+};
+use crate::{
+    executor::{PageId, SnapshotId},
+    request::CachedTokens,
+};
+
+/// The longest prefix that can be resumed. Valid only until the cache next changes.
+#[derive(Default)]
+pub struct Hit {
+    nodes: Vec<NodeId>,
+    /// Leading pages that are cached. Those past the hit lack a snapshot to resume from.
+    pub matched_pages: usize,
+    /// Pages of the hit that running sequences hold already, so that they cost nothing.
+    pub held_pages: usize,
+    pub tokens: CachedTokens,
+}
+
+impl Hit {
+    pub fn pages(&self) -> usize {
+        self.nodes.len()
+    }
+}
+
+/// The pages and snapshots of one running sequence.
+#[must_use = "hand the lease back with Cache::release"]
+pub struct Lease {
+    /// The page table. While the hit loads, the pages that have arrived.
+    table: Vec<PageId>,
+    /// The pinned node of each page that was found or published. A page without one is private:
+    /// it duplicates a page that was in use.
+    nodes: Vec<Option<NodeId>>,
+    hit_pages: usize,
+    /// How many items of the hit are on the device or on their way.
+    fetched: usize,
+    /// The snapshot to resume from, pinned until it has been restored.
+    anchor: Option<ItemId>,
+    /// Snapshots that are pinned for sending to another worker.
+    held: Vec<ItemId>,
+    /// The latest [`Purpose::Rolling`] snapshot and the page that it ends. Private until release.
+    rolling: Option<(usize, SnapshotId)>,
+    /// The class of what this sequence computes.
+    class: Class,
+}
+
+impl Lease {
+    pub fn table(&self) -> &[PageId] {
+        &self.table
+    }
+
+    pub fn published_pages(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Device pages that it has, or will have without another allocation.
+    pub fn secured_pages(&self) -> usize {
+        self.table.len().max(self.fetched.min(self.hit_pages))
+    }
+
+    /// The hit's pages and then its snapshot, which comes last so that it waits for nothing.
+    fn hit_item(&self, index: usize) -> Option<ItemId> {
+        match self.nodes[..self.hit_pages].get(index) {
+            Some(node) => node.map(NodeId::page),
+            None => self.anchor.filter(|_| index == self.hit_pages),
+        }
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+impl Lease {
+    pub(super) fn pinned(&self) -> impl Iterator<Item = ItemId> {
+        self.nodes
+            .iter()
+            .flatten()
+            .map(|node| node.page())
+            .chain(self.anchor)
+            .chain(self.held.iter().copied())
+    }
+
+    /// The device memory that no node owns.
+    pub(super) fn private(&self) -> impl Iterator<Item = (Kind, u32)> {
+        let unshared = |index: &usize| self.nodes.get(*index).copied().flatten().is_none();
+        let pages = (0..self.table.len()).filter(unshared).map(|i| (Kind::Page, self.table[i].0));
+        pages.chain(self.rolling.map(|(_, snapshot)| (Kind::Snapshot, snapshot.0)))
+    }
+}
+
+/// How far the loading of a hit has come.
+pub enum Load {
+    /// All on the device, with the snapshot to restore if the model needs one.
+    Ready(Option<SnapshotId>),
+    Waiting(Shortage),
+    /// Part of it could not be read. A new lookup finds a shorter hit.
+    Lost,
+}
+
+/// Why a snapshot is taken, which decides how long it is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Where prompts fork, or at intervals along a long one. Kept while the page is.
+    Landmark,
+    /// Near the end of a prompt. Superseded by the conversation's next turn.
+    PromptEnd,
+    /// During decoding. Superseded by the next one.
+    Rolling,
+}
+
+/// What becomes of a released sequence's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Finished,
+    /// It is certain to be wanted again.
+    Preempted,
+    /// It gave logits that were not finite. Any page of it may be the reason.
+    Poisoned,
+}
+
+impl Cache {
+    fn is_reachable(&self, item: ItemId) -> bool {
+        let item = &self.tree[item];
+        item.device.is_some()
+            || item.host.is_some()
+            || (item.disk == OnDisk::Yes && self.disk.is_readable())
+    }
+
+    /// An estimate of [`Hit::matched_pages`], in logarithmic time.
+    pub fn estimate_pages(&self, keys: &[PageKey]) -> usize {
+        keys.partition_point(|key| self.tree.get(key).is_some())
+    }
+
+    pub fn find(&mut self, keys: &[PageKey]) -> Hit {
+        let mut hit = Hit { nodes: Vec::with_capacity(keys.len()), ..Hit::default() };
+        for key in keys {
+            match self.tree.child(hit.nodes.last().copied(), key) {
+                Some(node) if self.is_reachable(node.page()) => hit.nodes.push(node),
+                _ => break,
+            }
+        }
+        hit.matched_pages = hit.nodes.len();
+        if self.needs_snapshots() {
+            let last = hit.nodes.iter().rposition(|node| self.is_reachable(node.snapshot()));
+            hit.nodes.truncate(last.map_or(0, |last| last + 1));
+        }
+        for node in &hit.nodes {
+            let page = &self.tree[node.page()];
+            hit.held_pages += usize::from(page.pins > 0 && page.device.is_some());
+            *match (page.device, &page.host) {
+                (Some(_), _) => &mut hit.tokens.device,
+                (None, Some(_)) => &mut hit.tokens.host,
+                (None, None) => &mut hit.tokens.storage,
+            } += self.page_tokens;
+        }
+        hit
+    }
+
+    /// Pins a hit for a sequence that has `total_pages` full pages of known tokens.
+    pub fn lease(&mut self, hit: Hit, total_pages: usize) -> Lease {
+        let anchor = hit.nodes.last().filter(|_| self.needs_snapshots()).map(|n| n.snapshot());
+        for item in hit.nodes.iter().map(|node| node.page()).chain(anchor) {
+            self.pin(item);
+            self.promote(item, Class::Returning);
+        }
+        // A one-off prompt often starts with a common system prompt, so a hit alone says little.
+        let returning = hit.matched_pages > 0 && hit.matched_pages * 2 >= total_pages;
+        Lease {
+            table: Vec::with_capacity(total_pages + 1),
+            hit_pages: hit.pages(),
+            nodes: hit.nodes.into_iter().map(Some).collect(),
+            fetched: 0,
+            anchor,
+            held: Vec::new(),
+            rolling: None,
+            class: if returning { Class::Returning } else { Class::SeenOnce },
+        }
+    }
+
+    /// Brings more of the hit to the device. Call it until it is ready or lost.
+    pub fn load(&mut self, lease: &mut Lease) -> Load {
+        let mut shortage = Shortage::Copying;
+        while let Some(item) = lease.hit_item(lease.fetched) {
+            if !self.is_reachable(item) {
+                return Load::Lost;
+            }
+            match self.fetch(item) {
+                Ok(()) => lease.fetched += 1,
+                // Preempting frees pages. Snapshots come free as other sequences go on.
+                Err(_) if item.kind() == Kind::Snapshot => break,
+                Err(why) => {
+                    shortage = why;
+                    break;
+                }
+            }
+        }
+        while let Some(item) = lease.hit_item(lease.table.len()) {
+            match (self.tree[item].resident(), item.kind()) {
+                (Some(id), Kind::Page) => lease.table.push(PageId(id)),
+                (Some(id), Kind::Snapshot) => return Load::Ready(Some(SnapshotId(id))),
+                _ if self.tree[item].device.is_none() && lease.table.len() < lease.fetched => {
+                    return Load::Lost;
+                }
+                _ => return Load::Waiting(shortage),
+            }
+        }
+        Load::Ready(None)
+    }
+
+    /// Lets go of the snapshot that [`Load::Ready`] named.
+    pub fn restored(&mut self, lease: &mut Lease) {
+        if let Some(anchor) = lease.anchor.take() {
+            self.unpin(anchor);
+        }
+    }
+
+    /// Extends the page table towards `pages`, keeping what it gets.
+    pub fn grow(&mut self, lease: &mut Lease, pages: usize) -> Result<(), Shortage> {
+        while lease.table.len() < pages {
+            lease.table.push(PageId(self.allocate(Kind::Page)?));
+        }
+        Ok(())
+    }
+
+    /// Memory for a snapshot, which must come back through one of the next two methods.
+    pub fn allocate_snapshot(&mut self) -> Result<SnapshotId, Shortage> {
+        self.allocate(Kind::Snapshot).map(SnapshotId)
+    }
+
+    pub fn discard_snapshot(&mut self, snapshot: SnapshotId) {
+        self.pools[Kind::Snapshot as usize].free.push(snapshot.0);
+    }
+
+    /// Keeps a finished snapshot of the state after the last of `keys`, which is published.
+    pub fn keep_snapshot(
+        &mut self,
+        lease: &mut Lease,
+        keys: &[PageKey],
+        snapshot: SnapshotId,
+        purpose: Purpose,
+    ) {
+        let page = keys.len() - 1;
+        if purpose != Purpose::Rolling {
+            self.publish_snapshot(&keys[page], snapshot, lease.class, purpose);
+        } else if let Some((_, replaced)) = lease.rolling.replace((page, snapshot)) {
+            self.discard_snapshot(replaced);
+        }
+    }
+
+    fn publish_snapshot(&mut self, key: &PageKey, id: SnapshotId, class: Class, purpose: Purpose) {
+        let Some(item) = self.tree.get(key).map(NodeId::snapshot) else {
+            return self.discard_snapshot(id);
+        };
+        match self.tree[item].device {
+            Some(_) => self.discard_snapshot(id),
+            None => self.tree[item].device = Some(id.0),
+        }
+        let state = &mut self.tree[item];
+        state.landmark |= purpose == Purpose::Landmark;
+        state.class = state.class.max(class);
+        self.write_through(item);
+        self.touch(item);
+    }
+
+    /// Pins the snapshot after the page `key` for as long as the lease lasts, if it is on the
+    /// device and is a landmark or `is_needed`.
+    pub fn hold_snapshot(
+        &mut self,
+        lease: &mut Lease,
+        key: &PageKey,
+        is_needed: bool,
+    ) -> Option<SnapshotId> {
+        let item = self.tree.get(key)?.snapshot();
+        let id = self.tree[item].resident().filter(|_| is_needed || self.tree[item].landmark)?;
+        if lease.held.last() != Some(&item) {
+            self.pin(item);
+            lease.held.push(item);
+        }
+        Some(SnapshotId(id))
+    }
+
+    /// Offers the lease's next page, whose rows have all been computed, to other sequences.
+    pub fn publish_page(&mut self, lease: &mut Lease, key: PageKey) {
+        lease.nodes.push(None);
+        self.share_page(lease, lease.nodes.len() - 1, key);
+    }
+
+    fn share_page(&mut self, lease: &mut Lease, index: usize, key: PageKey) {
+        let parent = index.checked_sub(1).and_then(|parent| lease.nodes[parent]);
+        let node = self.tree.get_or_insert(parent, key);
+        let item = node.page();
+        let state = &self.tree[item];
+        if state.device.is_some() && !state.is_idle() {
+            return;
+        }
+        self.pin(item);
+        let state = &mut self.tree[item];
+        state.class = state.class.max(lease.class);
+        let replaced = state.device.replace(lease.table[index].0);
+        self.pools[Kind::Page as usize].free.extend(replaced);
+        self.write_through(item);
+        lease.nodes[index] = Some(node);
+    }
+
+    /// Ends a lease. No submitted work may still name its pages.
+    pub fn release(&mut self, mut lease: Lease, keys: &[PageKey], fate: Fate) {
+        if fate == Fate::Preempted {
+            lease.class = Class::Returning;
+        }
+        let device = self.pools.iter_mut().map(|pool| &mut pool.order);
+        device
+            .chain([&mut self.host.order, &mut self.disk.order])
+            .for_each(EvictionOrder::count_request);
+        self.restored(&mut lease);
+        lease.held.iter().for_each(|&snapshot| self.unpin(snapshot));
+        let unpublished = lease.table.iter().skip(lease.nodes.len());
+        self.pools[Kind::Page as usize].free.extend(unpublished.map(|page| page.0));
+        self.resolve_duplicates(&mut lease, keys);
+        if let Some((page, snapshot)) = lease.rolling {
+            self.publish_snapshot(&keys[page], snapshot, lease.class, Purpose::Rolling);
+        }
+        // From the end, so that every tier evicts a path's last page first and its root last.
+        for (index, node) in lease.nodes.iter().enumerate().rev() {
+            let node = node.expect("duplicates were resolved");
+            if fate == Fate::Poisoned {
+                self.forget(node);
+            }
+            self.refresh_snapshot(node.snapshot(), index + 1 >= lease.hit_pages, lease.class);
+            self.promote(node.page(), lease.class);
+            self.unpin(node.page());
+        }
+    }
+
+    /// Publishes each private full page, or trades it for a pin on the page that it duplicates.
+    fn resolve_duplicates(&mut self, lease: &mut Lease, keys: &[PageKey]) {
+        for (index, key) in keys.iter().enumerate().take(lease.nodes.len()).skip(lease.hit_pages) {
+            if lease.nodes[index].is_none() {
+                self.share_page(lease, index, *key);
+            }
+            if lease.nodes[index].is_none() {
+                self.pools[Kind::Page as usize].free.push(lease.table[index].0);
+                let node = self.tree.get_or_insert(None, *key);
+                self.pin(node.page());
+                lease.nodes[index] = Some(node);
+            }
+        }
+    }
+
+    /// Keeps a snapshot as warm as its page, unless the conversation has moved past it.
+    fn refresh_snapshot(&mut self, item: ItemId, recent: bool, class: Class) {
+        let state = &mut self.tree[item];
+        if !state.has_copy() {
+            return;
+        }
+        if recent || state.landmark {
+            self.promote(item, if recent { class } else { Class::Returning });
+            self.touch(item);
+        } else if state.class == Class::Returning {
+            state.class = Class::SeenOnce;
+            self.touch(item);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! One request's tokens and limits: everything about it that outlives its device memory.
+
+use std::time::Duration;
+
+use super::{
+    KvTransfer, RequestId,
+    logits_processor::{Compile, LogitsProcessor},
+    prefix_cache::{KeyChain, PageKey},
+    validate,
+};
+use crate::{
+    executor::{Layout, LogitsUpdate},
+    request::{CachedTokens, Cause, Ending, Request, SamplingParams},
+};
+
+/// A request that this worker can run.
+pub struct Sequence {
+    pub(super) id: RequestId,
+    pub(super) priority: i32,
+    pub(super) client: u64,
+    pub(super) cache_salt: String,
+    pub(super) sampling: SamplingParams,
+    /// The prompt, then what has been generated.
+    tokens: Vec<u32>,
+    chain: KeyChain,
+    page_tokens: u32,
+    /// The length at which it ends.
+    pub(super) limit: u32,
+    /// Sorted.
+    stop_tokens: Vec<u32>,
+    logits_processor: LogitsProcessor,
+    /// The first prompt token whose logprob is still owed, or the prompt's length if none is.
+    pub(super) next_scored: u32,
+    pub(super) kv_transfer: Option<Box<KvTransfer>>,
+    pub(super) record: Record,
+}
+
+/// A request's history, for the one line that tells of its end. Times are the scheduler's.
+#[derive(Clone, Debug, Default)]
+pub struct Record {
+    pub name: String,
+    pub prompt_tokens: u32,
+    pub generated_tokens: u32,
+    pub cached: CachedTokens,
+    pub times_preempted: u32,
+    /// It is a prefill for another worker's request.
+    pub is_remote_prefill: bool,
+    /// The address of the worker that computed its prompt.
+    pub prefilled_by: Option<String>,
+    pub received_pages: u32,
+    pub arrived_at: Duration,
+    /// When its prefix was on the device and computing could begin.
+    pub started_at: Option<Duration>,
+    /// When the rows of its prompt had been computed or received.
+    pub prefilled_at: Option<Duration>,
+    pub first_token_at: Option<Duration>,
+    /// The pages that it had at its end.
+    pub keys: Vec<PageKey>,
+}
+
+impl Sequence {
+    /// Checks the request, compiles its grammar and hashes its prompt. That can take milliseconds,
+    /// so it is best done away from the scheduler's thread.
+    pub fn new(request: Request, layout: &Layout, compile: &Compile<'_>) -> Result<Self, Ending> {
+        let invalid = |why| Ending::new(Cause::Invalid, why);
+        validate::check(&request, layout).map_err(invalid)?;
+        let logits_processor = LogitsProcessor::new(&request, compile)
+            .map_err(|why| invalid(format!("the grammar cannot be used: {why}")))?;
+        let Request { prompt: mut tokens, generated, mut stop_tokens, .. } = request;
+        let prompt_tokens = tokens.len() as u32;
+        // Scores come before the first token, so a resumed request has had them.
+        let score_from = request.score_prompt_from.filter(|_| generated.is_empty());
+        tokens.extend(&generated);
+        let mut chain = KeyChain::new(&layout.fingerprint, &request.cache_salt, layout.page_tokens);
+        chain.extend(&tokens);
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+        Ok(Self {
+            id: RequestId::default(),
+            priority: request.priority,
+            client: request.client,
+            cache_salt: request.cache_salt,
+            sampling: validate::normalise(request.sampling, layout.vocab),
+            tokens,
+            chain,
+            page_tokens: layout.page_tokens,
+            limit: prompt_tokens.saturating_add(request.max_new_tokens).min(layout.context_tokens),
+            stop_tokens,
+            logits_processor,
+            next_scored: score_from.map_or(prompt_tokens, |from| from.clamp(1, prompt_tokens)),
+            kv_transfer: None,
+            record: Record {
+                name: request.id,
+                prompt_tokens,
+                generated_tokens: generated.len() as u32,
+                ..Record::default()
+            },
+        })
+    }
+
+    pub(super) fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub(super) fn len(&self) -> u32 {
+        self.tokens.len() as u32
+    }
+
+    pub(super) fn keys(&self) -> &[PageKey] {
+        self.chain.keys()
+    }
+
+    pub(super) fn owes_scores(&self) -> bool {
+        self.next_scored < self.record.prompt_tokens
+    }
+
+    /// The pages that may come from the cache: those before the first row whose logits are needed.
+    pub(super) fn reusable_keys(&self) -> &[PageKey] {
+        let first_needed = if self.owes_scores() { self.next_scored } else { self.len() } - 1;
+        &self.keys()[..(first_needed / self.page_tokens) as usize]
+    }
+
+    /// How many more tokens it may generate, if it is thought to want `expected` more.
+    pub(super) fn likely_output(&self, expected: u32) -> u32 {
+        self.limit.saturating_sub(self.len()).min(expected)
+    }
+
+    /// Why no token follows the last one, if none does.
+    pub(super) fn stop_cause(&self) -> Option<Cause> {
+        let last = self.tokens.last().filter(|_| self.record.generated_tokens > 0);
+        if last.is_some_and(|token| self.stop_tokens.binary_search(token).is_ok()) {
+            Some(Cause::StopToken)
+        } else {
+            (self.len() >= self.limit).then_some(Cause::Length)
+        }
+    }
+
+    /// Adds a sampled token. Fails if the grammar cannot go on.
+    pub(super) fn push(&mut self, token: u32) -> Result<(), String> {
+        self.tokens.push(token);
+        self.chain.extend(&self.tokens);
+        self.record.generated_tokens += 1;
+        if self.stop_cause().is_some() { Ok(()) } else { self.logits_processor.advance(token) }
+    }
+
+    pub(super) fn processes_logits(&self) -> bool {
+        self.logits_processor.is_active()
+    }
+
+    /// See [`LogitsProcessor::rows`].
+    pub(super) fn logits_updates(
+        &mut self,
+        drafts: &[u32],
+        vocab: u32,
+    ) -> (Vec<LogitsUpdate>, Option<String>) {
+        self.logits_processor.rows(drafts, &self.stop_tokens, vocab)
+    }
+}

@@ -1,0 +1,127 @@
+//! A toy model in which every token depends on every byte of state, and the output that a request
+//! must have when nothing else is going on.
+
+use std::sync::LazyLock;
+
+use crate::{
+    executor::{Layout, LogitsUpdate},
+    request::{Cause, Grammar, Request, Token},
+    scheduler::logits_processor::LogitsProcessor,
+    text::grammar::{Constraint, Grammars},
+};
+
+pub const VOCAB: u32 = 100;
+pub const END_TOKEN: u32 = 99;
+/// Spreads from any row that holds it to every later one.
+pub const NAN: u64 = u64::MAX;
+
+pub fn compile(grammar: &Grammar) -> Result<Constraint, String> {
+    static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::over_bytes(VOCAB, END_TOKEN));
+    GRAMMARS.compile(grammar)
+}
+
+/// A model with rolling state and pages of 4 tokens, 8 bytes a token.
+pub fn layout(pages: u32, slots: u32, step_rows: u32) -> Layout {
+    Layout {
+        page_tokens: 4,
+        pages,
+        slots,
+        snapshots: 2 * slots + pages.div_ceil(8),
+        page_bytes: 32,
+        snapshot_bytes: 16,
+        slot_bytes: 16,
+        context_tokens: pages * 4,
+        vocab: VOCAB,
+        step_rows,
+        step_outputs: step_rows,
+        decode_rows: 1,
+        fingerprint: [7; 32],
+        former_fingerprint: None,
+    }
+}
+
+pub fn mix(state: u64, value: u64) -> u64 {
+    if state == NAN || value == NAN {
+        return NAN;
+    }
+    let mixed = (state.rotate_left(23) ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ (mixed >> 29)) >> 1
+}
+
+/// The state of a sequence between rows.
+#[derive(Clone, Copy, Default)]
+pub struct State {
+    /// A digest of the rows before this one.
+    pub attended: u64,
+    /// Stays 0 in a model without rolling state.
+    pub rolling: u64,
+}
+
+impl State {
+    /// Computes a row, and returns what its page stores.
+    pub fn advance(&mut self, token: u32, layout: &Layout) -> u64 {
+        if layout.snapshot_bytes > 0 {
+            self.rolling = mix(self.rolling, token.into());
+        }
+        let row = mix(mix(self.attended, self.rolling), token.into());
+        self.attended = mix(self.attended, row);
+        row
+    }
+
+    pub fn score(&self, id: u32) -> Token {
+        let logprob = (mix(self.attended, id.into()) % 65_536) as f32 / -8192.0;
+        Token { id, logprob, top: Vec::new() }
+    }
+
+    pub fn sample(&self, seed: u64, logits_updates: &LogitsUpdate) -> Token {
+        let state = Self { attended: mix(self.attended, seed >> 1), ..*self };
+        let allowed = |id: &u32| {
+            let mask = logits_updates.allowed.as_ref();
+            mask.is_none_or(|mask| mask[*id as usize / 32] >> (id % 32) & 1 == 1)
+        };
+        let mut tokens: Vec<_> = (0..VOCAB).map(|id| state.score(id)).collect();
+        for edit in &logits_updates.edits {
+            let token = &mut tokens[edit.token as usize];
+            token.logprob = token.logprob * edit.repetition + edit.add;
+        }
+        let allowed = tokens.into_iter().filter(|token| allowed(&token.id));
+        allowed.max_by(|a, b| a.logprob.total_cmp(&b.logprob)).expect("some token is allowed")
+    }
+}
+
+/// What a request that runs to its end must receive, worked out without a scheduler.
+pub struct Solo {
+    pub scored: Vec<Token>,
+    pub tokens: Vec<Token>,
+    pub cause: Cause,
+}
+
+pub fn solo(request: &Request, layout: &Layout) -> Solo {
+    let mut solo = Solo { scored: Vec::new(), tokens: Vec::new(), cause: Cause::Length };
+    let score_from = request.score_prompt_from.filter(|_| request.generated.is_empty());
+    let mut state = State::default();
+    for (index, &token) in (0..).zip(request.prompt.iter().chain(&request.generated)) {
+        if score_from.is_some_and(|from| index >= from.max(1)) {
+            solo.scored.push(state.score(token));
+        }
+        state.advance(token, layout);
+    }
+    let mut logits_processor = LogitsProcessor::new(request, &compile).unwrap();
+    let room = request.max_new_tokens.min(layout.context_tokens - request.prompt.len() as u32);
+    let mut last = request.generated.last().copied();
+    let is_stop = |last: Option<u32>| last.is_some_and(|id| request.stop_tokens.contains(&id));
+    while !is_stop(last) && request.generated.len() + solo.tokens.len() < room as usize {
+        let Ok(logits_updates) = logits_processor.next(&request.stop_tokens, VOCAB) else {
+            return Solo { cause: Cause::GrammarFailed, ..solo };
+        };
+        let token = state.sample(request.sampling.seed, &logits_updates);
+        state.advance(token.id, layout);
+        logits_processor.advance(token.id).unwrap();
+        last = Some(token.id);
+        solo.tokens.push(token);
+    }
+    if is_stop(last) {
+        solo.cause = Cause::StopToken;
+    }
+    solo
+}

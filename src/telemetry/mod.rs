@@ -1,0 +1,29 @@
+//! What a process records about itself.
+//!
+//! Serving code tells one [`Recorder`] what happens. From that come the log's lines, `metrics`, the
+//! `live` view, and the flight recorder: `record`s in a `journal` on disk.
+
+mod gpus;
+pub mod journal;
+mod live;
+mod log;
+pub mod meter;
+mod metrics;
+mod query;
+pub mod record;
+mod recorder;
+pub mod reuse;
+#[cfg(test)]
+mod tests;
+mod watched;
+mod writer;
+
+pub use self::{
+    live::{Live, MAX_SECONDS as MAX_LIVE_SECONDS},
+    metrics::{WorkerView, merge_metrics},
+    query::{Query, Window},
+    recorder::Recorder,
+};
+
+/// Of the JSON that `/observe` and `weir doctor` give.
+pub const JSON_VERSION: u32 = 1;

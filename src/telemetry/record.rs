@@ -1,0 +1,469 @@
+//! What the flight recorder stores. The names of these fields are its format: add, never rename.
+//!
+//! A field that is missing reads as zero or empty. Nothing here may hold a prompt's
+//! text or tokens.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{
+    executor::Layout,
+    request::{CachedTokens, Cause, Ending, Health},
+    scheduler::{self, Gauges},
+};
+
+/// A span of time, or a moment counted from the Unix epoch.
+pub type Millis = i64;
+
+pub const SECOND: Millis = 1000;
+pub const ROUTER: &str = "router";
+const MAX_DETAIL_CHARS: usize = 400;
+
+pub fn millis(duration: Duration) -> Millis {
+    duration.as_millis().min(1 << 53) as Millis
+}
+
+pub fn unix_millis(time: SystemTime) -> Millis {
+    millis(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+pub fn now() -> Millis {
+    unix_millis(SystemTime::now())
+}
+
+/// The name of one run of a process, from the number by which its peers know it.
+pub fn run_name(incarnation: u64) -> String {
+    format!("{incarnation:016x}")
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// On the clock of the process that wrote it.
+    pub at: Millis,
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// Repeated, with its first time, at the head of each file.
+    Start(Box<Process>),
+    /// The process began to serve. Repeated likewise.
+    Ready(Box<Capacity>),
+    /// The process ended by itself.
+    Stop(Stop),
+    /// The engine gave up its device.
+    Failed(Failure),
+    Sample(Box<Sample>),
+    Stage(Box<Stage>),
+    Ended(Box<Ended>),
+    Link(Box<Link>),
+    Clock(Clock),
+    /// A supervised worker's process ended unasked.
+    Exited(Exit),
+    Xid(Xid),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    /// Differs at each start.
+    pub run: String,
+    /// With the role, it names the process across restarts.
+    pub instance: String,
+    /// [`ROUTER`], `prefill`, `decode` or `regular`.
+    pub role: String,
+    pub version: String,
+    pub pid: u32,
+    /// Flags by their snake_case names, without secrets.
+    pub settings: Map<String, Value>,
+    /// How those, and the version, differ from its previous start.
+    pub changes: Vec<Change>,
+}
+
+impl Process {
+    pub fn name(&self) -> String {
+        format!("{}@{}", self.role, self.instance)
+    }
+
+    pub fn is_router(&self) -> bool {
+        self.role == ROUTER
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Change {
+    pub setting: String,
+    pub from: String,
+    pub to: String,
+}
+
+/// All zeros for a router.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capacity {
+    pub context_tokens: u32,
+    pub page_tokens: u32,
+    pub page_bytes: u64,
+    pub snapshot_bytes: u64,
+    /// Of all the device's pages and snapshots.
+    pub device_bytes: u64,
+    /// In order of rank.
+    #[serde(rename = "cards")]
+    pub gpus: Vec<Gpu>,
+}
+
+impl Capacity {
+    pub fn of(layout: &Layout, gpus: Vec<Gpu>) -> Self {
+        let Layout { context_tokens, page_tokens, page_bytes, snapshot_bytes, .. } = *layout;
+        let device_bytes = layout.cache_bytes();
+        Self { context_tokens, page_tokens, page_bytes, snapshot_bytes, device_bytes, gpus }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gpu {
+    pub uuid: String,
+    pub pci: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stop {
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Failure {
+    pub why: String,
+    pub kind: FailureKind,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    /// The device or its driver reported an error.
+    #[default]
+    Device,
+    Watchdog,
+    Panic,
+}
+
+/// One second of a process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    /// Much more than a second if the process was not given any time.
+    pub span_ms: Millis,
+    /// `None` until it serves.
+    pub health: Option<Health>,
+    pub resident_bytes: u64,
+    pub load: Gauges,
+    pub done: Activity,
+    /// How many requests and jobs ended, by cause.
+    pub endings: BTreeMap<Cause, u32>,
+    /// For how long the oldest unfinished work has been the oldest, or the scheduler has been silent.
+    pub oldest_work_ms: Millis,
+    /// 0 unless that work is a step.
+    pub oldest_work_rows: u32,
+    /// A router's workers, and how many of them it can use.
+    pub workers: u32,
+    pub fit_workers: u32,
+    /// One for each of [`Capacity::gpus`], if NVML answers.
+    #[serde(rename = "cards")]
+    pub gpus: Vec<GpuReading>,
+    /// Records that were not written because they came too fast.
+    pub unrecorded: u32,
+}
+
+impl Sample {
+    pub fn ended(&self, wanted: impl Fn(Outcome) -> bool) -> u32 {
+        let endings = self.endings.iter().filter(|(cause, _)| wanted(Outcome::of(**cause)));
+        endings.map(|(_, count)| count).sum()
+    }
+
+    pub fn per_second(&self, count: impl Into<f64>) -> f64 {
+        count.into() * 1e3 / self.span_ms.max(1) as f64
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.load.running + self.load.queued == 0 && self.endings.is_empty()
+    }
+}
+
+/// What was done during a sample.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    pub steps: u32,
+    /// The time in which a step was running, and the part of it in steps with rows of prompts.
+    pub busy_ms: Millis,
+    pub prefill_ms: Millis,
+    pub longest_step_ms: Millis,
+    pub prefill_tokens: u32,
+    pub output_tokens: u32,
+    /// How many requests that ended had a first token, and the sum of their times to it.
+    pub first_tokens: u32,
+    pub first_token_ms: Millis,
+    #[serde(rename = "parks")]
+    pub preemptions: u32,
+    #[serde(rename = "failed_hand_offs")]
+    pub failed_kv_transfers: u32,
+    /// Why the last of those failed.
+    #[serde(rename = "hand_off_failure")]
+    pub kv_transfer_failure: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GpuReading {
+    pub temperature_c: Option<u32>,
+    pub power_w: Option<u32>,
+    pub used_bytes: Option<u64>,
+    /// Uncorrected, since the driver was loaded.
+    pub ecc_errors: u64,
+    /// What holds its clocks down, other than the ordinary power limit.
+    pub throttled: Vec<String>,
+    /// The driver can no longer reach it.
+    pub is_lost: bool,
+}
+
+/// A step in a request's life that is recorded at once, since its end may never be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stage {
+    pub id: String,
+    pub stage: StageKind,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StageKind {
+    #[default]
+    Arrived,
+    Admitted,
+    Placed,
+    Started,
+    Prefilled,
+    FirstToken,
+    Moved,
+    Ended,
+}
+
+/// A request, or a prefill job for one, as one process saw it. Times count from its arrival there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    pub cause: Cause,
+    #[serde(default)]
+    pub detail: String,
+    #[serde(default)]
+    pub request: Passage,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Passage {
+    pub id: String,
+    #[serde(rename = "is_job")]
+    pub is_remote_prefill: bool,
+    pub was_refused: bool,
+    pub prompt_tokens: u32,
+    pub cached_device: u32,
+    pub cached_host: u32,
+    pub cached_storage: u32,
+    pub generated_tokens: u32,
+    #[serde(rename = "times_parked")]
+    pub times_preempted: u32,
+    pub prefilled_by: Option<String>,
+    pub received_pages: u32,
+    /// Prompt tokens that this worker had held before, and the size of a cache that would have kept them.
+    pub reusable_tokens: u32,
+    pub reuse_bytes: u64,
+    pub started_ms: Option<Millis>,
+    pub prefilled_ms: Option<Millis>,
+    pub first_token_ms: Option<Millis>,
+    pub total_ms: Millis,
+}
+
+impl Ended {
+    pub fn new(ending: &Ending, request: Passage) -> Self {
+        Self { cause: ending.cause, detail: detail_of(ending), request }
+    }
+}
+
+/// What may be recorded or logged of an ending's detail.
+pub fn detail_of(ending: &Ending) -> String {
+    match ending.cause {
+        // These may quote a schema or the output.
+        Cause::Invalid | Cause::GrammarFailed => String::new(),
+        _ => ending.detail.chars().take(MAX_DETAIL_CHARS).collect(),
+    }
+}
+
+impl Passage {
+    /// `now` is on the scheduler's clock.
+    pub fn of(record: &scheduler::Record, now: Duration) -> Self {
+        let after_arrival = |at: Duration| millis(at.saturating_sub(record.arrived_at));
+        let mut passage = Self {
+            id: record.name.clone(),
+            is_remote_prefill: record.is_remote_prefill,
+            prompt_tokens: record.prompt_tokens,
+            generated_tokens: record.generated_tokens,
+            times_preempted: record.times_preempted,
+            prefilled_by: record.prefilled_by.clone(),
+            received_pages: record.received_pages,
+            started_ms: record.started_at.map(after_arrival),
+            prefilled_ms: record.prefilled_at.map(after_arrival),
+            first_token_ms: record.first_token_at.map(after_arrival),
+            total_ms: after_arrival(now),
+            ..Self::default()
+        };
+        passage.set_cached(record.cached);
+        passage
+    }
+
+    pub fn set_cached(&mut self, CachedTokens { device, host, storage }: CachedTokens) {
+        (self.cached_device, self.cached_host, self.cached_storage) = (device, host, storage);
+    }
+
+    pub fn cached_tokens(&self) -> u32 {
+        self.cached_device + self.cached_host + self.cached_storage
+    }
+}
+
+/// Causes, as an operator groups them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Finished,
+    /// By the client or an operator.
+    Cancelled,
+    Invalid,
+    /// For overload.
+    Refused,
+    Failed,
+}
+
+impl Outcome {
+    pub fn of(cause: Cause) -> Self {
+        match cause {
+            Cause::StopToken | Cause::StopString | Cause::Length => Self::Finished,
+            Cause::ClientGone | Cause::ClientStalled | Cause::Aborted => Self::Cancelled,
+            Cause::Invalid | Cause::GrammarFailed => Self::Invalid,
+            Cause::Overloaded => Self::Refused,
+            Cause::ShuttingDown
+            | Cause::NonFiniteLogits
+            | Cause::DeviceFault
+            | Cause::WorkerLost => Self::Failed,
+        }
+    }
+}
+
+/// A change in a router's contact with a worker.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Link {
+    pub address: String,
+    pub change: LinkChange,
+    /// The worker's run, if there is or was a link to it.
+    pub run: String,
+    /// When it was lost: why, and the last health that it reported.
+    pub why: String,
+    pub health: Option<Health>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LinkChange {
+    #[default]
+    Joined,
+    Lost,
+    /// It was taken off the list.
+    Removed,
+}
+
+/// How far a worker's clock is ahead of the recording router's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Clock {
+    pub run: String,
+    pub ahead_ms: Millis,
+    /// Half the round trip.
+    pub error_ms: Millis,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exit {
+    pub role: String,
+    pub status: String,
+}
+
+/// An error that NVIDIA's driver has logged for a GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Xid {
+    pub uuid: String,
+    /// 0 if the driver did not say.
+    pub code: u64,
+}
+
+/// What could be read of one run of one process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub process: Process,
+    pub started_at: Millis,
+    pub ready_at: Option<Millis>,
+    pub capacity: Capacity,
+    /// In the order written, without the two kinds above.
+    pub entries: Vec<Entry>,
+    /// Records that were damaged, or of a kind that a later version added.
+    pub unreadable: u32,
+    /// Older records were left unread, to bound memory.
+    pub is_cut_short: bool,
+}
+
+impl Run {
+    pub fn add(&mut self, Entry { at, event }: Entry) {
+        match event {
+            Event::Start(process) => (self.process, self.started_at) = (*process, at),
+            Event::Ready(capacity) => (self.capacity, self.ready_at) = (*capacity, Some(at)),
+            event => self.entries.push(Entry { at, event }),
+        }
+    }
+
+    /// The time of the last thing that is known of it.
+    pub fn last_at(&self) -> Millis {
+        let last = self.entries.last().map(|entry| entry.at);
+        last.max(self.ready_at).unwrap_or(self.started_at)
+    }
+
+    /// The entries that `pick` makes something of, with their times.
+    pub fn select<'a, T>(
+        &'a self,
+        pick: impl Fn(&'a Event) -> Option<T> + Clone,
+    ) -> impl DoubleEndedIterator<Item = (Millis, T)> + Clone {
+        self.entries.iter().filter_map(move |entry| Some((entry.at, pick(&entry.event)?)))
+    }
+
+    pub fn endings(&self) -> impl DoubleEndedIterator<Item = (Millis, &Ended)> + Clone {
+        self.select(|event| if let Event::Ended(ended) = event { Some(&**ended) } else { None })
+    }
+
+    pub fn links(&self) -> impl DoubleEndedIterator<Item = (Millis, &Link)> + Clone {
+        self.select(|event| if let Event::Link(link) = event { Some(&**link) } else { None })
+    }
+
+    pub fn clocks(&self) -> impl Iterator<Item = (Millis, &Clock)> {
+        self.select(|event| if let Event::Clock(clock) = event { Some(clock) } else { None })
+    }
+}

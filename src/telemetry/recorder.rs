@@ -1,0 +1,221 @@
+//! The one thing that serving code tells what happens. No call here waits for the disk.
+
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        mpsc::{Receiver, SyncSender, sync_channel},
+    },
+    time::{Duration, Instant},
+};
+
+use serde_json::{Map, Value};
+
+use super::{
+    gpus,
+    journal::{Folder, Journal},
+    log,
+    meter::Meter,
+    metrics::Metrics,
+    record::{
+        self, Capacity, Change, Ended, Entry, Event, Failure, FailureKind, Link, LinkChange,
+        Millis, Passage, Process, Sample, Stage, StageKind, Stop,
+    },
+    writer::{self, Message},
+};
+use crate::{
+    executor::{Done, Ticket, Work},
+    request::{Ending, Health},
+    scheduler::{Gauges, Record, Totals, prefix_cache::PageKey},
+};
+
+/// Messages that may wait for the disk. More are counted and dropped.
+const MAX_UNWRITTEN: usize = 4096;
+/// Refusals are recorded one by one up to this many a second, so that a flood erases no history.
+const MAX_REFUSALS_PER_SECOND: u32 = 100;
+const SHOW_EVERY: Duration = Duration::from_millis(100);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub struct Recorder {
+    pub(super) process: Process,
+    pub(super) started_at: Millis,
+    pub(super) folder: Option<Folder>,
+    pub(super) metrics: Metrics,
+    epoch: Instant,
+    state: Mutex<State>,
+    writer: SyncSender<Message>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub meter: Meter,
+    pub capacity: Capacity,
+    /// The latest samples, oldest first.
+    pub recent: VecDeque<(Millis, Sample)>,
+    pub bursts: log::Bursts,
+    show_due: Duration,
+}
+
+impl Recorder {
+    /// `journal` is a folder, and the bytes that all files in it may take.
+    pub fn start(mut process: Process, journal: Option<(Folder, u64)>) -> io::Result<Arc<Self>> {
+        let folder = journal.as_ref().map(|(folder, _)| folder.clone());
+        if let Some(previous) = folder.as_ref().and_then(|folder| folder.predecessor(&process)) {
+            process.changes = changes(&previous, &process);
+            process.changes.iter().for_each(log::change);
+        }
+        let journal = journal.map(|(folder, bytes)| Journal::new(folder, bytes, &process));
+        let (recorder, inbox) = Self::new(process, folder);
+        recorder.note(Event::Start(Box::new(recorder.process.clone())));
+        writer::spawn(Arc::downgrade(&recorder), inbox, journal)?;
+        Ok(recorder)
+    }
+
+    /// One that logs and counts, but takes no samples and keeps no records.
+    pub fn unrecorded() -> Arc<Self> {
+        Self::new(Process::default(), None).0
+    }
+
+    fn new(process: Process, folder: Option<Folder>) -> (Arc<Self>, Receiver<Message>) {
+        let (writer, inbox) = sync_channel(MAX_UNWRITTEN);
+        let (started_at, epoch, metrics) = (record::now(), Instant::now(), Metrics::new());
+        let state = Mutex::default();
+        (Arc::new(Self { process, started_at, folder, metrics, epoch, state, writer }), inbox)
+    }
+
+    pub fn instance(&self) -> &str {
+        &self.process.instance
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn uptime(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    fn send(&self, message: Message) {
+        if self.writer.try_send(message).is_err() {
+            let unrecorded = &mut self.state().meter.state.unrecorded;
+            *unrecorded = unrecorded.saturating_add(1);
+        }
+    }
+
+    pub fn note(&self, event: Event) {
+        self.send(Message::Note(Entry { at: record::now(), event }));
+    }
+
+    /// The process serves from now on.
+    pub fn ready(self: &Arc<Self>, capacity: Capacity) {
+        gpus::watch(Arc::downgrade(self), capacity.gpus.clone());
+        self.state().capacity = capacity.clone();
+        self.set_health(Health::Ready);
+        self.note(Event::Ready(Box::new(capacity)));
+    }
+
+    /// The process is about to end.
+    pub fn stop(&self, error: Option<String>) {
+        self.note(Event::Stop(Stop { error }));
+        self.flush();
+    }
+
+    /// Waits a little for what has been noted to reach the files.
+    pub(super) fn flush(&self) {
+        let (done, flushed) = sync_channel(0);
+        self.send(Message::Flush(done));
+        _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+    }
+
+    pub fn failed(&self, kind: FailureKind, why: &str) {
+        self.state().meter.abandon_work();
+        self.note(Event::Failed(Failure { kind, why: why.into() }));
+    }
+
+    pub fn set_health(&self, health: Health) {
+        self.state().meter.state.health = Some(health);
+    }
+
+    /// Takes the present load, if it has not done so just now.
+    pub fn show(&self, load: impl FnOnce() -> (Gauges, Totals)) {
+        let now = self.uptime();
+        if now >= self.state().show_due {
+            let ((gauges, totals), mut state) = (load(), self.state());
+            state.meter.show(now, gauges, totals);
+            state.show_due = now + SHOW_EVERY;
+        }
+    }
+
+    pub fn show_fleet(&self, workers: u32, fit_workers: u32) {
+        let sample = &mut self.state().meter.state;
+        (sample.workers, sample.fit_workers) = (workers, fit_workers);
+    }
+
+    pub fn submitted(&self, ticket: Ticket, work: &Work) {
+        self.state().meter.submitted(self.uptime(), ticket, work);
+    }
+
+    pub fn finished(&self, ticket: Ticket, done: &Done) {
+        self.state().meter.finished(self.uptime(), ticket, done);
+    }
+
+    pub fn link(&self, address: impl ToString, change: LinkChange, rest: Link) {
+        self.note(Event::Link(Box::new(Link { address: address.to_string(), change, ..rest })));
+    }
+
+    pub fn stage(&self, id: &str, stage: StageKind, detail: String) {
+        self.note(Event::Stage(Box::new(Stage { id: id.into(), stage, detail })));
+    }
+
+    /// A worker's admitted request or job has ended. `now` is on the scheduler's clock.
+    pub fn ended(&self, record: Record, ending: &Ending, now: Duration) {
+        let request = Passage::of(&record, now);
+        self.log(ending, &request);
+        self.end(ending, request, record.keys);
+    }
+
+    pub fn refused(&self, id: String, prompt_tokens: u32, ending: &Ending) {
+        let request = Passage { id, prompt_tokens, was_refused: true, ..Passage::default() };
+        self.log(ending, &request);
+        self.end(ending, request, Vec::new());
+    }
+
+    pub(super) fn log(&self, ending: &Ending, request: &Passage) {
+        let has_room = self.state().bursts.has_room_for(ending.cause);
+        if has_room {
+            log::ending(ending, request);
+        }
+    }
+
+    pub(super) fn end(&self, ending: &Ending, request: Passage, keys: Vec<PageKey>) {
+        let ended = Box::new(Ended::new(ending, request));
+        let in_this_second = self.state().meter.ended(&ended);
+        self.metrics.ended(&ended);
+        if !ended.request.was_refused || in_this_second <= MAX_REFUSALS_PER_SECOND {
+            self.send(Message::Ended(record::now(), ended, keys));
+        }
+    }
+
+    /// `route` is the pattern of a route, so that the labels are few.
+    pub fn answered(&self, route: &'static str, method: &'static str, status: u16) {
+        self.metrics.answered(route, method, status);
+    }
+}
+
+fn changes(before: &Process, after: &Process) -> Vec<Change> {
+    let text = |settings: &Map<String, Value>, name: &str| match settings.get(name) {
+        None | Some(Value::Null) => "unset".to_owned(),
+        Some(Value::String(text)) => text.clone(),
+        Some(value) => value.to_string(),
+    };
+    let settings = after.settings.keys().filter(|&name| before.settings.contains_key(name));
+    let settings = settings.map(|name| Change {
+        setting: format!("--{}", name.replace('_', "-")),
+        from: text(&before.settings, name),
+        to: text(&after.settings, name),
+    });
+    let (from, to) = (before.version.clone(), after.version.clone());
+    let version = Change { setting: "version".into(), from, to };
+    [version].into_iter().chain(settings).filter(|change| change.from != change.to).collect()
+}

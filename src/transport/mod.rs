@@ -1,0 +1,152 @@
+//! Lasting, authenticated connections between Weir's processes.
+//!
+//! A [`Node`] dials a worker's HTTP port and upgrades the connection. Both ends check the protocol's
+//! version and prove that they hold the shared secret. The result is a [`Link`]: an ordered stream
+//! of frames each way, in which a frame arrives whole and unaltered or the link ends. Links are not
+//! encrypted.
+//!
+//! Users see only the two queues in `ends`. `pump` moves their frames over a byte stream, and
+//! another transport would replace that alone.
+
+mod address;
+mod ends;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod handshake;
+mod local;
+mod pump;
+#[cfg(test)]
+mod tests;
+mod upgrade;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
+
+#[cfg(test)]
+pub use self::tests::pair;
+pub use self::{
+    address::{Address, AllowList, Allowed},
+    ends::{Receiver, Sender},
+    handshake::Secret,
+    local::Folder,
+    upgrade::{PATH, PROTOCOL},
+};
+
+/// Raised whenever the handshake, the framing or the meaning of any message changes.
+const VERSION: u32 = 3;
+
+pub struct Link {
+    pub peer: Peer,
+    pub sender: Sender,
+    pub receiver: Receiver,
+}
+
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// For messages: as it was dialled, or where it dialled from.
+    pub address: String,
+    /// Differs each time that the peer's process starts.
+    pub incarnation: u64,
+}
+
+/// Which messages a link carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// From a router to a worker.
+    Requests,
+    /// From a request's owner to the worker that prefills it.
+    KvTransfer,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Io(String),
+    #[error("the peer closed the connection")]
+    Closed,
+    #[error("the peer has been silent for {0:?}")]
+    Silent(Duration),
+    #[error("the peer is still loading its model")]
+    Loading,
+    #[error("the peer is not a Weir worker")]
+    Foreign,
+    #[error("the peer speaks version {0} of the protocol, and this process version {VERSION}")]
+    Version(u32),
+    #[error("the peer holds another secret: give both the same --peer-secret")]
+    Secret,
+    #[error("a frame failed its checksum")]
+    Corrupt,
+    #[error("a frame of {0} bytes is over the limit")]
+    TooLarge(usize),
+    #[error("a message is malformed: {0}")]
+    Malformed(String),
+    #[error("the peer has stopped reading")]
+    Backlog,
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::UnexpectedEof => Self::Closed,
+            _ => Self::Io(error.to_string()),
+        }
+    }
+}
+
+/// This process, as its peers know it.
+pub struct Node {
+    secret: Secret,
+    pub incarnation: u64,
+    /// The longest silence, on a link or in a handshake, before the peer counts as lost.
+    time_limit: Duration,
+}
+
+impl Node {
+    pub fn new(secret: Secret, time_limit: Duration) -> Arc<Self> {
+        Arc::new(Self { secret, incarnation: u64::from_le_bytes(handshake::random()), time_limit })
+    }
+
+    /// Dials the worker whose HTTP server is at `address`, a host and a port.
+    pub async fn connect(&self, address: &str, purpose: Purpose) -> Result<Link, Error> {
+        self.patiently(async {
+            let mut socket = TcpStream::connect(address).await?;
+            socket.set_nodelay(true)?;
+            upgrade::ask(&mut socket, address).await?;
+            self.open(socket, address, purpose).await
+        })
+        .await
+    }
+
+    /// Answers a peer whose connection has been upgraded.
+    pub async fn accept(
+        &self,
+        mut stream: impl Stream,
+        address: &str,
+    ) -> Result<(Purpose, Link), Error> {
+        let (purpose, session) = self.patiently(handshake::answer(self, &mut stream)).await?;
+        Ok((purpose, pump::start(stream, session, address)))
+    }
+
+    async fn open(
+        &self,
+        mut stream: impl Stream,
+        address: &str,
+        purpose: Purpose,
+    ) -> Result<Link, Error> {
+        let session = handshake::call(self, &mut stream, purpose).await?;
+        Ok(pump::start(stream, session, address))
+    }
+
+    async fn patiently<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        timeout(self.time_limit, step).await.map_err(|_| Error::Silent(self.time_limit))?
+    }
+}
+
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
