@@ -14,6 +14,10 @@ model:
 # How long requests get to finish when a pod is stopped. A worker's unfinished ones move to another.
 gracePeriodSeconds: 120
 
+# How long a worker may take to load its model, and a router to hear from one. A worker whose start
+# makes no progress ends by itself much sooner.
+startupSeconds: 14400
+
 # For every pod. Each serves /metrics on its HTTP port.
 podAnnotations:
   prometheus.io/scrape: "true"
@@ -41,6 +45,9 @@ workers:
     hicache-size: 150
   # Variables, such as NCCL_DEBUG: INFO.
   env: {}
+  # Where compiled and tuned kernels are kept, such as persistentVolumeClaim: {claimName: weir-cache}.
+  # Without it, every new pod compiles and tunes them again, which takes a few minutes.
+  cacheVolume: {}
   # Often "nvidia", where NVIDIA's container runtime is not the nodes' default.
   runtimeClassName: ""
   resources:

@@ -26,7 +26,7 @@ const LOCK_POLL: Duration = Duration::from_millis(100);
 const CONTEXT_TOKENS: u32 = 32 << 10;
 /// Tuning gains most in decode steps from this size on.
 const MIN_BATCHED_ROWS: u32 = 32;
-/// The choice for a site that tuning did not reach. It keeps later starts from trying again.
+/// The choice for a site that no step of the tuning runs. It keeps later starts from trying again.
 const NOT_TUNED: &str = "not tuned";
 
 /// Whether there is time to go on.
@@ -109,18 +109,20 @@ impl Runner {
             return Ok(());
         }
         tracing::info!(
-            "tuning {open} kernel shapes for this kind of GPU, once and within two minutes; \
+            "tuning {open} kernel shapes for this kind of GPU, within two minutes; \
              --disable-autotune skips this"
         );
         // The defaults are right too. If the GPU has failed, preparing the programs says so.
-        if let Err(error) = self.tune_in_order(proceed) {
-            tracing::warn!("tuning stopped: {error:#}");
-        } else if !proceed() {
-            tracing::warn!("tuning ran out of time; `weir bench step --tune` has no limit");
+        let result = self.tune_in_order(proceed);
+        let is_complete = result.is_ok() && proceed();
+        if let Err(error) = result {
+            tracing::warn!("tuning failed, and the next start will try again: {error:#}");
+        } else if !is_complete {
+            tracing::warn!("tuning ran out of time, and the next start will go on with it");
         }
         let left = self.count_open(&sites)?;
         let tuner = self.tuner()?;
-        for site in sites {
+        for site in sites.into_iter().filter(|_| is_complete) {
             tuner.choices().entry(site).or_insert_with(|| NOT_TUNED.into());
         }
         if let Err(error) = tuner.save() {
@@ -152,14 +154,18 @@ impl Runner {
     fn tune_in_order(&mut self, proceed: Proceed<'_>) -> Result<()> {
         let cases = cases_by_value(&self.layout);
         self.fill_state(&cases)?;
+        let mut outcome = Ok(());
         for (&case, number) in cases.iter().zip(1..).take_while(|_| proceed()) {
             tracing::info!("tuning step {number} of {}: {case}", cases.len());
-            if !self.tune_step(case, proceed)?.is_empty() {
+            // One step's failure, such as a lack of memory for its variants, need not be the next's.
+            let trials = self.tune_step(case, proceed);
+            if !trials.as_ref().is_ok_and(Vec::is_empty) {
                 // The last save reports a failure.
                 let _ = self.tuner()?.save();
             }
+            outcome = outcome.and(trials.map(drop));
         }
-        Ok(())
+        outcome
     }
 
     /// Tunes the open sites in the programs of one step.

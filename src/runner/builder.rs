@@ -52,6 +52,9 @@ impl RunnerBuilder {
         let mut build =
             settings.build(config, &caps, Shard { rank: 0, ranks, layers: 0..config.layers() })?;
 
+        if let Source::Checkpoint(checkpoint) = source {
+            checkpoint.forget_turns();
+        }
         let mut declared = Vec::new();
         for (mut device, rank) in devices.into_iter().zip(0..) {
             build.shard.rank = rank;

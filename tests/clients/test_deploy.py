@@ -121,6 +121,18 @@ def test_the_chart_gives_each_role_its_runtime_class_and_variables(tmp_path):
     assert variables == [router, router | {"NCCL_DEBUG": "INFO"}, router | {"NCCL_DEBUG": "INFO", "NCCL_P2P_DISABLE": "1"}]
 
 
+def test_the_chart_lets_a_slow_start_finish_and_can_keep_a_workers_kernels(tmp_path):
+    objects = render(tmp_path, "--set", "decode.cacheVolume.persistentVolumeClaim.claimName=kernels")
+    sources = []
+    for role in "router", "prefill", "decode":
+        pod = objects["Deployment", f"weir-{role}"]["template"]["spec"]
+        probe, mounts = (pod["containers"][0][key] for key in ("startupProbe", "volumeMounts"))
+        assert probe["periodSeconds"] * probe["failureThreshold"] == 4 * 3600
+        [name] = [mount["name"] for mount in mounts if mount["mountPath"] == "/var/cache/weir"]
+        sources += [volume for volume in pod["volumes"] if volume.pop("name") == name]
+    assert sources == [{"emptyDir": {}}, {"emptyDir": {}}, {"persistentVolumeClaim": {"claimName": "kernels"}}]
+
+
 def test_the_image_looks_for_the_driver_where_gke_mounts_it():
     last_stage = (DEPLOY / "Containerfile").read_text().rpartition("\nFROM ")[2]
     assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", last_stage)[1].split(":")

@@ -125,6 +125,7 @@ def test_every_stage_passes_a_rehearsal(binary, granite_cut, tmp_path, monkeypat
     assert {name: stage["note"] for name, stage in stages.items() if stage["status"] != "passed"} == {}
     assert (code, len(stages)) == (0, 27)
     assert not any(step["trials"] for step in stages["steps-cuda"]["data"]["steps"])
+    assert any(step["drafts"] for step in stages["steps-cuda"]["data"]["steps"])
     assert stages["tuned-steps-cuda"]["data"]["steps"][0]["trials"]
 
 

@@ -39,6 +39,8 @@ pub fn weir() -> Command {
             command.env_remove(name);
         }
     }
+    // A tuning that ptxsim timed would choose the kernels of every later test.
+    command.env("WEIR_DISABLE_AUTOTUNE", "true");
     command.env("XDG_STATE_HOME", env!("CARGO_TARGET_TMPDIR"));
     command
 }

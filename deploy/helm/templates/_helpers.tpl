@@ -65,11 +65,10 @@ securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
-# Half an hour, for a worker to load its model and for a router to hear from one.
 startupProbe:
   httpGet: {path: /liveness, port: http}
   periodSeconds: 2
-  failureThreshold: 900
+  failureThreshold: {{ div (first .).Values.startupSeconds 2 }}
 readinessProbe:
   httpGet: {path: /readiness, port: http}
   periodSeconds: 2
@@ -81,6 +80,6 @@ livenessProbe:
   failureThreshold: 6
 volumeMounts:
   - {name: scratch, subPath: state, mountPath: /var/lib/weir}
-  - {name: scratch, subPath: cache, mountPath: /var/cache/weir}
+  - {name: cache, subPath: cache, mountPath: /var/cache/weir}
   - {name: scratch, subPath: tmp, mountPath: /tmp}
 {{- end }}

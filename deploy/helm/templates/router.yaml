@@ -36,6 +36,7 @@ spec:
           {{- include "weir.container" (list $ dict) | nindent 10 }}
       volumes:
         - {name: scratch, emptyDir: {}}
+        - {name: cache, emptyDir: {}}
 ---
 apiVersion: v1
 kind: Service

@@ -14,7 +14,7 @@ spec:
   {{- if not $scales }}
   replicas: {{ $values.replicas }}
   {{- end }}
-  progressDeadlineSeconds: 2400
+  progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}
   strategy:
     rollingUpdate: {{ toJson $values.rollingUpdate }}
   selector:
@@ -46,6 +46,7 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - {name: scratch, emptyDir: {}}
+        - {{ merge (dict "name" "cache") ($values.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
         # For NCCL, which needs more than a container's 64 MB.
         - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
         - name: models

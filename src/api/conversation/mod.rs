@@ -108,6 +108,7 @@ impl<'a> Conversation<'a> {
         reading.markup = markup;
         reading.in_reasoning = in_reasoning;
         reading.parses_calls = !reply.tools.is_empty() && self.chat.choice != ToolChoice::None;
+        reading.has_format = reply.format.is_some();
         reading.at_start = !self.chat.continue_last && reply.format.is_none();
         let mut tasks = Vec::new();
         options.add_tasks(self.service, &self.messages, &mut prompt, &mut tasks)?;

@@ -56,10 +56,7 @@ pub fn chat(call: &Call) -> Result<Action, ApiError> {
     let separates_reasoning = body.get("separate_reasoning").flag()?.unwrap_or(true);
     let stream = body.get("stream").is_set()?;
     let mut tasks = conversation.tasks(options)?;
-    for task in tasks.iter_mut().filter(|_| !separates_reasoning) {
-        task.reading.in_reasoning = false;
-        task.reading.markup = task.reading.markup.without_reasoning_start();
-    }
+    tasks.iter_mut().for_each(|task| task.reading.shows_reasoning = !separates_reasoning);
     Ok(Action::Run(Submission { tasks, writer: Box::new(writer), stream }))
 }
 

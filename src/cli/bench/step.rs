@@ -13,7 +13,7 @@ use crate::backend::{Backend, Timed, Trial};
 use crate::cli::backends::BackendFlags;
 use crate::cli::device::MemoryFlags;
 use crate::cli::report::ReportFlags;
-use crate::model::Config;
+use crate::model::{Config, Source};
 use crate::ops::{Cursor, Op};
 use crate::runner::{LinkTraffic, StepBenchmark, StepCase};
 
@@ -131,8 +131,13 @@ pub fn run(flags: &StepFlags) -> Result<()> {
     ensure!(!flags.cases(0).is_empty(), "--decode and --prefill leave no step to time");
     let (config, ranks) = (Config::read(&flags.model_path)?, flags.memory.tp_size);
     let settings = flags.memory.settings(&config)?;
+    if flags.all_ranks {
+        flags.backend.configure_nccl(Some(ranks), false);
+    }
     let mut devices = flags.backend.open(if flags.all_ranks { ranks } else { 1 }, false)?;
     let (caps, limits) = (devices[0].caps().clone(), Limits::measure(&mut *devices[0])?);
+    let settings =
+        flags.memory.speculation.with_default(settings, &config, &Source::Dummy, &caps)?;
     let (mut out, timed_ranks) = (std::io::stdout(), devices.len());
     writeln!(out, "{} on {}: {limits}", caps.backend, caps.device)?;
     match timed_ranks < ranks as usize {

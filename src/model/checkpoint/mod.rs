@@ -8,7 +8,6 @@ mod read_ahead;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -22,6 +21,7 @@ use crate::progress;
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The tensors share this budget for the fingerprint, so a small checkpoint is hashed whole.
 const SAMPLE_BYTES: usize = 256 << 20;
+const NO_TURN: usize = usize::MAX;
 
 /// A file's contents.
 trait Contents: AsRef<[u8]> + Send + Sync {
@@ -54,8 +54,8 @@ struct Entry {
     dtype: Dtype,
     shape: Vec<usize>,
     bytes: Range<usize>,
-    /// How many other tensors had been asked for when this one first was.
-    turn: OnceLock<usize>,
+    /// How many other tensors had been asked for when this one first was, or [`NO_TURN`].
+    turn: AtomicUsize,
 }
 
 /// A tensor as it is stored. Its bytes may have any alignment.
@@ -138,13 +138,18 @@ impl Checkpoint {
             for (name, info) in header.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
                 let (dtype, shape) = (info.dtype, info.shape.clone());
-                let entry = Entry { file, dtype, shape, bytes, turn: OnceLock::new() };
+                let entry = Entry { file, dtype, shape, bytes, turn: NO_TURN.into() };
                 if let Some(twin) = tensors.insert(name.clone(), entry) {
                     bail!("{path}: tensor `{name}` is also in {}", files[twin.file].0);
                 }
             }
         }
         Ok(Self { listing, files, tensors, turns: 0.into(), furthest_turn: 0.into() })
+    }
+
+    /// Forgets in what order tensors were asked for, which is the order in which they are read ahead.
+    pub fn forget_turns(&self) {
+        self.tensors.values().for_each(|entry| entry.turn.store(NO_TURN, Relaxed));
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -154,8 +159,10 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> Result<Stored<'_>> {
         let missing = || format!("{}: tensor `{name}` is missing", self.listing);
         let (name, entry) = self.tensors.get_key_value(name).with_context(missing)?;
-        let turn = entry.turn.get_or_init(|| self.turns.fetch_add(1, Relaxed));
-        self.furthest_turn.fetch_max(*turn, Relaxed);
+        if entry.turn.load(Relaxed) == NO_TURN {
+            entry.turn.fetch_min(self.turns.fetch_add(1, Relaxed), Relaxed);
+        }
+        self.furthest_turn.fetch_max(entry.turn.load(Relaxed), Relaxed);
         progress::advance();
         Ok(self.stored(name, entry))
     }

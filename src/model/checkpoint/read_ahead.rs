@@ -104,8 +104,9 @@ impl Checkpoint {
 
     fn batches(&self, batch_bytes: usize) -> Vec<Batch> {
         let with_turn =
-            |entry: &'_ Entry| Some((*entry.turn.get()?, entry.file, entry.bytes.clone()));
-        let mut wanted: Vec<_> = self.tensors.values().filter_map(with_turn).collect();
+            |entry: &'_ Entry| (entry.turn.load(Relaxed), entry.file, entry.bytes.clone());
+        let mut wanted: Vec<_> = self.tensors.values().map(with_turn).collect();
+        wanted.retain(|&(turn, ..)| turn != super::NO_TURN);
         wanted.sort_by_key(|&(turn, ..)| turn);
         let (mut batches, mut room) = (Vec::<Batch>::new(), 0);
         for (turn, file, mut bytes) in wanted {
@@ -272,6 +273,18 @@ mod tests {
         };
         checkpoint.read_ahead_of(WINDOW, || uploads.run(&source, &mut *device, &progress)).unwrap();
         assert!(loaded.into_inner() > 4 * WINDOW);
+    }
+
+    #[test]
+    fn a_tensor_that_was_looked_at_before_a_worker_is_sized_is_still_read_in_its_turn() {
+        let source = Source::Checkpoint(tiny());
+        let Source::Checkpoint(checkpoint) = &source else { panic!() };
+        checkpoint.tensor("head.weight").unwrap();
+        let (config, devices) =
+            (Config::read(&tiny_folder()).unwrap(), vec![tally::open("", 1 << 32)]);
+        crate::runner::RunnerBuilder::draw(&config, &source, &rounded(), devices).unwrap();
+        let turn = |name: &str| checkpoint.tensors[name].turn.load(Relaxed);
+        assert!(turn("embed.weight") < turn("head.weight"));
     }
 
     #[test]

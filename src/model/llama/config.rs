@@ -141,6 +141,9 @@ impl Config {
         if model_type.starts_with("qwen3") {
             self.qk_norm = true;
             self.use_sliding_window.get_or_insert(false);
+            if json.get("sliding_window").is_none() {
+                self.sliding_window = Some(4096);
+            }
         }
         if model_type.starts_with("granite") {
             self.multipliers = typed(json)?;

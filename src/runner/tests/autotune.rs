@@ -216,19 +216,21 @@ fn the_programs_that_verify_and_make_drafts_are_tuned_too() {
 }
 
 #[test]
-fn tuning_that_is_cut_short_keeps_the_most_valuable_steps_and_is_not_repeated() {
-    let out_of_time = Host::default();
-    out_of_time.unprepared().autotune(&|| out_of_time.notes().tuned.len() < 3).unwrap();
-    let failed = Host::default();
-    failed.notes().failing = Some(BY_VALUE[3].into());
-    failed.unprepared().autotune(&|| true).unwrap();
-    for host in [out_of_time, failed] {
-        assert_eq!(std::mem::take(&mut host.notes().tuned), BY_VALUE[..3]);
-        assert!(host.start(1, &sizes()).is_empty());
-        let mut used = host.notes().prepared.remove(0);
-        used.retain(|_, choice| choice == "fastest");
-        assert_eq!(used, fastest(&BY_VALUE[..3]));
-    }
+fn tuning_that_runs_out_of_time_keeps_the_most_valuable_steps_and_the_next_start_goes_on() {
+    let host = Host::default();
+    host.unprepared().autotune(&|| host.notes().tuned.len() < 3).unwrap();
+    assert_eq!(std::mem::take(&mut host.notes().tuned), BY_VALUE[..3]);
+    assert_eq!(host.start(1, &sizes()), BY_VALUE[3..]);
+    assert!(host.start(1, &sizes()).is_empty());
+}
+
+#[test]
+fn a_step_that_fails_to_tune_spares_the_others_and_is_tried_at_the_next_start() {
+    let host = Host::default();
+    host.notes().failing = Some(BY_VALUE[3].into());
+    assert_eq!(host.start(1, &sizes()), [&BY_VALUE[..3], &BY_VALUE[4..]].concat());
+    host.notes().failing = None;
+    assert_eq!(host.start(1, &sizes()), [BY_VALUE[3]]);
 }
 
 #[test]

@@ -75,6 +75,7 @@ pub fn logprobs(executor: &mut impl Drive, tokens: &[u32], decoded: usize) -> Ve
 pub fn differences(got: &[f32], want: &[f32]) -> (f32, f32) {
     assert_eq!(got.len(), want.len());
     let mut errors: Vec<_> = got.iter().zip(want).map(|(got, want)| (got - want).abs()).collect();
+    assert!(errors.iter().all(|error| error.is_finite()), "{got:?}");
     errors.sort_by(f32::total_cmp);
     (errors[errors.len() / 2], errors[errors.len() - 1])
 }
@@ -106,9 +107,13 @@ fn check_random(on: On, dir: &Path) {
     let (want, Some(devices)) = (Reference::read(&path), on.open(1, false)) else { return };
     let tokens = [want.prompt, want.greedy].concat();
     let got = logprobs(&mut start(dir, &settings(on), devices), &tokens, 8);
-    let (median, _) = differences(&got[got.len() - 64..], &want.greedy_logprobs);
-    eprintln!("{}: median difference {median}", dir.display());
-    assert!(median < 0.05, "{}: {median}", dir.display());
+    // The last eight, which are decoded by other kernels, are also judged alone.
+    for count in [64, 8] {
+        let (median, _) =
+            differences(&got[got.len() - count..], &want.greedy_logprobs[64 - count..]);
+        eprintln!("{}: median difference {median} in the last {count}", dir.display());
+        assert!(median < 0.05, "{}: {median} in the last {count}", dir.display());
+    }
 }
 
 fn check_trained(on: On, id: &str, reference: &str, count: usize) {
@@ -155,7 +160,7 @@ fn configured(name: &str, changes: Value) -> anyhow::Result<Config> {
 }
 
 #[test]
-fn yarn_extends_the_context_as_qwens_model_gpus_write_it() {
+fn yarn_extends_the_context_as_qwens_model_cards_write_it() {
     let yarn =
         json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768});
     let context = |scaling: Value| {
@@ -163,6 +168,15 @@ fn yarn_extends_the_context_as_qwens_model_gpus_write_it() {
         configured("tiny-qwen3-moe", changes).unwrap().context_tokens()
     };
     assert_eq!([context(Value::Null), context(yarn)], [40_960, 131_072]);
+}
+
+#[test]
+fn a_sliding_window_that_qwen3_does_not_size_is_4096_tokens() {
+    let mut config: Value = json::read(&test_data("tiny-qwen3-moe").join("config.json")).unwrap();
+    config.as_object_mut().unwrap().remove("sliding_window");
+    config["max_position_embeddings"] = 40_960.into();
+    config["use_sliding_window"] = true.into();
+    assert_eq!(Config::from_json(config).unwrap().context_tokens(), 4096);
 }
 
 #[test]

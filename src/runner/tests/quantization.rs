@@ -44,7 +44,9 @@ fn a_checkpoint_that_is_quantized_already_keeps_its_weights_and_its_cache() {
     }
 }
 
-/// The logprobs of a text, of which the last two tokens are decoded.
+const DECODED: usize = 5;
+
+/// The logprobs of a text, whose last tokens are decoded.
 fn score(
     (on, fp8_prefill): (On, Fp8Prefill),
     dir: &Path,
@@ -53,7 +55,7 @@ fn score(
 ) -> Option<Vec<f32>> {
     let devices = on.open_with(1, Options { fp8_prefill, ..Options::default() })?;
     let settings = Settings { quantization, ..settings(on) };
-    Some(logprobs(&mut start(dir, &settings, devices), tokens, 2))
+    Some(logprobs(&mut start(dir, &settings, devices), tokens, DECODED))
 }
 
 const CPU: (On, Fp8Prefill) = (On::Cpu, Fp8Prefill::Never);
@@ -91,6 +93,11 @@ fn check_beside_the_cpu(on: On, dir: &Path, quantization: Option<Quantization>, 
         let (median, largest) = differences(&got, &want);
         eprintln!("{quantization:?} on {backend:?}: median {median}, largest {largest}");
         assert!(median < limit(backend), "{quantization:?} on {backend:?}: {median}");
+        // Decoding runs other kernels, and its few tokens do not move the median of all.
+        let from = got.len() - DECODED;
+        let (median, largest) = differences(&got[from..], &want[from..]);
+        eprintln!("    in decode: median {median}, largest {largest}");
+        assert!(median < 2.0 * limit(backend), "decode, {quantization:?} on {backend:?}: {median}");
         assert!(got != earlier, "FP8 prefill did not run");
         earlier = got;
     }

@@ -49,7 +49,11 @@ pub fn list_rules(token: Option<u32>, texts: &[&str], parallel: bool) -> String 
     let openers: Vec<_> = texts.iter().map(|text| literal(text)).chain(token).collect();
     let gap = gap();
     let more = if parallel { format!(r#"("," {gap} tool)*"#) } else { String::new() };
-    format!("calls: ({}) {gap} \"[\" {gap} tool {more} {gap} \"]\"\n", openers.join(" | "))
+    // The parser reads a list after any whitespace, so a blank line must not end the constraint.
+    format!(
+        "calls: ({}) /[ \\t\\r\\n]{{1,40}}/? \"[\" {gap} tool {more} {gap} \"]\"\n",
+        openers.join(" | ")
+    )
 }
 
 /// Rules that define `id` as a call of `tool`. With `name_may_follow`, the arguments may come first.

@@ -502,6 +502,14 @@ fn the_most_tools_that_the_api_lets_in_can_be_called_in_a_list() {
 }
 
 #[test]
+fn a_list_of_calls_is_constrained_after_a_blank_line() {
+    let tools = [tool("f", Value::Null)];
+    let reply = reply(granite(), &tools, &ToolChoice::Auto);
+    let call = |name| format!("<tool_call>\n\n[{{\"name\": \"{name}\", \"arguments\": {{}}}}]");
+    assert_eq!(["f", "g"].map(|name| allows(granite(), &reply, &call(name))), [true, false]);
+}
+
+#[test]
 fn a_text_ends_the_prose_wherever_the_tokens_divide_it() {
     const WORDS: [&str; 9] = ["<", "a <c", "all", ">", ">[", ">.", "[", "]", "x"];
     let bytes = |id: u32| match id as usize {

@@ -64,7 +64,11 @@ pub struct Reading {
     pub markup: Markup,
     /// Output starts as reasoning, which runs to `</think>`.
     pub in_reasoning: bool,
+    /// Reasoning is given out as text, with its markup.
+    pub shows_reasoning: bool,
     pub parses_calls: bool,
+    /// The answer has a format, so text that opens calls is part of it unless it comes first.
+    pub has_format: bool,
     /// The output begins a text, instead of continuing the prompt's.
     pub at_start: bool,
     pub keeps_special: bool,
@@ -96,7 +100,11 @@ impl Reader {
             tokenizer,
             markup: reading.markup,
             decoder: Decoder::new(reading.at_start, !reading.keeps_special),
-            phrases: reading.markup.phrases.map(PhraseReader::new),
+            phrases: reading
+                .markup
+                .phrases
+                .filter(|_| !reading.shows_reasoning)
+                .map(PhraseReader::new),
             parser: Parser::new(reading),
             reasoning_tokens: 0,
             taken: (0, 0),

@@ -64,10 +64,14 @@ pub struct Parser {
     /// Nothing has been written, so the model may yet begin to reason.
     at_start: bool,
     in_reasoning: bool,
+    shows_reasoning: bool,
+    /// Ordinary text marks the reasoning, which a grammar cannot tell from the answer.
+    reasons_in_text: bool,
     pads_reasoning: bool,
     /// Only newlines have come since the reasoning began or ended.
     in_padding: bool,
     parses_calls: bool,
+    has_format: bool,
     /// The texts before a block's opener that belong to the block, the longest first.
     leads: &'static [&'static str],
     /// The texts that open a list of calls, outside reasoning.
@@ -81,12 +85,16 @@ pub struct Parser {
 impl Parser {
     pub fn new(reading: &Reading) -> Self {
         let markup = reading.markup;
+        let pads_reasoning = markup.pads_reasoning && !reading.shows_reasoning;
         Self {
             parts: Vec::new(),
             at_start: !reading.in_reasoning,
             in_reasoning: reading.in_reasoning,
-            pads_reasoning: markup.pads_reasoning,
-            in_padding: markup.pads_reasoning && reading.in_reasoning,
+            shows_reasoning: reading.shows_reasoning,
+            reasons_in_text: markup.phrases.is_some(),
+            pads_reasoning,
+            has_format: reading.has_format,
+            in_padding: pads_reasoning && reading.in_reasoning,
             parses_calls: reading.parses_calls,
             leads: match markup.calls {
                 Some(CallMarkup::Dsml(_)) => &["\n\n<", "\n<", "<"],
@@ -155,10 +163,12 @@ impl Parser {
             },
             (None, Piece::Think) if at_start => {
                 (self.in_reasoning, self.in_padding) = (true, self.pads_reasoning);
+                self.show(piece);
             }
             (None, Piece::EndThink) if self.in_reasoning => {
                 self.release(self.padding_bytes());
                 self.held.clear();
+                self.show(piece);
                 (self.in_reasoning, self.in_padding) = (false, self.pads_reasoning);
             }
             // A model that calls a tool without closing its reasoning still means the call.
@@ -168,6 +178,13 @@ impl Parser {
             (None, _) => return Ok(self.prose(piece.spelling())),
         }
         Ok(None)
+    }
+
+    fn show(&mut self, markup: Piece) {
+        if self.shows_reasoning {
+            self.held.push_str(markup.spelling());
+            self.release(0);
+        }
     }
 
     fn open_block(&mut self, opener: &str) {
@@ -189,7 +206,15 @@ impl Parser {
             self.in_padding = text.is_empty();
         }
         self.held.push_str(text);
-        let openers = if self.parses_calls && !self.in_reasoning { self.text_openers } else { &[] };
+        if self.has_format && !self.in_reasoning {
+            let start = self.held.trim_start();
+            let may_open = |opener: &&str| opener.starts_with(start) || start.starts_with(opener);
+            if !self.text_openers.iter().any(may_open) {
+                self.text_openers = &[];
+            }
+        }
+        let watches = self.parses_calls && (!self.in_reasoning || self.reasons_in_text);
+        let openers = if watches { self.text_openers } else { &[] };
         let found = openers.iter().filter_map(|&opener| Some((self.held.find(opener)?, opener)));
         if let Some((start, opener)) = found.min() {
             let rest = self.held[start + opener.len()..].to_owned();
@@ -217,7 +242,7 @@ impl Parser {
     fn release(&mut self, kept_bytes: usize) {
         let kept = self.held.split_off(self.held.len() - kept_bytes);
         let text = mem::replace(&mut self.held, kept);
-        if self.in_reasoning {
+        if self.in_reasoning && !self.shows_reasoning {
             self.append(PartKind::Reasoning, &text);
         } else if self.stop_string().is_none() {
             let text = self.stops.push(&text);

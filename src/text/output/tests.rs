@@ -284,3 +284,38 @@ fn reasoning_that_is_marked_by_ordinary_text_is_separated() {
         assert_eq!(parts_for(model, output), Ok(expected));
     }
 }
+
+const LIST: &str = r#"<tool_call>[{"name": "f", "arguments": {}}]"#;
+
+fn parts_with(reading: &Reading, output: &str) -> Vec<Part> {
+    let [whole, split] = [false, true].map(|cuts| parse(output, reading, || cuts).unwrap().0);
+    assert_eq!(whole, split);
+    whole
+}
+
+#[test]
+fn a_call_that_is_drafted_in_shown_reasoning_stays_text() {
+    let markup = generic().markup();
+    let reading = Reading { markup, shows_reasoning: true, ..reading(false, &[]) };
+    let reasoning = format!("<think>\n{LIST}\n</think>");
+    assert_eq!(
+        parts_with(&reading, &format!("{reasoning}{LIST}")),
+        [text(&reasoning), call("f", "{}")]
+    );
+}
+
+#[test]
+fn a_call_in_reasoning_that_text_marks_is_made_since_the_grammar_forces_it() {
+    assert_eq!(
+        parts_for(granite(), &format!("<think>I will use {LIST}")),
+        Ok(vec![thought("I will use "), call("f", "{}")])
+    );
+}
+
+#[test]
+fn an_answer_with_a_format_may_quote_the_opener_of_calls() {
+    let reading = Reading { markup: granite().markup(), has_format: true, ..reading(false, &[]) };
+    let answer = r#"{"s": "<tool_call>[{"}"#;
+    assert_eq!(parts_with(&reading, answer), [text(answer)]);
+    assert_eq!(parts_with(&reading, LIST), [call("f", "{}")]);
+}
