@@ -153,7 +153,12 @@ impl SchedulingFlags {
             remote_prefill_timeout: self.watchdog_timeout,
         };
         Ok(Config {
-            scheduler: serve::Config { limits, cache, kv_transfer, ..serve::Config::default() },
+            scheduler: scheduler::Config {
+                limits,
+                cache,
+                kv_transfer,
+                ..scheduler::Config::default()
+            },
             host_size: self.enable_hierarchical_cache.then_some(host_size),
             storage_dir,
             stuck_after: self.soft_watchdog_timeout,

@@ -5,7 +5,7 @@
 //! the caches, once their size is chosen; [`State::fill`] and [`Uploads::run`] fill
 //! in the tables and the weights.
 
-mod checkpoint;
+pub mod checkpoint;
 mod config;
 mod cut;
 mod drafter;

@@ -42,7 +42,7 @@ use self::moves::Moves;
 pub use self::plan::Plan;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
-use self::sampling::SamplingParams;
+use self::sampling::SampledRows;
 pub use self::sizing::{Settings, gib};
 use self::steps::Steps;
 #[cfg(not(target_arch = "wasm32"))]
@@ -61,7 +61,7 @@ pub struct Runner {
     steps: Steps,
     moves: Moves,
     /// A step whose forward pass is queued, and whose sampling waits for its steering.
-    held: Option<(Ticket, SamplingParams)>,
+    held: Option<(Ticket, SampledRows)>,
     /// Steps, snapshots and restores on the device, oldest first.
     computing: VecDeque<(Ticket, Later<Done>)>,
     fault: Option<DeviceError>,
@@ -116,7 +116,7 @@ impl Runner {
 /// The steps, snapshots and restores that have yet to finish, oldest first.
 fn unfinished(
     computing: &VecDeque<(Ticket, Later<Done>)>,
-    held: &Option<(Ticket, SamplingParams)>,
+    held: &Option<(Ticket, SampledRows)>,
 ) -> impl Iterator<Item = Ticket> {
     computing.iter().map(|(ticket, _)| *ticket).chain(held.iter().map(|(ticket, _)| *ticket))
 }

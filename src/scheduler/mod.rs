@@ -90,8 +90,8 @@ pub enum Action {
     Submit(Ticket, Work),
     ProcessLogits(Vec<LogitsUpdate>),
     Disk(DiskOp),
-    Send(PeerId, Message, Bytes),
-    /// Close the link, after what has been told.
+    SendToPeer(PeerId, Message, Bytes),
+    /// Close the link, after what has been sent.
     HangUp(PeerId),
     /// An ending before this is a refusal.
     Admitted(RequestId),

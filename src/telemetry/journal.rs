@@ -43,7 +43,7 @@ pub fn encode(Entry { at, event }: &Entry, out: &mut Vec<u8>) {
 }
 
 /// Adds the record that `rest` ends.
-pub(super) fn seal(rest: &str, out: &mut Vec<u8>) {
+pub fn seal(rest: &str, out: &mut Vec<u8>) {
     out.push(SEPARATOR);
     _ = writeln!(out, "[\"{:08x}\",{rest}", crc32fast::hash(rest.as_bytes()));
 }

@@ -69,7 +69,9 @@ impl Greeting {
             magic: MAGIC,
             version: VERSION.to_le_bytes(),
             purpose,
-            timeout_ms: u32::try_from(node.timeout.as_millis()).unwrap_or(u32::MAX).to_le_bytes(),
+            timeout_ms: u32::try_from(node.time_limit.as_millis())
+                .unwrap_or(u32::MAX)
+                .to_le_bytes(),
             incarnation: node.incarnation.to_le_bytes(),
             nonce: random(),
         }
@@ -119,7 +121,7 @@ impl Session {
             send_key: own.key,
             receive_key: theirs.key,
             incarnation: u64::from_le_bytes(peer.incarnation),
-            timeout: node.timeout,
+            timeout: node.time_limit,
             peer_timeout: Duration::from_millis(u32::from_le_bytes(peer.timeout_ms).into()),
         }
     }

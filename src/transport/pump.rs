@@ -38,7 +38,7 @@ pub fn start(stream: impl Stream, session: Session, address: &str) -> Link {
 async fn run(stream: impl Stream, session: Session, queues: Queues) {
     let Queues { mut outgoing, incoming, state } = queues;
     let (read, write) = io::split(stream);
-    let mut reader = Reader::new(read, session.receive_key, session.time_limit);
+    let mut reader = Reader::new(read, session.receive_key, session.timeout);
     let mut writer = Writer {
         stream: BufWriter::with_capacity(BUFFER_BYTES, write),
         tags: Tags::new(session.send_key),
@@ -48,7 +48,7 @@ async fn run(stream: impl Stream, session: Session, queues: Queues) {
         let written = writer.drain(&mut outgoing, incoming.closed(), &state).await;
         // Reading goes on: the peer may have last words, and closing on unread bytes would reset
         // the connection and lose ours.
-        sleep(session.time_limit).await;
+        sleep(session.timeout).await;
         written.err().unwrap_or(Error::Closed)
     };
     let why = tokio::select! {

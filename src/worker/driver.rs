@@ -294,7 +294,9 @@ impl Driver {
                     self.executor.process_logits(logits_updates)
                 }
                 Action::Disk(op) => self.store.as_ref().expect("a disk tier has a store").start(op),
-                Action::Send(peer, message, payload) => self.peers.send(peer, message, payload),
+                Action::SendToPeer(peer, message, payload) => {
+                    self.peers.send(peer, message, payload)
+                }
                 Action::HangUp(peer) => self.peers.hang_up(peer),
                 Action::Admitted(_) | Action::Send(..) | Action::End(..) => {
                     for_clients.push(action)

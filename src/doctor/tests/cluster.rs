@@ -328,7 +328,7 @@ impl Cluster {
                 worker.log.meter.submitted(duration(now - worker.log.started), ticket, &work);
                 worker.device.submit(ticket, work);
             }
-            Action::Send(peer, message, bytes) => {
+            Action::SendToPeer(peer, message, bytes) => {
                 if let Some(wire) = self.wire.as_mut().filter(|wire| wire.id == peer) {
                     wire.frames[1 - index].push_back((message, bytes));
                 }

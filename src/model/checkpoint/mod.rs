@@ -202,11 +202,11 @@ impl Checkpoint {
 
 /// `model.safetensors.index.json`.
 #[derive(serde::Deserialize)]
-pub(super) struct Index {
+pub struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-pub(super) fn shard_names(index: Index) -> Result<BTreeSet<String>> {
+pub fn shard_names(index: Index) -> Result<BTreeSet<String>> {
     let names: BTreeSet<_> = index.weight_map.into_values().collect();
     if let Some(name) = names.iter().find(|name| !files::is_contained(name)) {
         bail!("the shard {name:?} is outside the model's folder");

@@ -122,14 +122,18 @@ impl Scheduler {
             client: sequence.client,
         };
         let tokens = sequence.tokens().iter().flat_map(|token| token.to_le_bytes()).collect();
-        self.actions.push_back(Action::Send(peer, Message::Open(job, opening), Arc::new(tokens)));
+        self.actions.push_back(Action::SendToPeer(
+            peer,
+            Message::Open(job, opening),
+            Arc::new(tokens),
+        ));
         self.peers.job_opened(peer, self.now);
         sequence.kv_transfer = Some(KvTransfer::new(peer, job, Phase::Opening));
     }
 
     fn send(&mut self, peer: PeerId, message: Message) {
         if self.peers.contains(peer) {
-            self.actions.push_back(Action::Send(peer, message, Bytes::default()));
+            self.actions.push_back(Action::SendToPeer(peer, message, Bytes::default()));
         }
     }
 

@@ -247,7 +247,7 @@ impl Scheduler {
             (Some(kv_transfer), Done::Exported(mut parts)) => {
                 let mut bytes = parts.pop().expect("bytes for the part");
                 bytes.resize(size as usize, 0);
-                self.actions.push_back(Action::Send(
+                self.actions.push_back(Action::SendToPeer(
                     peer,
                     Message::Piece(kv_transfer.job, piece),
                     Arc::new(bytes),

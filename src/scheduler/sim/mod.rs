@@ -188,7 +188,7 @@ impl Sim {
                 Action::ProcessLogits(logits_updates) => self.device.process_logits(logits_updates),
                 Action::Disk(DiskOp::Read { id, name }) => self.disk.reads.push_back((id, name)),
                 Action::Disk(change) => self.disk.changes.push_back(change),
-                Action::Send(peer, message, bytes) => {
+                Action::SendToPeer(peer, message, bytes) => {
                     self.outbox.push_back((peer, Some((message, bytes))))
                 }
                 Action::HangUp(peer) => self.outbox.push_back((peer, None)),

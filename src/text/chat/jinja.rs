@@ -136,7 +136,7 @@ impl Jinja {
 
 /// The local time, as Python's `datetime.now().strftime` writes it.
 fn strftime_now(format: &str) -> Result<String, Error> {
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
         .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 

@@ -202,7 +202,7 @@ fn reasoning_inside_an_answer_is_taken_out_for_a_template_that_would() {
 #[test]
 fn a_template_can_tell_the_date() {
     let model = with_template("{{ strftime_now('%B %d, %Y') }}", &[]);
-    let before = jiff::Zoned::now().date();
+    let before = jiff::ZonedDateTime::now().date();
     let date = jiff::civil::Date::strptime("%B %d, %Y", prompt(&model, &Chat::default())).unwrap();
-    assert!((before..=jiff::Zoned::now().date()).contains(&date));
+    assert!((before..=jiff::ZonedDateTime::now().date()).contains(&date));
 }

@@ -262,7 +262,7 @@ impl World {
                 let done = finish(&work, |part| self.layout.bytes_of(part));
                 self.expect(at, Happening::Finished(worker, ticket, done));
             }
-            Action::Send(_, message, bytes) => {
+            Action::SendToPeer(_, message, bytes) => {
                 let at = occupy(link, now, bytes.len() as f64 / LINK_BYTES_PER_SECOND) + LINK_DELAY;
                 self.expect(at, Happening::Heard(1 - worker, message, bytes));
             }
