@@ -29,7 +29,7 @@ HOST_TIER = ["--enable-hierarchical-cache", "--hicache-ratio", "8"]
 class Reply:
     tokens: list[int]
     cached: dict[str, int]
-    first_token_seconds: float
+    ttft_seconds: float
 
 
 @dataclass
@@ -46,11 +46,11 @@ class Server:
             "return_cached_tokens_details": True,
             "stream": True,
         }
-        started, first_token_seconds, last = time.perf_counter(), 0.0, {}
+        started, ttft_seconds, last = time.perf_counter(), 0.0, {}
         with self.process.send("/generate", body) as connection:
             for event in servers.events(servers.checked(connection.getresponse())):
-                first_token_seconds, last = first_token_seconds or time.perf_counter() - started, event
-        return Reply(last["output_ids"], last["meta_info"]["cached_tokens_details"], first_token_seconds)
+                ttft_seconds, last = ttft_seconds or time.perf_counter() - started, event
+        return Reply(last["output_ids"], last["meta_info"]["cached_tokens_details"], ttft_seconds)
 
 
 @contextmanager
@@ -86,12 +86,12 @@ def run_agents(server: Server, args: argparse.Namespace) -> tuple[list[list[int]
     return conversations, cached / ideal
 
 
-def first_token_times(server: Server, conversations: list[list[int]], new_tokens: int) -> tuple[float, float]:
+def host_and_cold_ttft(server: Server, conversations: list[list[int]], new_tokens: int) -> tuple[float, float]:
     """Median seconds for next turns that are mostly on the host, and for the same prompts cold."""
     prompts = [conversation + random_tokens(new_tokens) for conversation in conversations]
     replies = [server.ask(prompt, 1) for prompt in prompts]
-    host = [reply.first_token_seconds for reply in replies if reply.cached["host"] > reply.cached["device"]]
-    cold = [server.ask(prompt, 1, f"cold {n}").first_token_seconds for n, prompt in enumerate(prompts[:2])]
+    host = [reply.ttft_seconds for reply in replies if reply.cached["host"] > reply.cached["device"]]
+    cold = [server.ask(prompt, 1, f"cold {n}").ttft_seconds for n, prompt in enumerate(prompts[:2])]
     return statistics.median(host), statistics.median(cold)
 
 
@@ -107,9 +107,9 @@ def measure_traffic(args: argparse.Namespace, extra: list[str]) -> bool:
     with serve(args.weir, [*server_flags(args, pool), *HOST_TIER, *extra]) as server:
         print(f"working set {working_set} tokens, device pool {pool}, host tier up to {server.host_tokens}")
         conversations, hit_rate = run_agents(server, args)
-        host, cold = first_token_times(server, conversations, args.turn_tokens)
+        host, cold = host_and_cold_ttft(server, conversations, args.turn_tokens)
     print(f"hit rate: {hit_rate:.1%} of the ideal (target: 95% or more)")
-    print(f"first token: {host:.3f} s from the host, {cold:.3f} s cold: {host / cold:.1%} (target: 10% or less)")
+    print(f"TTFT: {host:.3f} s from the host, {cold:.3f} s cold: {host / cold:.1%} (target: 10% or less)")
     return hit_rate >= 0.95 and host <= cold / 10
 
 

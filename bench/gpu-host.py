@@ -4,7 +4,7 @@
 Runs the self-test, the oracle, Granite, tuning, compute-sanitizer, and the benchmarks beside PyTorch. A stage
 that fails or overruns does not stop the later ones. Writes summary.md, results.json and log.txt into the output
 folder after every stage, and exits with 1 unless every stage passed or was skipped. Needs Python
-3.11 with numpy; docs/testing.md says how to build the binary.
+3.11 with numpy; docs/internals/testing.md says how to build the binary.
 """
 
 import argparse
@@ -99,8 +99,8 @@ def plan(args: argparse.Namespace, reference: Callable[[str, Prepare], Future[or
     if "cuda" in args.backends:
         steps = partial(peers.steps, args.weir, args.preset or "flash")
         add("steps-cuda", 4, partial(steps, args.step_flags))
-        products = (args.rows or "1,32,256,8192", args.filter or "")
-        add("beside-cublas", 2, partial(peers.beside_cublas, args.weir, args.torch_device, *products))
+        gemms = (args.rows or "1,32,256,8192", args.filter or "")
+        add("beside-cublas", 2, partial(peers.beside_cublas, args.weir, args.torch_device, *gemms))
         model = (args.preset or "slice", args.prompt_tokens or peers.PROMPT_TOKENS)
         add("beside-transformers", 2, partial(peers.beside_transformers, args.weir, args.torch_device, *model))
         add_comparison("first-start-cuda", 5, partial(first_start.check, serve), *of_preset(args.preset or "slice"))
@@ -143,7 +143,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--filter", metavar="TEXT", help="passed to `weir selftest` and `weir bench kernels`")
     parser.add_argument("--rows", metavar="N,N", help="passed to `weir bench kernels`")
     parser.add_argument("--granite", type=Path, metavar="DIR", help="the model or its cut (default: the hub's cache, else granite-cut/)")
-    small = parser.add_argument_group("smaller sizes, as for a rehearsal without a GPU")
+    small = parser.add_argument_group("smaller sizes, for a trial run without a GPU")
     small.add_argument("--prompt-tokens", type=int, metavar="N", help="of every prompt but the oracle's `tiny`")
     small.add_argument("--new-tokens", type=int, metavar="N", help="generated after those prompts")
     small.add_argument("--preset", choices=[p.name for p in oracle.PRESETS], help="the model that is timed and tuned (default: Flash or slice)")

@@ -2,7 +2,7 @@
 """Replays an overload against a router, a prefill worker and a decode worker, with admission on and off.
 
 Long uncached prompts arrive at ten times the rate that the workers can serve, from clients that give up and retry.
-It also measures what the hand-off adds to a cold prompt's time to first token. docs/deployment.md explains the figures.
+It also measures what disaggregation adds to a cold prompt's TTFT. docs/guide/performance.md explains the figures.
 """
 
 import argparse
@@ -82,11 +82,11 @@ class Burst:
         return time.monotonic() - self.start
 
 
-async def client(port: int, body: bytes, patience: float, burst: Burst) -> None:
+async def client(port: int, body: bytes, timeout: float, burst: Burst) -> None:
     for _ in range(1 + RETRIES):
         sent = burst.now()
         try:
-            status, head, _ = await asyncio.wait_for(call(port, "POST /generate", body), patience)
+            status, head, _ = await asyncio.wait_for(call(port, "POST /generate", body), timeout)
         except TimeoutError:
             burst.failures += 1
             continue
@@ -147,7 +147,7 @@ async def replay(ports: list[int], prompts: Prompts, rate: float, options: argpa
     tasks = [asyncio.create_task(watch_backlog(ports[0], burst))]
     while (due := due + arrivals.expovariate(OVERLOAD * rate)) < options.seconds:
         await asyncio.sleep(due - burst.now())
-        tasks.append(asyncio.create_task(client(ports[0], prompts.new(), options.patience, burst)))
+        tasks.append(asyncio.create_task(client(ports[0], prompts.new(), options.timeout, burst)))
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)
@@ -163,7 +163,7 @@ async def replay(ports: list[int], prompts: Prompts, rate: float, options: argpa
     return burst
 
 
-async def first_token_seconds(ports: list[int], prompts: Prompts) -> list[float]:
+async def ttft_seconds(ports: list[int], prompts: Prompts) -> list[float]:
     """The median through the router and both workers, and from the decode worker alone."""
     times: dict[int, list[float]] = {ports[0]: [], ports[2]: []}
     for _, port in itertools.product(range(7), times):
@@ -175,7 +175,7 @@ async def first_token_seconds(ports: list[int], prompts: Prompts) -> list[float]
 
 def report(name: str, burst: Burst, rate: float, options: argparse.Namespace) -> None:
     # The queue has settled once the first clients could have given up.
-    settled = sum(at > options.patience for at in burst.completions) / (options.seconds - options.patience)
+    settled = sum(at > options.timeout for at in burst.completions) / (options.seconds - options.timeout)
     print(f"admission {name}: {settled / rate:.0%} of the saturated rate; {len(burst.completions)} completed")
     print(f"  admitted and then failed or timed out: {burst.failures}; idle after {burst.seconds_to_idle:.2f} s")
     if burst.relative_speed:
@@ -209,16 +209,16 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=32_768)
     parser.add_argument("--output-tokens", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=60, help="the length of the burst")
-    parser.add_argument("--patience", type=float, default=10, help="seconds until a client gives up")
+    parser.add_argument("--patience", dest="timeout", type=float, default=10, help="seconds until a client gives up")
     parser.add_argument("--only-on", action="store_true", help="leave out the run without admission")
     parser.add_argument("--plot", type=Path, help="a file for the plot, which needs matplotlib")
     parser.add_argument("flags", nargs="*", help="after --, flags for both workers")
     options = parser.parse_args()
     prompts, bursts = Prompts(options.prompt_tokens, options.output_tokens), {}
 
-    with deployment(options, [f"--max-queue-wait={options.patience / 2}"]) as ports:
-        split, alone = asyncio.run(first_token_seconds(ports, Prompts(options.prompt_tokens, 1)))
-        print(f"first token: {alone:.3f} s on one worker, {split:.3f} s split ({split / alone - 1:+.1%})")
+    with deployment(options, [f"--max-queue-wait={options.timeout / 2}"]) as ports:
+        split, alone = asyncio.run(ttft_seconds(ports, Prompts(options.prompt_tokens, 1)))
+        print(f"TTFT: {alone:.3f} s on one worker, {split:.3f} s split ({split / alone - 1:+.1%})")
         rate = asyncio.run(saturated_rate(ports[0], prompts))
         print(f"saturated: {rate:.2f} requests a second")
         bursts["on"] = asyncio.run(replay(ports, prompts, rate, options))

@@ -14,7 +14,7 @@ from typing import Any
 
 TINY_V4 = Path(__file__).parents[1] / "tests/data/tiny-v4"
 # Only a broken server is silent for this many seconds.
-PATIENCE = 600
+TIMEOUT = 600
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Server:
     @contextlib.contextmanager
     def send(self, path: str, body: Any = None) -> Iterator[http.client.HTTPConnection]:
         """Gives the connection, whose response has yet to be read."""
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)) as connection:
             connection.request("GET" if body is None else "POST", path, body and json.dumps(body))
             yield connection
 

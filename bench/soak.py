@@ -26,7 +26,7 @@ from dialects import DIALECTS, Dialect, Json, Reply
 from servers import Server, checked, events
 
 EXACT = ["--backend=cpu", "--enable-deterministic-inference"]
-# Small enough that every tier evicts, running requests are parked, and a burst is partly refused.
+# Small enough that every tier evicts, running requests are preempted, and a burst is partly refused.
 CLUSTER = [
     *("--max-total-tokens=1536", "--max-running-requests=4", "--max-queued-requests=6", "--max-queue-wait=inf"),
     *("--chunked-prefill-size=192", "--local-prefill-tokens=100"),
@@ -41,7 +41,7 @@ PHASES = [
     ("calm", 0.4, None),
 ]
 # The state of a penalty or a grammar must survive a move.
-STEERING: list[Json] = [{}, {"frequency_penalty": 0.5}, {}, {"regex": "([a-z]{2,5} [0-9]{1,3}, )+"}]
+LOGITS_PROCESSING: list[Json] = [{}, {"frequency_penalty": 0.5}, {}, {"regex": "([a-z]{2,5} [0-9]{1,3}, )+"}]
 CONVERSATIONS, TURNS = 10, 4
 BURST_REQUESTS = 16
 DISCONNECT_SHARE = 0.15
@@ -55,10 +55,10 @@ IDLE_GAUGES = ["running", "queued", "queued_tokens", "used_tokens"]
 CACHE_GAUGES = ["evictable_tokens", "host_bytes", "disk_bytes"]
 # What the run has covered, by the log and by the metrics.
 LOGGED = {
-    "hand-offs": "prefilled_by=",
-    "broken hand-offs": "prefilling here",
+    "KV transfers": "prefilled_by=",
+    "broken KV transfers": "prefilling here",
     "moved requests": "moving a request",
-    "parked requests": "parked=",
+    "preempted requests": "parked=",
 }
 COUNTED = {"tokens from the host": "sglang:load_back_tokens", "tokens from the disk": "sglang:prefetched_tokens"}
 
@@ -76,9 +76,9 @@ def words(chance: random.Random, count: int) -> str:
 
 
 def converse(single: Server, number: int) -> list[Turn]:
-    """Makes up a conversation. All begin with the same page, as with a system prompt."""
+    """Generates a conversation. All begin with the same page, as with a system prompt."""
     chance, dialect, turns = random.Random(number), DIALECTS[number % len(DIALECTS)], []
-    sampling = {"temperature": 0, **STEERING[number % len(STEERING)]}
+    sampling = {"temperature": 0, **LOGITS_PROCESSING[number % len(LOGITS_PROCESSING)]}
     texts = [words(random.Random(-1), 70) + words(chance, 5)]
     for index in range(TURNS):
         body = dialect.body(texts, {**sampling, "max_tokens": chance.choice([8, 16, 40, 120])})
@@ -219,7 +219,7 @@ class Soak:
             act.result()
 
     def fill(self) -> None:
-        """Memory is taken as pools and tiers fill, and the workers' link is made by the first hand-off."""
+        """Memory is taken as pools and tiers fill, and the workers' link is made by the first KV transfer."""
         turn = self.conversations[0][0]
         for _ in range(FILLING_REQUESTS):
             with self.up.send(turn.dialect.path, {**turn.body, "cache_salt": str(time.time())}) as connection:

@@ -1,7 +1,7 @@
 //! Weir, an inference server for DeepSeek-V4.
 //!
 //! The product is the `weir` binary; [`main`] is the library's only public item. Each module below
-//! imports only from those listed after it. `docs/architecture.md` follows a request through them.
+//! imports only from those listed after it. `docs/internals/architecture.md` follows a request through them.
 
 // A browser uses only part of the modules below `browser`. The native build finds what is dead.
 #![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports))]

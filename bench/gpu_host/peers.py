@@ -53,9 +53,9 @@ def steps(weir: str, preset: str, flags: list[str], job: Job) -> Outcome:
 
 def beside_cublas(weir: str, device: str, rows: str, wanted: str, job: Job) -> Outcome:
     require("torch")
-    theirs, ours = torch_times(device, job, "products", rows, wanted), dict[str, float]()
+    theirs, ours = torch_times(device, job, "gemms", rows, wanted), dict[str, float]()
     if not theirs:
-        raise Skipped(f"no product's name contains {wanted}")
+        raise Skipped(f"no GEMM's name contains {wanted}")
     for op in sorted({name.split("/")[0] for name in theirs}):
         sizes = ",".join(sorted({name.split("=")[1] for name in theirs if name.startswith(op)}, key=int))
         selection = ["--filter", wanted or f"{op}/", "--rows", sizes]

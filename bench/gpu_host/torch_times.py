@@ -1,6 +1,6 @@
 """Times PyTorch, for comparison. It runs in a process of its own, which gives the GPU back when it ends.
 
-`DEVICE products ROWS,.. TEXT` are bf16 products at the shapes of those cases of `weir bench kernels` whose
+`DEVICE gemms ROWS,.. TEXT` are bf16 GEMMs at the shapes of those cases of `weir bench kernels` whose
 names contain TEXT. `DEVICE model DIR TOKENS` is transformers on the config in DIR, with random bf16
 weights. Either writes microseconds by name to the file after `--json`. DEVICE is cuda or cpu.
 """
@@ -51,7 +51,7 @@ def microseconds(work: Callable[[], object]) -> float:
     return 1e6 * seconds / runs
 
 
-def product_microseconds(groups: int, tokens: int, cols: int, rows: int) -> float:
+def gemm_microseconds(groups: int, tokens: int, cols: int, rows: int) -> float:
     """From a graph, so that Python's own time is not counted."""
     random = partial(torch.randn, dtype=torch.bfloat16)
     x, out = random(groups, tokens, cols), random(groups, tokens, rows)
@@ -70,23 +70,23 @@ def product_microseconds(groups: int, tokens: int, cols: int, rows: int) -> floa
     return microseconds(graph.replay) / len(weights)
 
 
-def products(row_counts: list[int], wanted: str) -> dict[str, float]:
+def gemms(row_counts: list[int], wanted: str) -> dict[str, float]:
     times = {}
     for tokens, (name, (groups, cols, rows)) in itertools.product(row_counts, PROJECTIONS.items()):
         case = f"project/flash {name} rows={tokens}"
         if wanted in case and (name != "head" or tokens <= MAX_DECODE_ROWS):
-            times[case] = product_microseconds(groups, tokens, cols, rows)
+            times[case] = gemm_microseconds(groups, tokens, cols, rows)
     for tokens in [tokens for tokens in row_counts if tokens > MAX_DECODE_ROWS and wanted in f"moe/flash rows={tokens}"]:
-        # Only the products, of perfectly even groups: no routing, gathering, activation or sum.
-        halves = [(HIDDEN, 2 * EXPERT_WIDTH), (EXPERT_WIDTH, HIDDEN)]
+        # Only the GEMMs, of evenly loaded experts: no routing, gathering, activation or sum.
+        shapes = [(HIDDEN, 2 * EXPERT_WIDTH), (EXPERT_WIDTH, HIDDEN)]
         experts = [(EXPERTS, tokens * PER_TOKEN // EXPERTS), (1, tokens)]
-        times[f"moe/flash rows={tokens}"] = sum(product_microseconds(*who, *half) for who in experts for half in halves)
+        times[f"moe/flash rows={tokens}"] = sum(gemm_microseconds(*who, *shape) for who in experts for shape in shapes)
     return times
 
 
 @torch.inference_mode()
 def model(folder: Path, tokens: int) -> dict[str, float]:
-    import transformers  # The products do not need it.
+    import transformers  # The GEMMs do not need it.
 
     config = json.loads((folder / "config.json").read_text())
     config = {key: value for key, value in config.items() if key not in ("quantization_config", "torch_dtype")}
@@ -100,9 +100,9 @@ def model(folder: Path, tokens: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case [device, "products", rows, wanted, "--json", out]:
+        case [device, "gemms", rows, wanted, "--json", out]:
             torch.set_default_device(device)
-            times = products([int(count) for count in rows.split(",")], wanted)
+            times = gemms([int(count) for count in rows.split(",")], wanted)
         case [device, "model", folder, tokens, "--json", out]:
             torch.set_default_device(device)
             times = model(Path(folder), int(tokens))

@@ -54,7 +54,7 @@ workers:
     requests: {cpu: "16"}
     # The memory must cover hicache-size.
     limits: {nvidia.com/gpu: 4, memory: 200Gi}
-  # An update waits for spare cards. Without any, use maxSurge 0 and maxUnavailable 1.
+  # An update waits for spare GPUs. Without any, use maxSurge 0 and maxUnavailable 1.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   nodeSelector: {}
   tolerations:

@@ -134,7 +134,7 @@ tests:
         alertname: WeirHandOffsFailing
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, engine_type: decode}
-            exp_annotations: {summary: "Hand-offs to the decode worker of a are breaking"}
+            exp_annotations: {summary: "KV transfers to the decode worker of a are breaking"}
 
   - interval: 1m
     input_series:
@@ -146,7 +146,7 @@ tests:
         alertname: WeirGpuError
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, engine_type: decode}
-            exp_annotations: {summary: "A card of the decode worker of a has reported an error"}
+            exp_annotations: {summary: "A GPU of the decode worker of a has reported an error"}
 
   - interval: 1m
     input_series:

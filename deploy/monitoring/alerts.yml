@@ -1,4 +1,5 @@
-# Prometheus alert rules. docs/runbook.md says what to do about each. The scrape job's name must contain "weir".
+# Prometheus alert rules. docs/guide/operations.md#runbook says what to do about each.
+# The scrape job's name must contain "weir".
 groups:
   - name: weir
     rules:
@@ -80,13 +81,13 @@ groups:
         expr: increase(sglang:num_transfer_failed_reqs_total[5m]) > 2
         labels: {severity: warning}
         annotations:
-          summary: "Hand-offs to the {{ $labels.engine_type }} worker of {{ $labels.instance }} are breaking"
+          summary: "KV transfers to the {{ $labels.engine_type }} worker of {{ $labels.instance }} are breaking"
 
       - alert: WeirGpuError
         expr: increase(weir_gpu_xid_errors_total[10m]) > 0 or weir_gpu_uncorrected_ecc_errors > 0
         labels: {severity: critical}
         annotations:
-          summary: "A card of the {{ $labels.engine_type }} worker of {{ $labels.instance }} has reported an error"
+          summary: "A GPU of the {{ $labels.engine_type }} worker of {{ $labels.instance }} has reported an error"
 
       - alert: WeirGpuThrottled
         expr: weir_gpu_throttled == 1

@@ -1,6 +1,6 @@
 //! SGLang's common flags and variables that Weir does not implement, so that a usual launch script
 //! can be used as it is. Each is ignored with one line in the log, or refused if ignoring it would
-//! change results or capacity. `docs/configuration.md` lists them, and a test keeps it complete.
+//! change results or capacity. `docs/guide/configuration.md` lists them, and a test keeps it complete.
 
 use anyhow::bail;
 use clap::{Arg, ArgAction, Command};
@@ -344,7 +344,7 @@ mod tests {
 
     #[test]
     fn the_manual_covers_every_flag_and_variable() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/guide/configuration.md");
         let manual = std::fs::read_to_string(path).unwrap();
         let serve = serve();
         let flags = serve
@@ -355,6 +355,6 @@ mod tests {
         let variables = VARIABLES.iter().map(|(name, _)| format!("`{name}`"));
         let missing: Vec<_> =
             flags.chain(variables).filter(|name| !manual.contains(name)).collect();
-        assert!(missing.is_empty(), "docs/configuration.md lacks {}", missing.join(", "));
+        assert!(missing.is_empty(), "docs/guide/configuration.md lacks {}", missing.join(", "));
     }
 }

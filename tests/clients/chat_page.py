@@ -18,8 +18,8 @@ def start(page, message):
     return reply
 
 
-def finished(reply, patience=None):
-    expect(reply).to_have_attribute("aria-busy", "false", timeout=patience and patience * 1000)
+def finished(reply, timeout=None):
+    expect(reply).to_have_attribute("aria-busy", "false", timeout=timeout and timeout * 1000)
     return reply
 
 

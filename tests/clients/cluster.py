@@ -19,7 +19,7 @@ from gpu_host.server import Server
 
 TINY_V4 = str(Path(__file__).parents[1] / "data/tiny-v4")
 # Only a broken server takes this long.
-PATIENCE = 120
+TIMEOUT = 120
 # A prompt of 2,048 tokens takes four steps and a quarter of a second, and makes 184 kB of pages.
 PACE = [
     "--step-ms",
@@ -45,8 +45,8 @@ def follows_the_oracle(server):
     return len(reference.tokens) - reference.prompt_length - len(errors)
 
 
-def eventually(probe, patience=PATIENCE):
-    deadline = time.monotonic() + patience
+def eventually(probe, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
     while not (found := probe()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
@@ -75,7 +75,7 @@ class Process:
             self.child = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
 
     def ready(self):
-        self.port = int(self.logs(r"ready at http://127.0.0.1:(\d+)", patience=900)[1])
+        self.port = int(self.logs(r"ready at http://127.0.0.1:(\d+)", timeout=900)[1])
         return self
 
     @property
@@ -86,13 +86,13 @@ class Process:
     def log(self):
         return self.log_path.read_text()
 
-    def logs(self, pattern, patience=PATIENCE):
+    def logs(self, pattern, timeout=TIMEOUT):
         def probe():
             ended, found = self.child.poll() is not None, re.search(pattern, self.log)
             assert found or not ended, self.log
             return found
 
-        return eventually(probe, patience)
+        return eventually(probe, timeout)
 
     def kill(self):
         self.child.kill()
@@ -147,7 +147,7 @@ class Process:
     def healthy_workers(self):
         return [worker["url"] for worker in self.json("GET", "/workers")["workers"] if worker["is_healthy"]]
 
-    def hand_offs(self):
+    def kv_transfers(self):
         """The pages received for each request that another worker prefilled."""
         return [int(pages) for pages in re.findall(r"prefilled_by=.*received_pages=(\d+)", self.log)]
 

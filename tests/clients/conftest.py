@@ -9,7 +9,7 @@ import time
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from cluster import PATIENCE, Cluster
+from cluster import TIMEOUT, Cluster
 
 
 def pytest_configure(config):
@@ -42,7 +42,7 @@ def web_dist():
 def chromium():
     """Headless, with WebGPU on SwiftShader, which runs on the CPU."""
     program = provided("WEIR_CHROMIUM")
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--enable-unsafe-webgpu"])
 
@@ -52,7 +52,7 @@ def page(chromium):
     """A tab in a fresh profile. An uncaught exception or a breach of the content policy fails the test."""
     with chromium.new_context(viewport={"width": 1280, "height": 800}) as context:
         page, faults = context.new_page(), []
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(TIMEOUT * 1000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         yield page

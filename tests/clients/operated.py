@@ -1,6 +1,6 @@
 """A `weir up` cluster as its operator has it: with traffic, signals, and `weir doctor`.
 
-Its model is a Llama of one narrow layer with made-up weights, so that the real engine takes little of the machine.
+Its model is a Llama of one narrow layer with dummy weights, so that the real engine takes little of the machine.
 """
 
 import contextlib
@@ -54,8 +54,8 @@ class Operated:
         self.up = cluster.start("up", "--port", 0, "--backend", "cpu", *model, *sizes, *recorder, *flags)
 
     @classmethod
-    def on_cards(cls, cluster, *flags):
-        """One simulated card for each worker, and the folder in which their faults are put."""
+    def on_gpus(cls, cluster, *flags):
+        """One simulated GPU for each worker, and the folder in which their faults are put."""
         if "PTXSIM" not in os.environ:
             lacking("ptxsim")
         faults = cluster.folder / "faults"

@@ -123,7 +123,7 @@ def test_tiny_v4_gives_the_oracles_tokens_once_its_damaged_file_alone_is_downloa
     page.get_by_role("button", name="New chat").click()
     configure(page, Max_tokens=4000)
     reply = start(page, "Hi")
-    expect(fact(reply, "First token")).to_be_visible()
+    expect(fact(reply, "TTFT")).to_be_visible()
     page.keyboard.press("Escape")
     expect(finished(reply).get_by_text("Stopped", exact=True)).to_be_visible()
 

@@ -40,7 +40,7 @@ def test_a_chat_through_weir_up_shows_markdown_and_how_it_was_served(console):
     configure(console, System_prompt="Answer briefly. " * 30)
     reply = say(console, "**a** `b`\n\n- c\n- d")
     expect(reply.locator("strong, code, li")).to_have_text(["a", "b", "c", "d"])
-    expect(fact(reply, "First token")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
+    expect(fact(reply, "TTFT")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
     expect(fact(reply, "Cached")).to_have_text(re.compile(r"^0 of \d+$"))
     expect(fact(reply, "Path")).to_have_text("router → prefill → decode")
     expect(fact(say(console, "e"), "Cached")).to_have_text(re.compile(r"^256 of \d+ \(256 device\)$"))
@@ -93,7 +93,7 @@ def test_reasoning_is_folded_away_and_a_tool_call_can_be_answered(console):
 def test_stop_ends_the_request_and_a_refusal_is_explained_and_a_reload_keeps_the_chat(console, up):
     configure(console, Max_tokens=4000, Other_request_fields='{"ignore_eos": true}')
     reply = start(console, "Go on.")
-    expect(fact(reply, "First token")).to_be_visible()
+    expect(fact(reply, "TTFT")).to_be_visible()
     console.get_by_role("button", name="Stop").click()
     expect(finished(reply).get_by_text("Stopped", exact=True)).to_be_visible()
     eventually(up.is_idle)
@@ -173,7 +173,7 @@ def test_a_worker_with_keys_is_worked_by_keyboard_alone(page, cluster):
     enter("user")
     expect(page.get_by_label("Message", exact=True)).to_be_focused()
     enter("Hello.")
-    expect(fact(page.get_by_role("article", name="Reply"), "First token")).to_be_visible()
+    expect(fact(page.get_by_role("article", name="Reply"), "TTFT")).to_be_visible()
     page.keyboard.press("Escape")
     finished(page.get_by_role("article", name="Reply"))
 

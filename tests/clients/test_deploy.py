@@ -141,7 +141,7 @@ def test_the_image_looks_for_the_driver_where_gke_mounts_it():
 def test_users_are_told_to_install_the_nvrtc_that_the_tests_compile_with():
     root = DEPLOY.parent
     tested = re.search(r"nvrtc.*'==(\d+\.\d+\.)\*'", (root / "tests/ptxsim/setup-nvrtc").read_text())[1]
-    for name in "deploy/Containerfile", "docs/install.md", "docs/cuda.md", "src/backend/cuda/nvrtc.rs":
+    for name in "deploy/Containerfile", "docs/guide/install.md", "docs/guide/deployment.md", "src/backend/cuda/nvrtc.rs":
         pins = re.findall(r"nvidia-cuda-nvrtc(?!-cu12)(\S*)", (root / name).read_text())
         assert pins and all(pin.startswith(f"=={tested}") for pin in pins), name
 

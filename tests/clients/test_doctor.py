@@ -169,7 +169,7 @@ def test_clients_that_leave_a_working_server_after_one_second_have_timed_out(clu
 
 
 @pytest.mark.full_run
-def test_a_link_that_stops_in_the_middle_of_a_hand_off_is_a_stalled_transfer(cluster):
+def test_a_link_that_stops_in_the_middle_of_a_kv_transfer_is_a_stalled_transfer(cluster):
     site = Operated(cluster, "--allowed-peers", "127.0.0.1", "--peer-timeout", 120)
     workers = site.up.json("GET", "/workers")["workers"]
     prefill = next(worker["id"] for worker in workers if worker["worker_type"] == "prefill")
@@ -249,7 +249,7 @@ def test_conversations_that_outgrow_the_cache_thrash_it_and_the_advised_size_kee
 
 @pytest.mark.full_run
 def test_a_card_with_an_ecc_error_is_named_by_uuid_and_pci_address_and_so_is_a_hot_one(cluster):
-    site, faults = Operated.on_cards(cluster)
+    site, faults = Operated.on_gpus(cluster)
     site.up.generate(prompt(1, 20), 2)
     released = (Path(__file__).parents[1] / "data/released/metrics.txt").read_text()
     of_cards = re.findall(r"(\S+) gauge pci uuid", released)

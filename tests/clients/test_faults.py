@@ -40,12 +40,12 @@ class Split:
 
     def hands_off(self, alone):
         """Checks that the split works, now or soon."""
-        before, topics = len(self.decode.hand_offs()), itertools.count(len(self.decode.log))
+        before, topics = len(self.decode.kv_transfers()), itertools.count(len(self.decode.log))
 
         def probe():
             tokens = prompt(next(topics), 600)
             assert self.router.tokens(tokens, 2) == alone(tokens, 2)
-            return len(self.decode.hand_offs()) > before
+            return len(self.decode.kv_transfers()) > before
 
         eventually(probe, 20)
 
@@ -117,13 +117,13 @@ def test_a_late_transfer_cannot_touch_the_request_that_took_its_pages(cluster, a
     split.settles()
 
 
-def test_hundreds_of_hand_offs_keep_their_own_state_and_share_one_connection(cluster, alone):
+def test_hundreds_of_kv_transfers_keep_their_own_state_and_share_one_connection(cluster, alone):
     split = Split(cluster, "--prefill-tokens-per-second", 10**6, "--max-running-requests", 16, "--shrink-state", 500)
     prompts = [prompt(n, 300 + n) for n in range(300)]
     expected = in_parallel(lambda p: alone(p, 4), prompts, 4)
     assert in_parallel(lambda p: split.router.tokens(p, 4), prompts, 64) == expected
     split.settles()
-    assert len(split.decode.hand_offs()) == len(prompts)
+    assert len(split.decode.kv_transfers()) == len(prompts)
     assert (split.to_prefill.connections, split.to_decode.connections) == (2, 1)
 
 

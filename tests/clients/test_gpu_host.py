@@ -106,8 +106,8 @@ def granite_cut(tmp_path_factory):
     return folder
 
 
-# As docs/testing.md has them.
-REHEARSAL = shlex.split("""
+# Small enough for every stage to run under ptxsim and lavapipe.
+SMALL_SIZES = shlex.split("""
     --budget 14400 --filter 'project/flash router' --rows 1 --prompt-tokens 40 --new-tokens 4 --preset tiny --torch-device cpu
     --serve-flags '--max-running-requests 1 --chunked-prefill-size 64 --max-total-tokens 1024'
     --step-flags '--tp 2 --max-running-requests 2 --chunked-prefill-size 16 --decode 1 --prefill 0 --mixed 1+8 --contexts 300'
@@ -115,13 +115,13 @@ REHEARSAL = shlex.split("""
 
 
 @pytest.mark.full_run
-def test_every_stage_passes_a_rehearsal(binary, granite_cut, tmp_path, monkeypatch):
+def test_every_stage_passes_at_small_sizes(binary, granite_cut, tmp_path, monkeypatch):
     # compute-sanitizer needs NVIDIA's driver. ptxsim makes such checks itself.
     sanitizer = tmp_path / "compute-sanitizer"
     sanitizer.write_text('#!/bin/sh\n[ "$1 $3 $4" = "--tool --error-exitcode 1" ] && shift 4 && exec "$@"\n')
     sanitizer.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    code, stages = run_script(binary, tmp_path, *REHEARSAL, "--granite", granite_cut, python=provided("WEIR_ORACLE_PYTHON"))
+    code, stages = run_script(binary, tmp_path, *SMALL_SIZES, "--granite", granite_cut, python=provided("WEIR_ORACLE_PYTHON"))
     assert {name: stage["note"] for name, stage in stages.items() if stage["status"] != "passed"} == {}
     assert (code, len(stages)) == (0, 27)
     assert not any(step["trials"] for step in stages["steps-cuda"]["data"]["steps"])
@@ -142,5 +142,5 @@ done;; esac
 exec {shlex.quote(binary)} "$@"
 """)
     faulty.chmod(0o755)
-    code, stages = run_script(faulty, tmp_path, *REHEARSAL, "--granite", granite_cut, "--only", "granite-bf16-wgpu")
+    code, stages = run_script(faulty, tmp_path, *SMALL_SIZES, "--granite", granite_cut, "--only", "granite-bf16-wgpu")
     assert code == 1 and stages["granite-bf16-wgpu"]["data"]["prefill"]["median"] > granite.LIMITS["median"]

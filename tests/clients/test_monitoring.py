@@ -47,7 +47,7 @@ def test_the_alert_rules_pass_their_tests_and_each_has_one():
     assert code == 0, output
     alerts = set(re.findall(r"- alert: (\w+)", (MONITORING / "alerts.yml").read_text()))
     assert alerts == set(re.findall(r"alertname: (\w+)", (MONITORING / "alerts.test.yml").read_text()))
-    assert all(alert in (ROOT / "docs/runbook.md").read_text() for alert in alerts)
+    assert all(alert in (ROOT / "docs/guide/operations.md").read_text() for alert in alerts)
 
 
 def test_metrics_are_well_formed_count_each_request_once_and_keep_their_labels_few(cluster):
@@ -74,7 +74,7 @@ def test_metrics_are_well_formed_count_each_request_once_and_keep_their_labels_f
     assert set(re.findall(r'endpoint="(.*?)"', page)) == {"/generate", "/v1/models/{id}"}
 
     served = set(re.findall(r"# TYPE (\S+)", page))
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/guide/operations.md").read_text()
     assert [name for name in served if f"`{name.removeprefix('sglang:')}`" not in manual] == []
     queries = " ".join([*dashboard_queries(), (MONITORING / "alerts.yml").read_text()])
     used = re.findall(r"\b(?:sglang:|weir_|smg_)\w+", queries)
@@ -84,7 +84,7 @@ def test_metrics_are_well_formed_count_each_request_once_and_keep_their_labels_f
 
 @pytest.mark.full_run
 def test_a_real_prometheus_scrapes_a_cluster_and_every_dashboard_query_returns_data(cluster):
-    up, port = Operated.on_cards(cluster, "--enable-hierarchical-cache")[0].up, free_port()
+    up, port = Operated.on_gpus(cluster, "--enable-hierarchical-cache")[0].up, free_port()
     scrape = {"job_name": "weir", "static_configs": [{"targets": [f"127.0.0.1:{up.port}"]}]}
     config = cluster.folder / "prometheus.yml"
     settings = {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "scrape_configs": [scrape]}

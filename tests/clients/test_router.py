@@ -36,7 +36,7 @@ def test_the_split_gives_one_workers_bits_and_moves_only_missing_pages(cluster, 
     assert reply == scored(alone, first, 6)
     second = first + [token for _, token, _ in reply] + prompt(2, page)
     assert scored(router, second, 6) == scored(alone, second, 6)
-    assert eventually(lambda: decode.hand_offs()[1:]) and decode.hand_offs() == [3, 2]
+    assert eventually(lambda: decode.kv_transfers()[1:]) and decode.kv_transfers() == [3, 2]
 
 
 def test_a_resumed_stream_keeps_its_seed_penalties_and_grammar(cluster):
@@ -67,9 +67,9 @@ def test_a_resumed_stream_keeps_its_seed_penalties_and_grammar(cluster):
 )
 def test_the_two_sides_may_differ_in_backend_and_ranks_and_still_match_the_oracle(cluster, prefill, decode):
     flags = (*EXACT, "--max-running-requests", 2, "--chunked-prefill-size", 128, "--watchdog-timeout", "inf")
-    _, owner, router = split(cluster, *flags, "--soft-watchdog-timeout", "inf", prefill=prefill, decode=decode)
+    _, worker, router = split(cluster, *flags, "--soft-watchdog-timeout", "inf", prefill=prefill, decode=decode)
     requests = follows_the_oracle(router)
-    assert eventually(lambda: len(owner.hand_offs()) == requests)
+    assert eventually(lambda: len(worker.kv_transfers()) == requests)
 
 
 def test_a_worker_with_other_formats_weights_or_secret_is_refused_with_the_reason(cluster, tmp_path):
@@ -149,14 +149,14 @@ def test_no_request_makes_a_process_dial_an_address_that_is_not_allowed(cluster)
 
     trusting = cluster.paced("decode", "--allowed-peers", f"127.0.0.1:{elsewhere.port}")
     trusting.generate(prompt(1, 600), 2, **fields)
-    assert eventually(trusting.hand_offs) == [3]
+    assert eventually(trusting.kv_transfers) == [3]
 
 
 def stock_router(cluster, *flags):
     ports = ("--host", "127.0.0.1", "--port", port := free_port())
     metrics = ("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port())
-    patience = ("--worker-startup-check-interval", 1, "--disable-retries", "--disable-circuit-breaker")
-    router = cluster.spawn(sys.executable, "-m", "sglang_router.launch_router", *ports, *metrics, *patience, *flags)
+    settings = ("--worker-startup-check-interval", 1, "--disable-retries", "--disable-circuit-breaker")
+    router = cluster.spawn(sys.executable, "-m", "sglang_router.launch_router", *ports, *metrics, *settings, *flags)
     router.port = port
 
     def is_ready():
@@ -174,24 +174,24 @@ def stock_router(cluster, *flags):
 def test_sglangs_router_works_in_front_of_weirs_workers(cluster, mode):
     flags = (*EXACT, "--max-running-requests", 1, "--max-queued-requests", 0)
     if mode == "plain":
-        owner = cluster.worker(None, *flags, "--overload-status", 429)
-        router = stock_router(cluster, "--worker-urls", owner.url)
+        worker = cluster.worker(None, *flags, "--overload-status", 429)
+        router = stock_router(cluster, "--worker-urls", worker.url)
     else:
         prefill = cluster.worker("prefill", *EXACT, "--disaggregation-bootstrap-port", port := free_port())
-        owner = cluster.worker("decode", *flags)
-        router = stock_router(cluster, "--pd-disaggregation", "--prefill", prefill.url, port, "--decode", owner.url)
+        worker = cluster.worker("decode", *flags)
+        router = stock_router(cluster, "--pd-disaggregation", "--prefill", prefill.url, port, "--decode", worker.url)
     client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0)
     whole = client.chat.completions.create(**CHAT).choices[0].message.content
     chunks = client.chat.completions.create(**CHAT, stream=True)
     assert whole == "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
-    assert scored(router, prompt(1, 300), 4) == scored(owner, prompt(1, 300), 4)
-    assert len(owner.hand_offs()) == (3 if mode == "pd" else 0)
+    assert scored(router, prompt(1, 300), 4) == scored(worker, prompt(1, 300), 4)
+    assert len(worker.kv_transfers()) == (3 if mode == "pd" else 0)
 
-    busy = owner.stream(prompt(2, 10), 2000)
+    busy = worker.stream(prompt(2, 10), 2000)
     next(busy)
-    assert owner.call("POST", "/generate", body([8], 1, bootstrap_room=1)).status == 429
+    assert worker.call("POST", "/generate", body([8], 1, bootstrap_room=1)).status == 429
     # With paired workers this release of the router reports a 429 as its own error.
     assert router.call("POST", "/generate", body([8], 1)).status == (429 if mode == "plain" else 500)
     busy.close()
-    eventually(owner.is_idle)
+    eventually(worker.is_idle)
     assert len(router.tokens([8], 1)) == 1

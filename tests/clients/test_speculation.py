@@ -36,7 +36,7 @@ def ask(server, tokens, **sampling):
     return (reply["text"], meta["output_token_logprobs"], meta["finish_reason"]), meta["cached_tokens"]
 
 
-def test_limits_stops_grammars_and_penalties_end_and_steer_at_the_same_tokens(cluster, flags):
+def test_limits_stops_grammars_and_penalties_take_effect_at_the_same_tokens(cluster, flags):
     plain, speculative = (cluster.worker(None, *own) for own in flags)
     letters = {"regex": "[ -~]{200}", "ignore_eos": False}
     (text, _, _), _ = ask(plain, prompt(1, 4), **letters)
@@ -78,7 +78,7 @@ def test_the_split_speculates_and_a_boundary_crossed_by_drafts_can_be_resumed_fr
     eventually(decode.is_idle)
     second = first + [token for _, token, _ in reply[1]] + prompt(2, 3)
     assert ask(router, second) == (ask(plain, second)[0], 128)
-    assert eventually(lambda: decode.hand_offs()[1:]) and decode.hand_offs() == [1, 1]
+    assert eventually(lambda: decode.kv_transfers()[1:]) and decode.kv_transfers() == [1, 1]
 
 
 @pytest.mark.parametrize("drafting", ["prefill", "decode"])
@@ -88,7 +88,7 @@ def test_a_worker_that_drafts_pairs_with_one_that_does_not(cluster, flags, draft
     router = cluster.router("--pd-disaggregation", prefill=[prefill], decode=[decode])
     eventually(lambda: len(router.healthy_workers()) == 2)
     assert ask(router, prompt(1, 131), max_new_tokens=8) == ask(plain, prompt(1, 131), max_new_tokens=8)
-    assert eventually(decode.hand_offs) == [2]
+    assert eventually(decode.kv_transfers) == [2]
     assert ("avg_spec_accept_length" in decode.load()) == (drafting == "decode")
 
 
@@ -102,5 +102,5 @@ def test_cuda_workers_draft_and_pair_by_default(cluster):
     router = cluster.router("--pd-disaggregation", prefill=[prefill], decode=[decode])
     eventually(lambda: len(router.healthy_workers()) == 2)
     assert ask(router, prompt(1, 8), max_new_tokens=6) == ask(plain, prompt(1, 8), max_new_tokens=6)
-    assert eventually(decode.hand_offs) == [1]
+    assert eventually(decode.kv_transfers) == [1]
     assert decode.load()["num_verified_drafts"] > 0 and "avg_spec_accept_length" not in plain.load()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster import PATIENCE, TINY_V4, eventually, follows_the_oracle, prompt
+from cluster import TIMEOUT, TINY_V4, eventually, follows_the_oracle, prompt
 
 FLAGS = ("--port", 0, "--model-path", TINY_V4, "--max-total-tokens", 1024, "--max-running-requests", 4)
 
@@ -77,7 +77,7 @@ def test_closing_its_terminal_stops_it(cluster):
                 assert any(b"ready at" in line for line in terminal)
             # As a shell does for its jobs.
             up.send_signal(signal.SIGHUP)
-            assert up.wait(PATIENCE) == 0
+            assert up.wait(TIMEOUT) == 0
         finally:
             up.kill()
 
@@ -91,13 +91,13 @@ def test_a_worker_that_cannot_start_stops_everything_with_its_reason(cluster, tm
 
 
 @pytest.mark.full_run
-def test_eight_cards_become_four_for_prefill_and_four_for_decode_and_match_the_oracle(cluster):
+def test_eight_gpus_become_four_for_prefill_and_four_for_decode_and_match_the_oracle(cluster):
     cluster.environment["PTXSIM_DEVICES"] = "8"
     patient = ("--watchdog-timeout", "inf", "--soft-watchdog-timeout", "inf")
     small = ("--chunked-prefill-size", 128, "--max-running-requests", 1, "--local-prefill-tokens", 0)
     tiers = ("--enable-hierarchical-cache", "--hicache-size", 0.4)
     plain = ("--speculative-algorithm", "none")
-    # The simulator's NCCL would win every timing, and leave the cards' own kernel untried.
+    # The simulator's NCCL would win every timing, and leave the custom all-reduce untried.
     up = cluster.start("up", *FLAGS[:-2], "--backend", "cuda", "--tp", 4, "--all-reduce", "peer", *plain, *patient, *small, *tiers)
     for line in "go from card to card", "NCCL_P2P_LEVEL=SYS", "warming up with the largest steps":
         assert up.log.count(line) == 2

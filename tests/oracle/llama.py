@@ -2,7 +2,7 @@
 """Write the greedy continuation that transformers gives a Llama-style model in float32.
 
 With --random, first make MODEL: a small model of that family with seeded weights.
-With --quantization, first round its weights as docs/models.md says that Weir's flag does.
+With --quantization, first round its weights as docs/guide/models.md says that Weir's flag does.
 """
 import argparse
 import json

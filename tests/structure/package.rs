@@ -42,7 +42,7 @@ fn the_package_and_the_image_hold_all_that_is_embedded() {
 
 #[test]
 fn a_file_that_only_a_test_embeds_is_not_needed() {
-    let embed = r#"const A: &str = include_str!("../docs/api.md");"#;
+    let embed = r#"const A: &str = include_str!("../docs/README.md");"#;
     let folders = |text: &str| Vec::from_iter(embedded_folders(&Source::parse(&[("a.rs", text)])));
     assert_eq!(folders(embed), ["docs"]);
     assert_eq!(folders(&format!("#[cfg(test)] mod tests {{ {embed} }}")), [""; 0]);

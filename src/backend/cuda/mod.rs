@@ -2,7 +2,7 @@
 //!
 //! `lower` plans a program's launches, `compiler` makes their kernels, and `rank` runs them. The
 //! driver, NVRTC and NCCL are loaded at run time, so building Weir needs none of them.
-//! `docs/cuda.md` describes the kernels.
+//! `docs/internals/kernels.md` describes the kernels.
 
 mod args;
 mod compiler;

@@ -125,7 +125,7 @@ fn a_death_in_the_middle_of_an_overload_is_an_incident_of_its_own_at_the_routers
     assert!((14 * SECOND..=15 * SECOND).contains(&(lost.start - EPOCH)));
 }
 
-/// Prints the times that `docs/operations.md` gives.
+/// Prints how long the diagnosis takes.
 #[test]
 #[ignore = "full run"]
 fn every_incident_of_a_long_window_is_found() {

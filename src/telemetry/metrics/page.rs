@@ -1,4 +1,4 @@
-//! The name and the meaning of every series. `docs/operations.md` lists the same ones.
+//! The name and the meaning of every series. `docs/guide/operations.md` lists the same ones.
 
 use std::borrow::Cow;
 

@@ -237,7 +237,7 @@ mod tests {
         assert_eq!(order, [(0xba, Kind::Page), (0xba, Kind::Snapshot)]);
     }
 
-    /// Prints the times that `docs/cache.md` gives.
+    /// Prints the times that `docs/guide/performance.md` gives.
     #[test]
     #[ignore = "full run"]
     fn a_large_folder_is_adopted_whole_after_a_crash_and_after_a_stop() {

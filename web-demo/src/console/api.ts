@@ -6,7 +6,7 @@ import { reasonOf } from "../shared/format";
 import { recall, remember } from "../shared/stored";
 
 /** A poll that takes longer has failed: a frozen server must not look like a quiet one. */
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 
 let key = recall("sessionStorage", "key", "");
 
@@ -50,7 +50,7 @@ export async function call(path: string, signal: AbortSignal, body?: object): Pr
   return response;
 }
 
-export const get = async <T>(path: string) => (await call(path, AbortSignal.timeout(PATIENCE_MS))).json() as Promise<T>;
+export const get = async <T>(path: string) => (await call(path, AbortSignal.timeout(TIMEOUT_MS))).json() as Promise<T>;
 
 export interface Polled<T> {
   /** The last answer, which outlives an error. */

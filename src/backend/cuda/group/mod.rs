@@ -1,7 +1,7 @@
 //! The GPUs of one worker as a group: how they are joined, and what a rank asks of NCCL.
 //!
 //! [`form`] opens the ranks, and `probe` then decides which messages skip NCCL.
-//! `docs/parallelism.md` describes both ways.
+//! `docs/internals/kernels.md` describes both ways.
 
 mod mailbox;
 mod probe;

@@ -45,7 +45,7 @@ function Facts({ reply: { firstTokenMs, lastTokenMs, usage, path, link } }: { re
   const streamedMs = (lastTokenMs ?? 0) - (firstTokenMs ?? 0);
   const pathText = path?.join(" → ");
   const facts: Record<string, ComponentChildren> = {
-    "First token": firstTokenMs !== undefined && duration(firstTokenMs),
+    TTFT: firstTokenMs !== undefined && duration(firstTokenMs),
     Speed:
       usage &&
       usage.outputTokens > 1 &&
