@@ -6,6 +6,10 @@
 // A browser uses only part of the modules below `browser`. The native build finds what is dead.
 #![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports))]
 
+#[cfg(fuzzing)]
+#[path = "../fuzz/targets.rs"]
+pub mod fuzz_targets;
+
 #[cfg(not(target_arch = "wasm32"))]
 mod cli;
 
@@ -42,6 +46,9 @@ mod text;
 #[cfg(not(target_arch = "wasm32"))]
 mod hub;
 
+#[cfg(not(target_arch = "wasm32"))]
+mod loadgen;
+
 mod model;
 
 mod backend;
@@ -59,6 +66,10 @@ mod folders;
 
 #[cfg(not(target_arch = "wasm32"))]
 mod https;
+
+mod bom;
+
+mod units;
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -7,7 +7,7 @@
 use std::sync::OnceLock;
 use std::{env, fs, io, process};
 
-use weir::fuzz::{TARGETS, Target};
+use weir::{fuzz::Target, fuzz_targets::TARGETS};
 
 static TARGET: OnceLock<&Target> = OnceLock::new();
 

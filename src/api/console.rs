@@ -7,8 +7,8 @@ use warp::{
 };
 
 use super::{
+    call::{Action, Call},
     error::ApiError,
-    routes::{Action, Call},
 };
 
 /// Even if a model's text did reach the page as markup, it could run nothing and fetch nothing.

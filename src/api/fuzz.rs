@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use super::{
     Service, Settings,
+    call::{Action, Call},
     field::Field,
-    json,
-    routes::{self, Action, Call},
+    json, routes,
 };
 use crate::{
     fuzz::Target,

@@ -29,7 +29,7 @@ pub fn parse(bytes: &[u8]) -> Result<Parsed, ApiError> {
     let invalid = |message: String| ApiError::new(Kind::Invalid, message);
     let text = str::from_utf8(bytes)
         .map_err(|error| invalid(format!("The body must be encoded as UTF-8: {error}.")))?;
-    let text = text.trim_start_matches('\u{FEFF}');
+    let text = crate::bom::strip(text);
     if text.trim_ascii().is_empty() {
         return Ok(Parsed { object: Map::new().into(), _room: None });
     }

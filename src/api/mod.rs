@@ -1,12 +1,14 @@
 //! The HTTP API: OpenAI Chat, Completions and Responses, Anthropic Messages, and SGLang's own routes,
 //! over anything that implements [`Generate`].
 //!
-//! A request passes the guards in `http` and is looked up in `routes`. Its dialect reads it, on a
-//! blocking thread, into a `submission`: token-level requests and a writer. The job runs the requests,
-//! builds a `choice` from each one's tokens, and has the writer spell the reply or its events.
+//! A request passes the guards in `http` and is looked up in `routes`. Its dialect, which knows
+//! nothing of that table, gets it as a `call` on a blocking thread and returns a `submission`:
+//! token-level requests and a writer. The submission runs the requests, builds a `choice` from each
+//! one's tokens, and has the writer format the reply or its events.
 
 mod active;
 mod anthropic;
+mod call;
 mod choice;
 mod console;
 mod conversation;

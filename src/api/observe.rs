@@ -9,9 +9,9 @@ use tokio::{sync::Semaphore, task::spawn_blocking};
 use warp::{Reply, http::header::CONTENT_TYPE, reply::Response};
 
 use super::{
+    call::{Action, Call},
     error::{ApiError, Kind},
     reply,
-    routes::{Action, Call},
 };
 use crate::{
     doctor::{Timeline, examine},

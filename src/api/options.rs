@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Service, error::ApiError, field::Field, reply, routes::Call, sglang::pairing, submission::Task,
+    Service, call::Call, error::ApiError, field::Field, reply, sglang::pairing, submission::Task,
 };
 use crate::{
     request::{MAX_TOP_LOGPROBS, Penalties, Request, SamplingParams},

@@ -1,16 +1,13 @@
 //! The table of routes. `openapi.json` describes the same ones, and a test compares the two.
 
-use futures_util::future::BoxFuture;
-use serde::Serialize;
 use warp::{Reply, http::header::CONTENT_TYPE, reply::Response};
 
 use super::{
-    Service, anthropic, console,
+    anthropic,
+    call::{Action, Call},
+    console,
     error::{ApiError, Shape},
-    field::Field,
-    observe, openai, reply, responses, sglang,
-    submission::Submission,
-    workers,
+    observe, openai, responses, sglang, workers,
 };
 
 pub const OPENAPI: &str = include_str!("openapi.json");
@@ -30,38 +27,6 @@ pub enum Access {
     Open,
     User,
     Admin,
-}
-
-/// A request that has passed the guards.
-pub struct Call<'a> {
-    pub service: &'a Service,
-    pub method: &'a str,
-    pub path: &'a str,
-    /// An empty object if there is none.
-    pub body: Field<'a>,
-    pub query: &'a [(String, String)],
-    /// Tells conversations, or else keys, apart.
-    pub client: u64,
-}
-
-pub enum Action {
-    Reply(Response),
-    Run(Submission),
-    Flush(sglang::Flush),
-    /// A reply that waits for other processes, or for the disk.
-    Later(BoxFuture<'static, Result<Response, ApiError>>),
-}
-
-impl Action {
-    pub fn json(body: impl Serialize) -> Result<Self, ApiError> {
-        Ok(Self::Reply(reply::json(&body)))
-    }
-}
-
-impl Call<'_> {
-    pub fn query(&self, name: &str) -> Option<&str> {
-        self.query.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
-    }
 }
 
 const GET: &[&str] = &["GET"];

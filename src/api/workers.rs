@@ -6,8 +6,8 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::{
+    call::{Action, Call},
     error::{ApiError, Kind},
-    routes::{Action, Call},
 };
 use crate::{
     router::{Role, Router},

@@ -9,11 +9,8 @@ use anyhow::Context;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{
-    endpoint::{Endpoint, EndpointFlags, printable},
-    interrupt::Catch,
-    values::non_negative,
-};
+use super::{endpoint::EndpointFlags, interrupt::Catch, values::non_negative};
+use crate::loadgen::endpoint::{Endpoint, printable};
 
 pub const EXAMPLES: &str = "\
 Each line is a message. Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.
@@ -49,7 +46,7 @@ pub struct ChatFlags {
 }
 
 pub fn run(flags: &ChatFlags) -> anyhow::Result<()> {
-    let endpoint = Endpoint::new(&flags.endpoint, None);
+    let endpoint = flags.endpoint.client(None);
     let interactive = io::stdin().is_terminal();
     let model = endpoint.model()?;
     if interactive {
@@ -69,7 +66,7 @@ pub fn run(flags: &ChatFlags) -> anyhow::Result<()> {
             // The shell's prompt should not follow ours.
             return Ok(write!(io::stderr(), "{}", if interactive { "\n" } else { "" })?);
         };
-        let line = line.trim_start_matches('\u{FEFF}');
+        let line = crate::bom::strip(&line);
         match line.trim() {
             "" => {}
             "/exit" | "/quit" => return Ok(()),

@@ -1,24 +1,12 @@
-//! A blocking client for any server with OpenAI's API, for the commands that talk to one.
+//! The flags of the commands that talk to a running server.
 
-use std::{
-    io::{BufRead, BufReader, Read},
-    time::Duration,
-};
+use std::time::Duration;
 
-use anyhow::{Context, bail};
 use clap::Args;
-use serde_json::Value;
-use ureq::{Agent, http::StatusCode};
+
+use crate::loadgen::endpoint::Endpoint;
 
 pub const USUAL_URL: &str = "http://127.0.0.1:30000";
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// Enough to keep a connection for each stream of a load test.
-const IDLE_CONNECTIONS: usize = 4096;
-/// How much of an error's body is read.
-const MAX_ERROR_BYTES: u64 = 4096;
-/// How much of its message is shown: a proxy's may be a whole page.
-const MAX_ERROR_CHARS: usize = 400;
 
 #[derive(Args)]
 pub struct EndpointFlags {
@@ -31,120 +19,8 @@ pub struct EndpointFlags {
     api_key: Option<String>,
 }
 
-/// An answer whose status is not a success.
-#[derive(Debug, thiserror::Error)]
-#[error("{status}: {message}")]
-pub struct Rejection {
-    status: StatusCode,
-    message: String,
-}
-
-impl Rejection {
-    pub fn is_overload(&self) -> bool {
-        matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+impl EndpointFlags {
+    pub fn client(&self, timeout: Option<Duration>) -> Endpoint {
+        Endpoint::new(&self.url, self.api_key.as_deref(), timeout)
     }
-
-    fn read(status: StatusCode, body: impl Read) -> Self {
-        let mut bytes = Vec::new();
-        _ = body.take(MAX_ERROR_BYTES).read_to_end(&mut bytes);
-        let error: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        let message = error["error"]["message"].as_str().or(error["message"].as_str());
-        let message = printable(message.unwrap_or(&String::from_utf8_lossy(&bytes)));
-        let line = message.split_whitespace().collect::<Vec<_>>().join(" ");
-        Self { status, message: line.chars().take(MAX_ERROR_CHARS).collect() }
-    }
-}
-
-pub struct Endpoint {
-    agent: Agent,
-    /// Without `/v1`.
-    pub base: String,
-    authorization: Option<String>,
-}
-
-impl Endpoint {
-    /// `timeout` bounds each call, to the end of its reply.
-    pub fn new(flags: &EndpointFlags, timeout: Option<Duration>) -> Self {
-        let base = flags.url.trim().trim_end_matches('/').trim_end_matches("/v1");
-        let scheme = if base.contains("://") { "" } else { "http://" };
-        let config = Agent::config_builder()
-            .http_status_as_error(false)
-            // The server is the user's own, usually on loopback, where a proxy cannot reach it.
-            .proxy(None)
-            .tls_config(crate::https::tls_config())
-            .max_idle_connections(IDLE_CONNECTIONS)
-            .max_idle_connections_per_host(IDLE_CONNECTIONS)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_global(timeout);
-        Self {
-            agent: config.build().into(),
-            base: format!("{scheme}{base}"),
-            authorization: flags.api_key.as_ref().map(|key| format!("Bearer {}", key.trim())),
-        }
-    }
-
-    /// The first model that the server lists.
-    pub fn model(&self) -> anyhow::Result<String> {
-        let models = self.json("/v1/models", None)?;
-        Ok(models["data"][0]["id"].as_str().context("the server lists no model")?.into())
-    }
-
-    /// Posts `body`, or without one gets `path`.
-    pub fn json(&self, path: &str, body: Option<String>) -> anyhow::Result<Value> {
-        serde_json::from_reader(self.call(path, body)?)
-            .with_context(|| format!("cannot read the reply of {}{path}", self.base))
-    }
-
-    /// Posts `body`, and gives each event of the reply as it comes. An error event is an error.
-    pub fn events(
-        &self,
-        path: &str,
-        body: String,
-    ) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Value>> + use<>> {
-        let lines = self.call(path, Some(body))?.lines();
-        Ok(lines.filter_map(|line| {
-            line.context("the reply was cut off").and_then(|line| event(&line)).transpose()
-        }))
-    }
-
-    fn call(&self, path: &str, body: Option<String>) -> anyhow::Result<impl BufRead + use<>> {
-        let mut request = ureq::http::Request::builder().uri(format!("{}{path}", self.base));
-        if let Some(authorization) = &self.authorization {
-            request = request.header("authorization", authorization);
-        }
-        let response = match body {
-            None => request.body(()).map(|request| self.agent.run(request)),
-            Some(body) => (request.method("POST").header("content-type", "application/json"))
-                .body(body)
-                .map(|request| self.agent.run(request)),
-        };
-        let response = match response.context("the server's URL or key is not valid")? {
-            Err(ureq::Error::Timeout(_)) => bail!("{} did not answer in time", self.base),
-            Err(ureq::Error::Io(error)) => {
-                bail!("cannot reach {} (is the server running?): {error}", self.base)
-            }
-            other => other.with_context(|| format!("cannot reach {}", self.base))?,
-        };
-        let (status, body) = (response.status(), response.into_body().into_reader());
-        if !status.is_success() {
-            return Err(Rejection::read(status, body).into());
-        }
-        Ok(BufReader::new(body))
-    }
-}
-
-/// The JSON in one line of a stream, if it has any.
-fn event(line: &str) -> anyhow::Result<Option<Value>> {
-    let data = line.strip_prefix("data:").map(str::trim);
-    let Some(data) = data.filter(|&data| data != "[DONE]") else { return Ok(None) };
-    let event: Value = serde_json::from_str(data).context("an event of the reply is not JSON")?;
-    if let Some(message) = event["error"]["message"].as_str() {
-        bail!("{}", printable(message));
-    }
-    Ok(Some(event))
-}
-
-/// A server's or a model's words must not be able to drive the terminal.
-pub fn printable(text: &str) -> String {
-    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
 }

@@ -10,7 +10,8 @@ use super::device::MemoryFlags;
 use crate::backend::tally;
 use crate::hub::{self, Needs};
 use crate::model::{Checkpoint, Config, Source};
-use crate::runner::{Plan, RunnerBuilder, gib};
+use crate::runner::{Plan, RunnerBuilder};
+use crate::units::gib;
 
 pub const EXAMPLES: &str = "\
 It needs no GPU and no weights. Its speeds are upper limits, from memory traffic alone.

@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use super::{
     case::{Case, Subject, within},
     report::{CacheReport, LargerCache},
-    words::{count, gigabytes, round_up, share},
+    words::{count, round_up, share},
 };
 use crate::{
     scheduler::prefix_cache::BOOKKEEPING_BYTES,
     telemetry::record::{Millis, Passage},
+    units::gigabytes,
 };
 
 /// A host cache keeps a twelfth aside, and evicts by class, not quite in order of last use.

@@ -33,10 +33,6 @@ pub fn share(part: f64, whole: f64) -> String {
     format!("{:.0}%", 100.0 * part / whole.max(f64::MIN_POSITIVE))
 }
 
-pub fn gigabytes(bytes: u64) -> String {
-    format!("{} GB", round_up(bytes as f64 / 1e9))
-}
-
 /// To two significant digits.
 pub fn round_up(value: f64) -> f64 {
     if value <= 0.0 {

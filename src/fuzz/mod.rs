@@ -1,7 +1,7 @@
-//! The fuzz targets: one for each parser of Weir's own. This is no part of the product.
+//! What a fuzz target is. There is one for each parser of Weir's own, and none is in the product.
 //!
 //! Each target lives beside its parser, where a test feeds it seeded mutations of its samples.
-//! `fuzz/run` feeds the same targets from libFuzzer.
+//! `fuzz/targets.rs` lists them, and `fuzz/run` feeds them from libFuzzer.
 
 #[cfg(test)]
 mod mutation;
@@ -13,19 +13,3 @@ pub struct Target {
     /// Valid inputs, for mutations to start from.
     pub samples: fn() -> Vec<Vec<u8>>,
 }
-
-#[cfg(fuzzing)]
-pub const TARGETS: &[Target] = &[
-    // In the order of the modules.
-    crate::api::fuzz::REQUEST,
-    crate::rpc::fuzz::MESSAGES,
-    crate::worker::fuzz::DISK_CACHE,
-    crate::doctor::fuzz::RECORDER,
-    crate::transport::fuzz::FRAMES,
-    crate::transport::fuzz::HANDSHAKE,
-    crate::scheduler::kv_transfer::fuzz::KV_TRANSFER,
-    crate::runner::fuzz::MODEL,
-    crate::text::output::fuzz::OUTPUT,
-    crate::model::fuzz::SAFETENSORS,
-    crate::model::fuzz::SHARD_INDEX,
-];

@@ -1,6 +1,18 @@
 //! Turns what the user named as the model into a folder, downloading from a Hugging Face hub if needed.
 //!
 //! Downloads go into the cache that `huggingface_hub` uses, so either program reuses the other's files.
+//!
+//! # Why not the `hf-hub` crate
+//!
+//! V4-Flash is a download of hours, which must survive a dropped connection. As of `hf-hub` 1.0.0:
+//!
+//! - It does not resume. A download over HTTP truncates the `.incomplete` file and asks for no range,
+//!   and an error in the middle of the body is not retried.
+//! - It does not verify. Such a file is renamed into the cache without a check of its hash or its
+//!   size. (Files on Xet are left to `hf-xet`.)
+//! - It does not wait out a rate limit. It retries a 429 five times within about six seconds, whatever
+//!   `Retry-After` says, and only then reports that header in its error.
+//! - It needs `reqwest` and `hf-xet`, and no feature removes them. They are another HTTP stack.
 
 mod cache;
 mod client;

@@ -16,7 +16,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     refuse_lfs_pointer(bytes)?;
     let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
-    typed(&serde_json::from_str(text.trim_start_matches('\u{feff}')).context("not valid JSON")?)
+    typed(&serde_json::from_str(crate::bom::strip(text)).context("not valid JSON")?)
 }
 
 /// Reads a type out of a value. Errors name the field.

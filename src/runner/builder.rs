@@ -7,11 +7,12 @@ use super::Runner;
 use super::autotune::Autotune;
 use super::halves::MIN_HALVED_ROWS;
 use super::moves::Moves;
-use super::sizing::{self, Settings, gib};
+use super::sizing::{self, Settings};
 use super::steps::Steps;
 use crate::backend::Device;
 use crate::executor::Layout;
 use crate::model::{self, Capacity, Casts, Config, Declared, Shard, Source, State};
+use crate::units::gib;
 
 /// One rank, checked and sized, with the slow part of its start-up still to do.
 pub struct RunnerBuilder {

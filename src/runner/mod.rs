@@ -43,7 +43,7 @@ pub use self::plan::Plan;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
 use self::sampling::SampledRows;
-pub use self::sizing::{Settings, gib};
+pub use self::sizing::Settings;
 use self::steps::Steps;
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::synthetic::StepCase;

@@ -7,6 +7,7 @@ use crate::model::{
     Build, Capacity, Config, DrafterBuild, Quantization, Shard, Speculation, StateShape,
 };
 use crate::ops::Encoding;
+use crate::units::gib;
 
 /// The pool's size where the device's memory is shared with the system, or is not known.
 const DEFAULT_POOL_BYTES: u64 = 2 << 30;
@@ -149,8 +150,4 @@ pub fn snapshots(shape: &StateShape, capacity: &Capacity) -> u32 {
         0 => 0,
         _ => 2 * capacity.slots + capacity.pages.div_ceil(PAGES_PER_SNAPSHOT as u32),
     }
-}
-
-pub fn gib(bytes: u64) -> String {
-    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
 }

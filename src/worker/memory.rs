@@ -5,10 +5,7 @@ use std::{fs, path::Path};
 
 use anyhow::ensure;
 
-pub fn gigabytes(bytes: u64) -> String {
-    let decimals = if bytes < 1_000_000_000 { 4 } else { 1 };
-    format!("{:.decimals$} GB", bytes as f64 / 1e9)
-}
+use crate::units::gigabytes;
 
 pub fn check_room_for(cache_bytes: u64) -> anyhow::Result<()> {
     check_room_for_workers(1, 0, cache_bytes)

@@ -282,7 +282,7 @@ fn new_scheduler(layout: &Layout, config: &Config) -> anyhow::Result<Scheduler> 
     memory::check_room_for(sized.cache.host_bytes)?;
     let scheduler = Scheduler::new(layout.clone(), &sized);
     let host_tokens = scheduler.cache().host_capacity_pages() * u64::from(layout.page_tokens);
-    let size = memory::gigabytes(sized.cache.host_bytes);
+    let size = crate::units::gigabytes(sized.cache.host_bytes);
     ensure!(
         host_tokens > 0,
         "a host cache of {size} has no room for a page of {} bytes beside its copies in flight \

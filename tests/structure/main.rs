@@ -2,6 +2,7 @@
 //!
 //! Each rule is tried on the real tree, and on made-up source that breaks it.
 
+mod imports;
 mod kernels;
 mod package;
 mod source;

@@ -143,7 +143,7 @@ impl Source {
     }
 }
 
-fn read_files(folder: &Path, prefix: &str, files: &mut Vec<(String, String)>) {
+pub fn read_files(folder: &Path, prefix: &str, files: &mut Vec<(String, String)>) {
     for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let name = format!("{prefix}{}", entry.file_name().display());
         if entry.path().is_dir() {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use self::reply::MessageWriter;
 use super::{
+    call::{Action, Call},
     conversation::{
         Conversation, Thinking, append_block, arguments_text, content_text, read_format,
         result_text, tool_definition, unsupported_part,
@@ -13,7 +14,6 @@ use super::{
     error::ApiError,
     field::Field,
     options::Options,
-    routes::{Action, Call},
     submission::Submission,
 };
 use crate::text::{

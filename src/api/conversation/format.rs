@@ -52,7 +52,7 @@ pub fn read_format<'a>(
 /// A JSON schema, which SGLang's clients send inside a string.
 fn schema(field: &Field) -> Result<Format, ApiError> {
     let schema = match field.value {
-        Value::String(text) => serde_json::from_str(text.trim_start_matches('\u{FEFF}')).ok(),
+        Value::String(text) => serde_json::from_str(crate::bom::strip(text)).ok(),
         other => Some(other.clone()),
     };
     let schema = schema.filter(Value::is_object);

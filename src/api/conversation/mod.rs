@@ -13,10 +13,10 @@ pub use self::{
 };
 use super::{
     Service,
+    call::Call,
     error::ApiError,
     field::Field,
     options::{self, Options},
-    routes::Call,
     shedding,
     submission::Task,
 };

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    api::{error::ApiError, field::Field, routes::Call},
+    api::{call::Call, error::ApiError, field::Field},
     text::chat::Effort,
 };
 

@@ -24,10 +24,11 @@ use self::{
 };
 use super::{
     Service,
+    call::{Action, Call},
     error::{ApiError, Kind, Shape},
     field::Field,
     json,
-    routes::{self, Access, Action, Call, Route},
+    routes::{self, Access, Route},
     sglang::pairing,
     submission::Submission,
 };
@@ -157,7 +158,6 @@ impl Server {
         match action {
             Action::Reply(response) => Ok(response),
             Action::Run(submission) => Ok(run(submission, service, route.shape, throttles).await),
-            Action::Flush(flush) => Ok(flush.run(service).await),
             Action::Later(response) => response.await,
         }
     }

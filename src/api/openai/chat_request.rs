@@ -3,6 +3,7 @@
 use super::{Envelope, chat_reply::ChatWriter};
 use crate::{
     api::{
+        call::{Action, Call},
         conversation::{
             Conversation, Thinking, arguments_text, content_text, read_format, read_tool_choice,
             result_text,
@@ -10,7 +11,6 @@ use crate::{
         error::ApiError,
         field::Field,
         options::Options,
-        routes::{Action, Call},
         submission::Submission,
     },
     text::chat::{self, Message, Turn},

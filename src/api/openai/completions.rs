@@ -7,12 +7,12 @@ use serde_json::{Map, Value, json};
 use super::{Envelope, token_text, with_finish};
 use crate::{
     api::{
+        call::{Action, Call},
         choice::{Choice, News},
         conversation::{read_format, text_grammar},
         error::ApiError,
         options::{self, Options},
         reply::Events,
-        routes::{Action, Call},
         submission::{Submission, Writer},
     },
     request::Token,

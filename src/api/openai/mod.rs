@@ -17,11 +17,11 @@ pub use self::{
 };
 use super::{
     Service,
+    call::{Action, Call},
     choice::{Choice, Finish},
     error::ApiError,
     options::Options,
     reply::{self, Events},
-    routes::{Action, Call},
 };
 use crate::{request::CachedTokens, text::tokenizer::Tokenizer};
 

@@ -12,6 +12,7 @@ use self::{
     tools::Tools,
 };
 use super::{
+    call::{Action, Call},
     conversation::{
         Conversation, Thinking, append_block, content_text, read_format, read_tool_choice,
         result_text,
@@ -20,7 +21,6 @@ use super::{
     field::Field,
     options::Options,
     reply::{Events, event_stream},
-    routes::{Action, Call},
     submission::{Submission, Writer},
 };
 use crate::text::chat::Message;

@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 use super::tools::{Tools, custom_input};
 use crate::{
     api::{
+        call::Call,
         choice::{Choice, Finish, News},
         error::{ApiError, Kind},
         options::Options,
         reply::{Events, unix_time},
-        routes::Call,
         submission::Writer,
     },
     text::output::{Delta, PartKind},

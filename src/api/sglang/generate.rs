@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{OneOrBatch, weight_version};
 use crate::{
     api::{
+        call::{Action, Call},
         choice::{ABORTED, Choice, Finish, News},
         conversation::{read_format, text_grammar},
         error::{ApiError, Kind},
@@ -14,7 +15,6 @@ use crate::{
         openai,
         options::{self, Options},
         reply::{self, Events},
-        routes::{Action, Call},
         submission::{Submission, Writer},
     },
     request::Token,

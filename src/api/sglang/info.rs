@@ -8,9 +8,9 @@ use warp::{Reply, reply::Response};
 use super::weight_version;
 use crate::{
     api::{
+        call::{Action, Call},
         error::{ApiError, Kind},
         reply::unix_time,
-        routes::{Action, Call},
     },
     request::{DraftCounts, Health, Status},
     text::chat::ChatFormat,

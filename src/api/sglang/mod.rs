@@ -4,8 +4,9 @@ mod generate;
 mod info;
 pub mod pairing;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -17,13 +18,13 @@ pub use self::{
 };
 use super::{
     Service,
+    call::{Action, Call},
     error::{ApiError, Kind},
     field::Field,
     openai,
     options::{self, MAX_CHOICES},
-    routes::{Action, Call},
 };
-use crate::text::tokenizer::Source;
+use crate::{request::Generate, text::tokenizer::Source};
 
 fn weight_version(service: &Service) -> &str {
     service.settings.flags.get("weight_version").and_then(Value::as_str).unwrap_or("default")
@@ -109,29 +110,24 @@ pub fn abort(call: &Call) -> Result<Action, ApiError> {
 }
 
 /// Empties the prefix cache, waiting up to `timeout` for running requests to end.
-pub struct Flush {
-    timeout: Duration,
-}
-
 pub fn flush_cache(call: &Call) -> Result<Action, ApiError> {
     let seconds = call.query("timeout").map_or(Some(0.0), |seconds| seconds.parse().ok());
     let seconds = seconds.filter(|seconds| (0.0..=3600.0).contains(seconds));
     let seconds =
         seconds.ok_or_else(|| ApiError::invalid("timeout", "must be 0 to 3600 seconds"))?;
-    Ok(Action::Flush(Flush { timeout: Duration::from_secs_f64(seconds) }))
+    let flushed = flush(call.service.generate.clone(), Duration::from_secs_f64(seconds));
+    Ok(Action::Later(flushed.map(Ok).boxed()))
 }
 
-impl Flush {
-    pub async fn run(self, service: &Service) -> Response {
-        let deadline = Instant::now() + self.timeout;
-        loop {
-            match service.generate.flush_cache().await {
-                Ok(()) => return "Cache flushed.\n".into_response(),
-                Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(50)).await,
-                Err(reason) => {
-                    let text = format!("Cache not flushed: {reason}\n");
-                    return warp::reply::with_status(text, StatusCode::BAD_REQUEST).into_response();
-                }
+async fn flush(generate: Arc<dyn Generate>, timeout: Duration) -> Response {
+    let deadline = Instant::now() + timeout;
+    loop {
+        match generate.flush_cache().await {
+            Ok(()) => return "Cache flushed.\n".into_response(),
+            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(50)).await,
+            Err(reason) => {
+                let text = format!("Cache not flushed: {reason}\n");
+                return warp::reply::with_status(text, StatusCode::BAD_REQUEST).into_response();
             }
         }
     }

@@ -7,7 +7,7 @@
 use std::sync::Once;
 
 use crate::{
-    api::{error::ApiError, field::Field, routes::Call},
+    api::{call::Call, error::ApiError, field::Field},
     transport::Address,
 };
 

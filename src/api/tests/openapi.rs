@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use super::fixture::*;
 use crate::api::{
+    call::Call,
     field::Field,
-    routes::{self, Access, Call, OPENAPI, ROUTES},
+    routes::{self, Access, OPENAPI, ROUTES},
 };
 
 thread_local! {

@@ -38,15 +38,15 @@ Examples:
 
 #[derive(Subcommand)]
 pub enum Bench {
-    /// Time to first token, token interval and goodput of any OpenAI endpoint
-    #[command(after_help = remote::load::EXAMPLES)]
-    Serve(remote::load::LoadFlags),
+    /// TTFT, inter-token latency and goodput of any OpenAI endpoint
+    #[command(after_help = remote::LOAD_EXAMPLES)]
+    Serve(remote::LoadFlags),
     /// Recall of one fact, by its depth and the prompt's length, from any OpenAI endpoint
-    #[command(after_help = remote::needle::EXAMPLES)]
-    Needle(remote::needle::NeedleFlags),
+    #[command(after_help = remote::NEEDLE_EXAMPLES)]
+    Needle(remote::NeedleFlags),
     /// Whether one OpenAI endpoint gives the logprobs and the recall that another did
-    #[command(subcommand, after_help = remote::parity::EXAMPLES)]
-    Parity(remote::parity::Parity),
+    #[command(subcommand, after_help = remote::PARITY_EXAMPLES)]
+    Parity(remote::Parity),
     /// Each kernel at one rank's share of DeepSeek-V4-Flash over four
     #[command(after_help = KERNEL_EXAMPLES)]
     Kernels(kernels::KernelFlags),
@@ -76,9 +76,9 @@ pub enum Bench {
 impl Bench {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Serve(flags) => remote::load::run(&flags),
-            Self::Needle(flags) => remote::needle::run(&flags),
-            Self::Parity(parity) => parity.run(),
+            Self::Serve(flags) => remote::load(&flags),
+            Self::Needle(flags) => remote::needle(flags),
+            Self::Parity(parity) => remote::parity(parity),
             Self::Kernels(flags) => kernels::run(&flags),
             Self::Step(flags) => step::run(&flags),
             Self::Api(flags) => api::run(&flags),

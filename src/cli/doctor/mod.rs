@@ -15,9 +15,10 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 
 use self::text::{write_report, write_timeline};
-use super::endpoint::{Endpoint, EndpointFlags, USUAL_URL, printable};
+use super::endpoint::{EndpointFlags, USUAL_URL};
 use crate::{
     doctor::{self, State, Timeline},
+    loadgen::endpoint::printable,
     telemetry::{
         Window,
         journal::Folder,
@@ -106,14 +107,14 @@ impl DoctorFlags {
         if !self.state_dir.is_empty() {
             return from_files(&self.state_dir);
         }
-        let server = Endpoint::new(&self.endpoint, Some(TIMEOUT));
+        let server = self.endpoint.client(Some(TIMEOUT));
         let ends = [("since", &self.since), ("until", &self.until)].map(|(name, text)| {
             text.as_ref()
                 .map(|text| format!("{name}={}", utf8_percent_encode(text, NON_ALPHANUMERIC)))
         });
         let query: Vec<_> = ends.into_iter().flatten().collect();
         let is_local = server.base == USUAL_URL;
-        let probe = || Endpoint::new(&self.endpoint, Some(LOCAL_TIMEOUT)).model().map(drop);
+        let probe = || self.endpoint.client(Some(LOCAL_TIMEOUT)).model().map(drop);
         let alive = if is_local { probe() } else { Ok(()) };
         let error = match alive
             .and_then(|()| server.json(&format!("{path}?{}", query.join("&")), None))

@@ -81,7 +81,7 @@ fn read_file(command: &Command, path: &Path) -> anyhow::Result<BTreeMap<String, 
 
 fn read_table(path: &Path) -> anyhow::Result<toml::Table> {
     let text = String::from_utf8(std::fs::read(path)?).ok().context("it is not UTF-8 text")?;
-    let text = text.trim_start_matches('\u{FEFF}');
+    let text = crate::bom::strip(&text);
     // The parser's own report quotes the line, which may hold a key.
     text.parse().map_err(|error: toml::de::Error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];

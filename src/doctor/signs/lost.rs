@@ -5,10 +5,11 @@ use crate::{
     doctor::{
         case::{Case, Fate, SILENCE, Span, Subject, bounds, episodes, within},
         report::{Advice, Fault},
-        words::{gigabytes, round_up, span, time},
+        words::{round_up, span, time},
     },
     request::Health,
     telemetry::record::{Link, LinkChange, Millis, SECOND, Sample},
+    units::gigabytes,
 };
 
 pub fn find(case: &Case) -> Vec<Sign> {

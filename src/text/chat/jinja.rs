@@ -80,7 +80,7 @@ impl Jinja {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
         // Jinja reads every kind of line ending as a newline.
-        let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
+        let source = crate::bom::strip(source).replace("\r\n", "\n");
         environment.add_template_owned(NAME, source.clone())?;
         let settings = settings.as_object().into_iter().flatten();
         let tokens = settings

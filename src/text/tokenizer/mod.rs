@@ -101,7 +101,7 @@ impl Tokenizer {
     }
 
     pub fn from_json(json: &str) -> anyhow::Result<Self> {
-        let json = json.trim_start_matches('\u{FEFF}');
+        let json = crate::bom::strip(json);
         let file: serde_json::Value = serde_json::from_str(json)?;
         let mut inner = Inner::from_bytes(json).map_err(|error| anyhow!(error))?;
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;

@@ -1,5 +1,10 @@
-//! Benchmarks of any server with OpenAI's API. They need no tokenizer and no model of their own.
+//! Load, needle and parity benchmarks of any server with OpenAI's API.
+//!
+//! They need no engine, no tokenizer and no model of their own. Each takes a [`Target`] and a struct
+//! of options, and returns its results a row at a time, so that a caller can show and save them as
+//! they come. A result serializes to its part of the JSON report, and displays as a row of a table.
 
+pub mod endpoint;
 pub mod load;
 pub mod needle;
 pub mod parity;
@@ -11,14 +16,19 @@ use std::{
     thread,
 };
 
-use anyhow::Context;
+pub use self::target::{Route, Target};
+
+/// The concurrency is higher than this system allows.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot start a thread for each request: {0}")]
+pub struct TooManyThreads(std::io::Error);
 
 /// The results of `task(0)` to `task(count - 1)`, which start in that order on up to `threads`.
 fn in_parallel<T: Send>(
     count: usize,
     threads: u32,
     task: impl Fn(usize) -> T + Sync,
-) -> anyhow::Result<Vec<T>> {
+) -> Result<Vec<T>, TooManyThreads> {
     let next = AtomicUsize::new(0);
     let work = || {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
@@ -29,7 +39,7 @@ fn in_parallel<T: Send>(
         let workers = (0..count.min(threads as usize)).map(spawn).collect::<Result<Vec<_>, _>>();
         let workers = workers
             .inspect_err(|_| next.store(count, Ordering::Relaxed))
-            .context("cannot start a thread for each request: lower --concurrency")?;
+            .map_err(TooManyThreads)?;
         let finish = |worker: thread::ScopedJoinHandle<_>| worker.join().expect("a task panicked");
         let mut results: Vec<(usize, T)> = workers.into_iter().flat_map(finish).collect();
         results.sort_by_key(|&(at, _)| at);

@@ -1,9 +1,11 @@
-//! Judging one pass over the probes of one length.
+//! Compares one pass over the probes of one length with the record.
+
+use std::fmt;
 
 use serde::Serialize;
 
 use super::record::Group;
-use crate::cli::bench::remote::{
+use crate::loadgen::{
     mean,
     target::{Position, Reply},
 };
@@ -32,6 +34,10 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// The line above the rows that verdicts display as.
+    pub const HEADING: &str =
+        "  tokens  pass    cached  distance   worst  recalled  before  result";
+
     /// There is one reply for each of the group's probes.
     pub fn of(group: &Group, pass: &'static str, replies: &[Reply], tolerance: f64) -> Self {
         let pairs = || group.probes.iter().zip(replies);
@@ -48,11 +54,7 @@ impl Verdict {
             mean_distance: mean(distances.iter().copied()).unwrap_or(0.0),
             worst_distance: distances.into_iter().fold(0.0, f64::max),
             recalled: pairs().filter(|(probe, reply)| probe.is_recalled_by(reply)).count(),
-            recalled_by_reference: group
-                .probes
-                .iter()
-                .filter(|p| p.is_recalled_by(&p.reply))
-                .count(),
+            recalled_by_reference: group.recalled(),
             faults: Vec::new(),
         };
         let mut counts = pairs().map(|(p, r)| (p.reply.usage.prompt_tokens, r.usage.prompt_tokens));
@@ -71,8 +73,23 @@ impl Verdict {
     }
 }
 
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { length, pass, probes, mean_distance, worst_distance, faults, .. } = self;
+        let cached = 100.0 * self.cached_share;
+        let [now, before] =
+            [self.recalled, self.recalled_by_reference].map(|count| format!("{count}/{probes}"));
+        let result =
+            if faults.is_empty() { "ok".into() } else { format!("FAILED: {}", faults.join("; ")) };
+        write!(
+            f,
+            "{length:8}  {pass:6}  {cached:5.0}%  {mean_distance:8.4}  {worst_distance:6.3}  {now:>8}  {before:>6}  {result}"
+        )
+    }
+}
+
 /// The mean over the positions that have the same tokens before them, in nats. A difference of
-/// rounding parts two greedy replies at a near tie, where their logprobs are still close.
+/// rounding makes two greedy replies diverge at a near tie, where their logprobs are still close.
 fn distance(reference: &Reply, reply: &Reply) -> f64 {
     let pairs = reference.positions.iter().zip(&reply.positions);
     let agreeing = pairs.clone().take_while(|(then, now)| then.token == now.token).count();

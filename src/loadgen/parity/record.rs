@@ -4,13 +4,13 @@
 
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    cli::bench::remote::target::{Reply, Route},
-    model::json,
+    bom,
+    loadgen::target::{Reply, Route},
 };
 
 const FORMAT: &str = "weir-parity";
@@ -42,6 +42,13 @@ pub struct Probe {
     pub reply: Reply,
 }
 
+impl Group {
+    /// How many of its numbers the recorded server repeated.
+    pub fn recalled(&self) -> usize {
+        self.probes.iter().filter(|probe| probe.is_recalled_by(&probe.reply)).count()
+    }
+}
+
 impl Probe {
     pub fn is_recalled_by(&self, reply: &Reply) -> bool {
         reply.text.contains(&self.answer)
@@ -60,12 +67,14 @@ impl Record {
     }
 
     fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        let json: Value = json::parse(bytes)?;
+        let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
+        let json: Value = serde_json::from_str(bom::strip(text)).context("not valid JSON")?;
         ensure!(json["format"] == FORMAT, "`weir bench parity record` did not write it");
         let version = &json["version"];
         ensure!(*version == VERSION, "it is of version {version}, and this Weir reads {VERSION}");
-        let record: Self = json::typed(&json)?;
-        // Anything would pass against nothing.
+        let record: Self =
+            serde_path_to_error::deserialize(&json).map_err(|error| anyhow!("{error}"))?;
+        // Any server would pass a comparison with an empty record.
         let is_sound = |group: &Group| {
             !group.probes.is_empty() && group.probes.iter().all(|probe| has_logprobs(&probe.reply))
         };

@@ -1,23 +1,18 @@
 //! The server under test: what its two generating routes take, and what they give back.
 
-use std::time::Duration;
-
 use anyhow::Context;
-use clap::{Args, ValueEnum};
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::prose::{Ruler, SENTENCE_WORDS, filler};
-use crate::cli::{
-    endpoint::{Endpoint, EndpointFlags},
-    values::{json_object, seconds},
+use super::{
+    endpoint::Endpoint,
+    prose::{Ruler, SENTENCE_WORDS, filler},
 };
 
-#[derive(ValueEnum, Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
-    #[default]
     Completions,
     Chat,
 }
@@ -31,26 +26,8 @@ impl Route {
     }
 }
 
-#[derive(Args)]
-pub struct TargetFlags {
-    #[command(flatten)]
-    endpoint: EndpointFlags,
-
-    /// The model to ask for [default: the first that the server lists]
-    #[arg(long, value_name = "NAME")]
-    model: Option<String>,
-
-    /// Fields to add to every request, such as {"temperature": 0.6}
-    #[arg(long, value_name = "JSON", value_parser = json_object)]
-    extra_body: Option<Map<String, Value>>,
-
-    /// Give up on a request after this long
-    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
-    timeout: Duration,
-}
-
 pub struct Target {
-    pub endpoint: Endpoint,
+    endpoint: Endpoint,
     pub model: String,
     pub route: Route,
     extra_body: Map<String, Value>,
@@ -92,24 +69,24 @@ pub struct Position {
 }
 
 impl Target {
-    pub fn connect(flags: &TargetFlags, route: Route) -> anyhow::Result<Self> {
-        let endpoint = Endpoint::new(&flags.endpoint, Some(flags.timeout));
-        let model = flags.model.clone().map_or_else(|| endpoint.model(), Ok)?;
-        Ok(Self {
-            endpoint,
-            model,
-            route,
-            extra_body: flags.extra_body.clone().unwrap_or_default(),
-        })
+    /// Without a `model`, asks the server for its first. `extra_body` is added to every request.
+    pub fn connect(
+        endpoint: Endpoint,
+        model: Option<String>,
+        route: Route,
+        extra_body: Map<String, Value>,
+    ) -> anyhow::Result<Self> {
+        let model = model.map_or_else(|| endpoint.model(), Ok)?;
+        Ok(Self { endpoint, model, route, extra_body })
     }
 
-    /// The first fields of a JSON report.
+    /// A JSON report: what was tested, and then the fields of `results`.
     pub fn report(&self, results: Value) -> Value {
         let Self { endpoint, model, route, .. } = self;
         merged(json!({"version": 1, "url": endpoint.base, "model": model, "route": route}), results)
     }
 
-    /// A request with the object `fields`, which `--extra-body` overrides.
+    /// A request with the object `fields`, which the extra body overrides.
     pub fn body(&self, prompt: &str, fields: Value) -> String {
         let start = match self.route {
             Route::Completions => json!({"model": self.model, "prompt": prompt}),
