@@ -36,7 +36,7 @@ impl Driver {
         mut send: impl FnMut(Event),
         is_stopped: impl Fn() -> bool,
     ) -> Result<Ending> {
-        let id = match self.scheduler.admit(now(), sequence, None) {
+        let id = match self.scheduler.try_admit(now(), sequence, None) {
             Ok(id) => id,
             Err(refusal) => return Ok(refusal),
         };
@@ -54,7 +54,7 @@ impl Driver {
             }
             let (ticket, done) = poll_fn(|cx| self.runner.poll(cx)).await?;
             self.work_in_flight -= 1;
-            self.scheduler.work_done(now(), ticket, done);
+            self.scheduler.handle_work_done(now(), ticket, done);
         }
     }
 

@@ -6,8 +6,8 @@
 //! The scheduler does continuous batching. It decides in tokens: a sequence has known tokens and computed
 //! ones, and each step narrows the gap for as many sequences as its rows allow.
 //!
-//! Tell it what happened ([`Scheduler::admit`], [`Scheduler::cancel`], [`Scheduler::work_done`],
-//! [`Scheduler::disk_done`], [`Scheduler::handle_peer_message`]), call [`Scheduler::advance`], and carry out
+//! Tell it what happened ([`Scheduler::try_admit`], [`Scheduler::cancel`], [`Scheduler::handle_work_done`],
+//! [`Scheduler::handle_disk_done`], [`Scheduler::handle_peer_message`]), call [`Scheduler::advance`], and carry out
 //! every action that [`Scheduler::poll_action`] gives, in order.
 //!
 //! ```text
@@ -92,7 +92,7 @@ pub enum Action {
     Disk(DiskOp),
     SendToPeer(PeerId, Message, Bytes),
     /// Close the link, after what has been sent.
-    HangUp(PeerId),
+    Disconnect(PeerId),
     /// An ending before this is a refusal.
     Admitted(RequestId),
     /// Never [`Event::End`].
@@ -196,7 +196,7 @@ impl Scheduler {
         &mut self.cache
     }
 
-    pub fn work_done(&mut self, now: Duration, ticket: Ticket, done: Done) {
+    pub fn handle_work_done(&mut self, now: Duration, ticket: Ticket, done: Done) {
         self.now = now;
         if let Some((_, work)) = self.in_flight.pop_front_if(|(oldest, _)| *oldest == ticket) {
             self.commit(work, done);
@@ -208,8 +208,8 @@ impl Scheduler {
         }
     }
 
-    pub fn disk_done(&mut self, done: DiskDone) {
-        self.cache.disk_done(done);
+    pub fn handle_disk_done(&mut self, done: DiskDone) {
+        self.cache.handle_disk_done(done);
     }
 
     /// Makes every decision that can be made now. Call it after any news, and at

@@ -20,7 +20,7 @@ const IDLE_AFTER: Duration = Duration::from_secs(1);
 impl Scheduler {
     /// Queues a request, or refuses it before it has taken any memory. `prefill` is a worker that
     /// may compute its prompt, and may still refuse it: [`Action::Admitted`] is the last word.
-    pub fn admit(
+    pub fn try_admit(
         &mut self,
         now: Duration,
         mut sequence: Sequence,

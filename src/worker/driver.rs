@@ -212,14 +212,14 @@ impl Driver {
                 }
                 self.scheduler.handle_peer_message(self.now(), peer, message, payload);
             }
-            Command::PeerLost(peer, why) => self.scheduler.drop_peer(peer, &why),
+            Command::PeerLost(peer, why) => self.scheduler.handle_peer_lost(peer, &why),
             Command::Flush(reply) => self.flushes.push(reply),
             Command::Probe(keys, reply) => {
                 _ = reply.send(self.scheduler.cache().estimate_pages(&keys));
             }
             Command::Disk(done) => {
                 self.last_progress = Instant::now();
-                self.scheduler.disk_done(done);
+                self.scheduler.handle_disk_done(done);
             }
             Command::Shutdown(done) => {
                 self.shutdowns.push(done);
@@ -241,7 +241,7 @@ impl Driver {
             return Err(self.shared.last_word());
         }
         let peer = prefill.map(|(to, runtime)| self.peers.dial(to, &runtime, &mut self.scheduler));
-        self.scheduler.admit(self.now(), sequence, peer)
+        self.scheduler.try_admit(self.now(), sequence, peer)
     }
 
     fn take_finished_work(&mut self, cx: &mut Context<'_>) -> Result<bool, ExecError> {
@@ -251,7 +251,7 @@ impl Driver {
             self.shared.recorder.finished(ticket, &done);
             self.pending.remove(&ticket);
             self.show_oldest_work();
-            self.scheduler.work_done(self.now(), ticket, done);
+            self.scheduler.handle_work_done(self.now(), ticket, done);
         }
         Ok(self.pending.len() < before)
     }
@@ -297,7 +297,7 @@ impl Driver {
                 Action::SendToPeer(peer, message, payload) => {
                     self.peers.send(peer, message, payload)
                 }
-                Action::HangUp(peer) => self.peers.hang_up(peer),
+                Action::Disconnect(peer) => self.peers.hang_up(peer),
                 Action::Admitted(_) | Action::Send(..) | Action::End(..) => {
                     for_clients.push(action)
                 }

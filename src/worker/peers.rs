@@ -59,7 +59,7 @@ impl Peers {
         let report = move |command| drop(driver.unbounded_send(command));
         let (outbox, mut outgoing) = unbounded();
         self.outboxes.insert(peer, outbox);
-        scheduler.peer_connected(peer, address);
+        scheduler.handle_peer_connected(peer, address);
         runtime.spawn(async move {
             let carried: Result<(), transport::Error> = async {
                 let Link { sender, mut receiver, .. } = link.await?;

@@ -118,7 +118,7 @@ fn drive(flags: &RecorderFlags, device: &mut Paced, recorder: &Recorder) -> anyh
             tally.time(|| recorder.stage(&id, StageKind::Admitted, String::new()));
             let request = Request { id, prompt, max_new_tokens, ..Request::default() };
             Sequence::new(request, &layout, &|_| Err("there is no grammar".into()))
-                .and_then(|sequence| scheduler.admit(started.elapsed(), sequence, None))
+                .and_then(|sequence| scheduler.try_admit(started.elapsed(), sequence, None))
                 .map_err(|refusal| anyhow!(refusal.detail))?;
         }
         scheduler.advance(started.elapsed());
@@ -139,7 +139,7 @@ fn drive(flags: &RecorderFlags, device: &mut Paced, recorder: &Recorder) -> anyh
         let (ticket, done) = pollster::block_on(poll_fn(|cx| device.poll(cx)))?;
         tally.time(|| recorder.finished(ticket, &done));
         tally.steps += u32::from(matches!(done, Done::Step(_)));
-        scheduler.work_done(started.elapsed(), ticket, done);
+        scheduler.handle_work_done(started.elapsed(), ticket, done);
     }
     Ok(tally)
 }

@@ -179,7 +179,10 @@ impl Cluster {
 
     pub fn cut_link(&mut self, why: &str) {
         if let Some(wire) = self.wire.take() {
-            self.workers.iter_mut().flatten().for_each(|w| w.scheduler.drop_peer(wire.id, why));
+            self.workers
+                .iter_mut()
+                .flatten()
+                .for_each(|w| w.scheduler.handle_peer_lost(wire.id, why));
         }
     }
 
@@ -219,8 +222,8 @@ impl Cluster {
         let [Some(decode), Some(prefill)] = &mut self.workers else { return None };
         let wire = self.wire.get_or_insert_with(|| {
             let id = PeerId(self.now as u64);
-            decode.scheduler.peer_connected(id, "prefill".into());
-            prefill.scheduler.peer_connected(id, "decode".into());
+            decode.scheduler.handle_peer_connected(id, "prefill".into());
+            prefill.scheduler.handle_peer_connected(id, "decode".into());
             Wire { id, frames: Default::default(), moved_at: self.now }
         });
         Some(wire.id)
@@ -237,7 +240,7 @@ impl Cluster {
             (self.workers[owner].as_mut().unwrap(), self.flights.get_mut(&number).unwrap());
         let sequence =
             Sequence::new(flight.request.clone(), &self.layout, &model::compile).unwrap();
-        match worker.scheduler.admit(duration(now), sequence, peer) {
+        match worker.scheduler.try_admit(duration(now), sequence, peer) {
             Ok(id) => {
                 worker.owned.insert(id, number);
                 flight.place = Some((owner, id));
@@ -308,7 +311,7 @@ impl Cluster {
         });
         let Some((ticket, done)) = finished else { return false };
         worker.log.meter.finished(duration(self.now - worker.log.started), ticket, &done);
-        worker.scheduler.work_done(duration(self.now), ticket, done);
+        worker.scheduler.handle_work_done(duration(self.now), ticket, done);
         true
     }
 
@@ -333,7 +336,7 @@ impl Cluster {
                     wire.frames[1 - index].push_back((message, bytes));
                 }
             }
-            Action::HangUp(peer) if self.wire.as_ref().is_some_and(|wire| wire.id == peer) => {
+            Action::Disconnect(peer) if self.wire.as_ref().is_some_and(|wire| wire.id == peer) => {
                 self.cut_link("the peer closed the connection");
             }
             Action::Admitted(id) if worker.owned.contains_key(&id) => {

@@ -49,7 +49,7 @@ pub const KV_TRANSFER: Target = Target {
     run: |bytes| {
         let mut worker = Worker::new();
         bytes.as_chunks().0.iter().for_each(|&play| worker.play(play));
-        worker.scheduler.drop_peer(worker.peer, "it has had its say");
+        worker.scheduler.handle_peer_lost(worker.peer, "it has had its say");
         worker.finish_work(usize::MAX);
         assert!(worker.scheduler.is_idle() && worker.unfinished.is_empty());
         assert_eq!(worker.scheduler.status().used_tokens, 0);
@@ -93,7 +93,7 @@ impl Worker {
     fn play(&mut self, [kind, job, number, work]: [u8; 4]) {
         if !std::mem::replace(&mut self.is_linked, true) {
             self.peer.0 += 1;
-            self.scheduler.peer_connected(self.peer, String::new());
+            self.scheduler.handle_peer_connected(self.peer, String::new());
             self.hear(Message::Hello(Terms::of(&LAYOUT)), 0);
         }
         let (job, number) = (RemotePrefillId((job % 4).into()), u32::from(number % 40));
@@ -126,7 +126,7 @@ impl Worker {
         let request = Request { prompt: vec![0; tokens], max_new_tokens: 3, ..Request::default() };
         if let Ok(sequence) = Sequence::new(request, &LAYOUT, &|_| unreachable!("no grammar")) {
             self.unfinished
-                .push(self.scheduler.admit(self.now, sequence, Some(self.peer)).unwrap());
+                .push(self.scheduler.try_admit(self.now, sequence, Some(self.peer)).unwrap());
         }
     }
 
@@ -143,7 +143,7 @@ impl Worker {
         self.act();
         for _ in 0..most {
             let Some((ticket, work)) = self.work.pop_front() else { return };
-            self.scheduler.work_done(self.now, ticket, result_of(work));
+            self.scheduler.handle_work_done(self.now, ticket, result_of(work));
             self.act();
         }
     }
@@ -153,7 +153,7 @@ impl Worker {
         while let Some(action) = self.scheduler.poll_action() {
             match action {
                 Action::Submit(ticket, work) => self.work.push_back((ticket, work)),
-                Action::HangUp(_) => self.is_linked = false,
+                Action::Disconnect(_) => self.is_linked = false,
                 Action::End(id, ending, record) if !record.is_remote_prefill => {
                     assert!(matches!(ending.cause, Cause::Length | Cause::Overloaded));
                     let index = self.unfinished.iter().position(|&other| other == id);

@@ -148,7 +148,7 @@ impl Scheduler {
         let admitted = admitted.and_then(|mut sequence| {
             sequence.kv_transfer = Some(KvTransfer::new(peer, job, Phase::Offered));
             sequence.record.is_remote_prefill = true;
-            self.admit(self.now, sequence, None)
+            self.try_admit(self.now, sequence, None)
         });
         match admitted {
             Ok(_) => {

@@ -111,7 +111,7 @@ impl Peers {
 
 impl Scheduler {
     /// A link has been made, or is being made and holds messages until it is.
-    pub fn peer_connected(&mut self, peer: PeerId, address: String) {
+    pub fn handle_peer_connected(&mut self, peer: PeerId, address: String) {
         let (heard_at, terms) = (self.now, None);
         let state = Peer { address, terms, jobs: 0, heard_at, outbound_bytes: 0, inbound_bytes: 0 };
         self.peers.peers.insert(peer, state);
@@ -119,7 +119,7 @@ impl Scheduler {
     }
 
     /// Ends every job on a link, and the link. One that has ended already is left alone.
-    pub fn drop_peer(&mut self, peer: PeerId, why: &str) {
+    pub fn handle_peer_lost(&mut self, peer: PeerId, why: &str) {
         if !self.peers.contains(peer) {
             return;
         }
@@ -127,7 +127,7 @@ impl Scheduler {
             self.job_ended_by_peer(seat, Ending::new(Cause::WorkerLost, why));
         }
         self.peers.peers.remove(&peer);
-        self.actions.push_back(Action::HangUp(peer));
+        self.actions.push_back(Action::Disconnect(peer));
     }
 
     pub fn handle_peer_message(
@@ -156,7 +156,7 @@ impl Scheduler {
             | Message::End(job, _) => self.job_message(peer, job, message, payload),
         };
         if let Err(why) = understood {
-            self.drop_peer(peer, &why);
+            self.handle_peer_lost(peer, &why);
         }
     }
 
@@ -180,7 +180,10 @@ impl Scheduler {
         for (peer, silence) in busy.map(|(&id, peer)| (id, now - peer.heard_at)).collect::<Vec<_>>()
         {
             if silence > config.peer_timeout {
-                self.drop_peer(peer, &format!("it made no progress for {:?}", config.peer_timeout));
+                self.handle_peer_lost(
+                    peer,
+                    &format!("it made no progress for {:?}", config.peer_timeout),
+                );
             } else if is_well {
                 self.send(peer, Message::Heartbeat);
             }

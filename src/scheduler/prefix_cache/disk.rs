@@ -132,7 +132,7 @@ impl Cache {
         self.disk.ops.pop_front()
     }
 
-    pub fn disk_done(&mut self, done: DiskDone) {
+    pub fn handle_disk_done(&mut self, done: DiskDone) {
         match done {
             DiskDone::Read { id, bytes } => match (self.disk.reads.remove(&id), bytes) {
                 (None, _) => self.disk.abandoned_reads -= 1,

@@ -59,8 +59,9 @@ impl Cluster {
         let open = self.wires.iter().find(|wire| wire.ends == ends && wire.is_open);
         let id = open.map(|wire| wire.id).unwrap_or_else(|| {
             let id = PeerId(self.wires.len() as u64);
-            ends.iter()
-                .for_each(|&end| self.workers[end].scheduler.peer_connected(id, "peer".into()));
+            ends.iter().for_each(|&end| {
+                self.workers[end].scheduler.handle_peer_connected(id, "peer".into())
+            });
             self.workers[ends[1]].react();
             self.wires.push(Wire { id, ends, sent: Default::default(), is_open: true });
             id
@@ -101,7 +102,7 @@ impl Cluster {
                     u32::from(matches!(message, Message::Piece(_, Piece::Page(_))));
                 worker.scheduler.handle_peer_message(worker.now, wire.id, message, bytes.to_vec());
             }
-            None => worker.scheduler.drop_peer(wire.id, "the link broke"),
+            None => worker.scheduler.handle_peer_lost(wire.id, "the link broke"),
         }
         worker.react();
         self.collect();

@@ -157,7 +157,7 @@ impl Sim {
         prefill: Option<PeerId>,
     ) -> Result<RequestId, Ending> {
         let sequence = Sequence::new(request.clone(), &self.device.layout, &model::compile)?;
-        let id = self.scheduler.admit(self.now, sequence, prefill)?;
+        let id = self.scheduler.try_admit(self.now, sequence, prefill)?;
         self.clients.insert(id, Transcript { request, ..Transcript::default() });
         self.react();
         Ok(id)
@@ -191,7 +191,7 @@ impl Sim {
                 Action::SendToPeer(peer, message, bytes) => {
                     self.outbox.push_back((peer, Some((message, bytes))))
                 }
-                Action::HangUp(peer) => self.outbox.push_back((peer, None)),
+                Action::Disconnect(peer) => self.outbox.push_back((peer, None)),
                 // A job has no client.
                 Action::Admitted(id) | Action::Send(id, _) if !self.clients.contains_key(&id) => {}
                 Action::End(_, _, record) if record.is_remote_prefill => {}
@@ -213,21 +213,21 @@ impl Sim {
         let Some((ticket, done)) = self.device.finish_ordered() else { return false };
         self.now += STEP_TIME * u32::from(is_step);
         self.now += ROW_TIME * (self.device.prefill_rows - rows_before) as u32;
-        self.scheduler.work_done(self.now, ticket, done);
+        self.scheduler.handle_work_done(self.now, ticket, done);
         self.react();
         true
     }
 
     fn finish_copy(&mut self) -> bool {
         let Some((ticket, done)) = self.device.finish_copy() else { return false };
-        self.scheduler.work_done(self.now, ticket, done);
+        self.scheduler.handle_work_done(self.now, ticket, done);
         self.react();
         true
     }
 
     fn report_disk(&mut self, done: Option<DiskDone>) -> bool {
         let Some(done) = done else { return false };
-        self.scheduler.disk_done(done);
+        self.scheduler.handle_disk_done(done);
         self.react();
         true
     }

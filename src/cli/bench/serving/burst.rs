@@ -140,7 +140,7 @@ impl World {
         let workers = [(); 2].map(|()| {
             let mut scheduler =
                 Scheduler::new(layout.clone(), &Config { limits, ..Config::default() });
-            scheduler.peer_connected(LINK, "the other worker".into());
+            scheduler.handle_peer_connected(LINK, "the other worker".into());
             Worker { scheduler, free_at: [Duration::ZERO; 3] }
         });
         Self {
@@ -179,7 +179,7 @@ impl World {
             self.now = at;
             match happening {
                 Happening::Finished(worker, ticket, done) => {
-                    self.workers[worker].scheduler.work_done(at, ticket, done)
+                    self.workers[worker].scheduler.handle_work_done(at, ticket, done)
                 }
                 Happening::Heard(worker, message, bytes) => {
                     self.workers[worker].scheduler.handle_peer_message(
@@ -207,7 +207,7 @@ impl World {
             return self.ended(prompt, &refusal);
         }
         let sequence = sequence(&self.layout, prompt.topic, prompt.length, REPLY_TOKENS);
-        match self.workers[DECODE].scheduler.admit(self.now, sequence, self.prefill) {
+        match self.workers[DECODE].scheduler.try_admit(self.now, sequence, self.prefill) {
             Ok(id) => {
                 self.open.insert(id, (prompt, Some(self.now)));
                 if let Some(timeout) = self.timeout {

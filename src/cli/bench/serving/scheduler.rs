@@ -86,7 +86,7 @@ impl Worker {
     fn admit(&mut self, topic: u32, length: usize, max_new_tokens: u32) -> anyhow::Result<()> {
         let sequence = sequence(&self.layout, topic, length, max_new_tokens);
         let started = Instant::now();
-        let admitted = self.scheduler.admit(Duration::ZERO, sequence, None);
+        let admitted = self.scheduler.try_admit(Duration::ZERO, sequence, None);
         self.spent += started.elapsed();
         admitted.map(drop).map_err(|refusal| anyhow!(refusal.detail))
     }
@@ -97,7 +97,7 @@ impl Worker {
         let mut submitted = Vec::new();
         let started = Instant::now();
         if let Some((ticket, done)) = finished {
-            self.scheduler.work_done(Duration::ZERO, ticket, done);
+            self.scheduler.handle_work_done(Duration::ZERO, ticket, done);
         }
         self.scheduler.advance(Duration::ZERO);
         while let Some(action) = self.scheduler.poll_action() {
