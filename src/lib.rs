@@ -11,10 +11,17 @@
 pub mod fuzz_targets;
 
 #[cfg(not(target_arch = "wasm32"))]
+#[doc(hidden)]
+pub mod internals;
+
+#[cfg(not(target_arch = "wasm32"))]
 mod cli;
 
 #[cfg(not(target_arch = "wasm32"))]
 mod api;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod simulator;
 
 #[cfg(not(target_arch = "wasm32"))]
 mod router;

@@ -36,6 +36,7 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
 use self::{bench::Bench, logging::LogFlags, settings::Settings};
+pub use self::{scheduling::SchedulingFlags, serve::accept_links};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -153,7 +153,7 @@ fn allows_nothing(mask: &[u32]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scheduler::sim::model::compile;
+    use crate::simulator::toy::compile;
 
     fn next(request: &Request) -> LogitsUpdate {
         let mut logits_processor = LogitsProcessor::new(request, &compile).unwrap();

@@ -32,13 +32,15 @@ mod queue;
 mod requests;
 mod running;
 mod sequence;
-#[cfg(test)]
-pub mod sim;
 mod start;
+#[cfg(test)]
+mod tests;
 mod validate;
 
 use std::{collections::VecDeque, time::Duration};
 
+#[cfg(test)]
+pub use self::logits_processor::LogitsProcessor;
 pub use self::{
     admission::Limits,
     gauges::{Gauges, Totals},

@@ -14,9 +14,10 @@ use super::{Config, Engine, HostSize};
 use crate::{
     executor::{Done, ExecError, Executor, Layout, LogitsUpdate, Ticket, Work},
     request::{CachedTokens, Cause, Event, Generate, Generation, Health, Request},
-    scheduler::{
-        self,
-        sim::{device::Device, model, prompt, request},
+    scheduler,
+    simulator::{
+        CostModel, FakeExecutor, Queue,
+        toy::{self, ToyModel, prompt, request},
     },
     telemetry::Recorder,
     text::grammar::Grammars,
@@ -34,12 +35,12 @@ enum Condition {
     Lost,
 }
 
-struct FakeExecutor {
-    device: Device,
+struct FaultyExecutor {
+    device: FakeExecutor<ToyModel>,
     condition: Arc<Mutex<Condition>>,
 }
 
-impl Executor for FakeExecutor {
+impl Executor for FaultyExecutor {
     fn layout(&self) -> &Layout {
         &self.device.layout
     }
@@ -54,14 +55,17 @@ impl Executor for FakeExecutor {
 
     fn poll(&mut self, _: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>> {
         let condition = || *self.condition.lock().unwrap();
-        while condition() == Condition::Hung && self.device.next_ordered().is_some() {
+        while condition() == Condition::Hung && self.device.head(Queue::Ordered).is_some() {
             std::thread::sleep(Duration::from_millis(1));
         }
         match condition() {
             Condition::Lost => Poll::Ready(Err(ExecError("the card fell off the bus".into()))),
             Condition::Silent => Poll::Pending,
             _ => {
-                let finished = self.device.finish_copy().or_else(|| self.device.finish_ordered());
+                let finished = self
+                    .device
+                    .finish(Queue::Copies)
+                    .or_else(|| self.device.finish(Queue::Ordered));
                 finished.map_or(Poll::Pending, |finished| Poll::Ready(Ok(finished)))
             }
         }
@@ -87,11 +91,11 @@ fn config() -> Config {
 impl Rig {
     fn start(layout: Layout, config: Config) -> Self {
         let condition = Arc::<Mutex<Condition>>::default();
-        let executor =
-            FakeExecutor { device: Device::new(layout.clone()), condition: condition.clone() };
+        let device = FakeExecutor::new(layout.clone(), CostModel::INSTANT);
+        let executor = FaultyExecutor { device, condition: condition.clone() };
         let node =
             Node::new(Secret::new("sixteen bytes or more").unwrap(), Duration::from_secs(60));
-        let grammars = Arc::new(Grammars::over_bytes(model::VOCAB, model::END_TOKEN));
+        let grammars = Arc::new(Grammars::over_bytes(toy::VOCAB, toy::END_TOKEN));
         Self {
             engine: Engine::start(
                 Box::new(executor),
@@ -107,7 +111,7 @@ impl Rig {
     }
 
     fn plain() -> Self {
-        Self::start(model::layout(64, 4, 16), config())
+        Self::start(toy::layout(64, 4, 16), config())
     }
 
     fn on_disk(dir: &Path, fingerprint: u8) -> Self {
@@ -123,7 +127,7 @@ impl Rig {
         config.scheduler.cache.disk_bytes = 1 << 20;
         config.scheduler.cache.write_policy = scheduler::prefix_cache::WritePolicy::Back;
         let (fingerprint, former_fingerprint) = ([fingerprint; 32], former.map(|byte| [byte; 32]));
-        Self::start(Layout { fingerprint, former_fingerprint, ..model::layout(64, 4, 16) }, config)
+        Self::start(Layout { fingerprint, former_fingerprint, ..toy::layout(64, 4, 16) }, config)
     }
 
     fn set(&self, condition: Condition) {
@@ -136,7 +140,7 @@ impl Rig {
 
     /// Runs a request, checks it against its solo run, and returns what was cached.
     async fn ask(&self, request: Request) -> CachedTokens {
-        let solo = model::solo(&request, &self.layout);
+        let solo = toy::solo(&request, &self.layout);
         let events: Vec<_> = self.engine.generate(request).await.unwrap().events.collect().await;
         let [Event::Started(cached), tokens @ .., Event::End(ending)] = &events[..] else {
             panic!("{events:?}");
@@ -206,7 +210,7 @@ async fn a_reader_that_leaves_or_stops_ends_its_request() {
 #[tokio::test]
 async fn a_reader_that_stalls_is_cut_off_at_a_bounded_backlog() {
     let layout =
-        Layout { page_tokens: 4096, context_tokens: 64 * 4096, ..model::layout(64, 1, 16_384) };
+        Layout { page_tokens: 4096, context_tokens: 64 * 4096, ..toy::layout(64, 1, 16_384) };
     let rig = Rig::start(layout, config());
     let scored = Request { score_prompt_from: Some(0), ..request(prompt(0, 260_000), 1) };
     rig.set(Condition::Silent);
@@ -232,7 +236,7 @@ async fn a_lost_device_ends_every_request_with_its_reason() {
 #[tokio::test]
 async fn health_fails_while_a_call_into_the_executor_hangs_and_recovers_after() {
     let config = Config { stuck_after: Duration::from_millis(40), ..config() };
-    let rig = Rig::start(model::layout(64, 4, 16), config);
+    let rig = Rig::start(toy::layout(64, 4, 16), config);
     rig.set(Condition::Hung);
     let generation = rig.send(5).await;
     rig.until(|status| status.health == Health::Stuck).await;
@@ -244,7 +248,7 @@ async fn health_fails_while_a_call_into_the_executor_hangs_and_recovers_after() 
 #[tokio::test]
 async fn the_watchdog_names_the_step_that_never_finished() {
     let config = Config { fail_after: Duration::from_millis(40), ..config() };
-    let rig = Rig::start(model::layout(64, 4, 16), config);
+    let rig = Rig::start(toy::layout(64, 4, 16), config);
     rig.set(Condition::Silent);
     let generation = rig.send(5).await;
     assert!(rig.engine.failed().await.starts_with("a step (16 rows, 1 sequences) did not finish"));

@@ -1,21 +1,16 @@
 //! `weir bench`: one subcommand for each thing that is measured.
 
-mod api;
-mod cpu_time;
 mod kernels;
-mod paced;
-mod recorder;
 mod remote;
-mod router;
-mod serving;
 mod step;
 mod timing;
+mod worker;
 
 use clap::Subcommand;
 
 pub const EXAMPLES: &str = "\
-For work on Weir itself there are also api, scheduler, burst, router, recorder and worker. Each has its \
-own --help, and may change in any release.
+For work on Weir itself there is also `weir bench worker`, which has its own --help and may change in \
+any release.
 
 Examples:
   weir bench serve http://127.0.0.1:30000
@@ -53,24 +48,9 @@ pub enum Bench {
     /// One rank's whole decode and prefill steps, on made-up weights, with each op's share
     #[command(after_help = STEP_EXAMPLES)]
     Step(Box<step::StepFlags>),
-    /// The HTTP API alone: streams on one thread, tokenising a long prompt, and grammars
-    #[command(hide = true)]
-    Api(api::ApiFlags),
-    /// The scheduler and the prefix cache alone, at the sizes of DeepSeek-V4-Flash
-    #[command(hide = true)]
-    Scheduler(serving::scheduler::SchedulerFlags),
-    /// A burst against the full-size prefill/decode split, in virtual time
-    #[command(hide = true)]
-    Burst(serving::burst::BurstFlags),
-    /// The router alone: the delay that it adds to a token, and its cost with many workers
-    #[command(hide = true)]
-    Router(router::RouterFlags),
-    /// The flight recorder alone: its cost to a worker with a full batch
-    #[command(hide = true)]
-    Recorder(recorder::RecorderFlags),
     /// A worker whose model is a clock, to measure overload and routing at a GPU's pace
     #[command(hide = true, args_override_self = true)]
-    Worker(Box<paced::PacedFlags>),
+    Worker(Box<worker::WorkerFlags>),
 }
 
 impl Bench {
@@ -81,12 +61,7 @@ impl Bench {
             Self::Parity(parity) => remote::parity(parity),
             Self::Kernels(flags) => kernels::run(&flags),
             Self::Step(flags) => step::run(&flags),
-            Self::Api(flags) => api::run(&flags),
-            Self::Scheduler(flags) => serving::scheduler::run(&flags),
-            Self::Burst(flags) => serving::burst::run(&flags),
-            Self::Router(flags) => router::run(&flags),
-            Self::Recorder(flags) => recorder::run(&flags),
-            Self::Worker(flags) => paced::run(*flags),
+            Self::Worker(flags) => worker::run(*flags),
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Diagnosis of simulated deployments, with skewed clocks and some records lost.
 
-mod cluster;
+mod deployment;
 mod scenario;
 
 use std::{collections::BTreeMap, ops::Range, time::Instant};
 
 use self::{
-    cluster::{DECODE, EPOCH},
+    deployment::{DECODE, EPOCH},
     scenario::{ONSET, Scenario},
 };
 use super::{Report, State, examine, report::Fault};
@@ -116,7 +116,7 @@ fn a_death_in_the_middle_of_an_overload_is_an_incident_of_its_own_at_the_routers
     let mut scenario = Scenario::new(5, ORDINARY);
     scenario.inject(Fault::PrefillBacklog, 5 * SECOND);
     scenario.run_until(15 * SECOND);
-    scenario.cluster.kill(DECODE);
+    scenario.deployment.kill(DECODE);
     scenario.run_until(21 * SECOND);
     let report = scenario.examine();
     assert_eq!(causes(&report), [Fault::PrefillBacklog, Fault::WorkerLost], "{report:#?}");
@@ -135,7 +135,7 @@ fn every_incident_of_a_long_window_is_found() {
     (0..).zip(faults).for_each(|(turn, fault)| scenario.inject(fault, (10 + 75 * turn) * SECOND));
     scenario.run_until(PERIOD);
     for periods in [15, 150] {
-        let mut runs = scenario.cluster.runs();
+        let mut runs = scenario.deployment.runs();
         for run in &mut runs {
             let once = std::mem::take(&mut run.entries);
             for shift in (0..periods).map(|period| period * PERIOD) {

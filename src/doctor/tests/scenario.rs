@@ -5,13 +5,11 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use fastrand::Rng;
 
-use super::cluster::{Cluster, EPOCH, TICK};
+use super::deployment::{Deployment, EPOCH, TICK};
 use crate::{
     doctor::{Report, examine, report::Fault},
-    scheduler::{
-        Config, KvTransferConfig, Limits,
-        sim::{model, prompt},
-    },
+    scheduler::{Config, KvTransferConfig, Limits},
+    simulator::toy::{self, prompt},
     telemetry::{
         Window,
         record::{Event, Millis, SECOND},
@@ -42,7 +40,7 @@ struct Agent {
 
 pub struct Scenario {
     random: Rng,
-    pub cluster: Cluster,
+    pub deployment: Deployment,
     pub injections: Vec<Injection>,
     agents: Vec<Agent>,
     /// That of every ordinary client.
@@ -64,7 +62,7 @@ impl Scenario {
             Agent { conversation: Vec::new(), turns_left: 0, awaits: None, due }
         };
         Self {
-            cluster: Cluster::new(model::layout(POOL_PAGES, 16, 64), config, clocks),
+            deployment: Deployment::new(toy::layout(POOL_PAGES, 16, 64), config, clocks),
             injections: Vec::new(),
             agents: (0..random.usize(agents)).map(|_| agent(&mut random)).collect(),
             timeout: *random.choice(&[5 * SECOND, 8 * SECOND, 600 * SECOND]).unwrap(),
@@ -83,30 +81,30 @@ impl Scenario {
     }
 
     pub fn run_until(&mut self, end: Millis) {
-        while self.cluster.now < end {
+        while self.deployment.now < end {
             self.converse();
             (0..self.injections.len()).for_each(|index| self.harm(index));
-            while self.departures.first().is_some_and(|&(at, _)| at <= self.cluster.now) {
-                self.cluster.leave(self.departures.pop_first().unwrap().1);
+            while self.departures.first().is_some_and(|&(at, _)| at <= self.deployment.now) {
+                self.deployment.leave(self.departures.pop_first().unwrap().1);
             }
-            self.cluster.tick();
+            self.deployment.tick();
         }
     }
 
     /// One record in a hundred of the two common kinds has been lost.
     pub fn examine(&mut self) -> Report {
-        let mut runs = self.cluster.runs();
+        let mut runs = self.deployment.runs();
         for run in &mut runs {
             let is_common = |event: &Event| matches!(event, Event::Sample(_) | Event::Ended(_));
             run.entries.retain(|entry| !is_common(&entry.event) || self.random.u32(..100) > 0);
         }
-        examine(runs, &Window { since: EPOCH, until: EPOCH + self.cluster.now, request: None })
+        examine(runs, &Window { since: EPOCH, until: EPOCH + self.deployment.now, request: None })
     }
 
     fn send(&mut self, prompt: Vec<u32>, output: u32, timeout: Millis) -> u64 {
         self.sent += 1;
-        self.cluster.send(self.sent, prompt, output);
-        self.departures.insert((self.cluster.now + timeout, self.sent));
+        self.deployment.send(self.sent, prompt, output);
+        self.departures.insert((self.deployment.now + timeout, self.sent));
         self.sent
     }
 
@@ -116,15 +114,16 @@ impl Scenario {
 
     /// Agents take turns with pauses between, and a person interrupts one turn in twenty.
     fn converse(&mut self) {
-        for (number, output) in std::mem::take(&mut self.cluster.replies) {
+        for (number, output) in std::mem::take(&mut self.deployment.replies) {
             if let Some(agent) = self.agents.iter_mut().find(|agent| agent.awaits == Some(number)) {
                 agent.conversation.extend(output);
-                (agent.awaits, agent.due) = (None, self.cluster.now + self.random.i64(200..2000));
+                (agent.awaits, agent.due) =
+                    (None, self.deployment.now + self.random.i64(200..2000));
             }
         }
         for index in 0..self.agents.len() {
             let Agent { awaits: None, due, turns_left, .. } = self.agents[index] else { continue };
-            if due > self.cluster.now {
+            if due > self.deployment.now {
                 continue;
             }
             let kept =
@@ -150,9 +149,9 @@ impl Scenario {
 
     fn harm(&mut self, index: usize) {
         let Injection { fault, ref when, worker, variant, strength } = self.injections[index];
-        let (age, lasts) = (self.cluster.now - when.start, when.end - when.start);
+        let (age, lasts) = (self.deployment.now - when.start, when.end - when.start);
         let is_on = (0..lasts).contains(&age);
-        let (cluster, patient) = (&mut self.cluster, 600 * SECOND);
+        let (deployment, patient) = (&mut self.deployment, 600 * SECOND);
         match fault {
             Fault::PrefillBacklog if is_on => {
                 self.flood(3.0 * strength, 150..300, 1..4, self.timeout)
@@ -168,15 +167,17 @@ impl Scenario {
                 self.send(prompt(topic as u64, 130 + 4 * round as usize), 2, patient);
             }
             Fault::TransferStalled if variant && is_on && age % 300 == 0 => {
-                cluster.cut_link("a frame was damaged")
+                deployment.cut_link("a frame was damaged")
             }
-            Fault::TransferStalled if !variant => cluster.is_link_stalled = is_on,
-            Fault::StepStuck if age == 0 || age == lasts => cluster.is_hung[worker] = is_on,
-            Fault::WorkerLost if age == 0 => cluster.kill(worker),
+            Fault::TransferStalled if !variant => deployment.is_link_stalled = is_on,
+            Fault::StepStuck if age == 0 || age == lasts => deployment.is_hung[worker] = is_on,
+            Fault::WorkerLost if age == 0 => deployment.kill(worker),
             // A GPU may hang for a while before its driver reports anything.
-            Fault::Gpu if variant && age == 0 => cluster.is_hung[worker] = true,
-            Fault::Gpu if age == Millis::from(variant) * 8 * SECOND => cluster.fail_device(worker),
-            Fault::WorkerLost | Fault::Gpu if age == lasts => cluster.restart(worker),
+            Fault::Gpu if variant && age == 0 => deployment.is_hung[worker] = true,
+            Fault::Gpu if age == Millis::from(variant) * 8 * SECOND => {
+                deployment.fail_device(worker)
+            }
+            Fault::WorkerLost | Fault::Gpu if age == lasts => deployment.restart(worker),
             _ => {}
         }
     }

@@ -1,15 +1,16 @@
 //! A fuzz target for the KV transfer: a peer that says anything, at any moment.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
 use crate::{
-    executor::{Done, Input, Layout, Output, Part, Ticket, Work},
+    executor::Layout,
     fuzz::Target,
-    request::{Cause, Ending, Request, Token},
+    request::{Cause, Ending, Request},
     scheduler::{
-        Action, Config, RequestId, Scheduler, Sequence,
+        Config,
         kv_transfer::protocol::{Message, Opening, PeerId, Piece, RemotePrefillId, Terms},
     },
+    simulator::{CostModel, Frame, Stateless, Worker},
 };
 
 const LAYOUT: Layout = Layout {
@@ -42,17 +43,21 @@ const TAKEN: u8 = 8;
 const END: u8 = 9;
 const WAIT: u8 = 10;
 
-/// Each four bytes are one move: see [`Worker::play`]. Memory always has one owner, only bytes of
+/// Each four bytes are one move: see [`Game::play`]. Memory always has one owner, only bytes of
 /// the right size reach the device, and the worker's own requests finish whatever the peer does.
 pub const KV_TRANSFER: Target = Target {
     name: "hand-off",
     run: |bytes| {
-        let mut worker = Worker::new();
-        bytes.as_chunks().0.iter().for_each(|&play| worker.play(play));
-        worker.scheduler.handle_peer_lost(worker.peer, "it has had its say");
-        worker.finish_work(usize::MAX);
-        assert!(worker.scheduler.is_idle() && worker.unfinished.is_empty());
-        assert_eq!(worker.scheduler.status().used_tokens, 0);
+        let mut game = Game::new();
+        bytes.as_chunks().0.iter().for_each(|&play| game.play(play));
+        game.worker.scheduler.handle_peer_lost(game.peer, "it has had its say");
+        game.finish_work(usize::MAX);
+        let Worker { scheduler, clients, .. } = game.worker;
+        assert!(scheduler.is_idle());
+        assert_eq!(scheduler.status().used_tokens, 0);
+        for client in clients.values() {
+            assert!(matches!(client.cause, Some(Cause::Length | Cause::Overloaded)));
+        }
     },
     samples: || {
         let owns = [[ASK, 1, 10, 0], [ACCEPTED, 1, 0, 0], [PAGE, 1, 0, 1], [PAGE, 1, 1, 0]];
@@ -66,34 +71,26 @@ pub const KV_TRANSFER: Target = Target {
     },
 };
 
-struct Worker {
-    scheduler: Scheduler,
-    now: Duration,
-    work: VecDeque<(Ticket, Work)>,
-    unfinished: Vec<RequestId>,
+/// A worker, and its link to the peer that the input plays.
+struct Game {
+    worker: Worker<Stateless>,
     /// The latest. One that is hung up on dials again.
     peer: PeerId,
     is_linked: bool,
 }
 
-impl Worker {
+impl Game {
     fn new() -> Self {
-        let (scheduler, work) = (Scheduler::new(LAYOUT, &Config::default()), VecDeque::new());
-        Self {
-            scheduler,
-            now: Duration::ZERO,
-            work,
-            unfinished: Vec::new(),
-            peer: PeerId(0),
-            is_linked: false,
-        }
+        let mut worker = Worker::new(LAYOUT, Config::default(), CostModel::INSTANT);
+        worker.audits = true;
+        Self { worker, peer: PeerId(0), is_linked: false }
     }
 
     /// What happens, to which job, with what number, and how much work finishes after it.
     fn play(&mut self, [kind, job, number, work]: [u8; 4]) {
         if !std::mem::replace(&mut self.is_linked, true) {
             self.peer.0 += 1;
-            self.scheduler.handle_peer_connected(self.peer, String::new());
+            self.worker.scheduler.handle_peer_connected(self.peer, String::new());
             self.hear(Message::Hello(Terms::of(&LAYOUT)), 0);
         }
         let (job, number) = (RemotePrefillId((job % 4).into()), u32::from(number % 40));
@@ -117,73 +114,32 @@ impl Worker {
                 let cause = Cause::ALL[number as usize % Cause::ALL.len()];
                 self.hear(Message::End(job, Ending::new(cause, "")), 0);
             }
-            _ => self.now += Duration::from_secs((10 * number).into()),
+            _ => self.worker.now += Duration::from_secs((10 * number).into()),
         }
         self.finish_work((work % 8).into());
     }
 
     fn ask(&mut self, tokens: usize) {
         let request = Request { prompt: vec![0; tokens], max_new_tokens: 3, ..Request::default() };
-        if let Ok(sequence) = Sequence::new(request, &LAYOUT, &|_| unreachable!("no grammar")) {
-            self.unfinished
-                .push(self.scheduler.try_admit(self.now, sequence, Some(self.peer)).unwrap());
+        if let Err(refusal) = self.worker.try_admit(request, Some(self.peer)) {
+            assert_eq!(refusal.cause, Cause::Invalid);
         }
     }
 
     fn hear(&mut self, message: Message, payload_bytes: u64) {
-        self.scheduler.handle_peer_message(
-            self.now,
-            self.peer,
-            message,
-            vec![0; payload_bytes as usize],
-        );
+        let payload = vec![0; payload_bytes as usize];
+        self.worker.receive(self.peer, Frame::Message(message, payload.into()));
     }
 
     fn finish_work(&mut self, most: usize) {
-        self.act();
+        self.worker.react();
         for _ in 0..most {
-            let Some((ticket, work)) = self.work.pop_front() else { return };
-            self.scheduler.handle_work_done(self.now, ticket, result_of(work));
-            self.act();
+            let Some(queue) = self.worker.executor.oldest() else { break };
+            self.worker.finish(queue);
+            self.worker.react();
         }
-    }
-
-    fn act(&mut self) {
-        self.scheduler.advance(self.now);
-        while let Some(action) = self.scheduler.poll_action() {
-            match action {
-                Action::Submit(ticket, work) => self.work.push_back((ticket, work)),
-                Action::Disconnect(_) => self.is_linked = false,
-                Action::End(id, ending, record) if !record.is_remote_prefill => {
-                    assert!(matches!(ending.cause, Cause::Length | Cause::Overloaded));
-                    let index = self.unfinished.iter().position(|&other| other == id);
-                    self.unfinished.remove(index.expect("a request ends once"));
-                }
-                _ => {}
-            }
-        }
-        self.scheduler.audit();
-    }
-}
-
-fn result_of(work: Work) -> Done {
-    let size = |part: Part| LAYOUT.bytes_of(part) as usize;
-    let output = |input| {
-        let samples = !matches!(input, Input::Known { sample: false, .. });
-        Output { tokens: vec![Token::default(); samples.into()], ..Output::default() }
-    };
-    match work {
-        Work::Step(step) => {
-            Done::Step(step.sequences.into_iter().map(|s| output(s.input)).collect())
-        }
-        Work::Export(parts) => {
-            Done::Exported(parts.into_iter().map(|p| vec![0; size(p)]).collect())
-        }
-        Work::Import(parts) => {
-            assert!(parts.iter().all(|(part, bytes)| bytes.len() == size(*part)));
-            Done::Moved
-        }
-        Work::Snapshot { .. } | Work::Restore { .. } => Done::Moved,
+        self.is_linked &=
+            !self.worker.outbox.drain(..).any(|(_, frame)| matches!(frame, Frame::Close));
     }
 }
 

@@ -213,11 +213,11 @@ mod tests {
     use crate::scheduler::{
         Config, Scheduler,
         prefix_cache::{CacheConfig, KeyChain, Kind},
-        sim::model,
     };
 
     fn claim(dir: &Path, fingerprint: u8) -> (Folder, Vec<File>) {
-        let layout = Layout { fingerprint: [fingerprint; 32], ..model::layout(64, 4, 16) };
+        let layout =
+            Layout { fingerprint: [fingerprint; 32], ..crate::simulator::toy::layout(64, 4, 16) };
         Folder::claim(dir, &layout).unwrap()
     }
 
@@ -253,7 +253,8 @@ mod tests {
             let adopt = |after: &str| {
                 let cache = CacheConfig { disk_bytes: 1 << 40, ..CacheConfig::default() };
                 let config = Config { cache, ..Config::default() };
-                let mut scheduler = Scheduler::new(model::layout(64, 4, 16), &config);
+                let mut scheduler =
+                    Scheduler::new(crate::simulator::toy::layout(64, 4, 16), &config);
                 let started = Instant::now();
                 scheduler.cache_mut().adopt_disk_entries(folder.list().unwrap());
                 println!("{pages} entries after {after}: {:.2?}", started.elapsed());

@@ -1,23 +1,23 @@
 //! Steps that yield several tokens. Every output is also compared with its solo run.
 
-use super::{Sim, model, prompt, request};
+use super::{ToyWorker, prompt, request, toy, toy_worker};
 use crate::{
     executor::{Input, Layout, Step},
     request::{Cause, Grammar, Request},
     scheduler::Config,
 };
 
-fn speculating() -> Sim {
-    Sim::new(Layout { decode_rows: 4, ..model::layout(64, 4, 32) }, Config::default())
+fn speculating() -> ToyWorker {
+    toy_worker(Layout { decode_rows: 4, ..toy::layout(64, 4, 32) }, Config::default())
 }
 
 #[test]
-fn a_step_with_drafts_is_queued_behind_one_whose_drafts_are_not_yet_judged() {
+fn a_step_with_drafts_is_queued_behind_one_whose_drafts_are_not_yet_verified() {
     let mut sim = speculating();
     sim.send(request(prompt(1, 6), 100));
     let has_drafts =
         |step: &&Step| matches!(step.sequences[0].input, Input::Continue { drafts: 1.. });
-    sim.run_until(|sim| sim.device.steps().filter(has_drafts).count() == 2);
+    sim.run_until(|sim| sim.executor.steps().filter(has_drafts).count() == 2);
     sim.drain();
     let drafts = sim.scheduler.status().drafts;
     assert!(drafts.rounds + drafts.accepted == 99 && drafts.rounds < 60, "{drafts:?}");
@@ -46,5 +46,5 @@ fn a_grammar_that_fails_behind_a_draft_fails_after_the_same_token() {
         let reply = sim.ask(request);
         assert_eq!((reply.cause, reply.tokens.len() as u64), (Some(Cause::GrammarFailed), allowed));
     }
-    assert!(sim.device.has_accepted_processed_draft);
+    assert!(sim.executor.model.has_accepted_processed_draft);
 }

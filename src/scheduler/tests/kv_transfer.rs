@@ -1,13 +1,13 @@
-//! The KV transfer between simulated workers, over links that delay messages and break.
+//! KV transfer between simulated workers, over links that delay messages and break.
 
-use std::{collections::VecDeque, ops::Range, time::Duration};
+use std::{ops::Range, time::Duration};
 
 use fastrand::Rng;
 
 use super::{
-    Sim, Transcript, model, prompt,
+    ToyWorker, prompt,
     random::{for_each_seed, inject_fault, random_config, random_layout, random_request},
-    request,
+    request, toy_worker,
 };
 use crate::{
     executor::Layout,
@@ -15,36 +15,20 @@ use crate::{
     scheduler::{
         Config, Limits, RequestId,
         kv_transfer::protocol::{Message, PeerId, Piece},
-        prefix_cache::Bytes,
+    },
+    simulator::{
+        Cluster, Frame, Queue, Transcript,
+        toy::{self, ToyModel},
     },
 };
 
-const OWNER: usize = 0;
+const DECODE: usize = 0;
 const PREFILL: usize = 1;
 
-/// Both ends know a link by the same id.
-struct Wire {
-    id: PeerId,
-    ends: [usize; 2],
-    /// What each end has sent and the other has not yet received. `None` is the link's end.
-    sent: [VecDeque<Option<(Message, Bytes)>>; 2],
-    is_open: bool,
-}
-
-struct Cluster {
-    workers: Vec<Sim>,
-    wires: Vec<Wire>,
-    /// Pages that have crossed a link, from owners and to them.
-    pages_moved: [u32; 2],
-}
-
-impl Cluster {
-    fn new(workers: Vec<Sim>) -> Self {
-        Self { workers, wires: Vec::new(), pages_moved: [0; 2] }
-    }
-
+/// The scenarios pick each event. Each worker has its own clock.
+impl Cluster<ToyModel> {
     fn pair(config: Config) -> Self {
-        let worker = |config| Sim::new(model::layout(128, 2, 16), config);
+        let worker = |config| toy_worker(toy::layout(128, 2, 16), config);
         Self::new(vec![
             worker(Config { snapshot_interval_tokens: 32, ..Config::default() }),
             worker(config),
@@ -56,80 +40,56 @@ impl Cluster {
     }
 
     fn send(&mut self, ends: [usize; 2], request: Request) -> RequestId {
-        let open = self.wires.iter().find(|wire| wire.ends == ends && wire.is_open);
-        let id = open.map(|wire| wire.id).unwrap_or_else(|| {
-            let id = PeerId(self.wires.len() as u64);
-            ends.iter().for_each(|&end| {
-                self.workers[end].scheduler.handle_peer_connected(id, "peer".into())
-            });
+        let open = self.links.iter().position(|link| link.ends == ends && link.is_open);
+        let peer = open.map(|link| PeerId(link as u64)).unwrap_or_else(|| {
+            let peer = self.connect(ends);
             self.workers[ends[1]].react();
-            self.wires.push(Wire { id, ends, sent: Default::default(), is_open: true });
-            id
+            peer
         });
-        let id = self.workers[ends[0]].try_send_via(request, Some(id)).unwrap();
-        self.collect();
+        let id = self.workers[ends[0]].try_admit(request, Some(peer)).unwrap();
+        self.workers[ends[0]].react();
+        self.send_frames();
         id
     }
 
     fn ask(&mut self, request: Request) -> &Transcript {
-        let id = self.send([OWNER, PREFILL], request);
+        let id = self.send([DECODE, PREFILL], request);
         self.drain();
-        &self.workers[OWNER].clients[&id]
+        &self.workers[DECODE].clients[&id]
     }
 
     fn prefill_rows(&self) -> [u64; 2] {
-        [OWNER, PREFILL].map(|worker| self.workers[worker].device.prefill_rows)
+        [DECODE, PREFILL].map(|worker| self.workers[worker].executor.prefill_rows)
     }
 
-    /// Puts what the workers have said on the wires.
-    fn collect(&mut self) {
-        for (index, worker) in self.workers.iter_mut().enumerate() {
-            for (id, frame) in worker.outbox.drain(..) {
-                let wire = &mut self.wires[id.0 as usize];
-                wire.is_open &= frame.is_some();
-                wire.sent[usize::from(wire.ends[1] == index)].push_back(frame);
-            }
+    /// Delivers the oldest frame from one end of a link, and has the other end react.
+    fn relay(&mut self, link: usize, from: usize) -> bool {
+        let has_delivered = self.deliver(link, from);
+        if has_delivered {
+            self.workers[self.links[link].ends[1 - from]].react();
+            self.send_frames();
         }
+        has_delivered
     }
 
-    fn deliver(&mut self, wire: usize, from: usize) -> bool {
-        let wire = &mut self.wires[wire];
-        let Some(frame) = wire.sent[from].pop_front() else { return false };
-        let worker = &mut self.workers[wire.ends[1 - from]];
-        match frame {
-            Some((message, bytes)) => {
-                self.pages_moved[from] +=
-                    u32::from(matches!(message, Message::Piece(_, Piece::Page(_))));
-                worker.scheduler.handle_peer_message(worker.now, wire.id, message, bytes.to_vec());
-            }
-            None => worker.scheduler.handle_peer_lost(wire.id, "the link broke"),
-        }
-        worker.react();
-        self.collect();
-        true
-    }
-
-    /// Loses what is on a wire. Each end finds out in its own time.
-    fn cut(&mut self, wire: usize) {
-        self.wires[wire].sent = [[None].into(), [None].into()];
-        self.wires[wire].is_open = false;
+    /// Loses what is on a link. Each end finds out in its own time.
+    fn cut(&mut self, link: usize) {
+        self.links[link].sent = [(); 2].map(|()| [(Duration::ZERO, Frame::Close)].into());
+        self.links[link].is_open = false;
     }
 
     /// Lets one thing happen. False if nothing will before a deadline.
     fn step(&mut self) -> bool {
         let delivered =
-            (0..self.wires.len()).any(|wire| self.deliver(wire, 0) || self.deliver(wire, 1));
-        let happened = delivered || self.workers.iter_mut().any(Sim::work);
-        self.collect();
+            (0..self.links.len()).any(|link| self.relay(link, 0) || self.relay(link, 1));
+        let happened = delivered || self.workers.iter_mut().any(ToyWorker::work);
+        self.send_frames();
         happened
     }
 
     fn pass_a_second(&mut self) {
-        for worker in &mut self.workers {
-            worker.now += Duration::from_secs(1);
-            worker.react();
-        }
-        self.collect();
+        self.workers.iter_mut().for_each(|worker| worker.now += Duration::from_secs(1));
+        self.react();
     }
 
     /// Runs until every request has ended, with no lease left to run out.
@@ -139,7 +99,7 @@ impl Cluster {
             if self.workers.iter().all(|worker| worker.scheduler.next_deadline().is_none()) {
                 break;
             }
-            // Time enough for reads from a hung disk to be given up, and too little for a job.
+            // Time enough for reads from a hung disk to be given up, and too little for a KV transfer to time out.
             assert!(second < 40, "deadlock");
             self.pass_a_second();
         }
@@ -151,16 +111,16 @@ impl Cluster {
 }
 
 #[test]
-fn the_owner_computes_only_the_last_row_at_every_length() {
+fn the_decode_worker_computes_only_the_last_row_at_every_length() {
     for length in 2..14 {
         let mut cluster = Cluster::plain();
-        let waits_for_logits_updates = Request {
+        let needs_logits_processing = Request {
             min_new_tokens: 3,
             stop_tokens: (0..50).collect(),
             ..request(prompt(0, length), 9)
         };
         assert_eq!(
-            cluster.ask(waits_for_logits_updates).record.prefilled_by.as_deref(),
+            cluster.ask(needs_logits_processing).record.prefilled_by.as_deref(),
             Some("peer")
         );
         assert_eq!(cluster.prefill_rows(), [1, length as u64 - 1]);
@@ -170,7 +130,7 @@ fn the_owner_computes_only_the_last_row_at_every_length() {
 #[test]
 fn pages_stream_while_the_prompt_is_still_being_computed() {
     let mut cluster = Cluster::plain();
-    cluster.send([OWNER, PREFILL], request(prompt(0, 401), 1));
+    cluster.send([DECODE, PREFILL], request(prompt(0, 401), 1));
     while cluster.prefill_rows()[PREFILL] < 400 {
         assert!(cluster.step());
     }
@@ -183,17 +143,17 @@ fn only_missing_pages_travel_in_either_direction() {
     let mut cluster = Cluster::plain();
     let first = cluster.ask(request(prompt(0, 41), 20)).conversation();
     assert_eq!((cluster.pages_moved, cluster.prefill_rows()), ([0, 10], [1, 40]));
-    // The reply's 5 pages are only on the owner, and the 10 after them nowhere.
+    // The reply's 5 pages are only on the decode worker, and the 10 after them nowhere.
     cluster.ask(request([first, prompt(1, 40)].concat(), 1));
     assert_eq!((cluster.pages_moved, cluster.prefill_rows()), ([5, 20], [2, 80]));
 }
 
 #[test]
-fn a_short_suffix_is_prefilled_by_the_owner() {
+fn a_short_suffix_is_prefilled_by_the_decode_worker() {
     let mut cluster = Cluster::plain();
     let mut config = Config::default();
     config.kv_transfer.local_prefill_tokens = 12;
-    cluster.workers[OWNER] = Sim::new(model::layout(128, 2, 16), config);
+    cluster.workers[DECODE] = toy_worker(toy::layout(128, 2, 16), config);
     assert!(cluster.ask(request(prompt(0, 41), 1)).record.prefilled_by.is_some());
     assert!(cluster.ask(request(prompt(0, 52), 1)).record.prefilled_by.is_none());
     assert_eq!(cluster.prefill_rows(), [13, 40]);
@@ -203,45 +163,48 @@ fn a_short_suffix_is_prefilled_by_the_owner() {
 fn a_link_that_breaks_at_any_moment_costs_only_what_had_not_arrived() {
     for moment in 0.. {
         let mut cluster = Cluster::plain();
-        let id = cluster.send([OWNER, PREFILL], request(prompt(0, 101), 3));
+        let id = cluster.send([DECODE, PREFILL], request(prompt(0, 101), 3));
         if !(0..moment).all(|_| cluster.step()) {
             return assert!(moment > 100);
         }
         let arrived = u64::from(cluster.pages_moved[1]) * 4;
         cluster.cut(0);
         cluster.drain();
-        assert_eq!(cluster.workers[OWNER].clients[&id].cause, Some(Cause::Length));
+        assert_eq!(cluster.workers[DECODE].clients[&id].cause, Some(Cause::Length));
         // It resumes from the last snapshot among the pages. One comes every 32 tokens, behind the
         // pages of the two steps that were in flight.
-        assert!(cluster.prefill_rows()[OWNER] <= 101 - arrived + 32 + 2 * 16, "at moment {moment}");
+        assert!(
+            cluster.prefill_rows()[DECODE] <= 101 - arrived + 32 + 2 * 16,
+            "at moment {moment}"
+        );
     }
 }
 
 #[test]
 fn a_late_page_for_a_cancelled_request_does_not_touch_the_next_one() {
     let mut cluster = Cluster::plain();
-    cluster.workers[OWNER] = Sim::new(model::layout(12, 1, 16), Config::default());
-    let cancelled = cluster.send([OWNER, PREFILL], request(prompt(0, 41), 3));
+    cluster.workers[DECODE] = toy_worker(toy::layout(12, 1, 16), Config::default());
+    let cancelled = cluster.send([DECODE, PREFILL], request(prompt(0, 41), 3));
     while cluster.prefill_rows()[PREFILL] == 0 {
         cluster.step();
     }
     while cluster.workers[PREFILL].work() {}
-    cluster.collect();
-    assert!(cluster.wires[0].sent[1].len() > 10, "pages are on the wire");
-    cluster.workers[OWNER].cancel(cancelled);
-    let next = cluster.workers[OWNER].send(request(prompt(1, 41), 5));
-    cluster.workers[OWNER].finish_ordered();
+    cluster.send_frames();
+    assert!(cluster.links[0].sent[1].len() > 10, "pages are on the wire");
+    cluster.workers[DECODE].cancel(cancelled);
+    let next = cluster.workers[DECODE].send(request(prompt(1, 41), 5));
+    cluster.workers[DECODE].run(Queue::Ordered);
     cluster.drain();
-    assert_eq!(cluster.workers[OWNER].clients[&next].cause, Some(Cause::Length));
+    assert_eq!(cluster.workers[DECODE].clients[&next].cause, Some(Cause::Length));
 }
 
 #[test]
 fn an_overloaded_prefill_worker_has_the_request_refused_before_admission() {
     let limits = Limits { queued_requests: 0, ..Limits::NONE };
     let mut cluster = Cluster::pair(Config { limits, ..Config::default() });
-    let ids = [0, 1, 2].map(|topic| cluster.send([OWNER, PREFILL], request(prompt(topic, 41), 1)));
+    let ids = [0, 1, 2].map(|topic| cluster.send([DECODE, PREFILL], request(prompt(topic, 41), 1)));
     cluster.drain();
-    let clients = ids.map(|id| &cluster.workers[OWNER].clients[&id]);
+    let clients = ids.map(|id| &cluster.workers[DECODE].clients[&id]);
     let served = (true, Some(Cause::Length));
     assert_eq!(
         clients.map(|c| (c.admitted, c.cause)),
@@ -251,10 +214,10 @@ fn an_overloaded_prefill_worker_has_the_request_refused_before_admission() {
 
 #[test]
 fn a_worker_that_drafts_pairs_with_one_that_does_not() {
-    for drafting in [OWNER, PREFILL] {
+    for drafting in [DECODE, PREFILL] {
         let mut cluster = Cluster::plain();
-        let layout = Layout { snapshot_bytes: 24, slot_bytes: 32, ..model::layout(128, 2, 16) };
-        cluster.workers[drafting] = Sim::new(layout, cluster.workers[drafting].config);
+        let layout = Layout { snapshot_bytes: 24, slot_bytes: 32, ..toy::layout(128, 2, 16) };
+        cluster.workers[drafting] = toy_worker(layout, cluster.workers[drafting].config);
         let client = cluster.ask(request(prompt(0, 41), 9));
         assert_eq!(client.record.prefilled_by.as_deref(), Some("peer"));
         assert_eq!(cluster.prefill_rows(), [1, 40]);
@@ -267,18 +230,15 @@ fn a_worker_that_drafts_pairs_with_one_that_does_not() {
 }
 
 #[test]
-fn a_worker_that_cannot_help_leaves_the_prompt_to_its_owner() {
-    let usual = model::layout(128, 2, 16);
+fn a_worker_that_cannot_help_leaves_the_prompt_to_its_decode_worker() {
+    let usual = toy::layout(128, 2, 16);
     let other_weights = Layout { fingerprint: [9; 32], ..usual.clone() };
     let huge_slots = Layout { slot_bytes: 1 << 40, ..usual.clone() };
-    for (layout, is_draining) in [
-        (other_weights, false),
-        (huge_slots, false),
-        (model::layout(8, 2, 16), false),
-        (usual, true),
-    ] {
+    for (layout, is_draining) in
+        [(other_weights, false), (huge_slots, false), (toy::layout(8, 2, 16), false), (usual, true)]
+    {
         let mut cluster = Cluster::plain();
-        cluster.workers[PREFILL] = Sim::new(layout, Config::default());
+        cluster.workers[PREFILL] = toy_worker(layout, Config::default());
         if is_draining {
             cluster.workers[PREFILL].scheduler.drain();
         }
@@ -290,26 +250,26 @@ fn a_worker_that_cannot_help_leaves_the_prompt_to_its_owner() {
 #[test]
 fn a_prefill_worker_whose_step_is_stuck_loses_its_lease_and_an_idle_one_does_not() {
     let mut cluster = Cluster::plain();
-    let id = cluster.send([OWNER, PREFILL], request(prompt(0, 41), 3));
+    let id = cluster.send([DECODE, PREFILL], request(prompt(0, 41), 3));
     let mut seconds = 0;
-    while cluster.workers[OWNER].clients[&id].cause.is_none() {
-        while cluster.deliver(0, 0) || cluster.deliver(0, 1) || cluster.workers[OWNER].work() {}
+    while cluster.workers[DECODE].clients[&id].cause.is_none() {
+        while cluster.relay(0, 0) || cluster.relay(0, 1) || cluster.workers[DECODE].work() {}
         cluster.pass_a_second();
         seconds += 1;
     }
     assert!((60..65).contains(&seconds), "{seconds}");
     cluster.drain();
 
-    // The owner's slots stay taken for longer than a lease, while the prefill worker has no work.
-    (1..3).for_each(|topic| _ = cluster.workers[OWNER].send(request(prompt(topic, 2), 100)));
-    let id = cluster.send([OWNER, PREFILL], request(prompt(3, 41), 3));
+    // The decode worker's slots stay taken for longer than a lease, while the prefill worker has no work.
+    (1..3).for_each(|topic| _ = cluster.workers[DECODE].send(request(prompt(topic, 2), 100)));
+    let id = cluster.send([DECODE, PREFILL], request(prompt(3, 41), 3));
     for _ in 0..90 {
-        while cluster.deliver(1, 0) || cluster.deliver(1, 1) {}
-        cluster.workers[OWNER].finish_ordered();
+        while cluster.relay(1, 0) || cluster.relay(1, 1) {}
+        cluster.workers[DECODE].run(Queue::Ordered);
         cluster.pass_a_second();
     }
     cluster.drain();
-    assert!(cluster.workers[OWNER].clients[&id].record.prefilled_by.is_some());
+    assert!(cluster.workers[DECODE].clients[&id].record.prefilled_by.is_some());
 }
 
 #[test]
@@ -318,46 +278,50 @@ fn a_piece_out_of_turn_or_of_the_wrong_size_closes_the_link_and_nothing_else() {
         [(Piece::Page(1), 32), (Piece::Page(0), 31), (Piece::Snapshot(0), 16), (Piece::Last, 16)]
     {
         let mut cluster = Cluster::plain();
-        let id = cluster.send([OWNER, PREFILL], request(prompt(0, 41), 3));
-        while cluster.deliver(0, 0) || cluster.deliver(0, 1) {}
+        let id = cluster.send([DECODE, PREFILL], request(prompt(0, 41), 3));
+        while cluster.relay(0, 0) || cluster.relay(0, 1) {}
         let job = crate::scheduler::kv_transfer::protocol::RemotePrefillId(1);
-        cluster.wires[0].sent[1]
-            .push_back(Some((Message::Piece(job, piece), vec![0; size].into())));
+        cluster.links[0].sent[1].push_back((
+            Duration::ZERO,
+            Frame::Message(Message::Piece(job, piece), vec![0; size].into()),
+        ));
         cluster.drain();
-        assert!(!cluster.wires[0].is_open, "{piece:?}");
-        assert_eq!(cluster.workers[OWNER].clients[&id].cause, Some(Cause::Length));
+        assert!(!cluster.links[0].is_open, "{piece:?}");
+        assert_eq!(cluster.workers[DECODE].clients[&id].cause, Some(Cause::Length));
     }
 }
 
 #[test]
 fn state_that_proves_not_finite_is_forgotten_on_both_sides() {
     let mut cluster = Cluster::plain();
-    cluster.workers[PREFILL].device.inject_nan = true;
+    cluster.workers[PREFILL].executor.model.inject_nan = true;
     let causes = [0, 1].map(|_| cluster.ask(request(prompt(0, 41), 3)).cause);
     assert_eq!(causes, [Some(Cause::NonFiniteLogits), Some(Cause::Length)]);
 }
 
 #[derive(Debug, Default)]
 struct Coverage {
-    handed_off: u32,
+    remote_prefills: u32,
     fell_back: u32,
     fetched_pages: u32,
     preempted: u32,
 }
 
-/// Two owners and two prefill workers, each with its own sizes and tiers.
-fn random_cluster(random: &mut Rng) -> Cluster {
+/// Two decode workers and two prefill workers, each with its own sizes and tiers.
+fn random_cluster(random: &mut Rng) -> Cluster<ToyModel> {
     let Layout { snapshot_bytes, slot_bytes, .. } = random_layout(random);
     let mut worker = |_| {
         let mut config = random_config(random);
         config.kv_transfer.local_prefill_tokens = random.u32(..2) * 6;
         config.limits.queued_requests = random.usize(2..40);
-        Sim::new(Layout { snapshot_bytes, slot_bytes, ..random_layout(random) }, config)
+        toy_worker(Layout { snapshot_bytes, slot_bytes, ..random_layout(random) }, config)
     };
     let mut workers: Vec<_> = (0..4).map(&mut worker).collect();
-    for owner in &mut workers[..2] {
-        *owner =
-            Sim::new(owner.device.layout.clone(), Config { limits: Limits::NONE, ..owner.config });
+    for decode in &mut workers[..2] {
+        *decode = toy_worker(
+            decode.executor.layout.clone(),
+            Config { limits: Limits::NONE, ..decode.config },
+        );
     }
     Cluster::new(workers)
 }
@@ -365,7 +329,7 @@ fn random_cluster(random: &mut Rng) -> Cluster {
 fn run(seed: u64, coverage: &mut Coverage) {
     let random = &mut Rng::with_seed(seed);
     let mut cluster = random_cluster(random);
-    let (may_corrupt, wire_pace) = (random.u8(..4) == 0, random.choice([100, 240]).unwrap());
+    let (may_corrupt, link_pace) = (random.u8(..4) == 0, random.choice([100, 240]).unwrap());
     for _ in 0..600 {
         let worker = random.usize(..4);
         match random.u8(..128) {
@@ -374,15 +338,15 @@ fn run(seed: u64, coverage: &mut Coverage) {
                 cluster.send([worker % 2, random.usize(2..4)], request);
             }
             5..8 => inject_fault(random, &mut cluster.workers[worker], may_corrupt),
-            8 if !cluster.wires.is_empty() && random.bool() => {
-                cluster.cut(random.usize(..cluster.wires.len()))
+            8 if !cluster.links.is_empty() && random.bool() => {
+                cluster.cut(random.usize(..cluster.links.len()))
             }
-            9..50 => _ = cluster.workers[worker].finish_ordered(),
+            9..50 => _ = cluster.workers[worker].run(Queue::Ordered),
             _ => _ = cluster.workers[worker].work(),
         }
-        cluster.collect();
-        while !cluster.wires.is_empty() && random.u8(..) < wire_pace {
-            cluster.deliver(random.usize(..cluster.wires.len()), random.usize(..2));
+        cluster.send_frames();
+        while !cluster.links.is_empty() && random.u8(..) < link_pace {
+            cluster.relay(random.usize(..cluster.links.len()), random.usize(..2));
         }
     }
     cluster.workers.iter_mut().for_each(|worker| worker.disk.hung = false);
@@ -392,7 +356,7 @@ fn run(seed: u64, coverage: &mut Coverage) {
         assert!(may_corrupt || client.cause != Some(Cause::NonFiniteLogits));
         assert!(!client.admitted || client.cause != Some(Cause::Overloaded));
         let record = &client.record;
-        coverage.handed_off += u32::from(record.prefilled_by.is_some());
+        coverage.remote_prefills += u32::from(record.prefilled_by.is_some());
         coverage.fell_back += u32::from(record.prefilled_by.is_none() && record.received_pages > 0);
         coverage.preempted += record.times_preempted.min(1);
     }
@@ -401,12 +365,12 @@ fn run(seed: u64, coverage: &mut Coverage) {
 fn run_seeds(seeds: Range<u64>) {
     let (seen, least) = for_each_seed(seeds, run);
     println!("{seen:?}");
-    let counts = [seen.handed_off, seen.fell_back, seen.fetched_pages, seen.preempted];
+    let counts = [seen.remote_prefills, seen.fell_back, seen.fetched_pages, seen.preempted];
     assert!(counts.iter().all(|&count| count >= least), "too rare: {seen:?}");
 }
 
 #[test]
-fn every_handed_off_output_equals_its_solo_run_and_no_memory_leaks() {
+fn every_remotely_prefilled_output_equals_its_solo_run_and_no_memory_leaks() {
     run_seeds(0..1_000);
 }
 

@@ -1,4 +1,4 @@
-//! `weir bench api`: the cost of the API layer, with a generator that costs nothing in place of the
+//! The cost of the API layer, with a generator that costs nothing in place of the
 //! model. The server has one thread; the clients read over loopback on another.
 
 use std::{
@@ -24,17 +24,13 @@ use tokio::{
     net::{TcpListener, TcpStream},
     runtime::Builder,
 };
-
-use super::cpu_time::thread_time;
-use crate::{
+use weir::internals::{
     api::{Guards, Server, Service, Settings},
     request::{Cause, Ending, Event, Generate, Generation, Request, Status, Token},
-    text::{
-        CallMarkup, ModelText,
-        grammar::{Reply, Tool},
-        tokenizer::Source,
-    },
+    text::{CallMarkup, ModelText, Reply, Source, Tool},
 };
+
+use super::cpu_time::thread_time;
 
 const SENTENCE: &str = "The river rose in the night, and by morning the weir held 40 cm more. ";
 

@@ -1,6 +1,6 @@
 //! What is found in each tier, and what is evicted from it. Pages here hold 4 tokens.
 
-use super::{Sim, model, prompt, request};
+use super::{Queue, ToyWorker, prompt, request, toy, toy_worker};
 use crate::{
     executor::Layout,
     request::{CachedTokens, Request},
@@ -13,28 +13,28 @@ use crate::{
 const POLICIES: [WritePolicy; 3] =
     [WritePolicy::Through, WritePolicy::Selective, WritePolicy::Back];
 
-fn tiered(pages: u32, host_pages: u64, disk_pages: u64, write_policy: WritePolicy) -> Sim {
+fn tiered(pages: u32, host_pages: u64, disk_pages: u64, write_policy: WritePolicy) -> ToyWorker {
     // With bookkeeping, a page takes 432 bytes of the host; its file takes two blocks.
     let disk_bytes = disk_pages * 8192;
     let host_bytes = (host_pages * 432 + disk_pages * 400) * 12 / 11;
     let cache = CacheConfig { host_bytes, disk_bytes, write_policy, disabled: false };
-    Sim::new(
-        model::layout(pages, 4, 32),
+    toy_worker(
+        toy::layout(pages, 4, 32),
         Config { cache, snapshot_interval_tokens: 256, ..Config::default() },
     )
 }
 
-fn device_only(pages: u32) -> Sim {
+fn device_only(pages: u32) -> ToyWorker {
     tiered(pages, 0, 0, WritePolicy::Through)
 }
 
-fn both_architectures() -> [Sim; 2] {
-    let stateless = Layout { snapshot_bytes: 0, snapshots: 0, ..model::layout(256, 4, 32) };
-    [device_only(256), Sim::new(stateless, Config::default())]
+fn both_architectures() -> [ToyWorker; 2] {
+    let stateless = Layout { snapshot_bytes: 0, snapshots: 0, ..toy::layout(256, 4, 32) };
+    [device_only(256), toy_worker(stateless, Config::default())]
 }
 
 /// Sends the next turn of `conversation`, and returns how many earlier tokens it had to compute.
-fn turn(sim: &mut Sim, conversation: &mut Vec<u32>, new_tokens: usize, reply: u32) -> u32 {
+fn turn(sim: &mut ToyWorker, conversation: &mut Vec<u32>, new_tokens: usize, reply: u32) -> u32 {
     let earlier = conversation.len() as u32;
     conversation.extend(prompt(sim.clients.len() as u64 + 1000, new_tokens));
     let client = sim.ask(request(conversation.clone(), reply));
@@ -43,7 +43,7 @@ fn turn(sim: &mut Sim, conversation: &mut Vec<u32>, new_tokens: usize, reply: u3
 }
 
 /// Fills the device with other prompts, each of which comes back.
-fn displace(sim: &mut Sim) {
+fn displace(sim: &mut ToyWorker) {
     for topic in 0..6 {
         let other = request(prompt(sim.clients.len() as u64 + 500 + topic, 100), 1);
         (0..2).for_each(|_| _ = sim.ask(other.clone()));
@@ -55,7 +55,7 @@ fn a_hit_in_each_tier_restores_the_state_at_every_length() {
     for (length, policy) in (13..=21).flat_map(|length| POLICIES.map(|policy| (length, policy))) {
         let mut sim = tiered(32, 400, 400, policy);
         let tokens = (length as u32 - 1) / 4 * 4;
-        let ask = |sim: &mut Sim| sim.ask(request(prompt(0, length), 6)).cached();
+        let ask = |sim: &mut ToyWorker| sim.ask(request(prompt(0, length), 6)).cached();
         let none = CachedTokens::default();
         assert_eq!(ask(&mut sim), none);
         assert_eq!(ask(&mut sim), CachedTokens { device: tokens, ..none });
@@ -84,7 +84,7 @@ fn a_next_turn_recomputes_at_most_a_page_also_when_the_reply_is_dropped() {
 #[test]
 fn a_next_turn_sent_the_moment_the_reply_ends_finds_the_whole_reply() {
     let mut sim = device_only(64);
-    let solo = model::solo(&request(prompt(0, 5), 40), &sim.device.layout);
+    let solo = toy::solo(&request(prompt(0, 5), 40), &sim.executor.layout);
     let first = Request { stop_tokens: vec![solo.tokens[15].id], ..request(prompt(0, 5), 40) };
     let first = sim.send(first);
     sim.run_until(|sim| sim.clients[&first].cause.is_some());
@@ -102,7 +102,7 @@ fn concurrent_requests_compute_a_common_prefix_at_most_twice() {
                 (0..stagger).for_each(|_| _ = sim.step());
             }
             sim.drain();
-            let times = (sim.device.prefill_rows - 12 * 60).div_ceil(200);
+            let times = (sim.executor.prefill_rows - 12 * 60).div_ceil(200);
             assert!(times <= if stagger == 0 { 1 } else { 2 }, "{times} times at {stagger}");
         }
     }
@@ -111,7 +111,7 @@ fn concurrent_requests_compute_a_common_prefix_at_most_twice() {
 #[test]
 fn salts_a_flush_and_a_disabled_cache_prevent_hits() {
     let mut sim = tiered(32, 100, 100, WritePolicy::Through);
-    let ask = |sim: &mut Sim, salt: &str| {
+    let ask = |sim: &mut ToyWorker, salt: &str| {
         sim.ask(Request { cache_salt: salt.into(), ..request(prompt(0, 21), 1) }).cached().total()
     };
     assert_eq!(["a", "b", "", "a"].map(|salt| ask(&mut sim, salt)), [0, 0, 0, 20]);
@@ -122,7 +122,7 @@ fn salts_a_flush_and_a_disabled_cache_prevent_hits() {
     assert_eq!(ask(&mut sim, "a"), 0);
 
     let cache = CacheConfig { disabled: true, ..CacheConfig::default() };
-    let mut sim = Sim::new(model::layout(32, 4, 32), Config { cache, ..Config::default() });
+    let mut sim = toy_worker(toy::layout(32, 4, 32), Config { cache, ..Config::default() });
     assert_eq!(["a", "a"].map(|salt| ask(&mut sim, salt)), [0, 0]);
 }
 
@@ -180,9 +180,9 @@ fn a_burst_of_host_hits_is_copied_a_little_at_a_time_while_steps_go_on() {
     (0..8).for_each(|topic| _ = sim.ask(request(prompt(topic, 241), 1)));
     let decoding = sim.send(request(prompt(20, 2), 12));
     let hits = [0, 1, 2].map(|topic| sim.send(request(prompt(topic, 241), 1)));
-    while sim.finish_ordered() {}
+    while sim.run(Queue::Ordered) {}
     assert_eq!(sim.clients[&decoding].tokens.len(), 12, "decoding waited for the copies");
-    assert!(sim.device.parts_in_transit() < 180, "{}", sim.device.parts_in_transit());
+    assert!(sim.executor.parts_in_transit() < 180, "{}", sim.executor.parts_in_transit());
     sim.drain();
     assert!(hits.iter().all(|id| sim.clients[id].cached().total() == 240));
 }

@@ -1,23 +1,36 @@
 //! A toy model in which every token depends on every byte of state, and the output that a request
 //! must have when nothing else is going on.
 
+mod memory;
+
 use std::sync::LazyLock;
 
+pub use self::memory::ToyModel;
 use crate::{
     executor::{Layout, LogitsUpdate},
     request::{Cause, Grammar, Request, Token},
-    scheduler::logits_processor::LogitsProcessor,
+    scheduler::LogitsProcessor,
     text::grammar::{Constraint, Grammars},
 };
 
 pub const VOCAB: u32 = 100;
 pub const END_TOKEN: u32 = 99;
 /// Spreads from any row that holds it to every later one.
-pub const NAN: u64 = u64::MAX;
+const NAN: u64 = u64::MAX;
 
 pub fn compile(grammar: &Grammar) -> Result<Constraint, String> {
     static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::over_bytes(VOCAB, END_TOKEN));
     GRAMMARS.compile(grammar)
+}
+
+/// A prompt that shares no page with one of another `topic`, and starts every longer one.
+pub fn prompt(topic: u64, length: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(topic);
+    (0..length).map(|_| random.u32(..END_TOKEN)).collect()
+}
+
+pub fn request(prompt: Vec<u32>, max_new_tokens: u32) -> Request {
+    Request { prompt, max_new_tokens, ..Request::default() }
 }
 
 /// A model with rolling state and pages of 4 tokens, 8 bytes a token.
@@ -40,7 +53,7 @@ pub fn layout(pages: u32, slots: u32, step_rows: u32) -> Layout {
     }
 }
 
-pub fn mix(state: u64, value: u64) -> u64 {
+fn mix(state: u64, value: u64) -> u64 {
     if state == NAN || value == NAN {
         return NAN;
     }
@@ -50,16 +63,16 @@ pub fn mix(state: u64, value: u64) -> u64 {
 
 /// The state of a sequence between rows.
 #[derive(Clone, Copy, Default)]
-pub struct State {
+struct State {
     /// A digest of the rows before this one.
-    pub attended: u64,
+    attended: u64,
     /// Stays 0 in a model without rolling state.
-    pub rolling: u64,
+    rolling: u64,
 }
 
 impl State {
     /// Computes a row, and returns what its page stores.
-    pub fn advance(&mut self, token: u32, layout: &Layout) -> u64 {
+    fn advance(&mut self, token: u32, layout: &Layout) -> u64 {
         if layout.snapshot_bytes > 0 {
             self.rolling = mix(self.rolling, token.into());
         }
@@ -68,12 +81,12 @@ impl State {
         row
     }
 
-    pub fn score(&self, id: u32) -> Token {
+    fn score(&self, id: u32) -> Token {
         let logprob = (mix(self.attended, id.into()) % 65_536) as f32 / -8192.0;
         Token { id, logprob, top: Vec::new() }
     }
 
-    pub fn sample(&self, seed: u64, logits_updates: &LogitsUpdate) -> Token {
+    fn sample(&self, seed: u64, logits_updates: &LogitsUpdate) -> Token {
         let state = Self { attended: mix(self.attended, seed >> 1), ..*self };
         let allowed = |id: &u32| {
             let mask = logits_updates.allowed.as_ref();

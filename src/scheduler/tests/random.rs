@@ -10,9 +10,9 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Sim,
-    model::{self, END_TOKEN, VOCAB},
-    prompt, request,
+    Queue, ToyWorker, prompt, request,
+    toy::{self, END_TOKEN, VOCAB},
+    toy_worker,
 };
 use crate::{
     executor::Layout,
@@ -41,7 +41,7 @@ pub fn random_layout(random: &mut Rng) -> Layout {
     let slots = random.u32(1..6);
     let decode_rows = random.choice([1, 1, 2, 4, 6]).unwrap();
     let step_rows = slots * decode_rows + random.u32(..20);
-    let mut layout = Layout { decode_rows, ..model::layout(random.u32(4..32), slots, step_rows) };
+    let mut layout = Layout { decode_rows, ..toy::layout(random.u32(4..32), slots, step_rows) };
     layout.step_outputs = random.u32(slots * decode_rows..=step_rows);
     layout.context_tokens -= random.u32(..layout.context_tokens / 2) * random.u32(..2);
     match random.u8(..4) {
@@ -65,7 +65,7 @@ pub fn random_config(random: &mut Rng) -> Config {
 }
 
 /// A new conversation, or a repeat, an edit, a next turn or a resumption of an earlier one.
-pub(super) fn random_request(random: &mut Rng, sim: &Sim) -> Request {
+pub(super) fn random_request(random: &mut Rng, sim: &ToyWorker) -> Request {
     let earlier = sim.clients.values().nth(random.usize(..=sim.clients.len()));
     let mut tokens = match (earlier, random.u8(..8)) {
         (Some(earlier), 0) => {
@@ -80,7 +80,7 @@ pub(super) fn random_request(random: &mut Rng, sim: &Sim) -> Request {
         tokens.truncate(random.usize(1..=tokens.len()));
     }
     tokens.extend(prompt(random.u64(..), random.usize(..8)));
-    tokens.truncate(sim.device.layout.context_tokens as usize - 1);
+    tokens.truncate(sim.executor.layout.context_tokens as usize - 1);
 
     let length = tokens.len() as u32;
     let mut request = request(tokens, random.choice([0, 1, 2, 5, 12, 30, 32_000]).unwrap());
@@ -99,7 +99,7 @@ pub(super) fn random_request(random: &mut Rng, sim: &Sim) -> Request {
     request
 }
 
-pub(super) fn inject_fault(random: &mut Rng, sim: &mut Sim, may_corrupt: bool) {
+pub(super) fn inject_fault(random: &mut Rng, sim: &mut ToyWorker, may_corrupt: bool) {
     match random.u8(..16) {
         0..6 => {
             let open = sim.clients.iter().filter(|(_, client)| client.cause.is_none());
@@ -111,14 +111,14 @@ pub(super) fn inject_fault(random: &mut Rng, sim: &mut Sim, may_corrupt: bool) {
         9 => sim.disk.hung = random.bool(),
         10 => sim.disk.full = random.u8(..4) == 0,
         11..14 => sim.now += Duration::from_secs(random.u64(..12)),
-        14 => sim.device.inject_nan = may_corrupt,
+        14 => sim.executor.model.inject_nan = may_corrupt,
         _ if random.u8(..4) == 0 => sim.scheduler.cache_mut().flush(),
         _ => {}
     }
     sim.react();
 }
 
-fn run_traffic(random: &mut Rng, sim: &mut Sim, may_corrupt: bool) {
+fn run_traffic(random: &mut Rng, sim: &mut ToyWorker, may_corrupt: bool) {
     // In some runs the copies or the disk are far slower than steps, and in some far quicker.
     let mut pace = || random.choice([1, 8, 60]).unwrap();
     let (copy_pace, read_pace, write_pace) = (pace(), pace(), pace());
@@ -131,7 +131,7 @@ fn run_traffic(random: &mut Rng, sim: &mut Sim, may_corrupt: bool) {
         if random.u8(..16) == 0 {
             inject_fault(random, sim, may_corrupt);
         }
-        while random.u8(..64) < copy_pace && sim.finish_copy() {}
+        while random.u8(..64) < copy_pace && sim.run(Queue::Copies) {}
         if random.u8(..64) < read_pace {
             let done = sim.disk.finish_read(random.usize(..2));
             sim.report_disk(done);
@@ -141,14 +141,14 @@ fn run_traffic(random: &mut Rng, sim: &mut Sim, may_corrupt: bool) {
             sim.report_disk(done);
         }
         if random.u8(..4) > 0 {
-            sim.finish_ordered();
+            sim.run(Queue::Ordered);
         }
     }
 }
 
 fn run(seed: u64, coverage: &mut Coverage) {
     let random = &mut Rng::with_seed(seed);
-    let mut sim = Sim::new(random_layout(random), random_config(random));
+    let mut sim = toy_worker(random_layout(random), random_config(random));
     let may_corrupt = random.u8(..4) == 0;
     for _ in 0..2 {
         run_traffic(random, &mut sim, may_corrupt);
@@ -168,7 +168,8 @@ fn run(seed: u64, coverage: &mut Coverage) {
             coverage.disk_hits += cached.storage.min(1);
         }
         coverage.accepted_drafts += sim.scheduler.status().drafts.accepted.min(1) as u32;
-        coverage.accepted_processed_drafts += u32::from(sim.device.has_accepted_processed_draft);
+        coverage.accepted_processed_drafts +=
+            u32::from(sim.executor.model.has_accepted_processed_draft);
         if random.u8(..4) > 0 { sim.restart() } else { sim.crash() }
     }
 }

@@ -1,4 +1,4 @@
-//! `weir bench scheduler`: the host's time for a decode step and for an agent's turn. The real
+//! The host's time for a decode step and for an agent's turn. The real
 //! scheduler and cache run over an executor that finishes at once and moves no bytes.
 
 use std::{
@@ -8,14 +8,18 @@ use std::{
 
 use anyhow::anyhow;
 use clap::{Args, value_parser};
-
-use super::{BATCH, POOL_TOKENS, finish, flash_layout, sequence};
-use crate::{
-    executor::{Done, Layout, Ticket},
+use weir::internals::{
+    executor::{Done, Layout},
     request::Event,
-    scheduler::{Action, Config, Scheduler, prefix_cache::CacheConfig},
+    scheduler::{Action, Config, Scheduler, Sequence},
+    simulator::{
+        CostModel, FakeExecutor, Stateless,
+        flash::{self, Sizes},
+    },
 };
 
+const BATCH: u32 = Sizes::USUAL.slots;
+const POOL_TOKENS: u64 = Sizes::USUAL.pool_tokens;
 const TIMED_STEPS: usize = 1024;
 /// A conversation has 10 turns, of 142K tokens on average, and each adds 4% to the one before.
 const TURNS: usize = 10;
@@ -46,7 +50,7 @@ pub fn run(flags: &SchedulerFlags) -> anyhow::Result<()> {
     }
     writeln!(out, "\nAn agent's turn of {MEAN_TOKENS} tokens, with the host tier full")?;
     writeln!(out, "   host GB       pages  host hits  microseconds  of a {STEP:?} step")?;
-    let turns_per_step = f64::from(POOL_TOKENS) / MEAN_TOKENS as f64 / REPLY_TOKENS;
+    let turns_per_step = POOL_TOKENS as f64 / MEAN_TOKENS as f64 / REPLY_TOKENS;
     for &size in &flags.hicache_sizes {
         let Turns { pages, host_share, time } = time_turns(size * 1_000_000_000)?;
         let (hits, time) = (100.0 * host_share, micros(time));
@@ -65,26 +69,33 @@ fn median(mut times: Vec<Duration>) -> Duration {
     times[times.len() / 2]
 }
 
+/// A scheduler, and a stopwatch that runs only during calls to it.
 struct Worker {
-    layout: Layout,
     scheduler: Scheduler,
-    finished: Vec<(Ticket, Done)>,
-    /// Time in the scheduler.
+    executor: FakeExecutor<Stateless>,
     spent: Duration,
+    steps: u32,
     host_tokens: u64,
 }
 
 impl Worker {
-    fn new(pool_tokens: u32, host_bytes: u64) -> Self {
-        let layout = flash_layout(pool_tokens);
-        let cache = CacheConfig { host_bytes, ..CacheConfig::default() };
-        let scheduler = Scheduler::new(layout.clone(), &Config { cache, ..Config::default() });
-        Self { layout, scheduler, finished: Vec::new(), spent: Duration::ZERO, host_tokens: 0 }
+    fn new(pool_tokens: u64, host_bytes: u64) -> Self {
+        let layout = Sizes { pool_tokens, context_tokens: u32::MAX, ..Sizes::USUAL }.layout();
+        let mut config = Config::default();
+        config.cache.host_bytes = host_bytes;
+        // The scheduler counts each part at its real size, and the executor exports no bytes.
+        let without_bytes = Layout { page_bytes: 0, snapshot_bytes: 0, ..layout.clone() };
+        let executor = FakeExecutor::new(without_bytes, CostModel::INSTANT);
+        let scheduler = Scheduler::new(layout, &config);
+        Self { scheduler, executor, spent: Duration::ZERO, steps: 0, host_tokens: 0 }
     }
 
     /// Hashing the prompt is not timed: a server does it on another thread.
     fn admit(&mut self, topic: u32, length: usize, max_new_tokens: u32) -> anyhow::Result<()> {
-        let sequence = sequence(&self.layout, topic, length, max_new_tokens);
+        let request = flash::request(topic, length, max_new_tokens);
+        let sequence =
+            Sequence::new(request, &self.executor.layout, &|_| Err("no grammars".into()))
+                .map_err(|refusal| anyhow!(refusal.detail))?;
         let started = Instant::now();
         let admitted = self.scheduler.try_admit(Duration::ZERO, sequence, None);
         self.spent += started.elapsed();
@@ -93,7 +104,8 @@ impl Worker {
 
     /// Reports the oldest work as finished, and takes what follows. False once nothing is left.
     fn turn(&mut self) -> bool {
-        let finished = (!self.finished.is_empty()).then(|| self.finished.remove(0));
+        let finished = self.executor.oldest().and_then(|queue| self.executor.finish(queue));
+        self.steps += u32::from(matches!(finished, Some((_, Done::Step(_)))));
         let mut submitted = Vec::new();
         let started = Instant::now();
         if let Some((ticket, done)) = finished {
@@ -110,28 +122,24 @@ impl Worker {
             }
         }
         self.spent += started.elapsed();
-        self.finished
-            .extend(submitted.into_iter().map(|(ticket, work)| (ticket, finish(&work, |_| 0))));
-        !self.finished.is_empty()
+        submitted.into_iter().for_each(|(ticket, work)| self.executor.submit(ticket, work));
+        self.executor.oldest().is_some()
     }
 }
 
 fn time_decode_step(context: u32) -> anyhow::Result<Duration> {
     // The first sequences decode for as long as the others prefill.
     let reply = context / 16 + 4 * TIMED_STEPS as u32;
-    let mut worker = Worker::new(BATCH * (context + reply + 256), 0);
+    let mut worker = Worker::new((BATCH * (context + reply + 256)).into(), 0);
     for topic in 0..BATCH {
         // Lengths differ, so that the sequences reach the ends of their pages in different steps.
         worker.admit(topic, (context + topic) as usize, reply)?;
     }
     while worker.turn() && worker.scheduler.status().queued_tokens > 0 {}
     let mut time_steps = |steps: u32| {
-        worker.spent = Duration::ZERO;
-        for _ in 0..steps {
-            while !matches!(worker.finished[0].1, Done::Step(_)) {
-                worker.turn();
-            }
-            worker.turn();
+        (worker.spent, worker.steps) = (Duration::ZERO, 0);
+        while worker.steps < steps {
+            assert!(worker.turn(), "the replies are too short");
         }
         worker.spent / steps
     };

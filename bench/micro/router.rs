@@ -1,4 +1,4 @@
-//! `weir bench router`: what the router adds to a token's delay and to a request's cost. Paced workers
+//! What the router adds to a token's delay and to a request's cost. Paced workers
 //! run on other threads of this process, and are reached over loopback TCP.
 
 use std::{
@@ -15,26 +15,24 @@ use tokio::{
     net::TcpListener,
     runtime::{Builder, Runtime},
 };
-
-use super::{
-    cpu_time::thread_time,
-    paced::{self, Pace, Paced, Sizes},
-};
-use crate::{
+use weir::internals::{
     api::{Guards, Server, Service, Settings},
-    cli::{
-        scheduling::SchedulingFlags,
-        serve::{accept_links, until},
-    },
+    cli::{SchedulingFlags, accept_links},
     request::{Event, Generate, Request},
     router::{Config, Role, Router},
     rpc::Model,
+    simulator::{
+        CostModel,
+        flash::Sizes,
+        paced::{self, PacedExecutor},
+    },
     telemetry::Recorder,
     text::ModelText,
     transport::{Address, Node, Secret},
-    worker::Engine,
-    worker::RpcServer,
+    worker::{Engine, RpcServer},
 };
+
+use super::cpu_time::thread_time;
 
 const STREAMS: u32 = 256;
 const STREAM_TOKENS: u32 = 300;
@@ -88,9 +86,9 @@ struct Bench<'a> {
 impl Bench<'_> {
     fn start_worker(&self, step_ms: u32, slots: u32) -> anyhow::Result<(Arc<Engine>, Address)> {
         let text = ModelText::load(&self.flags.model_path, &self.flags.model_path, None)?;
-        let pace = Pace { step_ms, prefill_tokens_per_second: u32::MAX, shrink_state: 1 };
-        let sizes = Sizes { slots, pool_tokens: 1 << 18, ..Sizes::default() };
-        let executor = Box::new(Paced::start(pace, &sizes, text.vocab));
+        let cost = CostModel { step_seconds: f64::from(step_ms) / 1e3, ..CostModel::INSTANT };
+        let sizes = Sizes { slots, pool_tokens: 1 << 18, ..Sizes::USUAL };
+        let executor = Box::new(PacedExecutor::start(paced::layout(&sizes, text.vocab, 1), cost));
         let (config, grammars) = (self.flags.scheduling.config()?, text.grammars.clone());
         let engine = Arc::new(Engine::start(
             executor,
@@ -114,7 +112,9 @@ impl Bench<'_> {
     async fn router(&self, addresses: &[Address]) -> Arc<Router> {
         let router = Router::new(self.node.clone(), Config::default(), Recorder::unrecorded());
         addresses.iter().for_each(|address| router.add(address.clone(), Role::Regular));
-        until(|| router.workers().iter().all(|worker| worker.is_healthy)).await;
+        while !router.workers().iter().all(|worker| worker.is_healthy) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         router
     }
 }

@@ -1,9 +1,9 @@
-//! Batching, ordering, cancellation and preempting.
+//! Batching, ordering, cancellation and preemption.
 
 use super::{
-    Sim,
-    model::{self, VOCAB},
-    prompt, request,
+    ToyWorker, prompt, request,
+    toy::{self, VOCAB},
+    toy_worker,
 };
 use crate::{
     executor::Input,
@@ -11,17 +11,17 @@ use crate::{
     scheduler::{Config, prefix_cache::CacheConfig},
 };
 
-fn sim(pages: u32, slots: u32, step_rows: u32) -> Sim {
-    Sim::new(model::layout(pages, slots, step_rows), Config::default())
+fn sim(pages: u32, slots: u32, step_rows: u32) -> ToyWorker {
+    toy_worker(toy::layout(pages, slots, step_rows), Config::default())
 }
 
 #[test]
-fn the_next_step_is_submitted_while_this_one_runs_even_when_steered() {
+fn the_next_step_is_submitted_while_this_one_runs_even_with_logits_processing() {
     let mut sim = sim(64, 2, 16);
     let id =
         sim.send(Request { min_new_tokens: 99, stop_tokens: vec![0], ..request(prompt(0, 3), 30) });
     while sim.clients[&id].tokens.len() < 28 {
-        assert_eq!(sim.device.steps().count(), 2);
+        assert_eq!(sim.executor.steps().count(), 2);
         sim.step();
     }
 }
@@ -32,7 +32,7 @@ fn a_decode_step_sends_only_new_pages_whatever_the_length() {
     let id = sim.send(request(prompt(0, 900), 40));
     sim.run_until(|sim| !sim.clients[&id].tokens.is_empty());
     while sim.step() {
-        for sequence in sim.device.steps().flat_map(|step| &step.sequences) {
+        for sequence in sim.executor.steps().flat_map(|step| &step.sequences) {
             assert!(matches!(sequence.input, Input::Continue { .. }) && sequence.pages.len() <= 1);
         }
     }
@@ -90,7 +90,7 @@ fn priority_goes_first_and_clients_take_turns() {
 fn a_request_cancelled_at_any_moment_stops_within_the_steps_in_flight() {
     let cache = CacheConfig { host_bytes: 1 << 16, disk_bytes: 1 << 20, ..CacheConfig::default() };
     for moment in 0..80 {
-        let mut sim = Sim::new(model::layout(40, 1, 8), Config { cache, ..Config::default() });
+        let mut sim = toy_worker(toy::layout(40, 1, 8), Config { cache, ..Config::default() });
         sim.ask(request(prompt(0, 20), 1));
         sim.restart();
         // It queues, loads its prefix from the disk, prefills in chunks, and decodes.
@@ -100,9 +100,9 @@ fn a_request_cancelled_at_any_moment_stops_within_the_steps_in_flight() {
         sim.cancel(blocker);
         sim.cancel(id);
         assert_eq!(sim.clients[&id].cause, Some(Cause::ClientGone));
-        let (in_flight, mut steps) = (sim.device.steps().count(), 0);
+        let (in_flight, mut steps) = (sim.executor.steps().count(), 0);
         while sim.step() {
-            steps = steps.max(sim.device.steps().count());
+            steps = steps.max(sim.executor.steps().count());
         }
         assert!(in_flight <= 2 && steps <= in_flight);
         sim.drain();
@@ -113,14 +113,14 @@ fn a_request_cancelled_at_any_moment_stops_within_the_steps_in_flight() {
 fn sequences_that_outgrow_the_pool_are_preempted_and_resume_with_the_same_output() {
     for (host_bytes, most_recomputed) in [(1 << 17, 4), (0, 260)] {
         let cache = CacheConfig { host_bytes, ..CacheConfig::default() };
-        let mut sim = Sim::new(model::layout(100, 4, 32), Config { cache, ..Config::default() });
+        let mut sim = toy_worker(toy::layout(100, 4, 32), Config { cache, ..Config::default() });
         // Teaches the scheduler to expect short replies.
         sim.ask(request(prompt(9, 1), 1));
         let ids = [0, 1, 2].map(|topic| sim.send(request(prompt(topic, 180), 80)));
         sim.drain();
         let preempted = ids.map(|id| sim.clients[&id].record.times_preempted);
         assert!(preempted[0] == 0 && preempted[1] == 1, "{preempted:?}");
-        let recomputed = sim.device.prefill_rows - 1 - 3 * 180;
+        let recomputed = sim.executor.prefill_rows - 1 - 3 * 180;
         assert!(
             recomputed <= most_recomputed * u64::from(preempted[1] + preempted[2]),
             "{recomputed}"
@@ -134,7 +134,7 @@ fn non_finite_logits_fail_one_request_and_leave_nothing_in_the_cache() {
     let sick = sim.send(request(prompt(0, 40), 5));
     let healthy = sim.send(request(prompt(1, 40), 5));
     // The first chunk has no logits, so its pages are published before the fault shows.
-    sim.device.inject_nan = true;
+    sim.executor.model.inject_nan = true;
     sim.drain();
     assert_eq!(sim.clients[&sick].cause, Some(Cause::NonFiniteLogits));
     assert_eq!(sim.clients[&healthy].cause, Some(Cause::Length));

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use super::{ROW_TIME, STEP_TIME, Sim, model, prompt, request};
+use super::{ROW_TIME, STEP_TIME, ToyWorker, prompt, request, toy, toy_worker};
 use crate::{
     request::{Cause, Request},
     scheduler::{Config, Limits, RequestId},
 };
 
-fn limited(slots: u32, limits: Limits) -> Sim {
-    Sim::new(model::layout(256, slots, 32), Config { limits, ..Config::default() })
+fn limited(slots: u32, limits: Limits) -> ToyWorker {
+    toy_worker(toy::layout(256, slots, 32), Config { limits, ..Config::default() })
 }
 
-fn run_to(sim: &mut Sim, time: Duration) {
+fn run_to(sim: &mut ToyWorker, time: Duration) {
     while sim.now < time && sim.step() {}
     sim.now = sim.now.max(time);
 }
@@ -119,25 +119,25 @@ fn a_burst_of_long_replies_keeps_the_saturated_rate_and_the_wait_budget() {
 }
 
 /// A worker with slots to spare and a wait budget of 3 s, which has measured its speed.
-fn warmed_up(step_rows: u32) -> Sim {
+fn warmed_up(step_rows: u32) -> ToyWorker {
     let limits = Limits { queue_wait: Duration::from_secs(3), ..Limits::NONE };
     let mut sim =
-        Sim::new(model::layout(4096, 32, step_rows), Config { limits, ..Config::default() });
+        toy_worker(toy::layout(4096, 32, step_rows), Config { limits, ..Config::default() });
     sim.ask(request(prompt(u64::MAX, 400), 2));
     sim
 }
 
 /// The seconds until a request's first token, without those of its own rows.
-fn wait_of(sim: &Sim, id: RequestId) -> f64 {
+fn wait_of(sim: &ToyWorker, id: RequestId) -> f64 {
     let record = &sim.clients[&id].record;
     let rows = f64::from(record.prompt_tokens);
     let own =
-        ROW_TIME.mul_f64(rows) + STEP_TIME.mul_f64(rows / f64::from(sim.device.layout.step_rows));
+        ROW_TIME.mul_f64(rows) + STEP_TIME.mul_f64(rows / f64::from(sim.executor.layout.step_rows));
     (record.first_token_at.unwrap() - record.arrived_at).saturating_sub(own).as_secs_f64()
 }
 
 /// Offers one prompt of each length in turn, every 100 ms for 12 s. Returns those admitted.
-fn offer(sim: &mut Sim, lengths: &[usize]) -> Vec<RequestId> {
+fn offer(sim: &mut ToyWorker, lengths: &[usize]) -> Vec<RequestId> {
     let start = sim.now;
     let arrive = |(arrival, &length): (u32, &usize)| {
         run_to(sim, start + Duration::from_millis(100) * arrival);
@@ -207,15 +207,15 @@ fn what_has_passed_of_a_long_step_is_no_longer_waited_for() {
 }
 
 #[test]
-fn a_late_prompt_does_not_lose_the_steps_that_its_landmarks_cut_short() {
+fn a_late_prompt_does_not_lose_the_steps_that_its_snapshots_cut_short() {
     let limits = Limits { queue_wait: Duration::from_secs(3), ..Limits::NONE };
     // The first prompt has only 4 rows in each second step.
     let config = Config { limits, snapshot_interval_tokens: 68, ..Config::default() };
-    let mut sim = Sim::new(model::layout(4096, 32, 64), config);
+    let mut sim = toy_worker(toy::layout(4096, 32, 64), config);
     let [first, _] = [0, 1].map(|topic| sim.send(request(prompt(topic, 2000), 1)));
     sim.now += limits.queue_wait;
     sim.run_until(|sim| sim.clients[&first].cause.is_some());
-    let others_rows = sim.device.prefill_rows - 2000;
+    let others_rows = sim.executor.prefill_rows - 2000;
     assert!(others_rows < 2000 / 4, "the second prompt has had {others_rows} rows");
 }
 

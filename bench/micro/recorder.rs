@@ -1,4 +1,4 @@
-//! `weir bench recorder`: what observing costs a worker, and how fast its records are diagnosed.
+//! What observing costs a worker, and how fast its records are diagnosed.
 //!
 //! The real scheduler runs a full batch over a paced device, with the calls that the engine makes to
 //! its recorder. Those calls are timed; the recorder's own thread is timed by the kernel.
@@ -11,22 +11,20 @@ use std::{
 
 use anyhow::anyhow;
 use clap::Args;
-
-use super::{
-    cpu_time::time_of_thread,
-    paced::{Pace, Paced, Sizes},
-};
-use crate::{
+use weir::internals::{
     doctor,
     executor::{Done, Executor},
     request::Request,
     scheduler::{Action, Config, Scheduler, Sequence},
-    telemetry::{
-        Recorder, Window,
-        journal::Folder,
-        record::{self, Capacity, Process, StageKind},
+    simulator::{
+        CostModel,
+        flash::Sizes,
+        paced::{self, PacedExecutor},
     },
+    telemetry::{self, Capacity, Folder, Process, Recorder, StageKind, Window},
 };
+
+use super::cpu_time::time_of_thread;
 
 const VOCAB: u32 = 129_280;
 
@@ -71,9 +69,8 @@ pub fn run(flags: &RecorderFlags) -> anyhow::Result<()> {
     let process = Process { run: "0".into(), role: "regular".into(), ..Process::default() };
     let folder = Folder::within(dir.path());
     let recorder = Recorder::start(process, Some((folder.clone(), 1 << 30)))?;
-    let pace =
-        Pace { step_ms: flags.step_ms, prefill_tokens_per_second: u32::MAX, shrink_state: 1 };
-    let mut device = Paced::start(pace, &Sizes::default(), VOCAB);
+    let cost = CostModel { step_seconds: f64::from(flags.step_ms) / 1e3, ..CostModel::INSTANT };
+    let mut device = PacedExecutor::start(paced::layout(&Sizes::USUAL, VOCAB, 1), cost);
     recorder.ready(Capacity::of(device.layout(), Vec::new()));
 
     let started = Instant::now();
@@ -96,7 +93,7 @@ pub fn run(flags: &RecorderFlags) -> anyhow::Result<()> {
     }
 
     let (started, window) =
-        (Instant::now(), Window { since: 0, until: record::now(), request: None });
+        (Instant::now(), Window { since: 0, until: telemetry::now(), request: None });
     let runs = folder.read(&window, |_| true)?;
     let records: usize = runs.iter().map(|run| run.entries.len()).sum();
     doctor::examine(runs, &window);
@@ -104,7 +101,11 @@ pub fn run(flags: &RecorderFlags) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn drive(flags: &RecorderFlags, device: &mut Paced, recorder: &Recorder) -> anyhow::Result<Tally> {
+fn drive(
+    flags: &RecorderFlags,
+    device: &mut PacedExecutor,
+    recorder: &Recorder,
+) -> anyhow::Result<Tally> {
     let layout = device.layout().clone();
     let mut scheduler = Scheduler::new(layout.clone(), &Config::default());
     let (mut tally, started) = (Tally::default(), Instant::now());

@@ -1,0 +1,57 @@
+//! `weir bench worker`: a real worker whose model is a clock, so that overload, KV transfer and routing
+//! can be measured at a GPU's pace on any machine.
+
+use std::path::Path;
+
+use clap::{Args, value_parser};
+
+use crate::{
+    cli::{
+        serve::{self, ServeFlags},
+        settings::Settings,
+    },
+    model,
+    simulator::{
+        CostModel,
+        flash::Sizes,
+        paced::{self, PacedExecutor},
+    },
+};
+
+#[derive(Args)]
+pub struct WorkerFlags {
+    /// The time of any step
+    #[arg(long, value_name = "MS", default_value_t = 10)]
+    step_ms: u32,
+
+    /// The speed at which prompts add to that
+    #[arg(long, value_name = "TOKENS", default_value_t = 30_000, value_parser = value_parser!(u32).range(1..))]
+    prefill_tokens_per_second: u32,
+
+    /// How many times smaller than DeepSeek-V4-Flash's its pages and snapshots are
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=500))]
+    shrink_state: u64,
+
+    #[command(flatten)]
+    pub serve: ServeFlags,
+}
+
+pub fn run(flags: WorkerFlags) -> anyhow::Result<()> {
+    let cost = CostModel {
+        step_seconds: f64::from(flags.step_ms) / 1e3,
+        prefill_tokens_per_second: flags.prefill_tokens_per_second.into(),
+        ..CostModel::INSTANT
+    };
+    let (shrink, device) = (flags.shrink_state, flags.serve.device.memory.clone());
+    serve::run_with(flags.serve, &Settings::default(), move |dir: &Path| {
+        let config = model::Config::read(dir)?;
+        let (chosen, usual) = (device.settings(&config)?, Sizes::USUAL);
+        let sizes = Sizes {
+            pool_tokens: chosen.pool_tokens.unwrap_or(usual.pool_tokens),
+            context_tokens: chosen.context_tokens.unwrap_or(usual.context_tokens),
+            slots: chosen.slots.unwrap_or(usual.slots),
+            step_rows: chosen.step_rows.unwrap_or(usual.step_rows),
+        };
+        Ok(Box::new(PacedExecutor::start(paced::layout(&sizes, config.vocab(), shrink), cost)))
+    })
+}

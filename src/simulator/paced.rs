@@ -1,0 +1,182 @@
+//! The fake executor on the real clock, so that a real worker can run at a GPU's pace on any machine.
+//!
+//! Its tokens mean nothing, but each depends on every page of its sequence, so state that is lost or
+//! misplaced changes them. In place of a logprob it has the time at which its step ended. Masks and
+//! penalties are ignored.
+
+use std::{
+    collections::HashMap,
+    sync::{LazyLock, mpsc},
+    task::{Context, Poll},
+    thread,
+    time::{Duration, Instant},
+};
+
+use futures_channel::mpsc::{UnboundedReceiver, unbounded};
+use futures_util::StreamExt;
+
+use super::{
+    CostModel, FakeExecutor, Model,
+    flash::{PAGE_TOKENS, Sizes},
+};
+use crate::{
+    executor::{
+        Done, ExecError, Executor, Input, Layout, LogitsUpdate, Output, PageId, Part,
+        ScheduledSequence, SlotId, Ticket, Work,
+    },
+    request::Token,
+};
+
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// Flash's layout, with pages and snapshots that are `shrink` times smaller. A slot has the size of
+/// a snapshot.
+pub fn layout(sizes: &Sizes, vocab: u32, shrink: u64) -> Layout {
+    let flash = sizes.layout();
+    Layout {
+        page_bytes: flash.page_bytes / shrink,
+        snapshot_bytes: flash.snapshot_bytes / shrink,
+        slot_bytes: flash.snapshot_bytes / shrink,
+        vocab,
+        fingerprint: blake3::derive_key("weir paced model v1", &shrink.to_le_bytes()),
+        ..flash
+    }
+}
+
+/// How long ago the step that made `token` ended, in this process.
+pub fn age(token: &Token) -> Duration {
+    EPOCH.elapsed().saturating_sub(Duration::from_secs_f32(-token.logprob))
+}
+
+fn stamp(done: &mut Done) {
+    if let Done::Step(outputs) = done {
+        let now = EPOCH.elapsed().as_secs_f32();
+        outputs.iter_mut().flat_map(|output| &mut output.tokens).for_each(|t| t.logprob = -now);
+    }
+}
+
+/// Finished work, with when it could start and how long it is to take.
+type Timed = (Instant, Duration, (Ticket, Done));
+
+/// Does all work as soon as it can run, and reports it in that order when its time has passed.
+pub struct PacedExecutor {
+    executor: FakeExecutor<PageDigests>,
+    clock: mpsc::Sender<Timed>,
+    finished: UnboundedReceiver<(Ticket, Done)>,
+}
+
+impl PacedExecutor {
+    /// `layout` comes from [`layout()`].
+    pub fn start(layout: Layout, cost: CostModel) -> Self {
+        let ((clock, timed), (finish, finished)) = (mpsc::channel::<Timed>(), unbounded());
+        thread::spawn(move || {
+            let mut due = Instant::now();
+            for (ready, takes, (ticket, mut done)) in timed {
+                due = due.max(ready) + takes;
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                stamp(&mut done);
+                _ = finish.unbounded_send((ticket, done));
+            }
+        });
+        Self { executor: FakeExecutor::new(layout, cost), clock, finished }
+    }
+
+    fn run_ready_work(&mut self) {
+        while let Some(queue) = self.executor.oldest()
+            && let Some(takes) = self.executor.time_of_head(queue)
+            && let Some(finished) = self.executor.finish(queue)
+        {
+            _ = self.clock.send((Instant::now(), takes, finished));
+        }
+    }
+}
+
+impl Executor for PacedExecutor {
+    fn layout(&self) -> &Layout {
+        &self.executor.layout
+    }
+
+    fn submit(&mut self, ticket: Ticket, work: Work) {
+        self.executor.submit(ticket, work);
+        self.run_ready_work();
+    }
+
+    fn process_logits(&mut self, logits_updates: Vec<LogitsUpdate>) {
+        self.executor.process_logits(logits_updates);
+        self.run_ready_work();
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Ticket, Done), ExecError>> {
+        let stopped = || ExecError("the clock's thread has stopped".into());
+        self.finished.poll_next_unpin(cx).map(|finished| finished.ok_or_else(stopped))
+    }
+}
+
+/// A model whose sample costs one read for each page, which is cheap enough for long contexts.
+struct PageDigests {
+    vocab: u32,
+    /// A row is a digest of its page's tokens up to itself.
+    pages: HashMap<PageId, [u64; PAGE_TOKENS]>,
+    slots: HashMap<SlotId, Slot>,
+}
+
+#[derive(Default)]
+struct Slot {
+    table: Vec<PageId>,
+    position: usize,
+    last_sample: u32,
+}
+
+impl Model for PageDigests {
+    fn new(layout: &Layout) -> Self {
+        Self { vocab: layout.vocab, pages: HashMap::new(), slots: HashMap::new() }
+    }
+
+    fn forward(&mut self, sequence: &ScheduledSequence, _: &[&LogitsUpdate], _: u32) -> Output {
+        let slot = self.slots.entry(sequence.slot).or_default();
+        slot.table.truncate(sequence.first_page as usize);
+        slot.table.extend(&sequence.pages);
+        let last_sample = [slot.last_sample];
+        let (rows, mut ids, sample) = match &sequence.input {
+            Input::Known { position, tokens, score, sample, .. } => {
+                slot.position = *position as usize;
+                (&tokens[..], score.clone(), *sample)
+            }
+            Input::Continue { .. } => (&last_sample[..], Vec::new(), true),
+        };
+        for &token in rows {
+            let (page, row) = (slot.position / PAGE_TOKENS, slot.position % PAGE_TOKENS);
+            let page = self.pages.entry(slot.table[page]).or_insert([0; PAGE_TOKENS]);
+            page[row] = mix(row.checked_sub(1).map_or(0, |before| page[before]), token.into());
+            slot.position += 1;
+        }
+        if sample {
+            let last_rows = (0..slot.position.div_ceil(PAGE_TOKENS)).map(|page| {
+                let rows = (slot.position - page * PAGE_TOKENS).min(PAGE_TOKENS);
+                self.pages.get(&slot.table[page]).map_or(0, |page| page[rows - 1])
+            });
+            slot.last_sample = (last_rows.fold(0, mix) % u64::from(self.vocab)) as u32;
+            ids.push(slot.last_sample);
+        }
+        let tokens = ids.into_iter().map(|id| Token { id, ..Token::default() }).collect();
+        Output { tokens, ..Output::default() }
+    }
+
+    fn export(&mut self, part: Part, bytes: &mut [u8]) {
+        if let Part::Page(id) = part
+            && let Some(rows) = self.pages.get(&id)
+        {
+            bytes[..size_of_val(rows)].copy_from_slice(bytemuck::cast_slice(rows));
+        }
+    }
+
+    fn import(&mut self, part: Part, bytes: &[u8]) {
+        if let Part::Page(id) = part {
+            self.pages.insert(id, bytemuck::pod_read_unaligned(&bytes[..8 * PAGE_TOKENS]));
+        }
+    }
+}
+
+fn mix(state: u64, value: u64) -> u64 {
+    fastrand::Rng::with_seed(state.rotate_left(17) ^ value).u64(..)
+}

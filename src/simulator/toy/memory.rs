@@ -1,0 +1,249 @@
+//! The toy model's pages, snapshots and slots. It keeps every row, so a stale or misplaced one
+//! changes the output, and it panics at work that does not fit their state.
+
+use std::collections::BTreeMap;
+
+use super::{NAN, State, VOCAB, compile, mix, solo};
+use crate::{
+    executor::{
+        Input, Layout, LogitsUpdate, Output, PageId, Part, ScheduledSequence, SlotId, SnapshotId,
+        Step, Work,
+    },
+    request::{Cause, Grammar},
+    simulator::{Model, Transcript, executor::Footprint},
+    text::grammar::Constraint,
+};
+
+#[derive(Clone, Default)]
+struct Slot {
+    table: Vec<PageId>,
+    position: u32,
+    /// How much further than `position` the drafts in flight may take it.
+    doubt: u32,
+    rolling: u64,
+    /// The rolling state at the latest positions that rows have reached, drafts included.
+    ring: BTreeMap<u32, u64>,
+    /// The last sample, and its drafts.
+    cursor: Vec<u32>,
+    /// Its form while it is being exported or imported.
+    exported: Vec<u64>,
+}
+
+impl Slot {
+    /// Takes in a step's page table, and returns the positions that its rows may have. It goes on
+    /// as if no draft were accepted.
+    fn enter(&mut self, sequence: &ScheduledSequence) -> std::ops::Range<u32> {
+        assert!(sequence.first_page as usize <= self.table.len(), "a hole in a page table");
+        self.table.truncate(sequence.first_page as usize);
+        self.table.extend(&sequence.pages);
+        let (start, certain) = match &sequence.input {
+            Input::Known { position, tokens, .. } => (*position, tokens.len() as u32),
+            Input::Continue { drafts } => {
+                self.doubt += drafts;
+                (self.position, 1)
+            }
+        };
+        self.position = start + certain;
+        start..self.position + self.doubt
+    }
+
+    /// Notes the verdict on `drafts` of the drafts in flight.
+    fn settle(&mut self, drafts: u32, accepted: u32) {
+        (self.position, self.doubt) = (self.position + accepted, self.doubt - drafts);
+    }
+}
+
+pub struct ToyModel {
+    layout: Layout,
+    pages: Vec<Vec<u64>>,
+    /// The rolling state, and the position that it was taken at.
+    snapshots: Vec<Vec<u64>>,
+    slots: Vec<Slot>,
+    /// The slots as they will be when all submitted work has run.
+    promised: Vec<Slot>,
+    /// Corrupts the first sequence of the next step.
+    pub inject_nan: bool,
+    pub has_accepted_processed_draft: bool,
+}
+
+impl ToyModel {
+    fn step_footprint(&mut self, step: &Step) -> Footprint {
+        let (mut reads, mut writes, mut total_rows) = (Vec::new(), Vec::new(), 0);
+        for sequence in &step.sequences {
+            let slot = &mut self.promised[sequence.slot.0 as usize];
+            let rows = slot.enter(sequence);
+            assert!(!rows.is_empty() && rows.end <= self.layout.context_tokens, "rows {rows:?}");
+            total_rows += match sequence.input {
+                Input::Known { .. } => rows.len() as u32,
+                Input::Continue { drafts } => 1 + drafts,
+            };
+            let first = (rows.start / self.layout.page_tokens) as usize;
+            let end = rows.end.div_ceil(self.layout.page_tokens) as usize;
+            reads.extend(slot.table[..first].iter().map(|&page| Part::Page(page)));
+            writes.extend(slot.table[first..end].iter().map(|&page| Part::Page(page)));
+        }
+        assert!((1..=self.layout.step_rows).contains(&total_rows), "{total_rows} rows in a step");
+        assert!(!writes.iter().any(|page| reads.contains(page)), "a shared page is written");
+        Footprint { reads, writes }
+    }
+
+    fn words(&mut self, part: Part) -> &mut Vec<u64> {
+        match part {
+            Part::Page(page) => &mut self.pages[page.0 as usize],
+            Part::Snapshot(snapshot) => &mut self.snapshots[snapshot.0 as usize],
+            Part::Slot { slot, .. } => &mut self.slots[slot.0 as usize].exported,
+        }
+    }
+
+    fn slot(&mut self, slot: SlotId) -> &mut Slot {
+        &mut self.slots[slot.0 as usize]
+    }
+}
+
+impl Model for ToyModel {
+    fn new(layout: &Layout) -> Self {
+        let slots = vec![Slot::default(); layout.slots as usize];
+        Self {
+            layout: layout.clone(),
+            pages: vec![vec![0; layout.page_tokens as usize]; layout.pages as usize],
+            snapshots: vec![vec![0; 2]; layout.snapshots as usize],
+            promised: slots.clone(),
+            slots,
+            inject_nan: false,
+            has_accepted_processed_draft: false,
+        }
+    }
+
+    fn forward(
+        &mut self,
+        sequence: &ScheduledSequence,
+        updates: &[&LogitsUpdate],
+        drafts: u32,
+    ) -> Output {
+        let slot = &mut self.slots[sequence.slot.0 as usize];
+        let previous_end = slot.position;
+        let rows = slot.enter(sequence);
+        let cursor = std::mem::take(&mut slot.cursor);
+        let (tokens, score, samples) = match &sequence.input {
+            Input::Known { tokens, score, sample, .. } => {
+                slot.ring.clear();
+                (&tokens[..], score.as_slice(), usize::from(*sample))
+            }
+            Input::Continue { .. } => {
+                let tokens = cursor.get(..rows.len()).expect("a sample and drafts to go on from");
+                (tokens, &[][..], rows.len())
+            }
+        };
+        let resumes = rows.start > 0 && self.layout.snapshot_bytes > 0;
+        assert!(!resumes || previous_end == rows.start, "the slot's state is stale");
+
+        let page_tokens = self.layout.page_tokens as usize;
+        let place = |position: u32| {
+            let position = position as usize;
+            (slot.table[position / page_tokens].0 as usize, position % page_tokens)
+        };
+        let stored = (0..rows.start).map(place).map(|(page, row)| self.pages[page][row]);
+        let rolling = if resumes { slot.rolling } else { 0 };
+        let mut state = State { attended: stored.fold(0, mix), rolling };
+        if std::mem::take(&mut self.inject_nan) {
+            state.attended = NAN;
+        }
+        let mut states = Vec::new();
+        for (position, &token) in rows.clone().zip(tokens) {
+            let (page, row) = place(position);
+            self.pages[page][row] = state.advance(token, &self.layout);
+            slot.ring.insert(position + 1, state.rolling);
+            states.push(state);
+        }
+        slot.ring.retain(|&position, _| position + 2 * self.layout.decode_rows > rows.end);
+
+        let (mut output, first_sampled) = (Output::default(), tokens.len() - samples);
+        let scored = states[first_sampled - score.len()..].iter().zip(score);
+        output.tokens.extend(scored.map(|(state, &id)| state.score(id)));
+        let (seed, no_update) = (sequence.sampling.seed, LogitsUpdate::default());
+        for (row, sample) in (first_sampled..tokens.len()).zip(0..) {
+            let update = updates.iter().find(|update| update.sample == sample);
+            self.has_accepted_processed_draft |= sample > 0 && update.is_some();
+            state = states[row];
+            let token = state.sample(seed, update.unwrap_or(&&no_update));
+            slot.cursor = vec![token.id];
+            output.tokens.push(token);
+            if tokens.get(row + 1) != slot.cursor.first() {
+                slot.settle(samples as u32 - 1, sample);
+                self.promised[sequence.slot.0 as usize].settle(samples as u32 - 1, sample);
+                output.drafts = guesses(state, slot.cursor[0], seed, drafts, &self.layout);
+                slot.cursor.extend(&output.drafts);
+                break;
+            }
+        }
+        slot.rolling = state.rolling;
+        output.non_finite = state.attended == NAN && !output.tokens.is_empty();
+        output
+    }
+
+    fn snapshot(&mut self, slot: SlotId, tokens: u32, to: SnapshotId) {
+        assert!(tokens <= self.slot(slot).position, "a snapshot came too early");
+        let rolling = *self.slot(slot).ring.get(&tokens).expect("a snapshot came too late");
+        *self.words(Part::Snapshot(to)) = vec![rolling, tokens.into()];
+    }
+
+    fn restore(&mut self, from: SnapshotId, slot: SlotId, tokens: u32) {
+        let saved = self.words(Part::Snapshot(from)).clone();
+        assert_eq!(saved[1], u64::from(tokens), "a snapshot of another position");
+        (self.slot(slot).rolling, self.slot(slot).position) = (saved[0], tokens);
+    }
+
+    fn export(&mut self, part: Part, bytes: &mut [u8]) {
+        if let Part::Slot { slot, tokens } = part {
+            assert_eq!(self.slot(slot).position, tokens, "a slot moved on");
+            self.slot(slot).exported = vec![self.slot(slot).rolling, tokens.into()];
+        }
+        let mut state: Vec<u8> = bytemuck::pod_collect_to_vec(self.words(part));
+        // What follows the toy model's state stands for a drafter's windows.
+        state.resize(bytes.len(), 0xff);
+        bytes.copy_from_slice(&state);
+    }
+
+    fn import(&mut self, part: Part, bytes: &[u8]) {
+        *self.words(part) = bytemuck::pod_collect_to_vec(bytes);
+        if let Part::Slot { slot, .. } = part {
+            let slot = self.slot(slot);
+            (slot.rolling, slot.position) = (slot.exported[0], slot.exported[1] as u32);
+        }
+    }
+
+    fn footprint(&mut self, work: &Work) -> Footprint {
+        let (reads, writes) = match work {
+            Work::Step(step) => return self.step_footprint(step),
+            Work::Snapshot { to, .. } => (vec![], vec![Part::Snapshot(*to)]),
+            Work::Restore { from, .. } => (vec![Part::Snapshot(*from)], vec![]),
+            Work::Export(parts) => (parts.clone(), vec![]),
+            Work::Import(parts) => (vec![], parts.iter().map(|(part, _)| *part).collect()),
+        };
+        Footprint { reads, writes }
+    }
+
+    fn compile(grammar: &Grammar) -> Result<Constraint, String> {
+        compile(grammar)
+    }
+
+    /// A request that ran to its end got its solo run's output, and any other a prefix of that.
+    fn check(&self, Transcript { request, scored, tokens, cause, .. }: &Transcript) {
+        let solo = solo(request, &self.layout);
+        if matches!(cause, Some(Cause::StopToken | Cause::Length | Cause::GrammarFailed)) {
+            assert_eq!((scored, tokens, *cause), (&solo.scored, &solo.tokens, Some(solo.cause)));
+        } else {
+            assert!(solo.scored.starts_with(scored) && solo.tokens.starts_with(tokens));
+        }
+    }
+}
+
+/// The tokens that would follow `last` without logits processing, of which one in four is spoilt.
+fn guesses(mut state: State, mut last: u32, seed: u64, count: u32, layout: &Layout) -> Vec<u32> {
+    let guess = |_| {
+        let is_spoilt = state.advance(last, layout).is_multiple_of(4);
+        last = (state.sample(seed, &LogitsUpdate::default()).id + u32::from(is_spoilt)) % VOCAB;
+        last
+    };
+    (0..count).map(guess).collect()
+}
