@@ -3,6 +3,10 @@
 
 Every reply must equal that of a single worker without a cache. After each phase the cluster rests, and must hold no
 more pages, descriptors, threads or memory than after the warm-up. Exits with 1 otherwise.
+
+Memory has two bounds. Resident memory wanders by tens of megabytes, as a worker touches its pools and the allocator
+keeps what was freed. The heap's live bytes do not, so theirs is the bound that finds a leak. Reading them needs `cc`
+and glibc.
 """
 
 import argparse
@@ -11,6 +15,7 @@ import os
 import random
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -58,7 +63,7 @@ LOGGED = {
     "KV transfers": "prefilled_by=",
     "broken KV transfers": "prefilling here",
     "moved requests": "moving a request",
-    "preempted requests": "parked=",
+    "preempted requests": "preempted=",
 }
 COUNTED = {"tokens from the host": "sglang:load_back_tokens", "tokens from the disk": "sglang:prefetched_tokens"}
 
@@ -98,20 +103,30 @@ class Held:
     descriptors: int
     threads: int
     megabytes: float
+    heap_megabytes: float = 0
 
     @classmethod
-    def by(cls, pid: int) -> "Held":
+    def by(cls, pid: int, heaps: Path) -> "Held":
         descriptors, threads = (len(os.listdir(f"/proc/{pid}/{folder}")) for folder in ("fd", "task"))
-        return cls(descriptors, threads, round(servers.resident_bytes(pid) / 1e6, 1))
+        heap_bytes = int.from_bytes((heaps / str(pid)).read_bytes(), sys.byteorder)
+        return cls(descriptors, threads, round(servers.resident_bytes(pid) / 1e6, 1), round(heap_bytes / 1e6, 2))
 
-    def exceeds(self, first: "Held", slack_megabytes: float) -> bool:
+    def exceeds(self, first: "Held", slack_megabytes: float, heap_slack_megabytes: float = 0) -> bool:
         has_grown = self.megabytes > first.megabytes + slack_megabytes
+        has_grown |= self.heap_megabytes > first.heap_megabytes + heap_slack_megabytes
         return has_grown or self.descriptors > first.descriptors or self.threads > first.threads
 
 
+def measure_heaps(folder: Path) -> None:
+    """Has every process that starts from now on keep its heap's live bytes in `folder`."""
+    source, library = Path(__file__).with_name("live_heap.c"), folder / "live_heap.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    os.environ.update(LD_PRELOAD=f"{library} {os.environ.get('LD_PRELOAD', '')}", LIVE_HEAP_DIR=str(folder))
+
+
 class Soak:
-    def __init__(self, up: Server, conversations: list[list[Turn]], options: argparse.Namespace) -> None:
-        self.up, self.conversations, self.options = up, conversations, options
+    def __init__(self, up: Server, conversations: list[list[Turn]], heaps: Path, options: argparse.Namespace) -> None:
+        self.up, self.conversations, self.heaps, self.options = up, conversations, heaps, options
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
         self.first: dict[str, Held] = {}
@@ -237,10 +252,11 @@ class Soak:
         print(*(f"  {role}: {held}" for role, held in self.held().items()), sep="\n", flush=True)
 
     def held(self) -> dict[str, Held]:
-        return {role: Held.by(pid) for role, pid in self.pids().items()}
+        return {role: Held.by(pid, self.heaps) for role, pid in self.pids().items()}
 
     def grown(self) -> list[str]:
-        return [role for role, held in self.held().items() if held.exceeds(self.first[role], self.options.memory_slack)]
+        slacks = self.options.memory_slack, self.options.heap_slack
+        return [role for role, held in self.held().items() if held.exceeds(self.first[role], *slacks)]
 
     def tally(self) -> str:
         return ", ".join(f"{count} {what}" for what, count in sorted(self.counts.items()))
@@ -278,6 +294,7 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=4)
     parser.add_argument("--pause", type=float, default=3, help="a client's mean pause between turns, in seconds")
     parser.add_argument("--memory-slack", type=float, default=10, metavar="MB", help="how much a process may grow")
+    parser.add_argument("--heap-slack", type=float, default=10, metavar="MB", help="how much its live heap may grow")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="a file in which to keep the cluster's log")
     parser.add_argument("flags", nargs="*", help="after --, flags for the cluster but not for the reference")
@@ -285,10 +302,11 @@ def main() -> int:
     model = [f"--model-path={servers.TINY_V4}", *EXACT]
     with servers.start(options.weir, "serve", *model, "--disable-radix-cache") as single:
         conversations = [converse(single, number) for number in range(CONVERSATIONS)]
-    with tempfile.TemporaryDirectory() as disk:
+    with tempfile.TemporaryDirectory() as disk, tempfile.TemporaryDirectory() as heaps:
+        measure_heaps(Path(heaps))
         flags = [*model, *CLUSTER, f"--hicache-storage-dir={disk}", *options.flags]
         with servers.start(options.weir, "up", *flags, log_path=options.log) as up:
-            soak = Soak(up, conversations, options)
+            soak = Soak(up, conversations, Path(heaps), options)
             soak.run(Path(disk))
     print(f"{len(soak.faults)} faults in {soak.tally()}")
     return 1 if soak.faults else 0
