@@ -89,20 +89,12 @@ pub fn hermes_call(name: &str, arguments: &str) -> String {
     format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
 }
 
-/// A folder of DeepSeek's files, which lie beside the repository because they are not ours.
-#[cfg(test)]
-pub fn shared(name: &str) -> Option<PathBuf> {
-    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(name);
-    if dir.exists() { Some(dir) } else { crate::testing::lacking(dir.display()) }
-}
-
 /// The text side of the real DeepSeek-V4-Flash.
 #[cfg(test)]
 pub fn flash() -> Option<&'static ModelText> {
-    static TEXT: LazyLock<Option<ModelText>> = LazyLock::new(|| {
-        shared("deepseek-v4-flash").map(|dir| ModelText::load(&dir, &dir, None).unwrap())
-    });
-    TEXT.as_ref()
+    static TEXT: std::sync::OnceLock<ModelText> = std::sync::OnceLock::new();
+    let dir = crate::testing::deepseek::flash_dir()?;
+    Some(TEXT.get_or_init(|| ModelText::load(&dir, &dir, None).unwrap()))
 }
 
 /// The tokens of `text`, in which the spelling of a control token is that token.

@@ -22,6 +22,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in slow]
 
 
+def pytest_runtest_logreport(report):
+    """Adds a skipped test to the file that `tests/run` lists in its summary, as src/testing/skip.rs does."""
+    if report.skipped and "WEIR_SKIPS" in os.environ:
+        reason = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else "xfail"
+        with open(os.environ["WEIR_SKIPS"], "a") as file:
+            print("SKIP", report.nodeid.replace(" ", "_"), *reason.split(), file=file)
+
+
+pytest_collectreport = pytest_runtest_logreport  # A module may skip itself as a whole.
+
+
 def provided(variable):
     if not os.environ.get(variable):
         (pytest.fail if "CI" in os.environ else pytest.skip)(f"{variable} is not set; tests/run sets it")

@@ -59,11 +59,7 @@ impl Host {
 
 /// The folders of the simulated driver and of NVRTC.
 fn ptxsim() -> Option<Vec<PathBuf>> {
-    if env::var_os("PTXSIM").is_none() {
-        assert!(env::var_os("CI").is_none(), "CI lacks ptxsim");
-        eprintln!("skipped, for want of tests/ptxsim/run");
-        return None;
-    }
+    crate::skip::or_skip(env::var_os("PTXSIM").ok_or("this test needs tests/ptxsim/run"))?;
     Some(env::split_paths(&env::var_os("LD_LIBRARY_PATH").unwrap()).collect())
 }
 

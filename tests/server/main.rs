@@ -10,5 +10,8 @@ mod harness;
 mod plan;
 mod released;
 mod serve;
+#[cfg(target_os = "linux")]
+#[path = "../../src/testing/skip.rs"]
+mod skip;
 #[cfg(unix)]
 mod start;

@@ -5,17 +5,20 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::fixture::{Served, Setup, say};
-use crate::text::{
-    ModelText,
-    fixtures::{flash, shared, tokens},
+use crate::{
+    testing::deepseek::{chat_vectors, flash_configs, flash_dir},
+    text::{
+        ModelText,
+        fixtures::{flash, tokens},
+    },
 };
 
 /// Their expected prompts record behaviour that a server should not copy.
 const NOT_COPIED: [&str; 3] = ["late_system", "system_last", "two_systems"];
 
-fn serve(real_dir: &Path, config: &str) -> Served {
+fn serve(real_dir: &Path, config: &Path) -> Served {
     let model = tempfile::tempdir().unwrap();
-    std::fs::copy(real_dir.join(config), model.path().join("config.json")).unwrap();
+    std::fs::copy(config, model.path().join("config.json")).unwrap();
     let text = ModelText::load(model.path(), real_dir, None).unwrap();
     Setup { text, ..Setup::default() }.serve(|_| say(""))
 }
@@ -40,8 +43,8 @@ fn request(case: &Value) -> Value {
 
 #[test]
 fn prompts_equal_deepseeks_for_both_releases() {
-    let (Some(dir), Some(real_dir), Some(flash)) =
-        (shared("chat-vectors"), shared("deepseek-v4-flash"), flash())
+    let (Some(dir), Some(real_dir), Some(configs), Some(flash)) =
+        (chat_vectors(), flash_dir(), flash_configs(), flash())
     else {
         return;
     };
@@ -60,14 +63,14 @@ fn prompts_equal_deepseeks_for_both_releases() {
     }
     assert_eq!(cases.len(), 22);
 
-    for (config, field) in [("config.json", "prompt"), ("config-0731.json", "prompt_0731")] {
+    for (config, field) in configs.iter().zip(["prompt", "prompt_0731"]) {
         let served = serve(&real_dir, config);
         for case in &cases {
             let expected = case.get(field).unwrap_or(&case["prompt"]).as_str().unwrap();
             let ids = served.ok("/tokenize", &request(case))["tokens"].take();
             let text =
                 served.ok("/detokenize", &json!({"tokens": ids, "skip_special_tokens": false}));
-            assert_eq!(text["text"], expected, "{} for {config}", case["name"]);
+            assert_eq!(text["text"], expected, "{} for {config:?}", case["name"]);
             let given_ids = case.get("ids").filter(|_| case["prompt"] == expected).cloned();
             assert_eq!(ids, given_ids.unwrap_or_else(|| json!(tokens(&flash.tokenizer, expected))));
         }

@@ -2,20 +2,16 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use serde_json::{Map, Value, json};
 
-use super::harness::{Drive, On, lacking, rounded, text, tiny};
+use super::harness::{Drive, On, rounded, text, tiny};
 use crate::backend::{Device, tally};
 use crate::model::{Algorithm, Checkpoint, Config, Source};
 use crate::request::SamplingParams;
 use crate::runner::{Plan, Ranks, RunnerBuilder, Settings};
-
-/// A folder of DeepSeek's small files, which are not ours to distribute.
-fn release() -> Option<PathBuf> {
-    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/deepseek-v4-flash");
-    if dir.exists() { Some(dir) } else { lacking("DeepSeek's configs and tensor table") }
-}
+use crate::testing::{deepseek::flash_configs, or_skip};
 
 fn gpus(count: u32) -> Vec<Device> {
     (0..count).map(|_| tally::open("RTX PRO 6000", 95 << 30)).collect()
@@ -48,9 +44,18 @@ fn plan(config: &Config, source: &Source, ranks: u32) -> anyhow::Result<Plan> {
 }
 
 /// The config of the release that has this drafter.
-fn config_with(release: &Path, drafter: Algorithm) -> Config {
-    let name = if drafter == Algorithm::Mtp { "config.json" } else { "config-0731.json" };
-    Config::from_json(crate::model::json::read(&release.join(name)).unwrap()).unwrap()
+fn config_with([mtp, dspark]: &[PathBuf; 2], drafter: Algorithm) -> Config {
+    let file = if drafter == Algorithm::Mtp { mtp } else { dspark };
+    Config::from_json(crate::model::json::read(file).unwrap()).unwrap()
+}
+
+/// The name, layers, type, shape, count and bytes of each kind of tensor in the first release.
+fn tensor_table() -> Option<String> {
+    let python =
+        or_skip(std::env::var_os("WEIR_PYTHON").ok_or("WEIR_PYTHON, which tests/run sets"))?;
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/oracle/make_checkpoint.py");
+    let output = Command::new(python).arg(script).args(["--preset", "flash", "--table"]).output();
+    Some(String::from_utf8(output.unwrap().stdout).unwrap())
 }
 
 /// The 0731 release's table, from the original's: three layers like MTP's, and DSpark's own tensors.
@@ -119,13 +124,12 @@ fn write_sparse_checkpoint(table: &str, totals: (usize, u64), path: &Path) {
 #[test]
 #[ignore = "full run"]
 fn the_releases_tensors_are_accepted_and_weigh_what_dummy_ones_do() {
-    let Some(release) = release() else { return };
-    let original = std::fs::read_to_string(release.join("tensors.tsv")).unwrap();
+    let (Some(configs), Some(original)) = (flash_configs(), tensor_table()) else { return };
     for (drafter, table, totals) in [
         (Algorithm::DSpark, dspark_table(&original), (72_317, 166_878_536_440)),
         (Algorithm::Mtp, original, (69_187, 159_609_485_896)),
     ] {
-        let (config, dir) = (config_with(&release, drafter), tempfile::tempdir().unwrap());
+        let (config, dir) = (config_with(&configs, drafter), tempfile::tempdir().unwrap());
         write_sparse_checkpoint(&table, totals, &dir.path().join("model.safetensors"));
         let sources = [Source::Checkpoint(Checkpoint::open(dir.path()).unwrap()), Source::Dummy];
         let settings = settings(&config, Some(drafter));
@@ -137,12 +141,12 @@ fn the_releases_tensors_are_accepted_and_weigh_what_dummy_ones_do() {
 
 #[test]
 fn a_drafter_is_paid_for_out_of_the_pool_or_by_a_larger_share_of_the_gpu() {
-    let Some(release) = release() else { return };
+    let Some(configs) = flash_configs() else { return };
     // By hand from the tensor tables, the drafters add 0.9 and 2.9 GB to a GPU's 40.0.
     for (drafter, weights, share) in
         [(Algorithm::Mtp, 409.0, 0.85), (Algorithm::DSpark, 429.0, 0.87)]
     {
-        let config = config_with(&release, drafter);
+        let config = config_with(&configs, drafter);
         let [usual, larger] = [0.83, share].map(|memory_fraction| {
             let settings = Settings { memory_fraction, ..settings(&config, Some(drafter)) };
             let plan = plan_with(&config, &Source::Dummy, &settings, 4).unwrap();
@@ -160,8 +164,8 @@ fn a_drafter_is_paid_for_out_of_the_pool_or_by_a_larger_share_of_the_gpu() {
 
 #[test]
 fn four_gpus_hold_eight_million_tokens_of_either_release() {
-    let Some(release) = release() else { return };
-    for config in [Algorithm::Mtp, Algorithm::DSpark].map(|drafter| config_with(&release, drafter))
+    let Some(configs) = flash_configs() else { return };
+    for config in [Algorithm::Mtp, Algorithm::DSpark].map(|drafter| config_with(&configs, drafter))
     {
         let Plan { bytes, kv_tokens, slots, decode, .. } =
             plan(&config, &Source::Dummy, 4).unwrap();
@@ -178,9 +182,9 @@ fn four_gpus_hold_eight_million_tokens_of_either_release() {
 
 #[test]
 fn one_gpu_is_refused_with_the_figures() {
-    let Some(release) = release() else { return };
+    let Some(configs) = flash_configs() else { return };
     let message =
-        plan(&Config::read(&release).unwrap(), &Source::Dummy, 1).err().unwrap().to_string();
+        plan(&config_with(&configs, Algorithm::Mtp), &Source::Dummy, 1).err().unwrap().to_string();
     assert!(message.contains("the weights (145.") && message.contains("--tp-size"), "{message}");
 }
 

@@ -5,7 +5,7 @@ use super::{fuzz::parse, *};
 use crate::text::{
     DSML, END_THINK, ModelText,
     fixtures::{
-        GRANITE_TOKENS, dsml, flash, generic, granite, hermes, hermes_call, shared, tiny, tokens,
+        GRANITE_TOKENS, dsml, flash, generic, granite, hermes, hermes_call, tiny, tokens,
         with_template,
     },
 };
@@ -86,7 +86,9 @@ proptest! {
 
 #[test]
 fn deepseeks_parse_cases_give_its_messages() {
-    let (Some(dir), Some(flash)) = (shared("chat-vectors"), flash()) else { return };
+    let (Some(dir), Some(flash)) = (crate::testing::deepseek::chat_vectors(), flash()) else {
+        return;
+    };
     let cases = std::fs::read_to_string(dir.join("parse-cases.jsonl")).unwrap();
     let f = |arguments| call("f", arguments);
     let reasoning = || Part { kind: PartKind::Reasoning, text: "r".into() };

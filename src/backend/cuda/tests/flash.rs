@@ -1,8 +1,5 @@
 //! Every launch of one rank's whole step of DeepSeek-V4-Flash, planned without its weights.
 
-use std::path::Path;
-
-use super::or_skip;
 use super::planner::RTX_PRO_6000;
 use crate::backend::cuda::lower::{Plan, Target};
 use crate::backend::tally;
@@ -22,9 +19,9 @@ fn plan(
     (max_rows, max_sequence_rows): (u32, u32),
     deterministic: bool,
 ) -> Option<Plan> {
-    let release = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/deepseek-v4-flash");
-    let name = if drafter == Some(Algorithm::DSpark) { "config-0731.json" } else { "config.json" };
-    let config = or_skip(model::json::read(&release.join(name)).and_then(Config::from_json))?;
+    let [mtp, dspark] = crate::testing::deepseek::flash_configs()?;
+    let file = if drafter == Some(Algorithm::DSpark) { dspark } else { mtp };
+    let config = model::json::read(&file).and_then(Config::from_json).unwrap();
     let speculation = drafter.map(|algorithm| config.speculation(algorithm, None).unwrap());
     let drafts = speculation.map_or(0, |speculation| speculation.drafts);
     let build = Build {

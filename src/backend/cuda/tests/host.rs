@@ -125,7 +125,7 @@ fn a_gpu_that_is_not_there_is_refused_with_the_count() {
 fn assert_advises(advice: &str) {
     match refusal(0) {
         Some(refusal) => assert!(refusal.contains(advice), "{refusal}"),
-        None => eprintln!("skipped: the library is installed on this machine"),
+        None => crate::testing::skip("this machine has the libraries of a real GPU"),
     }
 }
 
