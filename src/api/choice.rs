@@ -1,4 +1,4 @@
-//! One generation's result so far, built from its events in a form that every dialect can spell.
+//! One generation's result so far, built from its events in a form that every dialect can format.
 
 use std::{ops::Range, sync::Arc};
 
@@ -85,13 +85,13 @@ impl Choice {
             }
             Event::End(ending) => {
                 self.reader.finish()?;
-                self.finish = Some(self.judge(ending)?);
+                self.finish = Some(self.finish_reason(ending)?);
             }
         }
         Ok(())
     }
 
-    fn judge(&self, ending: Ending) -> Result<Finish, ApiError> {
+    fn finish_reason(&self, ending: Ending) -> Result<Finish, ApiError> {
         if let Some(stop) = self.reader.stop_string() {
             return Ok(Finish::StopString(stop.into()));
         }
@@ -144,7 +144,7 @@ impl Choice {
         self.reader.reasoning_tokens()
     }
 
-    /// SGLang's account of a stop: the string, or the token's id.
+    /// SGLang's `matched_stop`: the string, or the token's id.
     pub fn matched_stop(&self) -> Value {
         match &self.finish {
             Some(Finish::StopString(stop)) => json!(stop),

@@ -128,7 +128,7 @@ struct Idle;
 
 impl Generate for Idle {
     fn generate(&self, _: Request) -> BoxFuture<'_, Result<Generation, Ending>> {
-        unreachable!("jobs are not run")
+        unreachable!("requests are not run")
     }
 
     fn status(&self) -> Status {

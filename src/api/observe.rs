@@ -1,4 +1,4 @@
-//! The routes by which a server explains itself: metrics, its live state, and its records.
+//! The observability routes: metrics, its live state, and its records.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// Reading records takes memory and a core, so askers take turns.
+/// Reading records takes memory and a core, so such requests run one at a time.
 static READING: Semaphore = Semaphore::const_new(1);
 
 /// The process that answers.

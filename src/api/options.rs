@@ -272,7 +272,7 @@ fn penalties(service: &Service, fields: &Field) -> Result<Penalties, ApiError> {
     })
 }
 
-/// A request that has both of SGLang's fields is set apart by both.
+/// If a request has both of SGLang's fields, both go into its cache salt.
 fn cache_salt(body: &Field) -> Result<String, ApiError> {
     let mut salts = Vec::new();
     for field in [body.get("cache_salt"), body.get("extra_key")] {

@@ -6,7 +6,7 @@
 use super::{Service, error::ApiError, reply};
 use crate::{request::Request, text::tokenizer::Source};
 
-/// Prose and code have fewer, so a prompt that would be admitted is seldom taken for a longer one.
+/// Prose and code have fewer bytes per token, so a prompt's length is seldom overestimated.
 const BYTES_PER_TOKEN: usize = 5;
 
 /// Fails if `request`, whose prompt is to be `text`, is sure to be refused for overload.
@@ -21,7 +21,7 @@ pub fn check(
         return Ok(());
     }
     let new_tokens = service.text.tokenizer.new_bytes(text, source) / BYTES_PER_TOKEN;
-    // One that can never fit is told so, and not asked to return.
+    // A prompt that can never fit gets that error, and is not told to retry.
     if !shedding.covers(request.client, new_tokens) || new_tokens >= service.context_tokens() {
         return Ok(());
     }

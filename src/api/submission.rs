@@ -46,7 +46,7 @@ pub struct Task {
     pub reading: Reading,
 }
 
-/// A dialect's way of spelling results. A stream is `begin`, any number of `advance` and
+/// A dialect's way of formatting results. A stream is `begin`, any number of `advance` and
 /// `keep_alive`, and then `end` or `fail`.
 pub trait Writer: Send {
     /// Whether the dialect has a finish reason for an abort. If not, an abort is an error.
@@ -71,7 +71,7 @@ pub trait Writer: Send {
 }
 
 impl Submission {
-    /// The status is sent once every task is admitted, so a refusal keeps its own.
+    /// The HTTP status is sent only once every task is admitted, so that a refusal can set it.
     pub async fn run(self, service: &Service) -> Result<Response, ApiError> {
         let Self { tasks, mut writer, stream } = self;
         let mut running = Running::admit(service, tasks, writer.can_report_abort()).await?;
@@ -79,7 +79,7 @@ impl Submission {
             while running.unfinished > 0 {
                 running.next().await?;
             }
-            return spell_whole(writer, running.choices).await;
+            return format_whole(writer, running.choices).await;
         }
         let mut first = Events::default();
         writer.begin(&running.choices, &mut first);
@@ -94,18 +94,18 @@ impl Submission {
     }
 }
 
-async fn spell_whole(
+async fn format_whole(
     mut writer: Box<dyn Writer>,
     choices: Vec<Choice>,
 ) -> Result<Response, ApiError> {
     let tokens: usize =
         choices.iter().map(|choice| choice.scored.len() + choice.tokens.len()).sum();
-    let mut spell = move || reply::json(&writer.whole(&choices));
+    let mut format = move || reply::json(&writer.whole(&choices));
     if tokens <= LONG_REPLY_TOKENS {
-        return Ok(spell());
+        return Ok(format());
     }
     let failed = |_| ApiError::new(Kind::Internal, "The reply could not be written.");
-    spawn_blocking(spell).await.map_err(failed)
+    spawn_blocking(format).await.map_err(failed)
 }
 
 struct Running {

@@ -18,10 +18,10 @@ const MARGIN: f64 = 1.25;
 
 /// A request that got as far as its cached prefix.
 pub struct Turn<'a> {
-    pub owner: &'a Subject<'a>,
+    pub worker: &'a Subject<'a>,
     pub arrived_at: Millis,
     pub prompt_tokens: u64,
-    /// By its owner or by its prefill worker.
+    /// By its decode worker or by its prefill worker.
     pub cached_tokens: u64,
     /// Tokens that a larger cache would have kept, and the `--hicache-size` for that, in bytes.
     pub missed_tokens: u64,
@@ -35,16 +35,17 @@ impl<'a> Reuse<'a> {
     pub fn of(case: &'a Case<'a>) -> Self {
         let endings =
             || case.workers().flat_map(|w| w.run.endings().map(move |e| (w, e.0, &e.1.request)));
-        let spared = |job: &Passage, worker: &Subject| {
-            job.cached_tokens() + job.received_pages * worker.run.capacity.page_tokens
+        let spared = |prefill: &Passage, worker: &Subject| {
+            prefill.cached_tokens() + prefill.received_pages * worker.run.capacity.page_tokens
         };
-        let jobs = endings().filter(|(_, _, request)| request.is_remote_prefill);
-        let jobs: HashMap<_, _> = jobs.map(|(w, _, job)| (&job.id, spared(job, w))).collect();
+        let prefills = endings().filter(|(_, _, request)| request.is_remote_prefill);
+        let prefills: HashMap<_, _> =
+            prefills.map(|(w, _, prefill)| (&prefill.id, spared(prefill, w))).collect();
         let requests = endings().filter(|(_, _, r)| !r.is_remote_prefill && r.started_ms.is_some());
-        let turns = requests.map(|(owner, at, request)| {
-            let elsewhere = jobs.get(&request.id).filter(|_| request.prefilled_by.is_some());
+        let turns = requests.map(|(worker, at, request)| {
+            let elsewhere = prefills.get(&request.id).filter(|_| request.prefilled_by.is_some());
             let cached = request.cached_tokens().max(elsewhere.copied().unwrap_or(0));
-            (at, Turn::new(owner, at, request, cached.min(request.prompt_tokens)))
+            (at, Turn::new(worker, at, request, cached.min(request.prompt_tokens)))
         });
         let mut turns: Vec<_> = turns.collect();
         turns.sort_by_key(|(at, _)| *at);
@@ -55,9 +56,9 @@ impl<'a> Reuse<'a> {
         within(&self.0, &(from..=to))
     }
 
-    pub fn outlook(&self, since: Millis) -> CacheReport {
+    pub fn report(&self, since: Millis) -> CacheReport {
         let turns = self.between(since, Millis::MAX);
-        let Sums { prompt, cached, missed } = Sums::of(turns);
+        let TokenTotals { prompt, cached, missed } = TokenTotals::of(turns);
         let (larger, hits) = (larger_caches(turns), share(cached as f64, prompt as f64));
         let summary = match larger.last() {
             _ if prompt == 0 => "No request has shown what the cache is worth.".into(),
@@ -80,19 +81,19 @@ impl<'a> Reuse<'a> {
 }
 
 impl<'a> Turn<'a> {
-    fn new(owner: &'a Subject<'a>, ended_at: Millis, request: &Passage, cached: u32) -> Self {
-        let host_bytes = owner.last().map_or(0, |sample| sample.load.host_capacity_bytes);
-        let held_bytes = owner.run.capacity.device_bytes.max(host_bytes);
+    fn new(worker: &'a Subject<'a>, ended_at: Millis, request: &Passage, cached: u32) -> Self {
+        let host_bytes = worker.last().map_or(0, |sample| sample.load.host_capacity_bytes);
+        let held_bytes = worker.run.capacity.device_bytes.max(host_bytes);
         let missed = request.reusable_tokens.saturating_sub(cached);
         // A prefix that would have fitted easily was lost for another reason, such as an edit far
         // from any snapshot. So was a short tail.
         let lacked_room =
             request.reuse_bytes > held_bytes / 2 && missed > request.reusable_tokens / 4;
-        let workers = if owner.is_supervised() { 2.0 } else { 1.0 };
-        let page_bytes = owner.run.capacity.page_bytes.max(1) as f64;
+        let workers = if worker.is_supervised() { 2.0 } else { 1.0 };
+        let page_bytes = worker.run.capacity.page_bytes.max(1) as f64;
         let margin = MARGIN * (1.0 + BOOKKEEPING_BYTES as f64 / page_bytes);
         Self {
-            owner,
+            worker,
             arrived_at: ended_at - request.total_ms,
             prompt_tokens: request.prompt_tokens.into(),
             cached_tokens: cached.into(),
@@ -102,12 +103,12 @@ impl<'a> Turn<'a> {
     }
 
     pub fn describe_cache(&self) -> String {
-        let device = gigabytes(self.owner.run.capacity.device_bytes);
-        match self.owner.last().map_or(0, |sample| sample.load.host_capacity_bytes) {
-            0 => format!("{} has {device} on the device and no host cache", self.owner.name),
+        let device = gigabytes(self.worker.run.capacity.device_bytes);
+        match self.worker.last().map_or(0, |sample| sample.load.host_capacity_bytes) {
+            0 => format!("{} has {device} on the device and no host cache", self.worker.name),
             host => format!(
                 "{} has {device} on the device and {} on the host",
-                self.owner.name,
+                self.worker.name,
                 gigabytes(host)
             ),
         }
@@ -115,13 +116,13 @@ impl<'a> Turn<'a> {
 }
 
 #[derive(Default)]
-pub struct Sums {
+pub struct TokenTotals {
     pub prompt: u64,
     pub cached: u64,
     pub missed: u64,
 }
 
-impl Sums {
+impl TokenTotals {
     pub fn of(turns: &[(Millis, Turn)]) -> Self {
         turns.iter().fold(Self::default(), |sums, (_, turn)| Self {
             prompt: sums.prompt + turn.prompt_tokens,
@@ -133,7 +134,7 @@ impl Sums {
 
 /// The sizes that would have kept half, nine tenths and all of what was missed.
 pub fn larger_caches(turns: &[(Millis, Turn)]) -> Vec<LargerCache> {
-    let Sums { prompt, cached, missed } = Sums::of(turns);
+    let TokenTotals { prompt, cached, missed } = TokenTotals::of(turns);
     let misses = turns.iter().map(|(_, turn)| turn).filter(|turn| turn.missed_tokens > 0);
     let mut misses: Vec<_> =
         misses.map(|turn| (round_up(turn.needed_bytes as f64 / 1e9), turn.missed_tokens)).collect();

@@ -38,7 +38,7 @@ pub fn examine(mut runs: Vec<Run>, window: &Window) -> Report {
     let is_halted = signs.iter().any(Sign::halts_now);
     let mut incidents = incidents::assemble(&case, &reuse, signs);
     incidents.retain(|incident| incident.end.is_none_or(|end| end >= window.since));
-    let (state, summary) = judge(&case, &incidents, is_halted);
+    let (state, summary) = overall_state(&case, &incidents, is_halted);
     Report {
         version: JSON_VERSION,
         state,
@@ -47,13 +47,13 @@ pub fn examine(mut runs: Vec<Run>, window: &Window) -> Report {
         until: window.until,
         processes: case.latest().map(|subject| describe(&case, subject)).collect(),
         incidents,
-        cache: reuse.outlook(window.since),
+        cache: reuse.report(window.since),
         changes: changes(&case),
         gaps: case.gaps(),
     }
 }
 
-fn judge(case: &Case, incidents: &[Incident], is_halted: bool) -> (State, String) {
+fn overall_state(case: &Case, incidents: &[Incident], is_halted: bool) -> (State, String) {
     let is_serving = case.workers().any(Subject::is_serving)
         || case.running().any(|router| router.last().is_some_and(|last| last.fit_workers > 0));
     let ongoing = || incidents.iter().filter(|incident| incident.end.is_none());

@@ -1,4 +1,4 @@
-//! One request's way through every process that saw it.
+//! One request's path through every process that saw it.
 
 use serde::{Deserialize, Serialize};
 
@@ -87,7 +87,7 @@ fn moments(run: &Run) -> impl Iterator<Item = Moment> {
 fn stages(ended_at: Millis, ended: &Ended, at_router: bool) -> Vec<(Millis, StageKind, String)> {
     let request = &ended.request;
     let Passage { prompt_tokens, cached_device, cached_host, cached_storage, .. } = request;
-    let what = if request.is_remote_prefill { "a prefill job" } else { "a prompt" };
+    let what = if request.is_remote_prefill { "a remote prefill" } else { "a prompt" };
     let cached = format!(
         "cached: {cached_device} tokens on the device, {cached_host} on the host, {cached_storage} on disk"
     );
@@ -116,7 +116,7 @@ fn describe_end(Ended { cause, detail, request }: &Ended) -> String {
         _ => format!("{}, after {} tokens", cause.name(), request.generated_tokens),
     };
     if request.times_preempted > 0 {
-        text += &format!("; parked {} times for lack of memory", request.times_preempted);
+        text += &format!("; preempted {} times for lack of memory", request.times_preempted);
     }
     if !detail.is_empty() {
         text += &format!("; {detail}");

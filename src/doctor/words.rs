@@ -1,4 +1,4 @@
-//! Numbers as a tired reader wants them.
+//! Times, counts and shares, rounded for the doctor's sentences.
 
 use std::time::{Duration, UNIX_EPOCH};
 

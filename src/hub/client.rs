@@ -18,7 +18,7 @@ use super::settings::Settings;
 type Response = ureq::http::Response<Body>;
 
 const MAX_REDIRECTS: usize = 10;
-/// With pauses that double from a second, these outlast an outage of four minutes.
+/// With a backoff that doubles from a second, these attempts outlast an outage of four minutes.
 const MAX_RETRIES: u32 = 8;
 /// The hub's rate limits have windows of five minutes.
 const MAX_PAUSE: Duration = Duration::from_secs(600);

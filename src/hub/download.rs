@@ -72,7 +72,7 @@ impl Download<'_> {
             }
             let Some(fault) = partial.mismatch(self.file) else { break };
             self.on_disk(partial.clear())?;
-            // What an earlier run left may have been at fault, so that case gets one fresh attempt.
+            // A partial file from an earlier run may be what was corrupt, so that case is retried once.
             if !resumed {
                 bail!(
                     "{} of {} arrived damaged and was discarded: {fault}",

@@ -22,7 +22,7 @@ const MAX_UNREAD_EVENTS: usize = 16_384;
 type Inboxes = HashMap<u64, mpsc::Sender<(Answer, Vec<u8>)>>;
 
 pub struct Connection {
-    /// That of the worker's process.
+    /// The incarnation of the worker's process.
     pub incarnation: u64,
     sender: Sender,
     numbers: AtomicU64,

@@ -75,7 +75,7 @@ impl Name {
                 found.retain(|address| address.is_ipv4() == has_ipv4);
                 self.workers = found.into_iter().map(Address::from).collect();
             }
-            // A service without pods fails just as a broken resolver does. Links tell them apart.
+            // A service without pods fails just as a broken resolver does. Only the links show which.
             Err(error) => {
                 if !was_failing {
                     tracing::warn!("cannot look up {}: {error}", self.address);

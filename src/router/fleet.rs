@@ -38,7 +38,7 @@ pub struct WorkerId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Owns requests and computes their prompts.
+    /// Does both prefill and decode.
     Regular,
     Prefill,
     Decode,
@@ -46,7 +46,9 @@ pub enum Role {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Duty {
-    Own,
+    /// Runs the request to its end. Its prefill may be remote.
+    Decode,
+    /// Remote prefill for a decode worker.
     Prefill,
 }
 
@@ -89,7 +91,7 @@ pub struct Fleet {
     entries: BTreeMap<WorkerId, Entry>,
     /// The fit workers for each [`Duty`].
     rosters: [Vec<WorkerId>; 2],
-    /// Who was last sent a prefix, newer generation first. Only a guess at whom to ask.
+    /// The worker that was last sent each prefix, newer generation first. It only says whom to probe.
     hints: [HashMap<(Duty, u64), WorkerId>; 2],
     retry_credit: f32,
     summary: Status,
@@ -121,7 +123,7 @@ impl Fleet {
 
     pub fn remove(&mut self, id: WorkerId) {
         self.entries.remove(&id);
-        self.draw_rosters();
+        self.update_rosters();
     }
 
     pub fn update(&mut self, id: WorkerId, change: impl FnOnce(&mut Entry)) {
@@ -129,16 +131,16 @@ impl Fleet {
         let before = (entry.role, entry.is_fit());
         change(entry);
         if before != (entry.role, entry.is_fit()) {
-            self.draw_rosters();
+            self.update_rosters();
         }
     }
 
-    /// Roles are not abilities: with no other worker left, prefill workers own requests.
-    fn draw_rosters(&mut self) {
+    /// Any worker can do both duties, so prefill workers also decode when no other is left.
+    fn update_rosters(&mut self) {
         let fit = self.entries.iter().filter(|(_, entry)| entry.is_fit()).map(|(&id, _)| id);
-        let (prefill, own): (Vec<_>, _) =
+        let (prefill, decode): (Vec<_>, _) =
             fit.partition(|id| self.entries[id].role == Role::Prefill);
-        self.rosters = if own.is_empty() { [prefill, own] } else { [own, prefill] };
+        self.rosters = if decode.is_empty() { [prefill, decode] } else { [decode, prefill] };
         self.summary_expires = Duration::ZERO;
     }
 
@@ -175,7 +177,7 @@ impl Fleet {
         offers.sort_by_key(cost);
     }
 
-    /// Notes that a worker has taken a prompt. Hints thin out towards its start, since the next
+    /// Notes that a worker has taken a prompt. It keeps fewer hints near its start, since the next
     /// turn of a conversation most often shares nearly all of it.
     pub fn remember(&mut self, duty: Duty, keys: &[PageKey], id: WorkerId) {
         if self.hints[0].len() >= HINTS_PER_GENERATION {
@@ -213,7 +215,7 @@ impl Fleet {
         allowed
     }
 
-    /// The workers as one. A request counts once, with its owner.
+    /// The status of the whole fleet. A request counts once, on its decode worker.
     pub fn summary(&mut self, now: Duration) -> Status {
         if now >= self.summary_expires {
             (self.summary, self.summary_expires) = (self.sum(), now + SUMMARY_LASTS);
@@ -222,8 +224,8 @@ impl Fleet {
     }
 
     fn sum(&self) -> Status {
-        let owners = &self.rosters[Duty::Own as usize];
-        let health = if owners.is_empty() { Health::Failed } else { Health::Ready };
+        let decoders = &self.rosters[Duty::Decode as usize];
+        let health = if decoders.is_empty() { Health::Failed } else { Health::Ready };
         let reached = self.entries.iter().filter_map(|(id, e)| Some((id, e, e.status.as_ref()?)));
         let shortest = reached.clone().map(|(_, _, status)| status.context_tokens).min();
         let context_tokens = shortest.unwrap_or(self.summary.context_tokens);
@@ -231,9 +233,9 @@ impl Fleet {
         for (id, entry, status) in reached {
             sum.pool_tokens += status.pool_tokens;
             sum.used_tokens += status.used_tokens;
-            // An owner does not count the tokens that another worker computes for it.
+            // A decode worker does not count the tokens of a remote prefill, so none counts twice.
             sum.queued_tokens += status.queued_tokens;
-            if entry.role != Role::Prefill || owners.binary_search(id).is_ok() {
+            if entry.role != Role::Prefill || decoders.binary_search(id).is_ok() {
                 sum.max_running_requests += status.max_running_requests;
                 sum.running_requests += status.running_requests;
                 sum.queued_requests += status.queued_requests;
@@ -246,12 +248,12 @@ impl Fleet {
         Status { shedding: self.shedding(), ..sum }
     }
 
-    /// What is refused by every worker that could be asked to compute a long prompt.
+    /// The load shedding that is common to every worker that could prefill a long prompt.
     fn shedding(&self) -> Option<Shedding> {
-        let [owners, helpers] = &self.rosters;
-        let hands_off =
-            |id: &WorkerId| !helpers.is_empty() && self.entries[id].role == Role::Decode;
-        let computing = owners.iter().filter(|id| !hands_off(id)).chain(helpers);
+        let [decoders, prefillers] = &self.rosters;
+        let prefills_remotely =
+            |id: &WorkerId| !prefillers.is_empty() && self.entries[id].role == Role::Decode;
+        let computing = decoders.iter().filter(|id| !prefills_remotely(id)).chain(prefillers);
         let each = computing.map(|id| self.entries[id].status.as_ref()?.shedding);
         each.reduce(|all, one| all?.common(one?))?
     }
@@ -297,7 +299,7 @@ mod tests {
         for turn in 0..3 {
             for conversation in 1..=1000 {
                 let keys = keys(conversation, 100 + 5 * turn);
-                let asked = fleet.shortlist(Duty::Own, &keys);
+                let asked = fleet.shortlist(Duty::Decode, &keys);
                 assert_eq!(asked.len(), SHORTLIST);
                 let offer = |id: WorkerId| {
                     let cached = keys.partition_point(|key| caches[id.0 as usize].contains(key));
@@ -307,7 +309,7 @@ mod tests {
                 fleet.rank(&mut offers);
                 let (id, _) = offers[0];
                 assert_eq!(*homes.entry(conversation).or_insert(id), id);
-                fleet.remember(Duty::Own, &keys, id);
+                fleet.remember(Duty::Decode, &keys, id);
                 caches[id.0 as usize].extend(keys);
                 if turn == 0 {
                     fleet.claim(id, load);
@@ -345,7 +347,11 @@ mod tests {
             }
             let summary = fleet.summary(Duration::ZERO);
             assert_eq!(summary.context_tokens, 1000);
-            (fleet.shortlist(Duty::Own, &[]), fleet.shortlist(Duty::Prefill, &[]), summary.health)
+            (
+                fleet.shortlist(Duty::Decode, &[]),
+                fleet.shortlist(Duty::Prefill, &[]),
+                summary.health,
+            )
         };
         assert_eq!(without(&[decode]), (vec![prefill], vec![], Health::Ready));
         assert_eq!(without(&[prefill]), (vec![decode], vec![], Health::Ready));

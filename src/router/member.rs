@@ -45,7 +45,7 @@ pub struct Listing {
     /// Whether it is given requests.
     pub is_healthy: bool,
     pub is_draining: bool,
-    /// The requests that it owns for this router.
+    /// The requests from this router that it is running.
     pub load: u64,
     /// Why there is no link to it.
     pub error: Option<String>,
@@ -165,7 +165,7 @@ impl Router {
         }
     }
 
-    /// The worker is unfit before its requests hear of it.
+    /// Marks the worker unfit before its requests learn of the loss, so that none picks it again.
     fn lose(&self, id: WorkerId, why: String) {
         let mut state = self.state();
         let is_expected = state.fleet.get(id).is_some_and(|entry| entry.leaving);

@@ -1,4 +1,4 @@
-//! The router's part in observing: it records its fleet, measures each worker's clock, and gathers
+//! The router's telemetry: it records its fleet, measures each worker's clock, and gathers
 //! the workers' views beside its own.
 
 use std::{

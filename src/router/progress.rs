@@ -12,7 +12,7 @@ impl Progress {
         Self { request, started: false }
     }
 
-    /// Notes a worker's event, and says whether it is news to the client.
+    /// Notes a worker's event, and says whether the client has yet to be sent it.
     pub fn note(&mut self, event: &Event) -> bool {
         let request = &mut self.request;
         match event {
@@ -30,7 +30,7 @@ impl Progress {
         true
     }
 
-    /// The ending that a worker owed, if it was lost just after the last token.
+    /// The ending that the worker would have sent, if it was lost just after the last token.
     pub fn owed_ending(&self) -> Option<Ending> {
         let Request { generated, stop_tokens, max_new_tokens, .. } = &self.request;
         if stop_tokens.contains(generated.last()?) {

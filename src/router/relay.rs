@@ -22,7 +22,7 @@ use crate::{
 
 /// A worker that does not say in this time what it has cached is taken to have nothing.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
-/// The pause before a request that must move asks again.
+/// The pause between a request's attempts to fail over.
 const RESUME_PAUSE: Duration = Duration::from_millis(500);
 
 /// A worker, and the prompt tokens that it lacks.
@@ -39,7 +39,7 @@ pub struct Relay {
 
 struct Attempt {
     exchange: Exchange,
-    _owning: Claim,
+    _decoding: Claim,
     /// Held until the first token.
     prefilling: Option<Claim>,
 }
@@ -112,7 +112,7 @@ impl Relay {
         tracing::warn!(id = request.id, cause, generated_tokens, "moving a request");
         let detail = format!("{cause}, after {generated_tokens} tokens: {}", fault.detail);
         self.router.recorder.stage(&request.id, StageKind::Moved, detail);
-        // It has waited in one queue already.
+        // It has waited in one queue already, so it goes ahead of new requests.
         request.priority = request.priority.saturating_add(1);
         let mut last_seen = Instant::now();
         loop {
@@ -131,7 +131,7 @@ impl Relay {
         self.lost_workers <= self.router.config.max_retries
     }
 
-    /// A request that keeps losing its worker may be the cause, and must not take them all.
+    /// A request that keeps losing its worker may be the cause, and must not crash every worker.
     fn count_loss(&mut self, fault: &Ending) -> Result<(), Ending> {
         self.lost_workers += u32::from(fault.cause != Cause::ShuttingDown);
         if self.has_retries() { Ok(()) } else { Err(fault.clone()) }
@@ -141,13 +141,13 @@ impl Relay {
     /// fault is seen here, so the next round does not find it again.
     async fn place(&mut self) -> Result<(), Ending> {
         loop {
-            self.name_pages();
-            let (owners, helpers) =
-                tokio::join!(self.offers(Duty::Own), self.offers(Duty::Prefill));
-            if owners.is_empty() && self.router.state().fleet.count(Duty::Own) == 0 {
+            self.hash_pages();
+            let (decoders, prefillers) =
+                tokio::join!(self.offers(Duty::Decode), self.offers(Duty::Prefill));
+            if decoders.is_empty() && self.router.state().fleet.count(Duty::Decode) == 0 {
                 return Err(Ending::new(Cause::WorkerLost, "no worker is available"));
             }
-            match self.try_each(&owners, &helpers).await {
+            match self.try_each(&decoders, &prefillers).await {
                 Err(fault) if fault.cause.blames_worker() => self.count_loss(&fault)?,
                 outcome => return outcome,
             }
@@ -155,16 +155,16 @@ impl Relay {
     }
 
     /// Goes down both lists while the answer is overload, and reports the soonest time to retry.
-    async fn try_each(&mut self, owners: &[Offer], helpers: &[Offer]) -> Result<(), Ending> {
+    async fn try_each(&mut self, decoders: &[Offer], prefillers: &[Offer]) -> Result<(), Ending> {
         let mut refusals = Vec::new();
-        for (turn, &owner) in
-            owners.iter().cycle().take(owners.len().max(helpers.len())).enumerate()
+        for (turn, &decoder) in
+            decoders.iter().cycle().take(decoders.len().max(prefillers.len())).enumerate()
         {
             let retries = self.router.config.max_retries as usize;
             if turn > retries || turn > 0 && !self.router.state().fleet.spend_retry_credit() {
                 break;
             }
-            match self.ask(owner, helpers.iter().cycle().nth(turn).copied()).await {
+            match self.ask(decoder, prefillers.iter().cycle().nth(turn).copied()).await {
                 Err(refusal) if refusal.cause == Cause::Overloaded => refusals.push(refusal),
                 outcome => return outcome,
             }
@@ -172,18 +172,18 @@ impl Relay {
         Err(refusals.into_iter().min_by_key(|refusal| refusal.retry_after).unwrap_or_else(lost))
     }
 
-    async fn ask(&mut self, (owner, lacks): Offer, helper: Option<Offer>) -> Result<(), Ending> {
-        let (connection, helper) = {
+    async fn ask(&mut self, (decoder, lacks): Offer, remote: Option<Offer>) -> Result<(), Ending> {
+        let (connection, remote) = {
             let state = self.router.state();
-            let splits = state.fleet.get(owner).is_some_and(|entry| entry.role == Role::Decode);
-            let helper = helper.filter(|_| splits);
-            let member = helper.and_then(|(id, _)| state.members.get(&id));
+            let splits = state.fleet.get(decoder).is_some_and(|entry| entry.role == Role::Decode);
+            let remote = remote.filter(|_| splits);
+            let member = remote.and_then(|(id, _)| state.members.get(&id));
             self.progress.request.prefill = member.map(|member| member.address.to_string());
-            (state.connection(owner).ok_or_else(lost)?, helper)
+            (state.connection(decoder).ok_or_else(lost)?, remote)
         };
         let (prefiller, prefill_tokens) =
-            helper.map_or((owner, lacks), |(id, n)| (id, n.min(lacks)));
-        let owning = self.claim(owner, Load { requests: 1, prefill_tokens: 0 });
+            remote.map_or((decoder, lacks), |(id, n)| (id, n.min(lacks)));
+        let decoding = self.claim(decoder, Load { requests: 1, prefill_tokens: 0 });
         let prefilling = self.claim(prefiller, Load { requests: 0, prefill_tokens });
         let order = Order::Generate(Box::new(Cow::Borrowed(&self.progress.request)));
         let mut exchange = connection.order(order, Arc::default()).await;
@@ -193,13 +193,14 @@ impl Relay {
             _ => return Err(lost()),
         }
         let mut state = self.router.state();
-        state.fleet.remember(Duty::Own, &self.keys, owner);
-        helper.inspect(|&(id, _)| state.fleet.remember(Duty::Prefill, &self.keys, id));
-        let address = state.members.get(&owner).map(|member| member.address.to_string());
+        state.fleet.remember(Duty::Decode, &self.keys, decoder);
+        remote.inspect(|&(id, _)| state.fleet.remember(Duty::Prefill, &self.keys, id));
+        let address = state.members.get(&decoder).map(|member| member.address.to_string());
         drop(state);
         let detail = format!("on {}", address.unwrap_or_default());
         self.router.recorder.stage(&self.progress.request.id, StageKind::Placed, detail);
-        self.attempt = Some(Attempt { exchange, _owning: owning, prefilling: Some(prefilling) });
+        self.attempt =
+            Some(Attempt { exchange, _decoding: decoding, prefilling: Some(prefilling) });
         Ok(())
     }
 
@@ -208,11 +209,11 @@ impl Relay {
         Claim(self.router.clone(), id, load)
     }
 
-    fn name_pages(&mut self) {
+    fn hash_pages(&mut self) {
         let has_choice = |duty| self.router.state().fleet.count(duty) > 1;
         if let Some(model) = self.router.model.get()
             && self.keys.is_empty()
-            && (has_choice(Duty::Own) || has_choice(Duty::Prefill))
+            && (has_choice(Duty::Decode) || has_choice(Duty::Prefill))
         {
             let Request { prompt, cache_salt, .. } = &self.progress.request;
             let mut chain = KeyChain::new(&model.fingerprint, cache_salt, model.page_tokens);
@@ -221,7 +222,7 @@ impl Relay {
         }
     }
 
-    /// The likeliest workers for a duty, best first, by what they really hold.
+    /// Probes the caches of the shortlisted workers for a duty, and ranks them best first.
     async fn offers(&self, duty: Duty) -> Vec<Offer> {
         let shortlist = self.router.state().fleet.shortlist(duty, &self.keys);
         let keys = Arc::new(self.keys.iter().map(|key| key.0).collect::<Vec<_>>().into_flattened());

@@ -1,4 +1,4 @@
-//! What a router and a worker say on their link. Each order has a number, and its answers repeat it.
+//! The RPC protocol between a router and a worker. Each order has a number, which its answers repeat.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -31,11 +31,11 @@ pub enum Order<'a> {
 
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    /// The first message, and only that.
+    /// Sent once, as the first message.
     Hello(Model, Status),
     /// Sent on change, before `Cached`, and before any ending that the worker's health has caused.
     Status(Status),
-    /// Those that were ready together, such as the tokens of one step. A payload is the first's.
+    /// Answers that were ready together, such as one step's tokens. A payload belongs to the first.
     Answers(Vec<(u64, Answer)>),
 }
 

@@ -1,5 +1,5 @@
 //! Watches NVIDIA GPUs through NVML, which is loaded at run time. Its calls can take seconds, or
-//! never return when a GPU is ill, so they have a thread to themselves.
+//! never return when a GPU is faulty, so they have a thread to themselves.
 
 use std::{sync::Weak, thread, time::Duration};
 
@@ -35,7 +35,7 @@ pub fn watch(recorder: Weak<Recorder>, gpus: Vec<Gpu>) {
         }
     };
     if let Err(error) = thread::Builder::new().name("weir-nvml".into()).spawn(watch) {
-        tracing::warn!("cannot watch the cards: {error}");
+        tracing::warn!("cannot watch the GPUs: {error}");
     }
 }
 
@@ -57,7 +57,7 @@ fn poll(recorder: &Weak<Recorder>, gpus: &[Gpu]) -> Result<(), NvmlError> {
     Ok(())
 }
 
-/// A GPU need not support every question.
+/// A GPU need not support every query.
 fn read(device: &Device) -> GpuReading {
     let temperature = device.temperature(TemperatureSensor::Gpu);
     let reasons = device.current_throttle_reasons().unwrap_or(ThrottleReasons::empty());
@@ -80,7 +80,7 @@ mod xid {
     use super::*;
     use crate::telemetry::record::{Event, Xid};
 
-    /// A GPU that is failing can raise them without end.
+    /// A GPU that is failing can raise Xid errors without end.
     const PAUSE: Duration = Duration::from_millis(20);
 
     pub struct Listener<'a>(EventSet<'a>);
@@ -100,7 +100,7 @@ mod xid {
                 Err(NvmlError::Timeout) => return,
                 Err(_) => return thread::sleep(POLL_EVERY),
             };
-            // SAFETY: the handles are only compared. A lost GPU no longer tells its UUID.
+            // SAFETY: the handles are only compared. A lost GPU no longer reports its UUID.
             let rank = devices.iter().position(|d| unsafe { d.handle() == event.device.handle() });
             let uuid = rank.map(|rank| gpus[rank].uuid.clone()).unwrap_or_default();
             let code = if let Some(XidError::Value(code)) = event.event_data { code } else { 0 };

@@ -48,7 +48,8 @@ pub fn seal(rest: &str, out: &mut Vec<u8>) {
     _ = writeln!(out, "[\"{:08x}\",{rest}", crc32fast::hash(rest.as_bytes()));
 }
 
-/// Halves the size of the two common records. In an ending, a time of zero is not a blank.
+/// Leaving out empty fields halves the size of the two common records.
+/// An ending keeps its times of zero.
 fn drop_blanks(value: &mut Value, zeros_too: bool) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| drop_blanks(item, zeros_too)),
@@ -200,7 +201,7 @@ impl Folder {
         let mut total: u64 = parts.iter().map(|part| part.bytes).sum();
         for part in parts {
             if total > bytes {
-                // Another process may have been quicker.
+                // Another process may have removed it already.
                 _ = fs::remove_file(&part.path);
                 total -= part.bytes;
             }
@@ -282,14 +283,14 @@ impl Journal {
         let first_at = now.max(self.first_at + 1);
         let path = self.folder.0.join(format!("{first_at:013}-{}", self.name_suffix));
         let mut file = File::create_new(&path)?;
-        // Or a full disk would collect an empty file for each try.
+        // Otherwise a full disk would collect an empty file for each attempt.
         file.write_all(&self.head).inspect_err(|_| _ = fs::remove_file(&path))?;
         (self.first_at, self.file_bytes) = (first_at, 0);
         Ok(file)
     }
 }
 
-/// By an operator, or by a process that shares the folder.
+/// An operator, or a process that shares the folder, may have removed the file.
 #[cfg(unix)]
 fn is_deleted(file: &File) -> bool {
     file.metadata().is_ok_and(|about| std::os::unix::fs::MetadataExt::nlink(&about) == 0)

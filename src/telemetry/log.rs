@@ -16,7 +16,7 @@ pub fn change(Change { setting, from, to }: &Change) {
     tracing::info!(from, to, "{setting} has changed since the last start");
 }
 
-/// How many endings of each cause there have been to tell of, in this second.
+/// How many endings of each cause there have been to log in this second.
 #[derive(Default)]
 pub struct Bursts(BTreeMap<Cause, u32>);
 
@@ -35,7 +35,11 @@ impl Bursts {
         for (cause, count) in self.0.into_iter().filter(|(_, count)| *count > MAX_LINES_PER_SECOND)
         {
             let (cause, requests) = (cause.name(), count - MAX_LINES_PER_SECOND);
-            tracing::info!(cause, requests, "more requests ended so in the last second");
+            tracing::info!(
+                cause,
+                requests,
+                "more requests ended with this cause in the last second"
+            );
         }
     }
 }
@@ -63,11 +67,11 @@ pub fn ending(ending: &Ending, request: &Passage) {
         first_token_ms = request.first_token_ms,
         total_ms = request.total_ms,
         "{} ended",
-        if request.is_remote_prefill { "job" } else { "request" }
+        if request.is_remote_prefill { "remote prefill" } else { "request" }
     );
 }
 
-/// The lines that come with time.
+/// The periodic lines that say whether the process is idle or working.
 #[derive(Default)]
 pub struct Pulse {
     /// How long it has been idle, or working.

@@ -21,7 +21,7 @@ pub struct Shape {
     rows: u32,
     pub prefill_rows: u32,
     scores: u32,
-    /// Sequences that went on from their last sample, and those that drew their first.
+    /// Sequences that were decoding, and those that sampled their first token.
     pub decoding: u32,
     first_samples: u32,
     pub drafts: u32,

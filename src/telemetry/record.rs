@@ -57,14 +57,14 @@ pub enum Event {
     Ready(Box<Capacity>),
     /// The process ended by itself.
     Stop(Stop),
-    /// The engine gave up its device.
+    /// The worker's device failed.
     Failed(Failure),
     Sample(Box<Sample>),
     Stage(Box<Stage>),
     Ended(Box<Ended>),
     Link(Box<Link>),
     Clock(Clock),
-    /// A supervised worker's process ended unasked.
+    /// A supervised worker's process ended unexpectedly.
     Exited(Exit),
     Xid(Xid),
 }
@@ -169,7 +169,7 @@ pub struct Sample {
     pub resident_bytes: u64,
     pub load: Gauges,
     pub done: Activity,
-    /// How many requests and jobs ended, by cause.
+    /// How many requests and remote prefills ended, by cause.
     pub endings: BTreeMap<Cause, u32>,
     /// For how long the oldest unfinished work has been the oldest, or the scheduler has been silent.
     pub oldest_work_ms: Millis,
@@ -211,7 +211,7 @@ pub struct Activity {
     pub longest_step_ms: Millis,
     pub prefill_tokens: u32,
     pub output_tokens: u32,
-    /// How many requests that ended had a first token, and the sum of their times to it.
+    /// How many requests that ended had a first token, and the sum of their TTFTs.
     pub first_tokens: u32,
     pub first_token_ms: Millis,
     #[serde(rename = "parks")]
@@ -260,7 +260,7 @@ pub enum StageKind {
     Ended,
 }
 
-/// A request, or a prefill job for one, as one process saw it. Times count from its arrival there.
+/// A request, or a remote prefill for one, as one process saw it. Times count from its arrival there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ended {
     pub cause: Cause,

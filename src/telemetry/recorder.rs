@@ -1,4 +1,4 @@
-//! The one thing that serving code tells what happens. No call here waits for the disk.
+//! The single sink for the events of serving code. No call here waits for the disk.
 
 use std::{
     collections::VecDeque,
@@ -137,7 +137,7 @@ impl Recorder {
         self.state().meter.state.health = Some(health);
     }
 
-    /// Takes the present load, if it has not done so just now.
+    /// Samples the present load, unless it has just done so.
     pub fn show(&self, load: impl FnOnce() -> (Gauges, Totals)) {
         let now = self.uptime();
         if now >= self.state().show_due {
@@ -168,7 +168,7 @@ impl Recorder {
         self.note(Event::Stage(Box::new(Stage { id: id.into(), stage, detail })));
     }
 
-    /// A worker's admitted request or job has ended. `now` is on the scheduler's clock.
+    /// A worker's admitted request or remote prefill has ended. `now` is on the scheduler's clock.
     pub fn ended(&self, record: Record, ending: &Ending, now: Duration) {
         let request = Passage::of(&record, now);
         self.log(ending, &request);

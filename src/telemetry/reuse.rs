@@ -11,7 +11,7 @@ use crate::scheduler::prefix_cache::PageKey;
 
 const MAX_NAMES: u64 = 1 << 18;
 const MAX_VISITS: usize = 1 << 16;
-/// How many times the present cache it can see.
+/// It can estimate sizes of up to this many times the present cache.
 const REACH: u64 = 8;
 /// A conversation has snapshots at its prompt's end and its reply's, and at intervals before them.
 const SNAPSHOTS_PER_VISIT: u64 = 2;
@@ -71,8 +71,9 @@ impl Reuse {
         let (pages, conversations) = visits.fold((0, 0), |(pages, count), visit| {
             (pages + u64::from(visit.pages) * self.stride, count + u64::from(visit.pages > 0))
         });
-        let landmarks = pages * u64::from(page_tokens) / TOKENS_PER_SNAPSHOT;
-        pages * page_bytes + (conversations * SNAPSHOTS_PER_VISIT + landmarks) * snapshot_bytes
+        let interval_snapshots = pages * u64::from(page_tokens) / TOKENS_PER_SNAPSHOT;
+        pages * page_bytes
+            + (conversations * SNAPSHOTS_PER_VISIT + interval_snapshots) * snapshot_bytes
     }
 
     fn remember(&mut self, now: Millis, names: impl Iterator<Item = u64>) {

@@ -57,7 +57,7 @@ fn every_field_of_the_first_format_is_still_known() {
     let state = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/state");
     let recorded =
         fs::read_dir(state.join("recorder-v1")).unwrap().map(|file| file.unwrap().path());
-    // Made up, to hold every kind of record, field and value of an enum.
+    // Written by hand, to hold every kind of record, field and value of an enum.
     for file in recorded.chain([state.join("every-field-v1.json-seq")]) {
         for line in fs::read_to_string(file).unwrap().lines() {
             let stored: serde_json::Value = serde_json::from_str(&line[1..]).unwrap();

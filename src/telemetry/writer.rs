@@ -31,7 +31,7 @@ pub enum Message {
     Note(Entry),
     /// With the keys of its pages.
     Ended(Millis, Box<Ended>, Vec<PageKey>),
-    /// Dropped when all before it has been written.
+    /// A marker that is dropped once every earlier message has been written.
     Flush(SyncSender<()>),
 }
 

@@ -12,7 +12,7 @@ pub mod tokenizer;
 
 pub use model_text::{ModelText, SamplingDefaults};
 
-/// What structures a model's replies. The numbers are the ids of control tokens.
+/// The markup for reasoning and tool calls in a model's replies. The numbers are the ids of control tokens.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Markup {
     /// As a reply's first token, this begins reasoning. Absent where the prompt has settled that.

@@ -29,7 +29,7 @@ pub const FRAMES: Target = Target {
     samples: || vec![b"\x01\0\0\0\x03\0\0\0mabc\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0mn".into()],
 };
 
-/// No recorded or made-up bytes open a link, in either direction.
+/// No recorded or forged bytes open a link, in either direction.
 pub const HANDSHAKE: Target = Target {
     name: "handshake",
     run: |bytes| {

@@ -42,7 +42,7 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
-/// What a handshake settles.
+/// The result of a handshake.
 pub struct Session {
     pub send_key: [u8; 32],
     pub receive_key: [u8; 32],
@@ -69,9 +69,7 @@ impl Greeting {
             magic: MAGIC,
             version: VERSION.to_le_bytes(),
             purpose,
-            timeout_ms: u32::try_from(node.time_limit.as_millis())
-                .unwrap_or(u32::MAX)
-                .to_le_bytes(),
+            timeout_ms: u32::try_from(node.timeout.as_millis()).unwrap_or(u32::MAX).to_le_bytes(),
             incarnation: node.incarnation.to_le_bytes(),
             nonce: random(),
         }
@@ -121,7 +119,7 @@ impl Session {
             send_key: own.key,
             receive_key: theirs.key,
             incarnation: u64::from_le_bytes(peer.incarnation),
-            timeout: node.time_limit,
+            timeout: node.timeout,
             peer_timeout: Duration::from_millis(u32::from_le_bytes(peer.timeout_ms).into()),
         }
     }
@@ -145,7 +143,7 @@ pub async fn call(
 
 pub async fn answer(node: &Node, stream: &mut impl Stream) -> Result<(Purpose, Session), Error> {
     let (peer, greeting) = (Greeting::read(stream).await, Greeting::new(node, 0));
-    // Even to a caller of another version, so that it can say what differs.
+    // The greeting goes even to a caller of another version, so that it can report the mismatch.
     stream.write_all(bytemuck::bytes_of(&greeting)).await?;
     let peer = peer?;
     let [theirs, own] = credentials(&node.secret, [peer, greeting]);

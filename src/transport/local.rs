@@ -99,7 +99,7 @@ fn check_private(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// A user's profile is private by default.
+/// On Windows, a user's profile folder is private by default.
 #[cfg(not(unix))]
 fn check_private(_: &Path) -> io::Result<()> {
     Ok(())

@@ -1,4 +1,4 @@
-//! Lasting, authenticated connections between Weir's processes.
+//! Long-lived, authenticated connections between Weir's processes.
 //!
 //! A [`Node`] dials a worker's HTTP port and upgrades the connection. Both ends check the protocol's
 //! version and prove that they hold the shared secret. The result is a [`Link`]: an ordered stream
@@ -24,7 +24,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
-    time::timeout,
+    time,
 };
 
 #[cfg(test)]
@@ -59,7 +59,7 @@ pub struct Peer {
 pub enum Purpose {
     /// From a router to a worker.
     Requests,
-    /// From a request's owner to the worker that prefills it.
+    /// From a decode worker to a prefill worker.
     KvTransfer,
 }
 
@@ -103,17 +103,17 @@ pub struct Node {
     secret: Secret,
     pub incarnation: u64,
     /// The longest silence, on a link or in a handshake, before the peer counts as lost.
-    time_limit: Duration,
+    timeout: Duration,
 }
 
 impl Node {
-    pub fn new(secret: Secret, time_limit: Duration) -> Arc<Self> {
-        Arc::new(Self { secret, incarnation: u64::from_le_bytes(handshake::random()), time_limit })
+    pub fn new(secret: Secret, timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { secret, incarnation: u64::from_le_bytes(handshake::random()), timeout })
     }
 
     /// Dials the worker whose HTTP server is at `address`, a host and a port.
     pub async fn connect(&self, address: &str, purpose: Purpose) -> Result<Link, Error> {
-        self.patiently(async {
+        self.within_timeout(async {
             let mut socket = TcpStream::connect(address).await?;
             socket.set_nodelay(true)?;
             upgrade::ask(&mut socket, address).await?;
@@ -128,7 +128,7 @@ impl Node {
         mut stream: impl Stream,
         address: &str,
     ) -> Result<(Purpose, Link), Error> {
-        let (purpose, session) = self.patiently(handshake::answer(self, &mut stream)).await?;
+        let (purpose, session) = self.within_timeout(handshake::answer(self, &mut stream)).await?;
         Ok((purpose, pump::start(stream, session, address)))
     }
 
@@ -142,8 +142,11 @@ impl Node {
         Ok(pump::start(stream, session, address))
     }
 
-    async fn patiently<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        timeout(self.time_limit, step).await.map_err(|_| Error::Silent(self.time_limit))?
+    async fn within_timeout<T>(
+        &self,
+        step: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        time::timeout(self.timeout, step).await.map_err(|_| Error::Silent(self.timeout))?
     }
 }
 

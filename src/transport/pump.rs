@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::{
     io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     sync::mpsc,
-    time::{sleep, timeout},
+    time::{self, sleep},
 };
 
 use super::{
@@ -24,7 +24,7 @@ use super::{
 
 /// Small frames are gathered into writes and reads of this size. Larger parts bypass the buffers.
 const BUFFER_BYTES: usize = 64 << 10;
-/// How many heartbeats fit into the peer's patience.
+/// How many heartbeats are sent within the peer's timeout.
 const HEARTBEATS: u32 = 5;
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 
@@ -46,7 +46,7 @@ async fn run(stream: impl Stream, session: Session, queues: Queues) {
     };
     let writing = async {
         let written = writer.drain(&mut outgoing, incoming.closed(), &state).await;
-        // Reading goes on: the peer may have last words, and closing on unread bytes would reset
+        // Reading goes on: the peer may still send frames, and closing on unread bytes would reset
         // the connection and lose ours.
         sleep(session.timeout).await;
         written.err().unwrap_or(Error::Closed)
@@ -128,13 +128,13 @@ impl<W: AsyncWrite + Unpin> Writer<W> {
 pub struct Reader<R> {
     stream: BufReader<R>,
     tags: Tags,
-    time_limit: Duration,
+    timeout: Duration,
 }
 
 impl<R: AsyncRead + Unpin> Reader<R> {
-    pub fn new(stream: R, key: [u8; 32], time_limit: Duration) -> Self {
+    pub fn new(stream: R, key: [u8; 32], timeout: Duration) -> Self {
         let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
-        Self { stream, tags: Tags::new(key), time_limit }
+        Self { stream, tags: Tags::new(key), timeout }
     }
 
     async fn deliver(&mut self, incoming: &mpsc::Sender<Frame<Vec<u8>>>) -> Error {
@@ -170,11 +170,11 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         if hasher.finalize() == tag { Ok(()) } else { Err(Error::Corrupt) }
     }
 
-    /// Silence is timed between bytes, so that a large frame may be slow.
+    /// The timeout applies between bytes, so that a large frame may take longer.
     async fn fill(&mut self, mut rest: &mut [u8]) -> Result<(), Error> {
         while !rest.is_empty() {
-            let read = timeout(self.time_limit, self.stream.read(rest)).await;
-            match read.map_err(|_| Error::Silent(self.time_limit))?? {
+            let read = time::timeout(self.timeout, self.stream.read(rest)).await;
+            match read.map_err(|_| Error::Silent(self.timeout))?? {
                 0 => return Err(Error::Closed),
                 count => rest = &mut rest[count..],
             }

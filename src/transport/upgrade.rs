@@ -15,7 +15,7 @@ pub async fn ask(stream: &mut impl Stream, host: &str) -> Result<(), Error> {
         "GET {PATH} HTTP/1.1\r\nhost: {host}\r\nconnection: upgrade\r\nupgrade: {PROTOCOL}\r\n\r\n"
     );
     stream.write_all(request.as_bytes()).await?;
-    // The caller speaks first on a link, so nothing can follow the head of an acceptance.
+    // The caller speaks first on a link, so no bytes can follow the head of the upgrade response.
     let mut head = Vec::with_capacity(MAX_HEAD_BYTES);
     while head.len() < MAX_HEAD_BYTES && !head.windows(4).any(|end| end == b"\r\n\r\n") {
         if stream.read_buf(&mut head).await? == 0 {

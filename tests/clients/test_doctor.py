@@ -104,7 +104,7 @@ def test_a_burst_of_long_prompts_is_a_prefill_backlog_and_its_refusals_share_lin
     assert incident["process"] == "prefill@test" and float(advised(incident, "--max-queue-wait")) > 0.5
     assert {"kv_pool_exhausted", "transfer_stalled", "client_timeout"} <= {r["cause"] for r in incident["ruled_out"]}
     refused = int(re.search(r"(\d+) were refused", incident["evidence"][-1])[1])
-    assert "more requests ended so" in site.up.log and site.up.log.count("request refused") < refused
+    assert "more requests ended with this cause" in site.up.log and site.up.log.count("request refused") < refused
 
 
 def test_workers_with_folders_and_clocks_of_their_own_are_diagnosed_through_their_router(cluster):

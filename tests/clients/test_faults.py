@@ -83,7 +83,7 @@ def test_requests_that_outgrow_the_decode_pool_finish_with_their_own_tokens(clus
     split = Split(cluster, "--step-ms", 1, "--max-queue-wait", "inf", decode=("--max-total-tokens", 5120))
     prompts = [prompt(n, 1700) for n in range(3)]
     assert in_parallel(lambda p: split.router.tokens(p, 1200), prompts, 3) == [alone(p, 1200) for p in prompts]
-    split.decode.logs("parked=")
+    split.decode.logs("preempted=")
     split.settles()
 
 

@@ -1,5 +1,5 @@
 //! The prefix cache through the real binary: whatever tier a prefix comes from, and whether or not
-//! a request was parked, its tokens and logprobs are those of a cold run, bit for bit.
+//! a request was preempted, its tokens and logprobs are those of a cold run, bit for bit.
 
 use std::{fs, path::Path, sync::OnceLock, thread};
 
@@ -221,7 +221,7 @@ fn an_agents_next_turn_recomputes_at_most_a_page_also_when_its_reasoning_is_drop
 }
 
 #[test]
-fn parked_requests_resume_with_the_same_output() {
+fn preempted_requests_resume_with_the_same_output() {
     let alone = deterministic("--disable-radix-cache", &[]);
     let prompts = [0, 1].map(|topic| prompt(topic, 440));
     let expected = prompts.each_ref().map(|prompt| ask(&alone, prompt, 120).tokens);
@@ -233,8 +233,8 @@ fn parked_requests_resume_with_the_same_output() {
         batch["input_ids"] = json!(prompts);
         let replies = server.ok("/generate", &batch);
         assert_eq!(json!([replies[0]["output_ids"], replies[1]["output_ids"]]), json!(expected));
-        eventually("a parked request is logged", || {
-            server.log().contains("parked=1").then_some(())
+        eventually("a preempted request is logged", || {
+            server.log().contains("preempted=1").then_some(())
         });
     }
 }

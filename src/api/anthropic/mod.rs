@@ -57,7 +57,7 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> 
     let messages = body.get("messages").required()?;
     let output = body.get("output_config");
     output.object()?;
-    // Here an effort says how hard to think, but not whether.
+    // In this dialect an effort sets how hard the model thinks, but does not turn thinking on.
     let effort = output.get("effort");
     // Anthropic's clients expect no reasoning unless it was asked for, whatever a template's default.
     let default = call.service.settings.thinking.enabled.unwrap_or(false);
@@ -123,7 +123,7 @@ fn read_assistant(content: &Field, conversation: &mut Conversation) -> Result<()
             Some("thinking") => {
                 append_block(&mut turn.reasoning, &content_text(&block.get("thinking"))?)
             }
-            // Another provider's, and unreadable.
+            // Redacted thinking comes from another provider, and cannot be read.
             Some("redacted_thinking") => {}
             Some("tool_use") => turn.calls.push(chat::Call {
                 id: block.get("id").text()?.unwrap_or_default().into(),

@@ -1,4 +1,4 @@
-//! Spells a Messages reply. Each part of the output is one content block.
+//! Formats a Messages reply. Each part of the output is one content block.
 
 use serde_json::{Value, json};
 

@@ -25,7 +25,7 @@ use crate::api::error::{ApiError, Kind, Shape};
 /// The most bytes in a request's line and headers.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
-/// How many connections over the limit may be hearing their refusal at once.
+/// How many connections over the limit may be receiving their refusal at once.
 const MAX_REFUSALS: usize = 256;
 
 impl Server {
@@ -83,7 +83,7 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
                 _ = socket.set_nodelay(true);
                 return (socket, from);
             }
-            // Usually a lack of descriptors, which passes.
+            // This is usually a temporary lack of file descriptors.
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 sleep(Duration::from_millis(500)).await;

@@ -1,4 +1,4 @@
-//! Hands over the connections of peers that ask for a link. They authenticate on it, not here.
+//! Passes to the transport each connection that asks for a link. They authenticate on it, not here.
 
 use std::net::SocketAddr;
 

@@ -1,4 +1,4 @@
-//! Spells a Chat Completions reply.
+//! Formats a Chat Completions reply.
 
 use std::{ops::Range, sync::Arc};
 
@@ -41,7 +41,7 @@ impl Writer for ChatWriter {
     }
 
     fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {
-        // Benchmarks take the first chunk for the first token, so the role waits for that.
+        // Benchmarks measure TTFT at the first chunk, so the role is sent with the first token.
         if news.tokens.start == 0 && (!news.tokens.is_empty() || choice.finish.is_some()) {
             let role = chunk(index, json!({"role": "assistant", "content": ""}));
             self.envelope.chunk(role, Some(choice), out);
@@ -63,7 +63,7 @@ impl Writer for ChatWriter {
         }
     }
 
-    /// Some clients time the events that they parse, so a comment would not do.
+    /// Some clients time out between parsed events, so an SSE comment would not keep them alive.
     fn keep_alive(&mut self, out: &mut Events) {
         self.envelope.chunk(chunk(0, json!({})), None, out);
     }

@@ -102,7 +102,7 @@ impl Writer for CompletionWriter {
         }
     }
 
-    /// Benchmarks take any chunk of this route for a token, so this must not be one.
+    /// Benchmarks count any chunk of this route as a token, so a keep-alive must not be a chunk.
     fn keep_alive(&mut self, out: &mut Events) {
         out.comment();
     }
@@ -117,7 +117,7 @@ impl Writer for CompletionWriter {
 }
 
 impl CompletionWriter {
-    /// Spells the next stretch of a choice, after the prompt if that is still to be echoed.
+    /// Formats the next stretch of a choice, after the prompt if that is still to be echoed.
     fn spell(
         &mut self,
         index: usize,

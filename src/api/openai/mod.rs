@@ -110,7 +110,7 @@ impl Envelope {
         self.with_usage(self.wrap(self.objects[0], spelled), choices)
     }
 
-    /// A keep-alive is about no `choice`.
+    /// `choice` is `None` for a keep-alive.
     fn chunk(&self, spelled: Value, choice: Option<&Choice>, out: &mut Events) {
         let mut chunk = self.wrap(self.objects[1], vec![spelled]);
         if let Some(choice) = choice.filter(|_| self.continuous_usage) {
@@ -160,7 +160,7 @@ pub fn fail(error: &ApiError, out: &mut Events) {
     out.done();
 }
 
-/// Adds `finish_reason`, and at the end SGLang's `matched_stop`, to a spelled choice.
+/// Adds `finish_reason`, and at the end SGLang's `matched_stop`, to a choice's JSON.
 fn with_finish(mut spelled: Value, choice: &Choice) -> Value {
     spelled["finish_reason"] = json!(choice.finish.as_ref().map(|finish| match finish {
         Finish::StopToken | Finish::StopString(_) => "stop",

@@ -1,4 +1,4 @@
-//! Spells a Responses reply. Each part of the output is one item.
+//! Formats a Responses reply. Each part of the output is one item.
 
 use serde_json::{Value, json};
 
@@ -86,7 +86,7 @@ impl Writer for ResponseWriter {
         }
     }
 
-    /// Codex times the events that it parses, so a comment would not do.
+    /// Codex times out between parsed events, so an SSE comment would not keep it alive.
     fn keep_alive(&mut self, out: &mut Events) {
         out.typed(&json!({"type": "ping"}));
     }

@@ -75,7 +75,7 @@ fn describe(case: &Case, episode: &[Timeout], longest: Millis) -> Sign {
     let answered =
         episode.iter().filter(|(_, (_, request))| request.first_token_ms.is_some()).count();
     sign.evidence.push(format!(
-        "{answered} of them were being given tokens, and {} had yet to get their first.",
+        "{answered} of them were receiving tokens, and {} were waiting for their first token.",
         clients - answered
     ));
     if end - start < 200 {

@@ -49,8 +49,8 @@ fn meaning(code: u64) -> &'static str {
         48 | 94 | 95 => " (an uncorrectable memory error)",
         63 | 64 => " (a memory row had to be remapped)",
         74 => " (an NVLink error)",
-        79 => " (the card fell off the bus)",
-        119 | 120 => " (the card's firmware stopped answering)",
+        79 => " (the GPU fell off the bus)",
+        119 | 120 => " (the GPU's firmware stopped answering)",
         _ => "",
     }
 }
@@ -62,11 +62,11 @@ fn event(worker: &Subject, gpu: Option<&Gpu>, at: Millis, what: &str) -> Sign {
         None => "Read the system's log".into(),
     };
     let mut advice = vec![Advice::act(format!(
-        "{look}, then run `weir selftest`. A failure that repeats on every card is a bug in Weir."
+        "{look}, then run `weir selftest`. A failure that repeats on every GPU is a bug in Weir."
     ))];
     advice.extend(gpu.map(|gpu| {
-        let reason = "to keep Weir off the card until it has been checked";
-        Advice::set("CUDA_VISIBLE_DEVICES", format!("every card but {}", gpu.uuid), reason)
+        let reason = "to keep Weir off the GPU until it has been checked";
+        Advice::set("CUDA_VISIBLE_DEVICES", format!("every GPU but {}", gpu.uuid), reason)
     }));
     Sign { is_acute: true, advice, ..Sign::new(Fault::Gpu, worker, at..=at, summary) }
 }
@@ -76,7 +76,7 @@ fn device_error(worker: &Subject, at: Millis, why: &str) -> Sign {
     let rank = why.strip_prefix("rank ").and_then(|rest| rest.split(' ').next()?.parse().ok());
     let gpu = rank.or((gpus.len() == 1).then_some(0)).and_then(|rank: usize| gpus.get(rank));
     let mut sign = event(worker, gpu, at, "Work failed");
-    sign.evidence.push(format!("The engine reported: {why}"));
+    sign.evidence.push(format!("The worker reported: {why}"));
     if gpus.len() > 1 {
         let note = "That rank reported first, but a peer's fault can show there. The others use";
         let others = gpus.iter().filter(|&other| Some(other) != gpu);
@@ -113,7 +113,7 @@ fn readings(worker: &Subject, rank: usize, gpu: &Gpu) -> Vec<Sign> {
         signs.push(Sign {
             is_ongoing: worker.is_latest(end),
             evidence: vec![format!("It lasted {}, at up to {hottest} °C.", span(end - start))],
-            advice: vec![Advice::act("Check the card's cooling and its power supply.")],
+            advice: vec![Advice::act("Check the GPU's cooling and its power supply.")],
             ..Sign::new(Fault::Gpu, worker, start - SECOND..=end, summary)
         });
     }
@@ -130,9 +130,7 @@ fn non_finite(case: &Case, worker: &Subject) -> Vec<Sign> {
             format!("{requests} requests on {} got logits that were not finite.", worker.name);
         Sign {
             is_certain: false,
-            evidence: vec![
-                "The records cannot tell a card, a kernel and the weights apart.".into(),
-            ],
+            evidence: vec!["The records cannot tell a GPU, a kernel and the weights apart.".into()],
             advice: vec![Advice::act("Run `weir selftest`, and check the checkpoint's files.")],
             ..Sign::new(Fault::Unknown, worker, start..=end, summary).unless_quiet(case)
         }
@@ -144,7 +142,7 @@ pub fn absence(case: &Case, span: &Span) -> String {
     let temperatures = case.worker_samples(span).flat_map(|sample| &sample.gpus);
     match temperatures.map(|reading| reading.temperature_c.unwrap_or(0)).max() {
         Some(hottest) => format!(
-            "no device error, Xid, ECC error or lasting throttling; the hottest card was at {hottest} °C"
+            "no device error, Xid, ECC error or lasting throttling; the hottest GPU was at {hottest} °C"
         ),
         None => "no device reported an error (there are no NVML readings)".into(),
     }

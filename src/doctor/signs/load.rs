@@ -2,7 +2,7 @@
 //!
 //! Queues mislead: a prefill backlog fills a decode worker's memory with pages that wait for their
 //! contents, and a full decode worker leaves prompts queued on an idle prefill worker. So a second
-//! is judged by what the device was doing. A busy worker is not an incident until requests are
+//! is classified by what the device was doing. A busy worker is not an incident until requests are
 //! refused, preempted, given up or kept waiting long.
 
 use super::{Sign, clients::Timeout, overload, peak};
@@ -26,7 +26,7 @@ pub struct Pressure<'a> {
     pub sample: &'a Sample,
     pub fault: Fault,
     pub wait_ms: Millis,
-    /// Some harm at the time is put down to it.
+    /// A refusal, a long wait or a timeout at the time is attributed to it.
     is_blamed: bool,
 }
 
@@ -98,7 +98,7 @@ fn blame_harm<'a>(
 ) -> Vec<(Millis, &'a Subject<'a>)> {
     let mut unexplained = Vec::new();
     for process in &case.subjects {
-        // A request waits on its owner, or on a worker that prefills for it.
+        // A request waits on its decode worker, or on a worker that prefills for it.
         let is_involved = |worker: &Subject| {
             worker.name == process.name
                 || worker.run.process.role == "prefill"
@@ -125,7 +125,7 @@ fn blame_harm<'a>(
     unexplained
 }
 
-/// Puts harm down to the worst pressure at its time. While a device prefills without a pause, more
+/// Attributes harm to the worst pressure at its time. While a device prefills without a pause, more
 /// memory or slots would finish no request sooner.
 fn blame(
     strains: &mut [Strain],

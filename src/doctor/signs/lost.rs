@@ -56,7 +56,9 @@ fn death(case: &Case, subject: &Subject) -> Option<Sign> {
         (Fate::Stopped(Some(error)), _) => format!("{name} exited: {error}."),
         (Fate::Stopped(None), _) | (Fate::Running, None) => return None,
         (_, Some(status)) => format!("{name} died: {status}."),
-        (_, None) if has_successor => format!("{name} ended without a word, so it was killed."),
+        (_, None) if has_successor => {
+            format!("{name} ended without recording a stop, so it was killed.")
+        }
         (_, None) => format!("{name} has recorded nothing since {}.", time(subject.last_at)),
     };
     let back_at = successors.find_map(|successor| successor.run.ready_at);
@@ -75,7 +77,7 @@ fn death(case: &Case, subject: &Subject) -> Option<Sign> {
             "It was killed or is frozen, unless this folder is a copy made then (see --until).";
         sign.evidence.push(doubt.into());
     }
-    sign.evidence.extend(last_words(subject));
+    sign.evidence.extend(last_sample(subject));
     for successor in case.successors(subject).take_while(|s| s.run.ready_at.is_none()).take(2) {
         if let Fate::Stopped(Some(error)) = &successor.fate {
             sign.evidence.push(format!("A restart failed: {error}"));
@@ -87,7 +89,7 @@ fn death(case: &Case, subject: &Subject) -> Option<Sign> {
     Some(sign)
 }
 
-fn last_words(subject: &Subject) -> Option<String> {
+fn last_sample(subject: &Subject) -> Option<String> {
     let last = subject.last()?;
     let (running, queued) = (last.load.running, last.load.queued);
     let memory = gigabytes(last.resident_bytes);
@@ -176,7 +178,7 @@ fn lost_link(case: &Case, router: &Subject, at: Millis, link: &Link) -> Option<S
                 "to ride out short outages",
             ));
         }
-        // Its own records tell it better.
+        // The worker's own records say more, so their sign should come first.
         Some(_) => sign.start += SECOND.min(sign.end - sign.start),
     }
     Some(sign)

@@ -1,4 +1,4 @@
-//! The account of an overload that `load` has found, and what to change.
+//! The description of an overload that `load` has found, and what to change.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,7 @@ use crate::{
 
 type Episode<'a> = [(Millis, Pressure<'a>)];
 
-/// The requests that were turned away.
+/// The requests that were refused.
 struct Refusals {
     /// A low estimate: prompts of one length are taken for retries of one, and a flood is not all
     /// recorded.
@@ -140,7 +140,7 @@ fn pool(sign: &mut Sign, worker: &Subject, episode: &Episode) {
     sign.evidence = vec![
         format!("They needed up to {} tokens, and the pool has {}.", count(wanted), count(pool)),
         format!(
-            "Up to {} waited for memory with slots free, for up to {}; {preemptions} times one was parked.",
+            "Up to {} waited for memory with slots free, for up to {}; {preemptions} were preempted.",
             peak(loads().map(|load| load.waiting_for_memory)),
             span(longest_wait(episode))
         ),

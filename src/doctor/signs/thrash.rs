@@ -3,7 +3,7 @@
 use super::Sign;
 use crate::{
     doctor::{
-        cache::{Reuse, Sums, Turn, larger_caches},
+        cache::{Reuse, TokenTotals, Turn, larger_caches},
         case::{Case, Span, bounds, episodes},
         report::{Advice, Fault},
         words::{count, share},
@@ -11,7 +11,7 @@ use crate::{
     telemetry::record::{Millis, SECOND},
 };
 
-/// Each miss is judged with the requests just before it.
+/// Each miss is considered with the requests just before it.
 const NEIGHBOURS: usize = 32;
 const FEWEST_MISSES: usize = 4;
 /// An agent can think, or run a tool, for this long between turns.
@@ -28,7 +28,7 @@ pub fn find(case: &Case, reuse: &Reuse) -> Vec<Sign> {
         (0..turns.len()).filter(|&i| turns[i].1.missed_tokens > 0).filter_map(|index| {
             let recent = &turns[(index + 1).saturating_sub(NEIGHBOURS)..=index];
             let recent = &recent[recent.iter().position(|(_, turn)| turn.missed_tokens > 0)?..];
-            let Sums { prompt, cached, missed } = Sums::of(recent);
+            let TokenTotals { prompt, cached, missed } = TokenTotals::of(recent);
             let is_most = 2 * missed >= prompt - cached && 5 * missed >= prompt;
             let first = misses(recent).map(|turn| turn.arrived_at).min()?;
             (is_most && misses(recent).count() >= FEWEST_MISSES).then_some((turns[index].0, first))
@@ -42,7 +42,7 @@ pub fn find(case: &Case, reuse: &Reuse) -> Vec<Sign> {
 }
 
 fn describe(turns: &[(Millis, Turn)], when: Span) -> Option<Sign> {
-    let Sums { prompt, cached, missed } = Sums::of(turns);
+    let TokenTotals { prompt, cached, missed } = TokenTotals::of(turns);
     let (first, best) = (misses(turns).next()?, larger_caches(turns).pop()?);
     let wasted = share(missed as f64, (prompt - cached) as f64);
     let summary =
@@ -62,12 +62,13 @@ fn describe(turns: &[(Millis, Turn)], when: Span) -> Option<Sign> {
             format!("{}.", first.describe_cache()),
         ],
         advice: vec![Advice::set("--hicache-size", best.hicache_size_gb, reason)],
-        ..Sign::new(Fault::CacheThrash, first.owner, when, summary)
+        ..Sign::new(Fault::CacheThrash, first.worker, when, summary)
     })
 }
 
 pub fn absence(reuse: &Reuse, span: &Span) -> Option<String> {
-    let Sums { prompt, cached, missed } = Sums::of(reuse.between(*span.start(), *span.end()));
+    let TokenTotals { prompt, cached, missed } =
+        TokenTotals::of(reuse.between(*span.start(), *span.end()));
     let (computed, missed) = (count(prompt - cached), count(missed));
     (prompt > 0)
         .then(|| format!("of {computed} uncached prompt tokens, {missed} had been cached before"))

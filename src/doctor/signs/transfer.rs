@@ -1,4 +1,4 @@
-//! KV transfers that stall or break.
+//! KV transfers that stall or fail.
 
 use super::{Sign, peak};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     telemetry::record::{Millis, SECOND, Sample},
 };
 
-/// Workers with jobs speak each second, and a computed job is delivered within a few steps.
+/// Workers in a remote prefill send a heartbeat each second, and its KV transfer takes a few steps.
 const SHORTEST_STALL: Millis = 3 * SECOND;
 const STEPS_TO_DELIVER: Millis = 4;
 
@@ -27,8 +27,8 @@ fn is_stalled(case: &Case, (at, sample): Timed) -> bool {
         && wait(sample) >= SHORTEST_STALL + STEPS_TO_DELIVER * longest_step()
 }
 
-/// One that was sent to a worker just as it stopped is no fault of the link.
-fn has_broken(case: &Case, (at, sample): Timed) -> bool {
+/// A remote prefill that was sent to a worker just as it stopped is no fault of the link.
+fn has_failed(case: &Case, (at, sample): Timed) -> bool {
     let has_just_left =
         |w: &Subject| w.fate == Fate::Stopped(None) && (w.last_at - at).abs() < SILENCE;
     sample.done.failed_kv_transfers > 0 && !case.workers().any(has_just_left)
@@ -38,7 +38,7 @@ pub fn find(case: &Case) -> Vec<Sign> {
     let mut signs = Vec::new();
     for worker in case.workers() {
         let awake = worker.samples.iter().copied().filter(|(_, sample)| sample.span_ms < SILENCE);
-        let bad: Vec<_> = awake.filter(|&s| is_stalled(case, s) || has_broken(case, s)).collect();
+        let bad: Vec<_> = awake.filter(|&s| is_stalled(case, s) || has_failed(case, s)).collect();
         signs.extend(episodes(&bad, 10 * SECOND).map(|episode| stall(case, worker, episode)));
     }
     signs
@@ -53,8 +53,8 @@ fn stall(case: &Case, worker: &Subject, episode: &[Timed]) -> Sign {
     let longest = peak(lead_up.map(|(_, sample)| wait(sample)));
     let failures: u32 = episode.iter().map(|(_, sample)| sample.done.failed_kv_transfers).sum();
     let summary = match longest >= SHORTEST_STALL {
-        true => format!("A hand-off on {} made no progress for {}.", worker.name, span(longest)),
-        false => format!("{failures} hand-offs to {} broke.", worker.name),
+        true => format!("A KV transfer on {} made no progress for {}.", worker.name, span(longest)),
+        false => format!("{failures} KV transfers to {} failed.", worker.name),
     };
     let mut sign =
         Sign::new(Fault::TransferStalled, worker, start..=end, summary).unless_quiet(case);
@@ -62,8 +62,9 @@ fn stall(case: &Case, worker: &Subject, episode: &[Timed]) -> Sign {
     if let Some((_, last)) = episode.iter().rfind(|(_, sample)| sample.done.failed_kv_transfers > 0)
     {
         let why = &last.done.kv_transfer_failure;
-        sign.evidence
-            .push(format!("{failures} prompts were prefilled by their owner instead ({why})."));
+        sign.evidence.push(format!(
+            "{failures} prompts were prefilled by their decode worker instead ({why})."
+        ));
     }
     let is_other =
         |other: &&Subject| other.name != worker.name && !other.during(&(first..=end)).is_empty();
@@ -76,7 +77,7 @@ fn stall(case: &Case, worker: &Subject, episode: &[Timed]) -> Sign {
             "The other worker's records are not here, so it may have been at fault itself.".into()
         }
     });
-    let reason = "on the decode workers, to avoid hand-offs until the link is mended";
+    let reason = "on the decode workers, to avoid remote prefill until the link is repaired";
     sign.advice = vec![
         Advice::act("Check the network, and any proxy or firewall, between the workers."),
         Advice::set("--local-prefill-tokens", worker.run.capacity.context_tokens, reason),
@@ -89,6 +90,6 @@ pub fn absence(case: &Case, when: &Span) -> String {
     let delivered = endings.filter(|(_, ended)| ended.request.prefilled_by.is_some()).count();
     let longest = span(peak(case.worker_samples(when).map(|s| s.load.delivery_wait_ms)));
     format!(
-        "{delivered} hand-offs were delivered and none broke; computed pages were seen waiting {longest} at most"
+        "{delivered} KV transfers completed and none failed; computed pages were seen waiting {longest} at most"
     )
 }

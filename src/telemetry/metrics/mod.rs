@@ -46,7 +46,7 @@ pub struct Metrics {
     uncached_lengths: Histogram,
     output_lengths: Histogram,
     latency: Histogram,
-    first_token: Histogram,
+    ttft: Histogram,
     queue_time: Histogram,
     inter_token_latency: Histogram,
     transfer_ms: Histogram,
@@ -107,7 +107,7 @@ impl Metrics {
             uncached_lengths: sizes(),
             output_lengths: sizes(),
             latency: times(),
-            first_token: times(),
+            ttft: times(),
             queue_time: times(),
             inter_token_latency: step_times(),
             transfer_ms: Histogram::new(exponential_buckets(1.0, 2.0, 18)),
@@ -172,7 +172,7 @@ impl Metrics {
         let Passage { started_ms, first_token_ms, total_ms, .. } = *request;
         self.latency.observe(seconds(total_ms));
         self.queue_time.observe(seconds(started_ms.unwrap_or(total_ms)));
-        first_token_ms.inspect(|&wait| self.first_token.observe(seconds(wait)));
+        first_token_ms.inspect(|&wait| self.ttft.observe(seconds(wait)));
         let bounds = [Some(0), started_ms, first_token_ms, Some(total_ms)];
         for (stage, bounds) in STAGES.into_iter().zip(bounds.windows(2)) {
             if let [Some(from), Some(to)] = *bounds {
@@ -188,8 +188,8 @@ impl Metrics {
             let (took, mode) =
                 (step.took.as_secs_f64(), MODES[usize::from(step.shape.prefill_rows == 0)]);
             self.steps.get_or_create(&[("mode", mode)]).observe(took);
-            let gap = took * f64::from(step.shape.decoding) / f64::from(step.decoded.max(1));
-            (0..step.decoded).for_each(|_| self.inter_token_latency.observe(gap));
+            let itl = took * f64::from(step.shape.decoding) / f64::from(step.decoded.max(1));
+            (0..step.decoded).for_each(|_| self.inter_token_latency.observe(itl));
             sequences += step.shape.decoding;
             decoded += step.decoded;
             drafts += step.shape.drafts;

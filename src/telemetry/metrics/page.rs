@@ -101,9 +101,9 @@ impl Page {
     fn router(&mut self, metrics: &Metrics, workers: &[WorkerView]) {
         let each = |value: fn(&WorkerView) -> f64| workers.iter().map(move |w| (vec![("worker", w.url.clone())], value(w)));
         self.gauges("smg_worker_health", "1 if the worker is given requests", each(|w| w.is_fit.into()));
-        self.gauges("smg_worker_requests_active", "Requests that it owns for this router", each(|w| w.requests as f64));
-        self.add("smg_router_request_duration_seconds", "From arrival to the end", &metrics.latency);
-        self.add("weir_router_time_to_first_token_seconds", "From arrival to the first token", &metrics.first_token);
+        self.gauges("smg_worker_requests_active", "Requests from this router that the worker is running", each(|w| w.requests as f64));
+        self.add("smg_router_request_duration_seconds", "End-to-end latency, from arrival", &metrics.latency);
+        self.add("weir_router_time_to_first_token_seconds", "Time to first token (TTFT), from arrival", &metrics.ttft);
         self.add("weir_router_endings", "Admitted requests that have ended, as their clients saw it", &metrics.endings);
         self.add("weir_router_refusals", "Requests that no worker admitted", &metrics.refusals);
     }
@@ -112,7 +112,7 @@ impl Page {
     fn requests(&mut self, metrics: &Metrics) {
         self.add("weir_endings", "Admitted requests that have ended", &metrics.endings);
         self.add("weir_refusals", "Requests that were not admitted", &metrics.refusals);
-        self.add("weir_job_endings", "Prefills for other workers that have ended; length means delivered", &metrics.remote_prefill_endings);
+        self.add("weir_job_endings", "Remote prefills that have ended; length means delivered", &metrics.remote_prefill_endings);
         self.add("sglang:num_requests", "Admitted requests that have ended", &metrics.requests);
         self.add("sglang:num_aborted_requests", "Those that a client or an operator ended", &metrics.cancelled);
         self.add("sglang:prompt_tokens", "Their prompt tokens", &metrics.prompt_tokens);
@@ -121,11 +121,11 @@ impl Page {
         self.add("sglang:prompt_tokens_histogram", "Prompt tokens of a request", &metrics.prompt_lengths);
         self.add("sglang:uncached_prompt_tokens_histogram", "Those that were not cached", &metrics.uncached_lengths);
         self.add("sglang:generation_tokens_histogram", "Generated tokens of a request", &metrics.output_lengths);
-        self.add("sglang:e2e_request_latency_seconds", "From arrival to the end", &metrics.latency);
-        self.add("sglang:time_to_first_token_seconds", "From arrival to the first token", &metrics.first_token);
+        self.add("sglang:e2e_request_latency_seconds", "End-to-end latency, from arrival", &metrics.latency);
+        self.add("sglang:time_to_first_token_seconds", "Time to first token (TTFT), from arrival", &metrics.ttft);
         self.add("sglang:queue_time_seconds", "From arrival until the cached prefix is on the device", &metrics.queue_time);
         self.add("sglang:per_stage_req_latency_seconds", "A request's time in each stage", &metrics.stages);
-        self.add("sglang:kv_transfer_latency_ms", "From a job's last row to its owner's first token", &metrics.transfer_ms);
+        self.add("sglang:kv_transfer_latency_ms", "KV transfer latency, from the end of a remote prefill to the decode worker's first token", &metrics.transfer_ms);
     }
 
     #[rustfmt::skip]
@@ -133,7 +133,7 @@ impl Page {
         self.add("weir_step_seconds", "A step's time; prefill if it had rows of a prompt", &metrics.steps);
         self.gauge("weir_oldest_work_seconds", "For how long one step or copy has been awaited", seconds(last.oldest_work_ms));
         self.add("weir_prefill_tokens", "Prompt tokens computed here, for any worker", &metrics.prefill_tokens);
-        self.add("sglang:inter_token_latency_seconds", "The time for each token after a request's first", &metrics.inter_token_latency);
+        self.add("sglang:inter_token_latency_seconds", "Inter-token latency (ITL)", &metrics.inter_token_latency);
         self.gauge("sglang:gen_throughput", "Tokens generated in the last second", last.per_second(last.done.output_tokens));
         self.add("weir_draft_tokens", "Draft tokens that were verified", &metrics.drafts);
         self.add("weir_accepted_draft_tokens", "Those that were accepted", &metrics.accepted_drafts);
@@ -143,16 +143,16 @@ impl Page {
 
     #[rustfmt::skip]
     fn queues(&mut self, load: &Gauges, totals: &Totals) {
-        self.gauge("sglang:num_running_reqs", "Requests and jobs that hold a slot", load.running.into());
+        self.gauge("sglang:num_running_reqs", "Requests and remote prefills that hold a slot", load.running.into());
         self.gauge("sglang:num_queue_reqs", "Those that wait for one, at any stage", load.queued.into());
         self.gauge("sglang:utilization", "The share of slots in use", f64::from(load.running) / f64::from(load.max_running.max(1)));
-        self.gauge("sglang:num_retracted_reqs", "Requests that are parked for lack of memory", load.preempted.into());
-        self.counter("sglang:num_retracted_requests", "Times that a request was parked", totals.preemptions);
+        self.gauge("sglang:num_retracted_reqs", "Requests that are preempted for lack of memory", load.preempted.into());
+        self.counter("sglang:num_retracted_requests", "Times that a request was preempted", totals.preemptions);
         self.gauge("sglang:num_decode_prealloc_queue_reqs", "Requests that wait for memory", load.waiting_for_memory.into());
-        self.gauge("sglang:num_decode_transfer_queue_reqs", "Requests whose pages come from another worker", load.receiving.into());
-        self.gauge("sglang:num_prefill_bootstrap_queue_reqs", "Requests and jobs that wait for the other worker's word", load.waiting_for_peer.into());
-        self.gauge("sglang:num_prefill_inflight_queue_reqs", "Jobs that are computed and not yet delivered", load.delivering.into());
-        self.counter("sglang:num_transfer_failed_reqs", "Hand-offs that broke and were prefilled here", totals.failed_kv_transfers);
+        self.gauge("sglang:num_decode_transfer_queue_reqs", "Requests that are receiving a KV transfer", load.receiving.into());
+        self.gauge("sglang:num_prefill_bootstrap_queue_reqs", "Requests and remote prefills that wait for the other worker's reply", load.waiting_for_peer.into());
+        self.gauge("sglang:num_prefill_inflight_queue_reqs", "Remote prefills that are computed and still in KV transfer", load.delivering.into());
+        self.counter("sglang:num_transfer_failed_reqs", "KV transfers that failed, so that the prompt was prefilled here", totals.failed_kv_transfers);
         self.gauge("weir_queued_tokens", "Prompt tokens still to be computed", load.queued_tokens as f64);
         self.gauge("weir_predicted_wait_seconds", "What a long prompt would wait", seconds(load.predicted_wait_ms));
         self.gauge("weir_longest_wait_seconds", "The age of the oldest request that lacks a slot or memory", seconds(load.longest_wait_ms));
@@ -196,8 +196,8 @@ impl Page {
         let each = |value: fn(&GpuReading) -> Option<f64>| capacity.gpus.iter().zip(readings).filter_map(move |(gpu, reading)| {
             Some((vec![("uuid", gpu.uuid.clone()), ("pci", gpu.pci.clone())], value(reading)?))
         });
-        self.add("weir_gpu_xid_errors", "Xid errors on this worker's cards", &metrics.xid_errors);
-        self.gauges("weir_gpu_temperature_celsius", "The card's temperature", each(|r| r.temperature_c.map(f64::from)));
+        self.add("weir_gpu_xid_errors", "Xid errors on this worker's GPUs", &metrics.xid_errors);
+        self.gauges("weir_gpu_temperature_celsius", "The GPU's temperature", each(|r| r.temperature_c.map(f64::from)));
         self.gauges("weir_gpu_power_watts", "Its power draw", each(|r| r.power_w.map(f64::from)));
         self.gauges("weir_gpu_used_memory_bytes", "Its memory in use, by any process", each(|r| r.used_bytes.map(|bytes| bytes as f64)));
         self.gauges("weir_gpu_uncorrected_ecc_errors", "Since the driver was loaded", each(|r| Some(r.ecc_errors as f64)));

@@ -94,7 +94,7 @@ pub struct Prompt {
     pub text: String,
     /// The output begins inside the model's reasoning.
     pub in_reasoning: bool,
-    /// What may structure the reply to this prompt.
+    /// The reasoning and tool-call markup that the reply to this prompt may use.
     pub markup: Markup,
 }
 

@@ -100,7 +100,7 @@ impl Grammars {
         limits::on_deep_stack(|| {
             let parser = factory.create_parser(TopLevelGrammar::from_lark(lark.into()));
             let mut matcher = Matcher::new(Ok(parser.map_err(first_line)?));
-            // A grammar that nothing can satisfy shows it only here.
+            // A grammar that nothing can satisfy fails only when its first mask is computed.
             matcher
                 .compute_mask_or_eos()
                 .map_err(|error| format!("no output can begin: {}", first_line(error)))?;

@@ -1,4 +1,4 @@
-//! What was made of the grammars that were used last.
+//! An LRU cache keyed by a grammar's text.
 
 use std::{
     collections::VecDeque,

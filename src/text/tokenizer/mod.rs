@@ -35,7 +35,7 @@ const CHUNK_BYTES: usize = 4096;
 /// cut here all the same. Its tokens still spell it, but those at the cut may not be the usual ones.
 const MAX_CHUNK_BYTES: usize = 1 << 20;
 
-/// So that a burst of such texts has a bound on its memory, a chunk above this size takes a lane.
+/// A chunk above this size holds one of a few locks, the lanes, which bounds the memory of a burst.
 const LARGE_CHUNK_BYTES: usize = 32 << 10;
 static LANES: [Mutex<()>; 4] = [const { Mutex::new(()) }; 4];
 
@@ -261,7 +261,7 @@ impl Tokenizer {
     }
 }
 
-/// A free lane, or else a turn in one that the chunk chooses.
+/// Takes a free lane, or else waits for one that is chosen by the chunk.
 fn take_lane(chunk: &str) -> MutexGuard<'static, ()> {
     LANES.iter().find_map(|lane| lane.try_lock().ok()).unwrap_or_else(|| {
         let lane = usize::from(blake3::hash(chunk.as_bytes()).as_bytes()[0]) % LANES.len();
