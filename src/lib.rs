@@ -68,6 +68,8 @@ mod request;
 
 mod progress;
 
+mod setting;
+
 #[cfg(not(target_arch = "wasm32"))]
 mod folders;
 

@@ -11,6 +11,8 @@ pub mod cpu;
 pub mod cuda;
 mod exchange;
 pub mod tally;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod timing;
 mod tuner;
 pub mod wgpu;
 
@@ -116,7 +118,7 @@ pub struct Options {
     /// A row's bits must not depend on the batch that it is in, on its place there, on the size of
     /// the program, or on whether its keys come from the step or from a ring.
     pub deterministic: bool,
-    pub sums: AllReduceMode,
+    pub all_reduce: AllReduceMode,
     /// No CUDA kernel starts before the one before it has ended.
     pub serial_launches: bool,
     pub fp8_prefill: Fp8Prefill,

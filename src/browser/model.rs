@@ -124,7 +124,7 @@ impl Model {
         let source = Source::Checkpoint(Checkpoint::open(folder)?);
         let settings = settings(&config, context_tokens, float32);
         let devices = vec![open_device().await?];
-        let builder = RunnerBuilder::draw(&config, &source, &settings, devices)?.remove(0);
+        let builder = RunnerBuilder::for_devices(&config, &source, &settings, devices)?.remove(0);
         let mut model = Self { text, driver: Driver::new(builder.build(&source, &|_| {})?) };
         // A browser compiles, and finds that memory has run out, only after the calls have returned.
         let first =

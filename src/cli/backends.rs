@@ -54,7 +54,7 @@ impl BackendFlags {
     pub fn options(&self) -> Options {
         Options {
             deterministic: self.enable_deterministic_inference,
-            sums: self.all_reduce,
+            all_reduce: self.all_reduce,
             serial_launches: self.disable_launch_overlap,
             fp8_prefill: self.fp8_prefill,
         }

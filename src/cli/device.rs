@@ -181,7 +181,7 @@ impl DeviceFlags {
             caps.backend
         );
         let settings = self.memory.speculation.with_default(settings, config, source, caps)?;
-        RunnerBuilder::draw(config, source, &settings, devices)
+        RunnerBuilder::for_devices(config, source, &settings, devices)
     }
 }
 

@@ -74,8 +74,9 @@ pub fn run(flags: &PlanFlags) -> Result<()> {
     let weights = Checkpoint::open(&dir).map_or(Source::Dummy, Source::Checkpoint);
     let (settings, caps) = (flags.memory.settings(&config)?, devices[0].caps());
     let settings = flags.memory.speculation.with_default(settings, &config, &weights, caps)?;
-    let plan =
-        RunnerBuilder::draw(&config, &Source::Dummy, &settings, devices)?.remove(0).plan(&steps)?;
+    let plan = RunnerBuilder::for_devices(&config, &Source::Dummy, &settings, devices)?
+        .remove(0)
+        .plan(&steps)?;
     check_fit(plan.bytes.total(), memory_gib << 30)?;
 
     let report = Report { plan, gpu, ranks, gb_s, drafts: settings.decode_rows() - 1 };

@@ -12,6 +12,7 @@ use crate::ops::random::{self, RandomWeights};
 use crate::ops::{
     BufferId, Dtype, FeedForward, Matrix, MatrixData, MatrixShape, Norm, Tensor, WeightFormat,
 };
+use crate::setting::Setting;
 
 /// Flash has 0.15 GB of small tensors. They are made before the model's size is known, so without a
 /// bound a config alone could cost minutes.
@@ -280,9 +281,9 @@ impl<'a> Loader<'a> {
     /// Memory for `rows` rows of one step.
     pub fn scratch(&mut self, rows: u32, row_bytes: u32) -> Result<BufferId> {
         let bytes = u64::from(rows) * u64::from(row_bytes);
-        self.backend
-            .alloc(bytes)
-            .context("no room for a step's activations; lower --chunked-prefill-size")
+        self.backend.alloc(bytes).with_context(|| {
+            format!("no room for a step's activations; lower {}", Setting::ChunkedPrefillSize)
+        })
     }
 
     /// As [`scratch`](Self::scratch), with every row starting out as `row`.

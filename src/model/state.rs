@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use super::rope;
 use crate::backend::{Backend, Place, Queue};
 use crate::ops::{BufferId, Pool, Ring, Rope, RowFormat};
+use crate::setting::Setting;
 
 #[derive(Clone, Copy)]
 pub struct PoolId(usize);
@@ -170,18 +171,18 @@ impl State {
             * u64::from(capacity.context_tokens.div_ceil(shape.page_tokens));
         let pools =
             shape.pool_page_bytes().map(|bytes| backend.alloc(bytes * u64::from(capacity.pages)));
-        let pools = pools
-            .collect::<Result<_, _>>()
-            .context("no room for the KV pool; lower --max-total-tokens")?;
+        let pools = pools.collect::<Result<_, _>>().with_context(|| {
+            format!("no room for the KV pool; lower {}", Setting::MaxTotalTokens)
+        })?;
         let rings = shape.rings.iter().map(|ring| {
             let (rows, row_bytes) = (ring.rows(capacity.slack_rows), ring.row_bytes);
             let buffer = backend
                 .alloc(u64::from(capacity.slots) * u64::from(rows) * u64::from(row_bytes))?;
             Ok(Ring { buffer, rows, row_bytes })
         });
-        let rings = rings
-            .collect::<Result<_>>()
-            .context("no room for each request's state; lower --max-running-requests")?;
+        let rings = rings.collect::<Result<_>>().with_context(|| {
+            format!("no room for each request's state; lower {}", Setting::MaxRunningRequests)
+        })?;
         let ropes = shape.ropes.iter().map(|frequencies| {
             let pairs = frequencies.len() as u32;
             Ok(Rope {
@@ -190,9 +191,9 @@ impl State {
                 pairs,
             })
         });
-        let ropes = ropes
-            .collect::<Result<_>>()
-            .context("no room for the rotary tables; lower --context-length")?;
+        let ropes = ropes.collect::<Result<_>>().with_context(|| {
+            format!("no room for the rotary tables; lower {}", Setting::ContextLength)
+        })?;
         Ok(Self {
             page_table: backend.alloc(table_entries * 4)?,
             shape,

@@ -18,6 +18,7 @@ use crate::backend::{Choices, Trial, Tuner, TuningLock};
 use crate::executor::Layout;
 use crate::ops::Op;
 use crate::progress;
+use crate::setting::Setting;
 
 /// Nothing new begins after this, which leaves what has begun time to end within two minutes.
 const BUDGET: Duration = Duration::from_secs(110);
@@ -109,8 +110,8 @@ impl Runner {
             return Ok(());
         }
         tracing::info!(
-            "tuning {open} kernel shapes for this kind of GPU, within two minutes; \
-             --disable-autotune skips this"
+            "tuning {open} kernel shapes for this kind of GPU, within two minutes; {} skips this",
+            Setting::DisableAutotune
         );
         // The defaults are right too. If the GPU has failed, preparing the programs says so.
         let result = self.tune_in_order(proceed);

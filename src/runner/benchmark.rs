@@ -42,7 +42,8 @@ impl StepBenchmark {
         devices: Vec<Device>,
         cases: &[StepCase],
     ) -> Result<Self> {
-        let builders = RunnerBuilder::draw_first(config, &Source::Dummy, settings, ranks, devices)?;
+        let builders =
+            RunnerBuilder::for_first_ranks(config, &Source::Dummy, settings, ranks, devices)?;
         Self::of(builders, ranks, cases)
     }
 

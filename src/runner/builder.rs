@@ -12,6 +12,7 @@ use super::steps::Steps;
 use crate::backend::Device;
 use crate::executor::Layout;
 use crate::model::{self, Capacity, Casts, Config, Declared, Shard, Source, State};
+use crate::setting::Setting;
 use crate::units::gib;
 
 /// One rank, checked and sized, with the slow part of its start-up still to do.
@@ -29,24 +30,24 @@ pub struct RunnerBuilder {
 impl RunnerBuilder {
     /// One for each device, in rank order. It reads no large tensor, so a bad checkpoint or a
     /// setting that cannot fit is refused at once.
-    pub fn draw(
+    pub fn for_devices(
         config: &Config,
         source: &Source,
         settings: &Settings,
         devices: Vec<Device>,
     ) -> Result<Vec<Self>> {
-        Self::draw_first(config, source, settings, devices.len() as u32, devices)
+        Self::for_first_ranks(config, source, settings, devices.len() as u32, devices)
     }
 
-    /// As [`draw`](Self::draw), for as many of a worker's `ranks` as there are devices.
-    pub(super) fn draw_first(
+    /// As [`for_devices`](Self::for_devices), for as many of a worker's `ranks` as there are devices.
+    pub(super) fn for_first_ranks(
         config: &Config,
         source: &Source,
         settings: &Settings,
         ranks: u32,
         devices: Vec<Device>,
     ) -> Result<Vec<Self>> {
-        config.check_ranks(ranks).context("--tp-size")?;
+        config.check_ranks(ranks).context(Setting::TpSize)?;
         // The smallest device decides for all, since all ranks hold the same state.
         let caps = devices.iter().map(|device| device.caps()).min_by_key(|caps| caps.memory_bytes);
         let caps = caps.context("there is no device")?.clone();
@@ -90,9 +91,10 @@ impl RunnerBuilder {
         };
         if layout.context_tokens < build.context_tokens {
             tracing::warn!(
-                "the KV pool limits the context to {} of {} tokens; raise --max-total-tokens for more",
+                "the KV pool limits the context to {} of {} tokens; raise {} for more",
                 layout.context_tokens,
-                build.context_tokens
+                build.context_tokens,
+                Setting::MaxTotalTokens
             );
         }
         let builder = |(rank, declared, device)| Self {

@@ -56,7 +56,9 @@ fn plan(bytes: &[u8]) -> Result<Plan> {
     };
     let ranks = if config.check_ranks(2).is_ok() { 2 } else { 1 };
     let gpus = (0..ranks).map(|_| tally::open("card", GPU_BYTES)).collect();
-    RunnerBuilder::draw(&config, &source, &settings, gpus)?.remove(0).plan(&[(1, 1), (4, 4096)])
+    RunnerBuilder::for_devices(&config, &source, &settings, gpus)?
+        .remove(0)
+        .plan(&[(1, 1), (4, 4096)])
 }
 
 fn samples() -> Vec<Vec<u8>> {

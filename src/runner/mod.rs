@@ -15,6 +15,8 @@ pub mod fuzz;
 mod halves;
 mod moves;
 mod plan;
+#[cfg(not(target_arch = "wasm32"))]
+mod profile;
 mod programs;
 #[cfg(not(target_arch = "wasm32"))]
 mod ranks;
@@ -40,6 +42,8 @@ pub use self::benchmark::{LinkTraffic, StepBenchmark};
 pub use self::builder::RunnerBuilder;
 use self::moves::Moves;
 pub use self::plan::Plan;
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::profile::{KernelTime, StepProfile, VariantTime};
 #[cfg(not(target_arch = "wasm32"))]
 pub use self::ranks::Ranks;
 use self::sampling::SampledRows;

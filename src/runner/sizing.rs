@@ -7,6 +7,7 @@ use crate::model::{
     Build, Capacity, Config, DrafterBuild, Quantization, Shard, Speculation, StateShape,
 };
 use crate::ops::Encoding;
+use crate::setting::Setting;
 use crate::units::gib;
 
 /// The pool's size where the device's memory is shared with the system, or is not known.
@@ -55,13 +56,15 @@ impl Settings {
         let context_tokens = self.context_tokens.unwrap_or(longest);
         ensure!(
             context_tokens <= longest,
-            "--context-length {context_tokens} is beyond the model's {longest} tokens"
+            "{} {context_tokens} is beyond the model's {longest} tokens",
+            Setting::ContextLength
         );
         let (usual_page, least_page) = (config.spec.page_tokens, config.spec.min_page_tokens);
         let page_tokens = self.page_tokens.unwrap_or(usual_page);
         ensure!(
             page_tokens.is_power_of_two() && (least_page..=4096).contains(&page_tokens),
-            "--page-size is {page_tokens}; for this model it must be a power of two from {least_page} to 4096"
+            "{} is {page_tokens}; for this model it must be a power of two from {least_page} to 4096",
+            Setting::PageSize
         );
         let sequences = self.slots(caps);
         let decoding = sequences * self.sequence_rows();
@@ -108,11 +111,14 @@ impl Settings {
             let Some(left) = budget.checked_sub(weight_bytes + fixed + page_cost) else {
                 bail!(
                     "the weights ({}) and the state of {slots} requests ({}) leave no KV pool within {} of the \
-                     device's {}; raise --tp-size or --mem-fraction-static, or lower --max-running-requests",
+                     device's {}; raise {} or {}, or lower {}",
                     gib(weight_bytes),
                     gib(fixed),
                     gib(budget),
-                    gib(memory)
+                    gib(memory),
+                    Setting::TpSize,
+                    Setting::MemFractionStatic,
+                    Setting::MaxRunningRequests
                 );
             };
             room = room.min(left / page_cost + 1);
@@ -126,17 +132,18 @@ impl Settings {
         let room_tokens = room * page_tokens;
         ensure!(
             pages <= room,
-            "--max-total-tokens is too large: this device has room for {room_tokens} tokens{}",
-            if self.speculation.is_some() {
-                ", or more with --speculative-algorithm none"
-            } else {
-                ""
+            "{} is too large: this device has room for {room_tokens} tokens{}",
+            Setting::MaxTotalTokens,
+            match self.speculation {
+                Some(_) => format!(", or more with {} none", Setting::SpeculativeAlgorithm),
+                None => String::new(),
             }
         );
         let pool_tokens = pages * page_tokens;
         if pages < context_pages && self.pool_tokens.is_none() && self.context_tokens.is_some() {
             bail!(
-                "--context-length is {}, but this device has room for {pool_tokens} tokens",
+                "{} is {}, but this device has room for {pool_tokens} tokens",
+                Setting::ContextLength,
                 build.context_tokens
             );
         }

@@ -15,6 +15,7 @@ use crate::executor::{
 use crate::ops::random::normal;
 use crate::ops::{BufferId, Cursor, Encoding, Op, Pool, Ring, RowFormat};
 use crate::request::SamplingParams;
+use crate::setting::Setting;
 
 /// Cached rows repeat after about this many bytes.
 const PATTERN_BYTES: u32 = 4 << 20;
@@ -57,12 +58,21 @@ impl StepCase {
     pub fn check(&self, layout: &Layout) -> Result<()> {
         ensure!(
             self.drafts < layout.decode_rows,
-            "--speculative-algorithm and its flags allow {} drafts",
+            "{} and its flags allow {} drafts",
+            Setting::SpeculativeAlgorithm,
             layout.decode_rows - 1
         );
-        ensure!(self.sequences() <= layout.slots, "it is more than --max-running-requests");
-        ensure!(self.rows() <= layout.step_rows, "it is longer than --chunked-prefill-size");
-        ensure!(self.context <= layout.context_tokens, "it is beyond --context-length");
+        ensure!(
+            self.sequences() <= layout.slots,
+            "it is more than {}",
+            Setting::MaxRunningRequests
+        );
+        ensure!(
+            self.rows() <= layout.step_rows,
+            "it is longer than {}",
+            Setting::ChunkedPrefillSize
+        );
+        ensure!(self.context <= layout.context_tokens, "it is beyond {}", Setting::ContextLength);
         ensure!(self.context > self.drafts, "its drafts are longer than its context");
         let written: u32 = self.written_pages(layout).sum();
         ensure!(!self.shares_pages(layout) || written < layout.pages, "the pool is too small");

@@ -73,7 +73,7 @@ mod tests {
     use crate::model::Algorithm;
     use crate::runner::Settings;
     use crate::runner::tests::harness::{
-        Drive, On, drafting, draw, rounded, start, text, tiny, warm,
+        Drive, On, builders_for, drafting, rounded, start, text, tiny, warm,
     };
 
     #[test]
@@ -86,7 +86,7 @@ mod tests {
             decode_rows: 4,
             pages: 1000,
             context_tokens: 1 << 16,
-            ..draw(&tiny(), &rounded(), devices).unwrap().0.remove(0).layout
+            ..builders_for(&tiny(), &rounded(), devices).unwrap().0.remove(0).layout
         };
         // Each step's sequences, rows and outputs.
         let sizes = |layout: Layout| {

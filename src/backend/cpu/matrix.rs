@@ -18,12 +18,12 @@ pub trait Stack: Send + Sync {
     /// A row of the first matrix, which has no scales.
     fn row(&self, row: usize, out: &mut [f32]);
 
-    /// Writes the product's [outputs](Product::outputs).
-    fn multiply(&self, product: &Product<'_>, out: &mut [f32]);
+    /// Writes the GEMM's [outputs](Gemm::outputs).
+    fn multiply(&self, gemm: &Gemm<'_>, out: &mut [f32]);
 }
 
 /// Some rows of matrix `index` of a stack, times each input.
-pub struct Product<'a> {
+pub struct Gemm<'a> {
     pub index: u32,
     /// It starts on a band.
     pub rows: Range<usize>,
@@ -38,7 +38,7 @@ pub struct Product<'a> {
     pub threads: usize,
 }
 
-impl<'a> Product<'a> {
+impl<'a> Gemm<'a> {
     /// An input's values, and whatever follows them.
     pub fn input(&self, input: usize) -> &'a [f32] {
         &self.x[input * self.stride..]
@@ -80,7 +80,7 @@ impl Weights {
         self.stacks[matrix.id as usize].write(index, data);
     }
 
-    /// Each row of `x` times matrix `index` of the stack. See [`Product::gate_limit`].
+    /// Each row of `x` times matrix `index` of the stack. See [`Gemm::gate_limit`].
     pub fn multiply(
         &self,
         (matrix, index): (Matrix, u32),
@@ -90,9 +90,8 @@ impl Weights {
         out: &mut [f32],
     ) {
         let (all_rows, stride) = (matrix.shape.rows as usize, matrix.shape.cols as usize);
-        let product =
-            Product { index, rows: 0..all_rows, all_rows, x, stride, gate_limit, threads };
-        self.stacks[matrix.id as usize].multiply(&product, out);
+        let gemm = Gemm { index, rows: 0..all_rows, all_rows, x, stride, gate_limit, threads };
+        self.stacks[matrix.id as usize].multiply(&gemm, out);
     }
 }
 
@@ -117,7 +116,7 @@ pub fn project(op: &Project, memory: &Memory, weights: &Weights) {
             for group in 0..groups {
                 let rows = all_rows / groups * group..all_rows / groups * (group + 1);
                 let x = &x[stride / groups * group..];
-                let product = Product {
+                let gemm = Gemm {
                     index: 0,
                     rows,
                     all_rows,
@@ -126,7 +125,7 @@ pub fn project(op: &Project, memory: &Memory, weights: &Weights) {
                     gate_limit: None,
                     threads: threads::count(),
                 };
-                weights.stacks[matrix.id as usize].multiply(&product, out);
+                weights.stacks[matrix.id as usize].multiply(&gemm, out);
             }
         });
     }

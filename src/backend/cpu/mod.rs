@@ -33,12 +33,12 @@ pub fn open(ranks: u32) -> Result<Vec<Device>> {
     Exchange::group(ranks).into_iter().map(open).collect()
 }
 
-/// The backend that others are checked against: its products are plain loops that sum in f64.
+/// The backend that others are checked against: its GEMMs are plain loops that sum in f64.
 pub fn reference() -> Result<Device> {
     Ok(Box::new(Cpu::new(Variant::Plain, Exchange::group(1).remove(0), 1)?))
 }
 
-/// Which code does the products and Llama-family attention: [`plain`] loops, or [`tuned`] ones.
+/// Which code does the GEMMs and Llama-family attention: [`plain`] loops, or [`tuned`] ones.
 #[derive(Clone, Copy, PartialEq)]
 enum Variant {
     Plain,

@@ -1,6 +1,6 @@
 //! The reference's matrices: kept as the checkpoint has them, and multiplied in f64.
 
-use super::matrix::{Product, Stack};
+use super::matrix::{Gemm, Stack};
 use super::memory::row_of;
 use super::residual::sigmoid;
 use super::{threads, zeroed};
@@ -42,21 +42,21 @@ impl Stack for Plain {
         }
     }
 
-    fn multiply(&self, product: &Product<'_>, out: &mut [f32]) {
-        let outputs: Vec<_> = product.outputs(out).collect();
-        let first = product.index as usize * self.shape.rows as usize + product.rows.start;
-        let sums = threads::map(product.rows.len(), |row| {
+    fn multiply(&self, gemm: &Gemm<'_>, out: &mut [f32]) {
+        let outputs: Vec<_> = gemm.outputs(out).collect();
+        let first = gemm.index as usize * self.shape.rows as usize + gemm.rows.start;
+        let sums = threads::map(gemm.rows.len(), |row| {
             let mut weights = vec![0.0; self.shape.cols as usize];
             self.row(first + row, &mut weights);
             let dot = |input| {
-                let pairs = weights.iter().zip(product.input(input));
+                let pairs = weights.iter().zip(gemm.input(input));
                 pairs.map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>() as f32
             };
             (0..outputs.len()).map(dot).collect::<Vec<_>>()
         });
         for (input, out) in outputs.into_iter().enumerate() {
             for (out, sums) in out.iter_mut().zip(&sums) {
-                *out = product.gate_limit.map_or(sums[input], |limit| {
+                *out = gemm.gate_limit.map_or(sums[input], |limit| {
                     let gate = out.min(limit);
                     gate * sigmoid(gate) * sums[input].clamp(-limit, limit)
                 });

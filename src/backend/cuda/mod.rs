@@ -37,6 +37,7 @@ pub use self::nccl::P2P_VARIABLES;
 use self::rank::Rank;
 use self::tuning::Tuning;
 use super::{AllReduceMode, Device, DeviceError, Fp8Prefill, Options, Result};
+use crate::setting::Setting;
 
 /// The first architecture with `cp.async` and bf16 tensor cores.
 const OLDEST_ARCHITECTURE: u32 = 80;
@@ -93,9 +94,9 @@ pub fn open(first_device: u32, ranks: u32, options: Options) -> Result<Vec<Devic
     }
     let numbers: Vec<_> = parts.gpus.iter().map(|gpu| gpu.device).collect();
     let (ranks, survey) = group::form(parts)?;
-    match (&survey.direct, options.sums) {
+    match (&survey.direct, options.all_reduce) {
         (Err(error), AllReduceMode::Peer) => {
-            return Err(DeviceError(format!("--all-reduce peer: {error}")));
+            return Err(DeviceError(format!("{} peer: {error}", Setting::AllReduce)));
         }
         (Err(_), AllReduceMode::Auto) => {
             tracing::warn!("joined cards {numbers:?}: {survey}; see `weir selftest`")
@@ -110,7 +111,7 @@ pub fn survey(first_device: u32, count: u32, options: Options) -> Result<Survey>
     let (mut gpus, mut options) = (describe(first_device, count)?, options);
     if count == 1 {
         gpus.extend(describe(first_device, 1)?);
-        options.sums = AllReduceMode::Auto;
+        options.all_reduce = AllReduceMode::Auto;
     }
     Ok(group::form(parts(gpus, options)?)?.1)
 }
@@ -135,7 +136,7 @@ pub fn describe(first_device: u32, count: u32) -> Result<Vec<Gpu>> {
 }
 
 fn parts(gpus: Vec<Gpu>, options: Options) -> Result<Parts> {
-    let Options { deterministic, sums, serial_launches, fp8_prefill } = options;
+    let Options { deterministic, all_reduce, serial_launches, fp8_prefill } = options;
     let driver_version = Driver::start()?.version;
     let compiler = Arc::new(Compiler::new(driver_version)?);
     // Ranks repeat some work and must get the same bits, so all divide it alike.
@@ -159,7 +160,7 @@ fn parts(gpus: Vec<Gpu>, options: Options) -> Result<Parts> {
         scaling: None,
         deterministic,
     };
-    let mut parts = Parts { gpus, driver_version, compiler, target, tuning, sums };
+    let mut parts = Parts { gpus, driver_version, compiler, target, tuning, all_reduce };
     // Decoding never rounds its inputs, so rounding in prefill would make the two differ.
     let wish = if deterministic { Fp8Prefill::Never } else { fp8_prefill };
     let check = |instruction| scaling::check(&parts, instruction).map(drop);

@@ -1,4 +1,4 @@
-//! `weir bench kernels`: each op's speed at one rank's share of DeepSeek-V4-Flash over four.
+//! `weir bench kernels`: each op's speed on one TP4 shard of DeepSeek-V4-Flash.
 
 use std::io::Write;
 
@@ -6,9 +6,9 @@ use anyhow::Result;
 use clap::{Args, value_parser};
 use serde_json::json;
 
-use super::timing::{Limits, time};
-use crate::backend::cases::{self, Case, Cost};
-use crate::backend::{self, Backend, Queue};
+use crate::backend::Queue;
+use crate::backend::cases::{self, Cost};
+use crate::backend::timing::{Roofline, time_case};
 use crate::cli::selftest::CaseFlags;
 
 #[derive(Args, Clone, Debug)]
@@ -32,10 +32,10 @@ pub fn run(flags: &KernelFlags) -> Result<()> {
     let usual_rows = [1, 8, 32, 256].into_iter().chain(caps.memory_bytes.map(|_| 8192));
     let rows = if flags.rows.is_empty() { usual_rows.collect() } else { flags.rows.clone() };
     let (cases, width) = flags.cases.select(cases::benchmarks(&rows, &flags.contexts))?;
-    let limits = Limits::measure(&mut *device)?;
+    let roofline = Roofline::measure(&mut *device)?;
 
     let (mut out, mut results) = (std::io::stdout(), Vec::new());
-    writeln!(out, "{} on {}: {limits}\n", caps.backend, caps.device)?;
+    writeln!(out, "{} on {}: {roofline}\n", caps.backend, caps.device)?;
     writeln!(
         out,
         "{:width$}  {:>12}  {:>8}  {:>8}  {:>8}",
@@ -43,10 +43,10 @@ pub fn run(flags: &KernelFlags) -> Result<()> {
     )?;
     for case in &cases {
         let name = &case.name;
-        results.push(match measure(case, &mut *device) {
+        results.push(match time_case(case, &mut *device) {
             Ok((seconds, Cost { bytes, flops })) => {
                 let (micros, gb_s, tflops) = (seconds * 1e6, bytes as f64 / seconds / 1e9, flops as f64 / seconds / 1e12);
-                let share = limits.share(gb_s, tflops);
+                let share = roofline.share(gb_s, tflops);
                 writeln!(out, "{name:width$}  {micros:12.1}  {gb_s:8.1}  {tflops:8.3}  {:7.0}%", 100.0 * share)?;
                 json!({"name": name, "microseconds": micros, "bytes": bytes, "flops": flops, "gb_s": gb_s, "tflops": tflops, "share_of_limit": share})
             }
@@ -56,14 +56,8 @@ pub fn run(flags: &KernelFlags) -> Result<()> {
             }
         });
         let (backend, device) = (caps.backend, &caps.device);
-        flags.cases.save(&json!({"version": 1, "backend": backend, "device": device, "copy_gb_s": limits.copy_gb_s, "peak_tflops": limits.peak_tflops, "cases": results}))?;
+        flags.cases.save(&json!({"version": 1, "backend": backend, "device": device, "copy_gb_s": roofline.copy_gb_s, "peak_tflops": roofline.peak_tflops, "cases": results}))?;
     }
     // A case may be too large for a device, but a device that has faulted fails here.
     Ok(pollster::block_on(device.fence(Queue::Compute))?)
-}
-
-/// The seconds that one run of a case takes, and the least that it must do.
-fn measure(case: &Case, device: &mut dyn Backend) -> backend::Result<(f64, Cost)> {
-    let (program, copies, cost) = case.prepare_copies(device)?;
-    Ok((time(device, |device| device.run(program))? / f64::from(copies), cost))
 }

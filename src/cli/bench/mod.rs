@@ -3,7 +3,6 @@
 mod kernels;
 mod remote;
 mod step;
-mod timing;
 mod worker;
 
 use clap::Subcommand;

@@ -5,21 +5,20 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-use serde::Serialize;
+
 use serde_json::json;
 
-use super::timing::{Limits, mean_seconds, time};
-use crate::backend::{Backend, Timed, Trial};
+use crate::backend::timing::Roofline;
 use crate::cli::backends::BackendFlags;
 use crate::cli::device::MemoryFlags;
 use crate::cli::report::ReportFlags;
 use crate::model::{Config, Source};
-use crate::ops::{Cursor, Op};
-use crate::runner::{LinkTraffic, StepBenchmark, StepCase};
+use crate::ops::Cursor;
+use crate::runner::{KernelTime, LinkTraffic, StepBenchmark, StepCase, StepProfile, VariantTime};
 
 #[derive(Args, Clone, Debug)]
 pub struct StepFlags {
-    /// A folder with the model's config.json; the weights and the cache are made up
+    /// A folder with the model's config.json; it runs on dummy weights and a random cache
     #[arg(long, alias = "model", value_name = "DIR")]
     model_path: PathBuf,
 
@@ -61,41 +60,6 @@ pub struct StepFlags {
     memory: MemoryFlags,
 }
 
-/// The launches of one kernel for one kind of op.
-#[derive(Serialize)]
-struct Line {
-    name: String,
-    launches: usize,
-    microseconds: f64,
-}
-
-#[derive(Serialize)]
-struct Measured {
-    name: String,
-    /// All of the step's, the drafts' included.
-    rows: u32,
-    drafts: u32,
-    context: u32,
-    /// The pool is too small for all the sequences, so they share earlier pages.
-    shares_pages: bool,
-    milliseconds: f64,
-    /// If no draft is accepted.
-    tokens_per_second: f64,
-    /// Decode steps only: the least that the step reads, over its time.
-    gb_s: Option<f64>,
-    links: LinkTraffic,
-    profile: Vec<Line>,
-    trials: Vec<Tried>,
-}
-
-#[derive(Serialize)]
-struct Tried {
-    site: String,
-    variant: String,
-    kept: bool,
-    profile: Vec<Line>,
-}
-
 fn mixed(text: &str) -> Result<(u32, u32), &'static str> {
     let count = |text: &str| text.parse().ok().filter(|&count| count > 0);
     let counts =
@@ -135,11 +99,11 @@ pub fn run(flags: &StepFlags) -> Result<()> {
         flags.backend.configure_nccl(Some(ranks), false);
     }
     let mut devices = flags.backend.open(if flags.all_ranks { ranks } else { 1 }, false)?;
-    let (caps, limits) = (devices[0].caps().clone(), Limits::measure(&mut *devices[0])?);
+    let (caps, roofline) = (devices[0].caps().clone(), Roofline::measure(&mut *devices[0])?);
     let settings =
         flags.memory.speculation.with_default(settings, &config, &Source::Dummy, &caps)?;
     let (mut out, timed_ranks) = (std::io::stdout(), devices.len());
-    writeln!(out, "{} on {}: {limits}", caps.backend, caps.device)?;
+    writeln!(out, "{} on {}: {roofline}", caps.backend, caps.device)?;
     match timed_ranks < ranks as usize {
         true => {
             writeln!(out, "rank 0 of {ranks}, on dummy weights; times leave out the collectives")?
@@ -162,104 +126,20 @@ pub fn run(flags: &StepFlags) -> Result<()> {
     let mut steps = Vec::new();
     for case in cases {
         let trials = trials.next().unwrap_or_default();
-        let step = measure(case, trials, &mut benchmark).with_context(|| case.to_string())?;
-        print(&step, limits, &mut out)?;
+        let step = benchmark.measure(case, trials).with_context(|| case.to_string())?;
+        print(&step, roofline, &mut out)?;
         steps.push(step);
         let (backend, device) = (caps.backend, &caps.device);
-        let report = json!({"version": 1, "backend": backend, "device": device, "limits": limits, "ranks": ranks, "timed_ranks": timed_ranks, "steps": steps});
+        let report = json!({"version": 1, "backend": backend, "device": device, "limits": roofline, "ranks": ranks, "timed_ranks": timed_ranks, "steps": steps});
         flags.report.save(&report)?;
     }
     Ok(())
 }
 
-fn measure(case: StepCase, trials: Vec<Trial>, benchmark: &mut StepBenchmark) -> Result<Measured> {
-    benchmark.stage(case)?;
-    let seconds = mean_seconds(|runs| benchmark.run(runs))?;
-    let launches = benchmark.inspect(named_launches)?.concat();
-    let mut profile = lines(launches);
-    profile.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
-    let bytes = (case.chunk == 0).then(|| benchmark.decode_bytes(case.context)).transpose()?;
-    let tried = |Trial { site, variant, launches, kept }| {
-        let profile = lines(launches.iter().map(|timed| (timed.kernel.into(), timed.seconds)));
-        Tried { site, variant, kept, profile }
-    };
-    Ok(Measured {
-        name: case.to_string(),
-        rows: case.rows(),
-        drafts: case.drafts,
-        context: case.context,
-        shares_pages: case.shares_pages(benchmark.layout()),
-        milliseconds: seconds * 1e3,
-        tokens_per_second: f64::from(case.requests + case.chunk) / seconds,
-        gb_s: bytes.map(|bytes| bytes as f64 / seconds / 1e9),
-        links: benchmark.link_traffic(),
-        profile,
-        trials: trials.into_iter().map(tried).collect(),
-    })
-}
-
-/// The name and the seconds of each launch of a program.
-fn named_launches(ops: &[Op], device: &mut dyn Backend) -> Result<Vec<(String, f64)>> {
-    let launches = match device.profile(ops)? {
-        Some(launches) => launches,
-        None => time_apart(ops, device)?,
-    };
-    let named = |Timed { op, kernel, seconds }| match label(&ops[op]) {
-        label if kernel == ops[op].name() => (label, seconds),
-        label => (format!("{label}: {kernel}"), seconds),
-    };
-    Ok(launches.into_iter().map(named).collect())
-}
-
-/// For a backend without a clock of its own: runs each kind of op as a program by itself.
-fn time_apart(ops: &[Op], device: &mut dyn Backend) -> Result<Vec<Timed>> {
-    let (labels, mut launches): (Vec<_>, Vec<_>) = (ops.iter().map(label).collect(), Vec::new());
-    for first in (0..ops.len()).filter(|&op| !labels[..op].contains(&labels[op])) {
-        let alike: Vec<_> = (first..ops.len()).filter(|&op| labels[op] == labels[first]).collect();
-        let program =
-            device.prepare(&alike.iter().map(|&op| ops[op].clone()).collect::<Vec<_>>())?;
-        let seconds = time(device, |device| device.run(program))? / alike.len() as f64;
-        launches.extend(alike.into_iter().map(|op| Timed { op, kernel: ops[op].name(), seconds }));
-    }
-    Ok(launches)
-}
-
-/// An op's name, and what tells it from the others of that name in a layer.
-fn label(op: &Op) -> String {
-    match op {
-        Op::Project(op) => format!(
-            "project {} to {}",
-            op.x.width,
-            op.parts.iter().map(|(_, out)| out.width).sum::<u32>()
-        ),
-        Op::Append(op) => format!("append ratio {}", op.compressors.first().map_or(0, |c| c.ratio)),
-        Op::SparseAttention(op) => {
-            format!("sparse_attention ratio {}", op.entries.map_or(0, |entries| entries.ratio))
-        }
-        _ => op.name().into(),
-    }
-}
-
-/// Adds up the launches of each name.
-fn lines(launches: impl IntoIterator<Item = (String, f64)>) -> Vec<Line> {
-    let mut lines: Vec<Line> = Vec::new();
-    for (name, seconds) in launches {
-        let microseconds = seconds * 1e6;
-        match lines.iter_mut().find(|line| line.name == name) {
-            Some(line) => {
-                (line.launches, line.microseconds) =
-                    (line.launches + 1, line.microseconds + microseconds)
-            }
-            None => lines.push(Line { name, launches: 1, microseconds }),
-        }
-    }
-    lines
-}
-
-fn print(step: &Measured, limits: Limits, out: &mut impl Write) -> Result<()> {
-    let Measured { name, milliseconds, tokens_per_second, .. } = step;
+fn print(step: &StepProfile, roofline: Roofline, out: &mut impl Write) -> Result<()> {
+    let StepProfile { name, milliseconds, tokens_per_second, .. } = step;
     let traffic = step.gb_s.map(|gb_s| {
-        format!(", {gb_s:.0} GB/s ({:.0}% of a copy)", 100.0 * gb_s / limits.copy_gb_s)
+        format!(", {gb_s:.0} GB/s ({:.0}% of a copy)", 100.0 * gb_s / roofline.copy_gb_s)
     });
     writeln!(
         out,
@@ -280,10 +160,10 @@ fn print(step: &Measured, limits: Limits, out: &mut impl Write) -> Result<()> {
     if step.shares_pages {
         writeln!(out, "  the pool cannot hold all these sequences, so they share earlier pages")?;
     }
-    let each = |line: &Line| line.microseconds / line.launches as f64;
+    let each = |line: &KernelTime| line.microseconds / line.launches as f64;
     for trials in step.trials.chunk_by(|a, b| a.site == b.site) {
         writeln!(out, "  {}: microseconds of each variant's launches", trials[0].site)?;
-        for Tried { variant, kept, profile, .. } in trials {
+        for VariantTime { variant, kept, profile, .. } in trials {
             let times: Vec<_> = profile.iter().map(|line| format!("{:.1}", each(line))).collect();
             writeln!(
                 out,

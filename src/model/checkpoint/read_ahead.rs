@@ -282,7 +282,7 @@ mod tests {
         checkpoint.tensor("head.weight").unwrap();
         let (config, devices) =
             (Config::read(&tiny_folder()).unwrap(), vec![tally::open("", 1 << 32)]);
-        crate::runner::RunnerBuilder::draw(&config, &source, &rounded(), devices).unwrap();
+        crate::runner::RunnerBuilder::for_devices(&config, &source, &rounded(), devices).unwrap();
         let turn = |name: &str| checkpoint.tensors[name].turn.load(Relaxed);
         assert!(turn("embed.weight") < turn("head.weight"));
     }

@@ -9,6 +9,7 @@ use crate::model::json::typed;
 use crate::model::rope::Scaling;
 use crate::model::{ChatSource, ModelSpec};
 use crate::ops::{Encoding, Heads, MAX_EXPERTS_PER_TOKEN, Scoring};
+use crate::setting::Setting;
 
 /// Each `model_type` that [`Config::from_json`] reads.
 pub const MODEL_TYPES: [&str; 7] =
@@ -114,7 +115,8 @@ impl Config {
             let method = &quantization["quant_method"];
             bail!(
                 "quantisation {method} is not supported for {model_type} models; use BF16, F16 or \
-                 F32 weights, which --quantization can cast as they load"
+                 F32 weights, which {} can cast as they load",
+                Setting::Quantization
             );
         }
         check_fixed(

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::harness::{drafting, draw, rounded, tiny};
+use super::harness::{builders_for, drafting, rounded, tiny};
 use crate::backend::{
     Backend, Caps, Choices, Device, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result,
     Trial, Tuner, TuningLock, tally,
@@ -39,7 +39,7 @@ impl Host {
                 (tally::open("GPU", 1 << 32).caps().clone(), self.notes().stored.clone());
             Box::new(Gpu { caps, host: self.clone(), choices })
         };
-        draw(&tiny(), settings, (0..ranks).map(gpu).collect()).unwrap()
+        builders_for(&tiny(), settings, (0..ranks).map(gpu).collect()).unwrap()
     }
 
     /// Starts a worker, and returns the sites that it tuned.

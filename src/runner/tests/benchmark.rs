@@ -15,7 +15,7 @@ const SELECTION_BYTES: u64 = 16 * 4;
 fn staged(on: On, devices: u32, settings: &Settings, case: StepCase) -> Option<StepBenchmark> {
     let (config, devices) = (Config::read(&tiny()).unwrap(), on.open(devices, false)?);
     let mut builders =
-        RunnerBuilder::draw_first(&config, &Source::Dummy, settings, 2, devices).unwrap();
+        RunnerBuilder::for_first_ranks(&config, &Source::Dummy, settings, 2, devices).unwrap();
     builders.iter_mut().for_each(|builder| builder.min_halved_rows = 16);
     let mut benchmark = StepBenchmark::of(builders, 2, &[case]).unwrap();
     benchmark.prepare().unwrap();

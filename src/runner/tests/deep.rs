@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::goldens::{Golden, Stored, Tap, Tapped, made_by_oracle};
-use super::harness::{Drive, On, draw, exact, known, rounded};
+use super::harness::{Drive, On, builders_for, exact, known, rounded};
 use super::oracle::{EXACT, ROUNDED, error, read};
 use crate::backend::Queue;
 use crate::backend::cuda::tests::alone_under_ptxsim;
@@ -73,7 +73,7 @@ fn check(on: On, settings: Settings, context: u32, pool_pages: u32) {
         ..settings
     };
     let (golden, (mut builders, source)) =
-        (Golden::read(&stem), draw(&dir, &settings, devices).unwrap());
+        (Golden::read(&stem), builders_for(&dir, &settings, devices).unwrap());
     let mut builder = builders.remove(0);
     let taps: Vec<_> =
         golden.choices.iter().map(|choices| Tap::alloc(choices, 1, &mut *builder.device)).collect();

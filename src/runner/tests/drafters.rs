@@ -7,7 +7,9 @@ use std::mem::offset_of;
 use fastrand::Rng;
 
 use super::goldens::checkpoint;
-use super::harness::{Drive, On, drafting, draw, exact, forcing, on_backends, rounded, tiny};
+use super::harness::{
+    Drive, On, builders_for, drafting, exact, forcing, on_backends, rounded, tiny,
+};
 use super::oracle::read;
 use crate::backend::Queue;
 use crate::executor::{Executor, Input, ScheduledSequence, SlotId, SnapshotId, Step, Ticket, Work};
@@ -172,7 +174,7 @@ fn check(algorithm: Algorithm, on: On, ranks: u32) {
     let Some((dir, devices)) = dir.zip(on.open(ranks, false)) else { return };
     let golden: &Golden = &crate::model::json::read(&tiny().join(name)).unwrap();
     let settings = drafting(&dir, algorithm, if on == On::Cuda { rounded() } else { exact() });
-    let (builders, source) = draw(&dir, &settings, devices).unwrap();
+    let (builders, source) = builders_for(&dir, &settings, devices).unwrap();
     let results: Vec<_> = std::thread::scope(|scope| {
         let source = &source;
         let threads = builders.into_iter().map(|mut builder| {

@@ -36,7 +36,7 @@ fn plan_with(
     settings: &Settings,
     ranks: u32,
 ) -> anyhow::Result<Plan> {
-    RunnerBuilder::draw(config, source, settings, gpus(ranks))?.remove(0).plan(&[(1, 2048)])
+    RunnerBuilder::for_devices(config, source, settings, gpus(ranks))?.remove(0).plan(&[(1, 2048)])
 }
 
 fn plan(config: &Config, source: &Source, ranks: u32) -> anyhow::Result<Plan> {
@@ -193,7 +193,8 @@ fn dummy_weights_give_finite_logits_on_every_rank_count() {
     for ranks in [1, 2] {
         let (config, devices) =
             (Config::read(&tiny()).unwrap(), On::Cpu.open(ranks, false).unwrap());
-        let builders = RunnerBuilder::draw(&config, &Source::Dummy, &rounded(), devices).unwrap();
+        let builders =
+            RunnerBuilder::for_devices(&config, &Source::Dummy, &rounded(), devices).unwrap();
         let mut ranks = Ranks::start(builders, &Source::Dummy, &|_| ()).unwrap();
         let tokens = ranks.generate(0, (0, &text(1, 80)), 4, SamplingParams::default());
         assert!(tokens.iter().all(|token| (-6.0..0.0).contains(&token.logprob)), "{tokens:?}");

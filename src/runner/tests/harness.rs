@@ -29,7 +29,7 @@ impl On {
 
     pub fn open_with(self, ranks: u32, options: Options) -> Option<Vec<Device>> {
         // The simulator's NCCL would win every timing, and leave `peer_sum` untried.
-        let options = Options { sums: AllReduceMode::Peer, ..options };
+        let options = Options { all_reduce: AllReduceMode::Peer, ..options };
         let opened = match self {
             On::Cpu => backend::cpu::open(ranks),
             On::Wgpu => pollster::block_on(backend::wgpu::open(ranks, options, Adapters::Any)),
@@ -73,17 +73,17 @@ pub fn drafting(dir: &Path, algorithm: Algorithm, settings: Settings) -> Setting
     Settings { speculation: Some(speculation), ..settings }
 }
 
-pub fn draw(
+pub fn builders_for(
     dir: &Path,
     settings: &Settings,
     devices: Vec<Device>,
 ) -> anyhow::Result<(Vec<RunnerBuilder>, Source)> {
     let (config, source) = (Config::read(dir)?, Source::Checkpoint(Checkpoint::open(dir)?));
-    Ok((RunnerBuilder::draw(&config, &source, settings, devices)?, source))
+    Ok((RunnerBuilder::for_devices(&config, &source, settings, devices)?, source))
 }
 
 pub fn start(dir: &Path, settings: &Settings, devices: Vec<Device>) -> Ranks {
-    let (builders, source) = draw(dir, settings, devices).unwrap();
+    let (builders, source) = builders_for(dir, settings, devices).unwrap();
     Ranks::start(builders, &source, &|_| ()).unwrap()
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::harness::{On, draw, rounded, tiny};
+use super::harness::{On, builders_for, rounded, tiny};
 use crate::model::{Algorithm, Config};
 use crate::runner::{Ranks, RunnerBuilder, Settings};
 
@@ -44,7 +44,7 @@ fn configured(pointer: &str, value: Value) -> tempfile::TempDir {
 }
 
 fn fingerprint(dir: &Path, settings: &Settings) -> anyhow::Result<[u8; 32]> {
-    Ok(draw(dir, settings, On::Cpu.open(1, false).unwrap())?.0[0].layout.fingerprint)
+    Ok(builders_for(dir, settings, On::Cpu.open(1, false).unwrap())?.0[0].layout.fingerprint)
 }
 
 #[track_caller]
@@ -135,7 +135,7 @@ fn a_nan_among_narrow_weights_or_their_scales_is_refused_by_name() {
             })
         });
         let devices = On::Cpu.open(1, false).unwrap();
-        let (builders, source) = draw(dir.path(), &rounded(), devices).unwrap();
+        let (builders, source) = builders_for(dir.path(), &rounded(), devices).unwrap();
         let error = format!("{:#}", Ranks::start(builders, &source, &|_| ()).err().unwrap());
         assert!(
             error.contains(&format!("`layers.1.{matrix}.weight` or its scales hold NaN")),
@@ -175,7 +175,7 @@ fn settings_that_cannot_be_met_are_refused_by_flag() {
         &["--context-length", "8192"],
     );
     assert_refused(&tiny(), &Settings { page_tokens: Some(64), ..rounded() }, &["--page-size"]);
-    let error = draw(&tiny(), &rounded(), On::Cpu.open(3, false).unwrap()).err().unwrap();
+    let error = builders_for(&tiny(), &rounded(), On::Cpu.open(3, false).unwrap()).err().unwrap();
     assert_eq!(format!("{error:#}"), "--tp-size: 3 ranks do not divide the model's 4 `o_groups`");
 }
 
@@ -246,7 +246,8 @@ fn a_drafter_that_the_model_lacks_or_describes_badly_is_refused_by_name() {
 
 #[test]
 fn ranks_load_their_own_shares_side_by_side_and_report_every_byte() {
-    let shares = |ranks| draw(&tiny(), &rounded(), On::Cpu.open(ranks, false).unwrap()).unwrap();
+    let shares =
+        |ranks| builders_for(&tiny(), &rounded(), On::Cpu.open(ranks, false).unwrap()).unwrap();
     let (whole, (builders, source)) = (shares(1).0[0].upload_bytes(), shares(4));
     let expected: Vec<_> = builders.iter().map(RunnerBuilder::upload_bytes).collect();
     let (loaded, began) = (Mutex::new(HashMap::new()), Condvar::new());

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::goldens::{Golden, Tap, Tapped, made_by_oracle};
-use super::harness::{Drive, On, draw, exact, on_backends, rounded, tiny};
+use super::harness::{Drive, On, builders_for, exact, on_backends, rounded, tiny};
 use crate::backend::{Fp8Prefill, Options, Queue, read_all};
 use crate::executor::Input;
 use crate::model::Source;
@@ -117,7 +117,7 @@ impl Trial {
             ..settings.clone()
         };
         let (builders, source) =
-            draw(&self.dir, &settings, on.open_with(self.ranks, self.options)?).unwrap();
+            builders_for(&self.dir, &settings, on.open_with(self.ranks, self.options)?).unwrap();
         let mut ranks: Vec<Findings> = std::thread::scope(|scope| {
             let follow = |builder| scope.spawn(|| self.follow(builder, &source, forced));
             builders

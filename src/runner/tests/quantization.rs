@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::harness::{On, draw, on_backends, rounded, start, test_data, tiny};
+use super::harness::{On, builders_for, on_backends, rounded, start, test_data, tiny};
 use super::llama::{
     GRANITE, Reference, TINY_MOES, check_greedy, differences, downloaded, logprobs, settings,
 };
@@ -15,7 +15,7 @@ const ALL: [Option<Quantization>; 3] = [None, Some(Fp8), Some(Mxfp4)];
 
 fn builder(dir: &Path, settings: Settings, quantization: Option<Quantization>) -> RunnerBuilder {
     let devices = On::Cpu.open(1, false).unwrap();
-    draw(dir, &Settings { quantization, ..settings }, devices).unwrap().0.remove(0)
+    builders_for(dir, &Settings { quantization, ..settings }, devices).unwrap().0.remove(0)
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::path::Path;
 
 use super::goldens::made_by_oracle;
-use super::harness::{Drive, On, draw, known, on_backends, rounded, text, tiny, warm};
+use super::harness::{Drive, On, builders_for, known, on_backends, rounded, text, tiny, warm};
 use crate::backend::tally;
 use crate::executor::{Executor, Input, Output, Step, Ticket, Work};
 use crate::model::{Algorithm, Model, Speculation, State};
@@ -19,7 +19,7 @@ fn mixed_steps(
     settings: &Settings,
     min_halved_rows: u32,
 ) -> Option<Vec<Output>> {
-    let (mut builders, source) = draw(dir, settings, on.open(2, true)?).unwrap();
+    let (mut builders, source) = builders_for(dir, settings, on.open(2, true)?).unwrap();
     builders.iter_mut().for_each(|builder| builder.min_halved_rows = min_halved_rows);
     let mut ranks = Ranks::start(builders, &source, &|_| ()).unwrap();
     let (prompt, drafts) = (text(3, 140), ranks.layout().decode_rows - 1);
@@ -63,7 +63,7 @@ on_backends!(#[ignore = "full run"] halves_change_no_bit: wgpu = Wgpu, cuda = Cu
 
 /// What `ops` makes of each of two ranks' models, and of the batch at its largest.
 fn ops_of_ranks(ops: impl Fn(&dyn Model, Batch, &State) -> Vec<Op>) -> Vec<Vec<Op>> {
-    let (builders, _) = draw(&tiny(), &rounded(), On::Cpu.open(2, false).unwrap()).unwrap();
+    let (builders, _) = builders_for(&tiny(), &rounded(), On::Cpu.open(2, false).unwrap()).unwrap();
     let of_rank = |RunnerBuilder { mut device, declared, capacity, layout, .. }: RunnerBuilder| {
         let state = State::alloc(declared.state, capacity, &mut *device).unwrap();
         ops(&*declared.model, Buffers::alloc(&layout, &mut *device).unwrap().batch, &state)
@@ -108,7 +108,8 @@ fn every_sum_in_halves_has_work_beside_it_that_leaves_its_rows_alone() {
 
 #[test]
 fn a_rank_that_fails_is_named_with_its_own_cause_while_the_others_wait_for_it() {
-    let (builders, source) = draw(&tiny(), &rounded(), On::Cpu.open(4, false).unwrap()).unwrap();
+    let (builders, source) =
+        builders_for(&tiny(), &rounded(), On::Cpu.open(4, false).unwrap()).unwrap();
     let build = |builder: RunnerBuilder| builder.build(&source, &|_| ()).unwrap();
     let mut runners: Vec<_> = builders.into_iter().map(build).collect();
     // The real device stays open, so the other ranks wait for it in their first sum.

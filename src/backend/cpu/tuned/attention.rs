@@ -1,5 +1,5 @@
-//! Attention as two products: the keys are a matrix that meets the queries, and the values one
-//! that meets the softmax's weights.
+//! Attention as two GEMMs: the keys times the queries, and then the values times the softmax's
+//! weights.
 
 use super::kernel::{Band, LINE, Line, MAX_TILE, Words, pack, prefetch, tiles};
 use crate::backend::cpu::simd::{exp, vectorized};
@@ -114,7 +114,7 @@ fn widen_lines(row: &[u8], lines: &mut [Words], step: usize) {
     }
 }
 
-/// By riffling the two halves five times, which vectors do well.
+/// Transposes a square by interleaving its two halves five times, which vectorises well.
 #[inline(always)]
 fn transpose(square: &mut [Words; LINE]) {
     #[inline(always)]

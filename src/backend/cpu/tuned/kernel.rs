@@ -92,21 +92,21 @@ impl Band<'_> {
         if let (WeightFormat::Fp8, Arch::V3(_)) = (self.format, Arch::new())
             && let Some(f16c) = super::x86::F16c::try_new()
         {
-            return f16c.vectorize(Product(super::formats::Fp8ByF16c(f16c), self, x, out));
+            return f16c.vectorize(BandGemm(super::formats::Fp8ByF16c(f16c), self, x, out));
         }
         match self.format {
-            WeightFormat::F32 => Arch::new().dispatch(Product(F32, self, x, out)),
-            WeightFormat::F16 => Arch::new().dispatch(Product(F16, self, x, out)),
-            WeightFormat::Bf16 => Arch::new().dispatch(Product(Bf16, self, x, out)),
-            WeightFormat::Fp8 => Arch::new().dispatch(Product(Fp8, self, x, out)),
-            WeightFormat::Mxfp4 => Arch::new().dispatch(Product(Mxfp4, self, x, out)),
+            WeightFormat::F32 => Arch::new().dispatch(BandGemm(F32, self, x, out)),
+            WeightFormat::F16 => Arch::new().dispatch(BandGemm(F16, self, x, out)),
+            WeightFormat::Bf16 => Arch::new().dispatch(BandGemm(Bf16, self, x, out)),
+            WeightFormat::Fp8 => Arch::new().dispatch(BandGemm(Fp8, self, x, out)),
+            WeightFormat::Mxfp4 => Arch::new().dispatch(BandGemm(Mxfp4, self, x, out)),
         }
     }
 }
 
-struct Product<'a, F>(F, Band<'a>, &'a [Line], &'a mut [Line]);
+struct BandGemm<'a, F>(F, Band<'a>, &'a [Line], &'a mut [Line]);
 
-impl<F: Format> WithSimd for Product<'_, F> {
+impl<F: Format> WithSimd for BandGemm<'_, F> {
     type Output = ();
 
     #[inline(always)]
@@ -225,7 +225,7 @@ mod tests {
 
     /// The case table reaches only the widest instructions of the machine that runs it.
     #[test]
-    fn narrower_instructions_give_the_same_product() {
+    fn narrower_instructions_give_the_same_result() {
         fn check<S: Simd>(simd: S) {
             // Small whole numbers, so that no order of sums rounds.
             let value = |seed: usize| (seed * 7 % 13) as f32 - 6.0;
@@ -238,7 +238,7 @@ mod tests {
             for size in [1, 2, 3, 4, 6] {
                 let (mut x, mut out) = (Vec::new(), vec![[f32::NAN; LINE]; size]);
                 pack(&mut x, 0..size, words.len(), |input| &values[input..]);
-                simd.vectorize(Product(F32, band, &x, &mut out));
+                simd.vectorize(BandGemm(F32, band, &x, &mut out));
                 for (input, row) in (0..size).flat_map(|i| (0..LINE).map(move |row| (i, row))) {
                     let terms = (0..words.len()).map(|col| weight(row, col) * values[input + col]);
                     assert_eq!(out[input][row], terms.sum::<f32>(), "{simd:?}, {size} inputs");

@@ -1,4 +1,4 @@
-//! The fast products and attention, which the case table holds to the plain ones.
+//! The fast GEMMs and attention. The case table checks them against the plain ones.
 //!
 //! All of it rests on one loop, in [`kernel`]. Each of its sums runs over the columns in order and
 //! in one lane, so a result's bits depend on the CPU but never on the tile or the thread.

@@ -1,4 +1,4 @@
-//! Matrices in [bands](crate::backend::bands), and their products, divided among the threads.
+//! Matrices in [bands](crate::backend::bands), and their GEMMs, divided among the threads.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::formats::recode;
 use super::kernel::{Band, LINE, Line, MAX_TILE, Words, pack, prefetch, tiles};
 use crate::backend::Result;
 use crate::backend::bands::{self, BAND_ROWS};
-use crate::backend::cpu::matrix::{Product, Stack};
+use crate::backend::cpu::matrix::{Gemm, Stack};
 use crate::backend::cpu::simd::{exp, vectorized};
 use crate::backend::cpu::{plain, threads, zeroed};
 use crate::ops::{MatrixData, MatrixShape};
@@ -48,39 +48,39 @@ impl Banded {
         Band { format: self.shape.format, words, scales: &self.scales[scales] }
     }
 
-    fn run(&self, product: &Product<'_>, Task { first_input, bands, mut out }: Task<'_>) {
+    fn run(&self, gemm: &Gemm<'_>, Task { first_input, bands, mut out }: Task<'_>) {
         let cols = self.shape.cols as usize;
         let tiles: Vec<_> = tiles(0..out.len(), self.shape.format).collect();
         let mut x = Vec::with_capacity(out.len() * cols / LINE);
         for tile in &tiles {
-            pack(&mut x, tile.clone(), cols, |input| product.input(first_input + input));
+            pack(&mut x, tile.clone(), cols, |input| gemm.input(first_input + input));
         }
         let mut sums = [[0.0; LINE]; MAX_TILE];
         for (done, band) in bands.enumerate() {
-            let band = self.band(product.index, product.rows.start / LINE + band);
+            let band = self.band(gemm.index, gemm.rows.start / LINE + band);
             for tile in &tiles {
                 let sums = &mut sums[..tile.len()];
                 // The results lie a row apart, where the CPU would not look ahead.
                 out[tile.clone()].iter().for_each(|out| prefetch(&raw const out[done * LINE]));
                 band.multiply(&x[tile.start * cols / LINE..tile.end * cols / LINE], sums);
-                store(sums, &mut out[tile.clone()], done * LINE, product.gate_limit);
+                store(sums, &mut out[tile.clone()], done * LINE, gemm.gate_limit);
             }
         }
     }
 }
 
-/// A run of the product's bands for some inputs, with each input's part of the output.
+/// A run of the GEMM's bands for some inputs, with each input's part of the output.
 struct Task<'a> {
     first_input: usize,
     bands: Range<usize>,
     out: Vec<&'a mut [f32]>,
 }
 
-fn tasks<'a>(product: &Product<'_>, out: &'a mut [f32]) -> Vec<Task<'a>> {
-    let (rows, bands) = (product.rows.len(), product.rows.len().div_ceil(LINE));
-    let mut rest: Vec<_> = product.outputs(out).collect();
+fn tasks<'a>(gemm: &Gemm<'_>, out: &'a mut [f32]) -> Vec<Task<'a>> {
+    let (rows, bands) = (gemm.rows.len(), gemm.rows.len().div_ceil(LINE));
+    let mut rest: Vec<_> = gemm.outputs(out).collect();
     // Two tasks a thread at least, so that a slow thread holds up less. Each packs its inputs anew.
-    let (inputs, threads) = (rest.len(), product.threads);
+    let (inputs, threads) = (rest.len(), gemm.threads);
     let least = if threads == 1 { 1 } else { 2 * threads };
     let groups = inputs.div_ceil(TASK_INPUTS);
     let runs = (1..bands).find(|runs| runs * groups >= least && runs * groups % threads == 0);
@@ -146,7 +146,7 @@ impl Stack for Banded {
         plain::widen(self.shape.format, bytemuck::cast_slice(&words), out);
     }
 
-    fn multiply(&self, product: &Product<'_>, out: &mut [f32]) {
-        threads::for_each(tasks(product, out), |task| self.run(product, task));
+    fn multiply(&self, gemm: &Gemm<'_>, out: &mut [f32]) {
+        threads::for_each(tasks(gemm, out), |task| self.run(gemm, task));
     }
 }

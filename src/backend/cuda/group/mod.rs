@@ -23,6 +23,7 @@ use super::rank::Rank;
 use super::tuning::Tuning;
 use crate::backend::{AllReduceMode, DeviceError, Result};
 use crate::ops::Dtype;
+use crate::setting::Setting;
 
 /// NCCL's waits have no bound of their own, and this is far more than its start-up takes.
 const FORMING_TIMEOUT: Duration = Duration::from_secs(180);
@@ -119,7 +120,7 @@ pub struct Parts {
     pub compiler: Arc<Compiler>,
     pub target: Target,
     pub tuning: Tuning,
-    pub sums: AllReduceMode,
+    pub all_reduce: AllReduceMode,
 }
 
 /// Opens several ranks and checks their collectives. It returns an error rather than hang.
@@ -132,8 +133,9 @@ pub fn form(parts: Parts) -> Result<(Vec<Rank>, Survey)> {
         RecvTimeoutError::Disconnected => DeviceError("joining the cards panicked".into()),
         RecvTimeoutError::Timeout => DeviceError(format!(
             "the cards did not finish their first sums in {FORMING_TIMEOUT:?}; an IOMMU or ACS may \
-             be losing their writes to each other: run `weir selftest`, or pass --all-reduce nccl and \
-             set NCCL_P2P_DISABLE=1"
+             be losing their writes to each other: run `weir selftest`, or pass {} nccl and \
+             set NCCL_P2P_DISABLE=1",
+            Setting::AllReduce
         )),
     })?
 }
@@ -144,8 +146,8 @@ impl Parts {
     }
 
     fn join(self) -> Result<(Vec<Rank>, Survey)> {
-        let mailboxes = match self.sums {
-            AllReduceMode::Nccl => Err(DeviceError("--all-reduce is nccl".into())),
+        let mailboxes = match self.all_reduce {
+            AllReduceMode::Nccl => Err(DeviceError(format!("{} is nccl", Setting::AllReduce))),
             AllReduceMode::Auto | AllReduceMode::Peer => Mailboxes::new(&self.gpus),
         };
         let mut ranks = self.ranks(mailboxes.as_ref().ok())?;

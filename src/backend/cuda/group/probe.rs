@@ -128,7 +128,7 @@ pub fn choose(
         }
         let last = timing.is_decisive() || 2 * bytes > max_bytes;
         timings.push(timing);
-        if last || parts.sums == AllReduceMode::Peer {
+        if last || parts.all_reduce == AllReduceMode::Peer {
             break;
         }
     }
@@ -140,7 +140,7 @@ pub fn choose(
         })?;
     }
 
-    let limits = match parts.sums {
+    let limits = match parts.all_reduce {
         AllReduceMode::Peer => Limits::by_size(|bytes| match bytes {
             _ if bytes > max_bytes => Method::Nccl,
             ..=USUAL_ONE_SHOT_BYTES => Method::OneShot,

@@ -188,7 +188,9 @@ fn gpus_without_peer_access_fall_back_to_nccl_unless_that_is_forbidden() {
         assert!(direct.unwrap_err().0.contains("card 0 cannot write to card 1"));
         assert_eq!(timings[0].times[0].0, Method::Nccl);
         assert!(matches!(probe_peers(0, 2), PeerAccess::Unavailable(_)));
-        assert!(open(0, 2, Options { sums: AllReduceMode::Peer, ..Options::default() }).is_err());
+        assert!(
+            open(0, 2, Options { all_reduce: AllReduceMode::Peer, ..Options::default() }).is_err()
+        );
     }
 }
 

@@ -64,7 +64,7 @@ fn assert_each_rank(deterministic: bool, work: fn(Device, usize) -> Vec<f32>, wa
     let Some(devices) = or_skip(open(
         0,
         3,
-        Options { deterministic, sums: AllReduceMode::Nccl, ..Options::default() },
+        Options { deterministic, all_reduce: AllReduceMode::Nccl, ..Options::default() },
     )) else {
         return;
     };

@@ -1,28 +1,28 @@
-//! Timing work on a device from the host, and the device's own limits.
+//! Timing work on a device from the host, and the device's peak rates to compare it with.
 
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::backend::cases::ROTATION_BYTES;
-use crate::backend::{Backend, Piece, Queue, Result};
+use super::cases::{Case, Cost, ROTATION_BYTES};
+use super::{Backend, Piece, Queue, Result};
 
 const MIN_TIME: Duration = Duration::from_millis(100);
 
-/// The most that a device was seen to do.
+/// A device's measured peak rates of memory traffic and of arithmetic.
 #[derive(Clone, Copy, Serialize)]
-pub struct Limits {
+pub struct Roofline {
     /// Bytes read plus bytes written.
     pub copy_gb_s: f64,
-    /// Of the instruction that its products use, if the backend can tell.
+    /// The rate of the instruction that its GEMMs use, if the backend can measure it.
     pub peak_tflops: Option<f64>,
 }
 
-impl Limits {
+impl Roofline {
     /// It leaves the device cleared.
     pub fn measure(device: &mut dyn Backend) -> Result<Self> {
         let caps = device.caps();
-        // On a GPU, a copy must be long beside its launch.
+        // On a GPU, a copy must take much longer than its launch.
         let wanted = caps.memory_bytes.map_or(0, |bytes| bytes / 64).max(ROTATION_BYTES);
         let bytes = wanted.min(caps.max_buffer_bytes) & !15;
         let piece =
@@ -34,18 +34,24 @@ impl Limits {
         Ok(Self { copy_gb_s, peak_tflops: device.peak_flops()?.map(|flops| flops / 1e12) })
     }
 
-    /// The share of whichever limit is nearer.
+    /// How near these rates come to the nearer of the two peaks, from 0 to 1.
     pub fn share(&self, gb_s: f64, tflops: f64) -> f64 {
         (gb_s / self.copy_gb_s).max(self.peak_tflops.map_or(0.0, |peak| tflops / peak))
     }
 }
 
-impl std::fmt::Display for Limits {
+impl std::fmt::Display for Roofline {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "a copy reads and writes {:.1} GB/s", self.copy_gb_s)?;
         self.peak_tflops
-            .map_or(Ok(()), |peak| write!(f, ", and bare products reach {peak:.1} TFLOPS"))
+            .map_or(Ok(()), |peak| write!(f, ", and bare GEMM instructions reach {peak:.1} TFLOPS"))
     }
+}
+
+/// The seconds that one run of a case takes, and the least that it must move and compute.
+pub fn time_case(case: &Case, device: &mut dyn Backend) -> Result<(f64, Cost)> {
+    let (program, copies, cost) = case.prepare_copies(device)?;
+    Ok((time(device, |device| device.run(program))? / f64::from(copies), cost))
 }
 
 /// The mean seconds of `work`, after one run to warm up, over a burst that lasts [`MIN_TIME`].

@@ -1,0 +1,38 @@
+//! The settings that the engine's messages refer to.
+//!
+//! An error or a warning from a low layer often tells the user what to change. It names a
+//! [`Setting`], and only this file knows how that is spelt.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setting {
+    AllReduce,
+    ChunkedPrefillSize,
+    ContextLength,
+    DisableAutotune,
+    MaxRunningRequests,
+    MaxTotalTokens,
+    MemFractionStatic,
+    PageSize,
+    Quantization,
+    SpeculativeAlgorithm,
+    TpSize,
+}
+
+/// A setting is shown as its flag, whose name is that of the variant: `TpSize` is `--tp-size`.
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("-")?;
+        format!("{self:?}").chars().try_for_each(|letter| match letter.is_ascii_uppercase() {
+            true => write!(f, "-{}", letter.to_ascii_lowercase()),
+            false => write!(f, "{letter}"),
+        })
+    }
+}
+
+#[test]
+fn a_setting_is_shown_as_its_flag() {
+    assert_eq!(Setting::TpSize.to_string(), "--tp-size");
+    assert_eq!(Setting::MemFractionStatic.to_string(), "--mem-fraction-static");
+}
