@@ -1,4 +1,5 @@
-// A thread for each output that opens a run moves its slot's cursor past the accepted rows.
+// Accepts drafts. One thread takes each sequence's first sampled output, and moves the slot's
+// cursor past the rows whose drafts equal the samples.
 #include "draw.cuh"
 
 struct Params {
@@ -10,7 +11,7 @@ struct Params {
 
 constexpr u32 REJECTED = 0xffffffff;
 
-KERNEL(accept, Params) {
+KERNEL(accept) {
     u32 output = blockIdx.x * THREADS + threadIdx.x;
     if (output >= p.batch.live(OVER_OUTPUTS) || !p.draws[output].opens) return;
     const Row* row = &p.batch.row(p.batch.output_row(output));

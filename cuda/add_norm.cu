@@ -11,7 +11,7 @@ struct Params {
     float branch_scale;
 };
 
-KERNEL(add_norm, Params) {
+KERNEL(add_norm) {
     if (blockIdx.x >= p.batch.live(p.over)) return;
     const u64 start = u64(p.batch.source_row(p.over, blockIdx.x)) * p.width;
     for (u32 col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS) prefetch(p.norm.weight + col);

@@ -73,7 +73,7 @@ DEVICE void store_key(const Params& p, u32 index, const Row& row) {
                    [&] { return load_four(p.key + u64(index) * Key::WIDTH + my_col()); });
 }
 
-// The tokens that make the entry which ends at `row`, counted back from it.
+// The tokens that are pooled into the entry that ends at `row`. `back` counts backwards from it.
 template <u32 WIDTH> struct Members {
     const Compressor& c;
     u32 index;
@@ -82,7 +82,7 @@ template <u32 WIDTH> struct Members {
     DEVICE u32 halves() const { return 1 + c.overlap; }
     DEVICE u32 count() const { return min(c.ratio * halves(), row.position + 1); }
     DEVICE u32 half(u32 back) const { return c.overlap && back < c.ratio; }
-    // This thread's channels of the value, which the gate follows.
+    // This thread's channels of a member's value. Its gate is WIDTH further on.
     DEVICE const float* value(u32 back) const {
         const float* fresh = c.projected + u64(index - min(back, row.before)) * halves() * 2 * WIDTH;
         const float* kept = reinterpret_cast<const float*>(c.tail.row(row.slot, row.position - back));
@@ -134,14 +134,14 @@ template <class Format> DEVICE void compress(const Params& p, const Compressor& 
     if ((row.position + 1) % c.ratio != 0) return;
     const u32 entry = row.position / c.ratio;
     const Members<Format::WIDTH> members = {c, index, row};
-    // A thread for each line.
+    // Prefetch the members, with one thread for each cache line.
     for (u32 back = lane() % 8; my_col() < Format::WIDTH && back < members.count(); back += 8)
         prefetch(members.value(back)), prefetch(members.value(back) + Format::WIDTH), prefetch(members.bias(back));
     write_row<Format>(c.pool.row(row.slot, entry), nullptr, c.norm, p.rope, entry * c.ratio,
                       [&] { return members.pool(); });
 }
 
-KERNEL(append, Params) {
+KERNEL(append) {
     const u32 index = blockIdx.x, task = blockIdx.y;
     if (index >= p.batch.live()) return;
     const Row row = p.batch.row(index);

@@ -1,4 +1,4 @@
-// `Backend::copy`: a block for each span of a list.
+// `Backend::copy`: each block copies one span of a list.
 #include "common.cuh"
 
 struct Span {
@@ -11,7 +11,7 @@ struct Params {
     const Span* spans;
 };
 
-KERNEL(copy, Params) {
+KERNEL(copy) {
     const Span span = p.spans[blockIdx.x];
     const uint4* __restrict__ from = span.from;
     uint4* __restrict__ to = span.to;

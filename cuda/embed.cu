@@ -8,7 +8,7 @@ struct Params {
     u32 first_token;
 };
 
-KERNEL(embed, Params) {
+KERNEL(embed) {
     if (blockIdx.x >= p.batch.live()) return;
     const u32 row = p.batch.row(blockIdx.x).token - p.first_token, pieces = p.table.cols / 8;
     const u8* start = p.table.tile(0, row / TILE_ROWS).slabs + row % 2 * LINE_BYTES + row % TILE_ROWS / 2 * 64;

@@ -1,4 +1,5 @@
-// A thread for each row completes it from its slot's cursor.
+// Fills in the position and token of each continued row from its slot's cursor, with a thread for
+// each row.
 #include "draw.cuh"
 
 struct Params {
@@ -10,7 +11,7 @@ struct Params {
 
 constexpr u32 FROM_CURSOR = 1;
 
-KERNEL(feed, Params) {
+KERNEL(feed) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= p.batch.live()) return;
     Row& row = p.batch.row(index);

@@ -1,5 +1,5 @@
-// What follows NCCL's all-gather, which leaves each rank's `part_values` values end to end.
-// The grid is (rows, slices of a row).
+// The kernels that follow NCCL's all-gather, which leaves each rank's `part_values` values end to
+// end. The grid is (rows, slices of a row).
 #include "number.cuh"
 
 struct Params {
@@ -12,8 +12,9 @@ struct Params {
 
 #ifdef KERNEL_sum_ranks
 
-// Adds the ranks' rows, f32 if F32 and else bf16, in rank order.
-KERNEL(sum_ranks, Params) {
+// The deterministic all-reduce: adds the ranks' rows in rank order. They are f32 if F32 is set, and
+// otherwise bf16.
+KERNEL(sum_ranks) {
     const u32 col = blockIdx.y * THREADS + threadIdx.x;
     if (blockIdx.x >= p.batch.live() || col >= p.width) return;
     const u64 index = u64(blockIdx.x) * p.width + col;
@@ -28,7 +29,7 @@ KERNEL(sum_ranks, Params) {
 #else
 
 // Puts the ranks' f32 rows side by side. The last rank's may be narrower.
-KERNEL(join_ranks, Params) {
+KERNEL(join_ranks) {
     const u32 col = blockIdx.y * THREADS + threadIdx.x;
     if (blockIdx.x >= p.batch.live(OVER_OUTPUTS) || col >= p.width) return;
     const u32 stride = ceil_div(p.width, p.ranks), rank = col / stride,

@@ -1,4 +1,5 @@
-// Hyper-connections, for STREAMS streams of HIDDEN values. HEAD is the model's head.
+// Hyper-connections, for STREAMS streams of HIDDEN values. HEAD selects the variant before the
+// output head.
 //
 // The grid is (slices of 128 columns, sets of results). A block updates its columns of every stream
 // and multiplies them by `mix` on the tensor cores, with each f32 weight as the sum of two bf16. It
@@ -32,7 +33,7 @@ constexpr u32 MIXES = HEAD ? STREAMS : STREAMS * (STREAMS + 2), MIX_OCTETS = cei
 // A row's sums are its mixes, then the product of each stream with itself and each before it.
 constexpr u32 SUMS = MIXES + STREAMS * (STREAMS + 1) / 2;
 constexpr u32 CARRIED = STREAMS * (STREAMS + 1), SLICE_WARPS = 4, SLICES = HIDDEN / (SLICE_WARPS * STEP);
-// The rows that pass through shared memory together, four banks apart.
+// This many rows pass through shared memory together, padded to lie four banks apart.
 constexpr u32 PASS_ROWS = 16, PADDED_SUMS = ceil_div(SUMS, 8) * 8 + 4;
 
 __device__ constexpr u32 product_of(u32 j, u32 k) { return MIXES + j * (j + 1) / 2 + k; }
@@ -143,7 +144,7 @@ template <u32 TEAM> DEVICE void collapse(const Params& p, u32 row, u64 result) {
     }
 }
 
-// Finishes at most PASS_ROWS results. The last warp makes the coefficients meanwhile.
+// Finishes at most PASS_ROWS results. The last warp computes `post` and `comb` meanwhile.
 DEVICE void finish(const Params& p, u32 first, u32 rows) {
     constexpr u32 TEAM = HEAD ? THREADS : THREADS - 32;
     static_assert(MIXES <= THREADS, "a thread for each base");
@@ -166,9 +167,10 @@ DEVICE void finish(const Params& p, u32 first, u32 rows) {
 
 #ifdef KERNEL_hyper_finish
 
-KERNEL(hyper_finish, Params) {
+KERNEL(hyper_finish) {
     if (blockIdx.x >= p.batch.live(OVER)) return;
-    // The last rows are the likeliest to be in L2 still. The others travel while the sums are added.
+    // The last rows are the likeliest to be in L2 still. The others are prefetched while the sums
+    // are added.
     constexpr u32 ROW_VALUES = STREAMS * HIDDEN;
     const u32 result = p.batch.live(OVER) - 1 - blockIdx.x;
     await_inputs();
@@ -180,9 +182,10 @@ KERNEL(hyper_finish, Params) {
 
 DEVICE u32 my_col() { return (blockIdx.x * SLICE_WARPS + warp()) * STEP + 8 * member(); }
 
-// This lane's columns of `mix`, as the leading bf16 of each weight and the rest.
+// This lane's columns of `mix`. Each f32 weight is split into its nearest bf16 and a bf16
+// remainder.
 struct Mix {
-    // Four streams' fit in registers, and are read once and early.
+    // With up to four streams the weights fit in registers, so they are read once and early.
     static constexpr bool HELD = STREAMS <= 4;
     uint4 held[HELD ? MIX_OCTETS : 1][STREAMS][2];
 
@@ -250,7 +253,8 @@ DEVICE void mix_octet(float (*to)[PADDED_SUMS], Mix& mix, const Params& p, u32 f
             if (8 * octet + quad() < MIXES) to[2 * member() + i][8 * octet + quad()] = products[i] + products[2 + i];
         }
     }
-    // Of all the rows' products with each other, those of a row with itself are on the diagonal.
+    // The instruction multiplies every row by every other. Only the diagonal, a row by itself, is
+    // needed.
     UNROLL
     for (u32 j = 0; j < STREAMS; j++) {
         UNROLL
@@ -267,7 +271,7 @@ DEVICE void mix_octet(float (*to)[PADDED_SUMS], Mix& mix, const Params& p, u32 f
     }
 }
 
-KERNEL(hyper_mix, Params) {
+KERNEL(hyper_mix) {
     const u32 first = blockIdx.y * p.set_rows, end = min(first + p.set_rows, p.batch.live(OVER));
     if (first >= end) return;
     Mix mix;
@@ -279,7 +283,8 @@ KERNEL(hyper_mix, Params) {
     UNROLL_BY(1)
     for (u32 pass = first; pass < end; pass += PASS_ROWS) {
         const u32 rows = min(end - pass, PASS_ROWS);
-        // Inside the loop, so that the weights are split before it and not after.
+        // The wait is inside the loop so that the compiler splits the weights before it, and not
+        // after.
         await_inputs();
         if (pass > first) __syncthreads();
         UNROLL_BY(1)

@@ -1,7 +1,7 @@
 // Scores every index key, stored as Stored, against a row's HEADS queries.
 //
 // A block keeps the rotated queries of up to BLOCK_ROWS adjacent rows in shared memory. Each warp
-// streams keys from the pool straight into registers and meets all those queries with them. The
+// streams keys from the pool straight into registers and multiplies them by all those queries. The
 // grid is (sets of rows, slices), and a slice takes every so many spans of the keys.
 #include "cache.cuh"
 #include "tensor_core.cuh"
@@ -13,14 +13,15 @@ struct Params {
     Pool keys;
     const bf16* queries;
     const float* weights;
-    // A slice is worth rotating the queries again only for this many spans.
+    // Each slice rotates the queries again, which pays only if it has at least this many spans of
+    // keys.
     u32 min_spans;
 };
 
 constexpr u32 WIDTH = Stored::WIDTH, STEPS = WIDTH / STEP;
 // Heads take the 16-row side of the instruction, and keys the 8-row side.
 constexpr u32 HEAD_TILES = ceil_div(HEADS, 16), PADDED_HEADS = 16 * HEAD_TILES;
-// Eights of keys in a warp's registers.
+// A warp keeps this many groups of eight keys in registers.
 constexpr u32 OCTETS = WIDTH <= 128 ? 4 : 2, WARP_KEYS = 8 * OCTETS, SPAN_KEYS = WARPS * WARP_KEYS;
 
 // Columns `col ..+ 4` of heads `quad` and `quad + 8` of a tile, which are one instruction's operand.
@@ -145,7 +146,7 @@ DEVICE void score_run(const Params& p, u32 index, u32 rows, const Row& first) {
     const u32 slices = min(gridDim.y, ceil_div(most, p.min_spans * SPAN_KEYS));
     if (most <= p.tile.keep || blockIdx.y >= slices) return;
     const u32 start = blockIdx.y * SPAN_KEYS + warp() * WARP_KEYS, stride = slices * SPAN_KEYS;
-    // A lane asks for one key of a coming turn.
+    // Each lane prefetches one key of a later iteration.
     const auto prefetch_keys = [&](u32 from) {
         if (lane() >= WARP_KEYS || from + lane() >= most) return;
         const u8* key = p.keys.row(first.slot, from + lane());
@@ -158,7 +159,8 @@ DEVICE void score_run(const Params& p, u32 index, u32 rows, const Row& first) {
     await_inputs();
     Keys keys;
     keys.first = start;
-    // One row's first keys travel beside its queries. More rows leave no registers for that.
+    // With one row, the first keys are loaded while the queries are staged. More rows leave no
+    // registers for that.
     if (BLOCK_ROWS == 1) keys.read(p.keys, first.slot, most);
     __syncthreads();
     UNROLL_BY(1)
@@ -176,7 +178,7 @@ DEVICE void score_run(const Params& p, u32 index, u32 rows, const Row& first) {
     }
 }
 
-KERNEL(index_score, Params) {
+KERNEL(index_score) {
     u32 index = p.tile.first_row + blockIdx.x * BLOCK_ROWS;
     const u32 end = min(index + BLOCK_ROWS, min(p.tile.end_row, p.batch.live()));
     UNROLL_BY(1)

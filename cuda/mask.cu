@@ -1,4 +1,5 @@
-// Bars tokens. The grid is (slices of the vocabulary, masks), and strides over both.
+// Applies token bitmasks to the logits. The grid is (slices of the vocabulary, masks), and strides
+// over both.
 #include "common.cuh"
 
 struct Params {
@@ -8,7 +9,7 @@ struct Params {
     float barred;
 };
 
-KERNEL(mask, Params) {
+KERNEL(mask) {
     for (u32 index = blockIdx.y; index < p.masks[0]; index += gridDim.y) {
         const u32* mask = p.masks + 1 + u64(index) * (1 + ceil_div(p.width, 32));
         float* logits = p.logits + u64(mask[0]) * p.width;

@@ -41,7 +41,7 @@ struct Problem {
     }
     DEVICE void values(uint4 (&staged)[CHUNK_OCTETS], u32 chunk, u32 col) const { keys(staged, chunk, WIDTH + col); }
 
-    // What turns a product into a score.
+    // The factor that turns a dot product into a score in base 2.
     DEVICE float start() const { return LOG2_E / sqrtf(WIDTH); }
 
     DEVICE void read(Queries& queries) const {

@@ -1,4 +1,4 @@
-// Only tensor-core products, to measure the most that the other kernels could reach.
+// Issues nothing but tensor-core MMAs, to measure the peak rate that the GEMMs could reach.
 #include "tensor_core.cuh"
 
 struct Params {
@@ -7,8 +7,8 @@ struct Params {
     u32 rounds;
 };
 
-KERNEL(peak, Params) {
-    // Varied bits, since a card runs faster on zeros.
+KERNEL(peak) {
+    // Varied bits, since a GPU runs faster on zeros.
     const auto noise = [](u32 seed) { return (threadIdx.x * 32 + seed) * 0x9e3779b9 & 0x80ff80ff | 0x3f003f00; };
     const uint4 rows[2] = {{noise(0), noise(1), noise(2), noise(3)}, {noise(4), noise(5), noise(6), noise(7)}};
     Four sums[8] = {};

@@ -1,4 +1,4 @@
-// Threads stride over the edits.
+// Applies repetition penalties and logit biases. Threads stride over the edits.
 #include "common.cuh"
 
 struct Edit {
@@ -17,7 +17,7 @@ struct Params {
     u32 width;
 };
 
-KERNEL(penalize, Params) {
+KERNEL(penalize) {
     const Edit* edits = p.edits->at;
     for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < p.edits->count; i += gridDim.x * THREADS) {
         const Edit edit = edits[i];

@@ -2,7 +2,7 @@
 //
 // The grid is (blocks of weight rows, over all parts and groups; blocks of tokens; column splits).
 // Columns are split across blocks only where the rows alone would leave the device idle.
-#include "product.cuh"
+#include "gemm.cuh"
 
 struct Part {
     Weights weights;
@@ -56,7 +56,7 @@ template <class T> DEVICE void store_sums(T* out, u32 width, const Sums& sums, u
     });
 }
 
-KERNEL(project, Params) {
+KERNEL(project) {
     const u32 first_token = blockIdx.y * TOKENS, live = p.batch.live(p.over);
     if (first_token >= live) return;
     u32 index = 0, first_block = 0;
@@ -68,23 +68,23 @@ KERNEL(project, Params) {
     const u32 group = (blockIdx.x - first_block) / group_blocks, block = (blockIdx.x - first_block) % group_blocks;
     const u32 group_tiles = ceil_div(weights.rows, TILE_ROWS) / p.groups;
     const u32 tile = group * group_tiles + (block / STRANDS * ROW_WARPS + row_warp()) * TILES;
-    Product product =
-        whole_product(weights, p.x + group * weights.cols, p.groups * weights.cols, min(live - first_token, TOKENS));
-    product.take(weights, 0, tile, (group + 1) * group_tiles);
-    product.part = block % STRANDS;
+    Gemm gemm =
+        whole_gemm(weights, p.x + group * weights.cols, p.groups * weights.cols, min(live - first_token, TOKENS));
+    gemm.take(weights, 0, tile, (group + 1) * group_tiles);
+    gemm.part = block % STRANDS;
     if constexpr (SPLIT) {
-        product.first_slab = product.end_slab * blockIdx.z / gridDim.z;
-        product.end_slab = product.end_slab * (blockIdx.z + 1) / gridDim.z;
+        gemm.first_slab = gemm.end_slab * blockIdx.z / gridDim.z;
+        gemm.end_slab = gemm.end_slab * (blockIdx.z + 1) / gridDim.z;
     }
 
     Sums sums;
-    if (!multiply(sums, product, [&](u32 token) { return first_token + token; }, [] { await_inputs(); })) return;
+    if (!multiply(sums, gemm, [&](u32 token) { return first_token + token; }, [] { await_inputs(); })) return;
     if (SPLIT && !join_splits(sums, p)) return;
     const u64 start = u64(first_token) * weights.rows;
-    const u32 first_row = tile * TILE_ROWS + 2 * product.part * STRAND_QUADS;
+    const u32 first_row = tile * TILE_ROWS + 2 * gemm.part * STRAND_QUADS;
     if (part.out_is_f32) {
-        store_sums(static_cast<float*>(part.out) + start, weights.rows, sums, first_row, product.tokens);
+        store_sums(static_cast<float*>(part.out) + start, weights.rows, sums, first_row, gemm.tokens);
     } else {
-        store_sums(static_cast<bf16*>(part.out) + start, weights.rows, sums, first_row, product.tokens);
+        store_sums(static_cast<bf16*>(part.out) + start, weights.rows, sums, first_row, gemm.tokens);
     }
 }

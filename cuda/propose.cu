@@ -1,4 +1,5 @@
-// A thread for each row stores its guess in its slot's cursor, and behind the step's picks.
+// Stores each row's draft token in its slot's cursor, and after the step's picks for the host to
+// read. A thread takes each row.
 #include "draw.cuh"
 
 struct Params {
@@ -9,7 +10,7 @@ struct Params {
     u32 number;
 };
 
-KERNEL(propose, Params) {
+KERNEL(propose) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x, rows = p.batch.live();
     if (index >= rows) return;
     const Pick guess = p.guesses[index];

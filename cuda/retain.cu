@@ -1,16 +1,18 @@
 // Copies the step's rows into their rings. The grid is (rows, copies).
 #include "cache.cuh"
 
-struct Params {
-    Batch batch;
-    struct {
-        const void* from;
-        Ring ring;
-    } copies[COPIES];
+struct Copy {
+    const void* from;
+    Ring ring;
 };
 
-KERNEL(retain, Params) {
-    const auto& copy = p.copies[blockIdx.y];
+struct Params {
+    Batch batch;
+    Copy copies[COPIES];
+};
+
+KERNEL(retain) {
+    const Copy& copy = p.copies[blockIdx.y];
     if (blockIdx.x >= p.batch.live()) return;
     const Row row = p.batch.row(blockIdx.x);
     await_inputs();

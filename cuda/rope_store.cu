@@ -16,7 +16,7 @@ struct Params {
     float query_scale;
 };
 
-KERNEL(rope_store, Params) {
+KERNEL(rope_store) {
     if (blockIdx.x >= p.batch.live()) return;
     const Row row = p.batch.row(blockIdx.x);
     const u32 half = p.rope.pairs, query_width = p.query_heads * 2 * half;

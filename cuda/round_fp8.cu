@@ -1,11 +1,11 @@
-// Rounds rows of bf16 to FP8 for `scaled.cuh`, as the released model rounds a product's input.
+// Rounds rows of bf16 to FP8 for `scaled.cuh`, as the released model rounds a GEMM's input.
 //
 // Each run of 128 values gets a power-of-two scale, and is written over the 256 bytes that it had,
 // so that it is addressed as before and may be rounded in place:
 //
 //   | for each slab, member and step: 8 codes | the scale, as E8M0 | unused |
 //
-// Half a warp takes a run.
+// Half a warp rounds each run.
 #include "weights.cuh"
 
 struct Params {
@@ -28,7 +28,7 @@ DEVICE u32 to_e4m3_pair(float first, float second) {
 #endif
 }
 
-KERNEL(round_fp8, Params) {
+KERNEL(round_fp8) {
     const u32 piece = blockIdx.x * THREADS + threadIdx.x, run = piece / RUN_LANES, within = piece % RUN_LANES;
     const bool live = run < p.batch.live() * p.row_runs;
     Eight values = unpack(live ? p.from[piece] : uint4{});

@@ -1,7 +1,9 @@
-// Picks each output's token, by rejection and without a sort.
+// Samples each output's token with Gumbel-max. Top-k, top-p and min-p are applied by rejection, so
+// nothing is sorted.
 //
-// The grid is (outputs, slices of the vocabulary). Each block sums up its slice, and the last goes on
-// alone. It reads the logits again only for a filter or for alternatives.
+// The grid is (outputs, slices of the vocabulary). Each block summarises its slice, and the last
+// one to finish joins the summaries. It reads the logits again only to apply a filter or to find
+// the top logprobs.
 #include "draw.cuh"
 #include "select.cuh"
 
@@ -10,7 +12,7 @@ struct Alternative {
     float logprob;
 };
 
-// A run of logits. The sums are relative to the logit of `top`.
+// The summary of a run of logits. The sums are relative to the logit of `top`.
 struct Summary {
     u32 top, non_finite;
     float total;
@@ -48,7 +50,7 @@ DEVICE float uniform(uint2 key, u32 token) {
     return fminf((float(scramble(scramble(token ^ key.x) + key.y)) + 0.5f) / 4294967296.0f, 0.99999994f);
 }
 
-// It is below `-log(v)`.
+// Gumbel noise from a uniform `v`. The result is always below `-log(v)`, which `survey` relies on.
 DEVICE float gumbel(float v) {
     const float series = v * (1.0f + v * (0.5f + v * (1.0f / 3.0f + v * 0.25f)));
     return -logf(v < 0.03125f ? series : -logf(1.0f - v));
@@ -168,7 +170,7 @@ DEVICE void report_alternatives(Alternative* out, const Logits& logits, u32 coun
     out[place] = {token, logprob(token)};
 }
 
-KERNEL(sample, Params) {
+KERNEL(sample) {
     const u32 output = blockIdx.x;
     if (output >= p.batch.live(OVER_OUTPUTS)) return;
     const Logits logits = {p.logits + u64(output) * p.width, 0, p.width};

@@ -22,7 +22,8 @@ struct Params {
 
 struct Problem {
     static constexpr u32 ROW_BYTES = Stored::BYTES;
-    // Only expanding is dear enough to spend the registers on, and walking leaves too few.
+    // Keys stay in registers to serve as values only where expanding them again would be costly.
+    // WALK leaves too few registers for that.
     static constexpr u32 KEPT_STEPS = Stored::ENCODING == ENCODED_BF16 || WALK ? 0 : 3;
 
     const Params& p;

@@ -1,5 +1,6 @@
-// A block for each row of the result. The grid is (outputs, streams) if NORMED, and else (outputs).
-// A mean of the streams is one stream whose coefficients are the means of theirs.
+// Reads the residual streams for a drafter, with a block for each row of the result. The grid is
+// (outputs, streams) if NORMED, and else (outputs). A mean of the streams is one stream whose
+// coefficients are the means of theirs.
 #include "draw.cuh"
 #include "number.cuh"
 
@@ -26,7 +27,7 @@ DEVICE float coefficient(const float* of_streams) {
     return sum / STREAMS;
 }
 
-KERNEL(tap, Params) {
+KERNEL(tap) {
     const u32 output = blockIdx.x, outputs = p.batch.live(OVER_OUTPUTS);
     if (NORMED && output + blockIdx.y + threadIdx.x == 0) p.header[0] = outputs * STREAMS;
     if (output >= outputs) return;

@@ -17,7 +17,7 @@ struct Params {
 
 constexpr u32 NO_ENTRY = 0xffffffff;
 
-KERNEL(top_k, Params) {
+KERNEL(top_k) {
     __shared__ u32 winners[KEEP];
     const u32 row = p.tile.first_row + blockIdx.x;
     if (row >= p.batch.live()) return;

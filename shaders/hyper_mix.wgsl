@@ -1,4 +1,5 @@
-// `ops::HyperMix`, in two launches, since one workgroup is too few to read `mix` for a lone row.
+// `ops::HyperMix`, in two launches, since one workgroup alone would read `mix` too slowly for a
+// single row.
 //
 //   project    a workgroup for each result and slice of the hidden size updates the streams, and
 //              writes its part of `mix · X` and of `Σ X²`

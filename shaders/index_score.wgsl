@@ -1,4 +1,4 @@
-// `ops::IndexScore`. GPUs with matrix units take the stages of score_tiles.wgsl instead.
+// `ops::IndexScore`. GPUs with matrix units run the stages of score_tiles.wgsl instead.
 //
 //   queries   a workgroup for each head and row rotates the query, into scratch memory
 //   score     `group.y` is a row, and the launch strides over its keys, an invocation for each

@@ -1,33 +1,34 @@
-// The routed part of `ops::Moe`. A route is one use of an expert by one row of the span:
-// number `row * per_token + i`.
+// The routed part of `ops::Moe`. A token-expert *pair* is one use of an expert by one row of the
+// span, and has the number `row * per_token + i`.
 //
-//   group     one workgroup lists the routes by expert, and cuts each expert's list into tiles
-//   experts   the product for each tile, so that weights are read once for all of a tile's routes
-//   combine   an invocation for each four values adds a row's routes, in order, and then the
+//   group     one workgroup lists the pairs by expert, and cuts each expert's list into tiles
+//   experts   the GEMM for each tile, so that weights are read once for all of a tile's pairs
+//   combine   an invocation for each four values adds a row's pairs, in order, and then the
 //             shared expert's result if `out` holds one
 //
-// A step of few rows on a GPU takes the stages of each_use.wgsl instead.
+// A step of few rows on a GPU takes the stages of each_pair.wgsl instead.
 //
-// The order of an expert's routes varies from run to run. No result depends on it.
+// The order of an expert's pairs varies from run to run. No result depends on it.
 
 #if stage in ["hidden", "down"]
-#include "include/each_use.wgsl"
+#include "include/each_pair.wgsl"
 
 #elif stage == "group"
 #include "include/span.wgsl"
 
 var<storage, read> chosen: array<u32>;
-var<storage, read_write> routes: array<u32>;
-// Each is a matrix, its first route's place in `routes`, and a count: 0 for a spare tile.
+var<storage, read_write> pairs: array<u32>;
+// Each expert tile is an expert, its first pair's place in `pairs`, and a count, which is 0 for a
+// spare tile.
 var<storage, read_write> tiles: array<vec4u>;
 
-// First how many routes each expert has, then where its next one goes.
+// First how many pairs each expert has, then where its next one goes.
 var<workgroup> counters: array<atomic<u32>, EXPERTS>;
-var<workgroup> routes_taken: atomic<u32>;
+var<workgroup> pairs_taken: atomic<u32>;
 var<workgroup> tiles_taken: atomic<u32>;
 
-fn expert_of(route: u32) -> u32 {
-    return min(chosen[params.first_row * params.per_token + route], EXPERTS - 1u);
+fn expert_of(pair: u32) -> u32 {
+    return min(chosen[params.first_row * params.per_token + pair], EXPERTS - 1u);
 }
 
 @compute @workgroup_size(THREADS)
@@ -37,27 +38,27 @@ fn main(@builtin(local_invocation_index) index: u32) {
         atomicStore(&counters[expert], 0u);
     }
     if index == 0u {
-        atomicStore(&routes_taken, 0u);
+        atomicStore(&pairs_taken, 0u);
         atomicStore(&tiles_taken, 0u);
     }
     workgroupBarrier();
-    for (var route = index; route < count; route += THREADS) {
-        atomicAdd(&counters[expert_of(route)], 1u);
+    for (var pair = index; pair < count; pair += THREADS) {
+        atomicAdd(&counters[expert_of(pair)], 1u);
     }
     workgroupBarrier();
     for (var expert = index; expert < EXPERTS; expert += THREADS) {
         let own = atomicLoad(&counters[expert]);
-        let first = atomicAdd(&routes_taken, own);
+        let first = atomicAdd(&pairs_taken, own);
         atomicStore(&counters[expert], first);
-        var tile = atomicAdd(&tiles_taken, (own + params.tile_routes - 1u) / params.tile_routes);
-        for (var done = 0u; done < own; done += params.tile_routes) {
-            tiles[tile] = vec4u(expert, first + done, min(own - done, params.tile_routes), 0u);
+        var tile = atomicAdd(&tiles_taken, (own + params.tile_pairs - 1u) / params.tile_pairs);
+        for (var done = 0u; done < own; done += params.tile_pairs) {
+            tiles[tile] = vec4u(expert, first + done, min(own - done, params.tile_pairs), 0u);
             tile++;
         }
     }
     workgroupBarrier();
-    for (var route = index; route < count; route += THREADS) {
-        routes[atomicAdd(&counters[expert_of(route)], 1u)] = route;
+    for (var pair = index; pair < count; pair += THREADS) {
+        pairs[atomicAdd(&counters[expert_of(pair)], 1u)] = pair;
     }
     for (var tile = atomicLoad(&tiles_taken) + index; tile < params.tiles; tile += THREADS) {
         tiles[tile] = vec4u();
@@ -65,9 +66,9 @@ fn main(@builtin(local_invocation_index) index: u32) {
 }
 
 #elif stage == "experts"
-#include "include/product.wgsl"
+#include "include/gemm.wgsl"
 
-var<storage, read> routes: array<u32>;
+var<storage, read> pairs: array<u32>;
 var<storage, read> tiles: array<vec4u>;
 
 fn tile_at(index: u32) -> Tile {
@@ -76,11 +77,11 @@ fn tile_at(index: u32) -> Tile {
 }
 
 fn input_row(input: u32) -> u32 {
-    return params.first_input + routes[input] / params.routes_per_input;
+    return params.first_input + pairs[input] / params.pairs_per_input;
 }
 
 fn output_row(input: u32) -> u32 {
-    return routes[input];
+    return pairs[input];
 }
 
 #else

@@ -17,7 +17,7 @@ fn key_place(row_index: u32, row: Row, key: u32) -> u32 {
 #else
 #include "include/merge.wgsl"
 
-// So low that it has no weight.
+// There is no attention sink, so its logit is too low to have any weight.
 fn sink(head: u32) -> f32 {
     return -1e38;
 }

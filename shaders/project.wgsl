@@ -1,7 +1,7 @@
 // `ops::Project`, a launch for as many matrices as it can bind. Shared experts use it too.
 
 #include "include/span.wgsl"
-#include "include/product.wgsl"
+#include "include/gemm.wgsl"
 
 fn tile_at(index: u32) -> Tile {
     let rows = live_in_span(params.over);

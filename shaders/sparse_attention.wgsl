@@ -41,7 +41,7 @@ var<storage, read> ring: array<vec4u>;
 var<storage, read> pool: array<vec4u>;
 var<storage, read> selected: array<u32>;
 
-// A place is a row's first vector, plus one of these.
+// A key's place is its row's first vector, plus one of these tags for the buffer that holds it.
 const IN_RING = 1u << 30u;
 const IN_POOL = 2u << 30u;
 

@@ -1,6 +1,6 @@
-//! The seam between scheduling and the model. Only plain data crosses it.
+//! The interface between scheduling and the model. Only plain data crosses it.
 //!
-//! ScheduledSequence state is of three kinds, all opaque bytes above this seam:
+//! Sequence state is of three kinds, all of them opaque bytes to the scheduler:
 //! - a **page** holds every layer's append-only rows for `page_tokens` tokens;
 //! - a **slot** holds one live sequence's rolling state, its page table, its last sample and the
 //!   drafts that follow it;
@@ -28,7 +28,8 @@ pub struct SnapshotId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(pub u64);
 
-/// Runs work now and reports it later, so that the next step is planned while this one runs.
+/// Accepts work now and reports its result later, so that the next step is planned while this one
+/// runs.
 ///
 /// Steps, snapshots and restores take effect, and finish, in the order submitted. Exports and
 /// imports form a second ordered queue that runs beside them. An export sees all work submitted
@@ -39,8 +40,8 @@ pub trait Executor {
 
     fn submit(&mut self, ticket: Ticket, work: Work);
 
-    /// Lets the last step, which was [`Step::waits_for_logits_updates`], go on to sampling. Until then, only exports
-    /// and imports may be submitted.
+    /// Lets the last step go on to sampling, if it [waits](Step::waits_for_logits_updates) for this
+    /// call. Until then, only exports and imports may be submitted.
     fn process_logits(&mut self, logits_updates: Vec<LogitsUpdate>);
 
     /// The next finished work. An error is final: the device's state is lost.
@@ -146,8 +147,8 @@ pub enum Done {
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     pub sequences: Vec<ScheduledSequence>,
-    /// Hold sampling until [`Executor::process_logits`], so that masks and penalties can be worked out from
-    /// the previous step's tokens while this forward pass runs.
+    /// Hold back sampling until [`Executor::process_logits`], so that masks and penalties can be
+    /// worked out from the previous step's tokens while this forward pass runs.
     pub waits_for_logits_updates: bool,
     /// How many drafts to make after each sequence's last sample; below [`Layout::decode_rows`].
     pub drafts: u32,
@@ -189,7 +190,7 @@ pub struct Output {
     pub tokens: Vec<Token>,
     /// The [`Step::drafts`] guesses at the tokens after the last sample, if there is one.
     pub drafts: Vec<u32>,
-    /// A row's logits were not finite. The tokens and the sequence's state are worthless.
+    /// A row's logits were not finite. The tokens and the sequence's state must be discarded.
     pub non_finite: bool,
 }
 

@@ -162,6 +162,6 @@ def check_fp8_prefill(weir: list[str], limits: dict[str, float], pending: Future
     outcome = check([*weir, "--fp8-prefill", "always"], "cuda", limits, pending, job)
     log = job.log.read_text(errors="replace")
     # A server goes on without an instruction that fails its trial at start-up.
-    if "FP8 products are not used" in log or "FP8 products" not in log:
+    if "FP8 GEMMs are not used" in log or "FP8 GEMMs" not in log:
         return Outcome(False, f"an FP8 instruction failed its trial, or none was used; {outcome.note}", outcome.data)
     return outcome

@@ -2,7 +2,8 @@
 //
 // Keys arrive in shared memory as they are stored, a chunk at a time, through two stages. Each warp
 // takes up to 128 of the WIDTH columns: it expands them in registers, adds its share to the scores,
-// and weighs the same columns of the values. So a stored row is read once for all 16.
+// and weighs the same columns of the values. A stored row is therefore read once for all 16
+// queries.
 //
 // A `Problem` provides:
 //   ROW_BYTES                       how much is staged for each key
@@ -22,7 +23,8 @@ constexpr u32 STEPS = ceil_div(WIDTH, WARPS* STEP);
 // Finite, so that a query with no visible key still has a defined softmax.
 constexpr float LOWEST_SCORE = -1e30f;
 
-// A softmax keeps its reference score until another is this much higher, in base 2.
+// The online softmax keeps its running maximum until a score exceeds it by this much, in base 2.
+// That saves most rescaling.
 constexpr float TOP_SLACK = 8.0f;
 
 static_assert(CHUNK_KEYS == 32, "a lane locates each key");
@@ -60,12 +62,12 @@ struct Attended {
     }
 };
 
-// How a long list of keys is cut into splits, which are attended to apart and then merged. The cuts
-// depend on its length alone. The blocks along `y` take one each and a second launch merges them,
-// or if WALK, one block does it all.
+// Split-KV: a long list of keys is cut into splits, which are attended to separately and then
+// merged. The cuts depend only on the list's length. Each block along `y` takes one split and a
+// second launch merges them. With WALK, one block takes all the splits and merges them itself.
 struct Splitting {
-    // A split's result is a *fragment*, of a four for each lane, for every eight columns. One more
-    // holds its tops and totals.
+    // A split's result is stored as *fragments*: one for every eight columns, with a float4 for
+    // each lane. One more fragment holds the softmax's maxima and totals.
     static constexpr u32 FRAGMENTS = ceil_div(WIDTH, STEP) * 4;
 
     float4* partials;
@@ -102,7 +104,7 @@ template <u32 N> DEVICE void sum_over_warps(Four (&values)[N]) {
 // is what loads of 16, 8 and fewer bytes each need. The mapping is its own inverse.
 DEVICE u32 staged_place(u32 key) { return key & ~5 | key << 2 & 4 | key >> 2 & 1; }
 DEVICE u8* stage_of(u32 chunk) { return dynamic_shared + chunk % 2 * CHUNK_KEYS * STAGED_STRIDE; }
-// This quad's key out of eight.
+// The staged row of this quad's key, among the eight keys of an octet.
 DEVICE const u8* staged_row(u32 chunk, u32 octet) {
     return stage_of(chunk) + (8 * octet + staged_place(quad())) * STAGED_STRIDE;
 }
@@ -113,7 +115,8 @@ template <class Read> DEVICE void read_staged(uint4 (&rows)[CHUNK_OCTETS], u32 c
     for (u32 octet = 0; octet < CHUNK_OCTETS; octet++) rows[octet] = read(staged_row(chunk, octet));
 }
 
-// Starts copying a chunk, given where the key for this lane's place is. Keys past the end become zeros.
+// Starts copying a chunk. `located` is the address of the key that this lane places. Keys past the
+// end become zeros.
 template <class Problem> DEVICE void fetch_chunk(const Problem& problem, u32 chunk, const u8* located, u32 keys) {
     constexpr u32 PIECES = Problem::ROW_BYTES / 16;
     const u32 present = __ballot_sync(ALL_LANES, chunk * CHUNK_KEYS + staged_place(lane()) < keys);
@@ -127,7 +130,8 @@ template <class Problem> DEVICE void fetch_chunk(const Problem& problem, u32 chu
     commit_copies();
 }
 
-// Turns a chunk's products into weights, and rescales what came before if a top score has changed.
+// Turns a chunk's scores into softmax weights, and rescales the earlier sums if a running maximum
+// has changed.
 DEVICE void soften(Attended& state, Four (&scores)[CHUNK_OCTETS], const Queries& queries, u32 chunk) {
     float kept[2];
     UNROLL
@@ -211,14 +215,15 @@ template <class Problem> DEVICE Attended attend_chunks(const Problem& problem, u
     return state;
 }
 
-// One fragment of the result of some splits.
+// One fragment of the merged result of several splits.
 struct Merged {
     static constexpr u32 MAX_PARTS = 8;
 
     Four weighted;
     float top[2], total[2];
 
-    // Adds up at most MAX_PARTS results in order. `read(part, tops)` gives one of a part's two fours.
+    // Adds up at most MAX_PARTS results in order. `read(part, tops)` gives a part's values, or with
+    // `tops` its maxima and totals.
     template <class Read> DEVICE Merged(u32 parts, Read read) : weighted{}, top{LOWEST_SCORE, LOWEST_SCORE}, total{} {
         Four values[MAX_PARTS], tops[MAX_PARTS];
         UNROLL
@@ -312,9 +317,9 @@ template <class Problem> DEVICE void attend(const Problem& problem, u32 keys, co
 
 // An attention kernel is compiled for each launch. MERGERS is 0 in the first.
 #ifdef KERNEL_attention_merge
-#define ATTENTION_KERNEL(name) KERNEL(attention_merge, Params)
+#define ATTENTION_KERNEL(name) KERNEL(attention_merge)
 #else
-#define ATTENTION_KERNEL(name) KERNEL(name, Params)
+#define ATTENTION_KERNEL(name) KERNEL(name)
 #endif
 
 template <class Problem> DEVICE void attend_or_merge(const Problem& problem, u32 keys, const Splitting& splitting) {

@@ -56,12 +56,13 @@ struct Rope {
         a = turned;
     }
 
-    // The rotation of values `col ..+ N` of a V4 vector, which moves them only if they are among its last.
+    // The rotation of values `col ..+ N` of a V4 vector, which changes them only if they are among
+    // its last `2 * pairs`.
     template <u32 N> struct Rotation {
         float2 angles[N / 2];
         bool moves;
 
-        // -1 turns them back.
+        // A `direction` of -1 undoes the rotation.
         DEVICE void apply(Floats<N>& values, float direction = 1.0f) const {
             if (!moves) return;
             UNROLL
@@ -81,7 +82,7 @@ struct Rope {
         return result;
     }
 
-    // One thread's hint of a position's angles.
+    // Prefetches a position's angles, with a share for each thread.
     DEVICE void prefetch_angles(u32 position) const {
         if (threadIdx.x * 4 < pairs) prefetch(table + (u64(position) * pairs + threadIdx.x * 4) * 2);
     }
@@ -151,7 +152,7 @@ template <class Format> DEVICE uint4 decode(const u8* row, u32 col) {
     }
 }
 
-// The same if they are not.
+// The same for values in the row's bf16 part.
 template <class Format> DEVICE uint4 decode_exact(const u8* row, u32 col) {
     return times(load<uint4>(row + Format::EXACT_OFFSET + (col - Format::CODED) * 2), power_pair(127 - HEADROOM_BITS));
 }

@@ -1,7 +1,8 @@
 // What every kernel shares: the step's description, and reductions over a warp, a block and a grid.
 //
-// The host puts a kernel's constants before its source (src/backend/cuda/kernel.rs). Structs
-// that are passed to a kernel are filled field by field in src/backend/cuda/args.rs.
+// The host puts a kernel's constants before its source (src/backend/cuda/kernel.rs). It fills in a
+// kernel's `Params`, and the structs inside it, by the names of their fields
+// (src/backend/cuda/signature.rs).
 #pragma once
 #include "launch.cuh"
 
@@ -36,8 +37,9 @@ DEVICE float exp2_fast(float x) {
 }
 constexpr float LOG2_E = 1.4426950408889634f;
 
-// Keeps the assembler from spreading the loads before this among their uses, one latency after
-// another. It does not move them past a loop, and cannot know that this one never runs.
+// Makes all earlier loads issue before any is used. Otherwise the assembler moves each load next to
+// its use, and their latencies add up. It does not move loads past a loop, and cannot know that
+// this loop never runs.
 DEVICE void issue_loads() {
     UNROLL_BY(1)
     for (u32 i = 1; i < blockDim.z; i++) __threadfence_block();
@@ -52,7 +54,8 @@ template <class T> DEVICE T load_fresh(const void* from) { return __ldcg(static_
 // memory that is yet to be written.
 DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-// The same for a warp and any multiple of 16 bytes, where the card has an engine for it.
+// A whole warp prefetches any multiple of 16 bytes. This does nothing before sm_90, which added the
+// instruction.
 DEVICE void prefetch(const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
     constexpr u32 PIECE_BYTES = 8192;
@@ -160,6 +163,7 @@ DEVICE u32 score_rank(float score) {
     return bits > 0x80000000 ? ~bits : bits | 0x80000000;
 }
 
-// The greatest of these has the highest score and, of equals, the lowest index. None is 0.
+// Packs a score and its index for an arg-max: the greatest has the highest score and, among equal
+// scores, the lowest index. None is 0.
 DEVICE u64 contender(float score, u32 index) { return u64(score_rank(score)) << 32 | ~index; }
 DEVICE u32 contender_index(u64 contender) { return ~u32(contender); }

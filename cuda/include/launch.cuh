@@ -1,9 +1,10 @@
 // How a kernel is entered, and how its start overlaps the kernels before it.
 //
-// The host may mark a kernel as *early* (`Start` in src/backend/cuda/kernel.rs). Its blocks then
-// begin while earlier kernels still run, which hides the launch and lets them fetch their weights.
-// Until a thread has called `await_inputs`, it may write no global memory, and may read only what
-// no early kernel writes: weights, the batch, page tables and angles.
+// With programmatic dependent launch (PDL), the host may mark a kernel as *early* (`Start` in
+// src/backend/cuda/kernel.rs). Its blocks then begin while earlier kernels still run, which hides
+// the launch and lets them fetch their weights. Until a thread has called `await_inputs`, it may
+// write no global memory, and may read only what no early kernel writes: weights, the batch, page
+// tables and angles.
 #pragma once
 
 using u8 = unsigned char;
@@ -33,7 +34,8 @@ DEVICE void await_inputs() {
 struct Pacing {
     // Null, unless a profile wants the time at which the last block ended.
     u64* ended;
-    // The next kernel may begin as soon as this one has, and need not wait for its inputs.
+    // If set, the next kernel may begin as soon as this one has begun. Otherwise it begins once
+    // this one has its inputs.
     u32 leads;
 
     DEVICE void begin() const {
@@ -51,14 +53,14 @@ struct Pacing {
     }
 };
 
-// Opens a kernel that takes one struct, `p`.
-#define KERNEL(name, Params)                                                         \
-    static_assert(sizeof(Params) == PARAMS_BYTES, "the host fills in other fields"); \
-    DEVICE void run_##name(const Params& p);                                         \
-    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)           \
-        name(const __grid_constant__ Params p, const Pacing pacing) {                \
-        pacing.begin();                                                              \
-        run_##name(p);                                                               \
-        pacing.end();                                                                \
-    }                                                                                \
+// Opens a kernel, whose arguments are the fields of its file's `struct Params`, as `p`.
+#define KERNEL(name)                                                                       \
+    static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays Params out differently"); \
+    DEVICE void run_##name(const Params& p);                                               \
+    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)                 \
+        name(const __grid_constant__ Params p, const Pacing pacing) {                      \
+        pacing.begin();                                                                    \
+        run_##name(p);                                                                     \
+        pacing.end();                                                                      \
+    }                                                                                      \
     DEVICE void run_##name(const Params& p)

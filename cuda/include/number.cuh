@@ -1,4 +1,4 @@
-// Conversions between f32, bf16 and the narrow formats. Eight bf16 values travel as one uint4.
+// Conversions between f32, bf16 and the narrow formats. Eight bf16 values are passed as one uint4.
 #pragma once
 #include "common.cuh"
 

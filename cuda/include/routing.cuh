@@ -1,4 +1,5 @@
-// How a warp chooses and weighs a row's experts, out of EXPERTS. ROUTE_BY and SCORING say from what.
+// Expert routing: a warp chooses a row's experts, out of EXPERTS, and computes their weights.
+// ROUTE_BY selects how they are chosen, and SCORING how they are weighted.
 #pragma once
 #include "common.cuh"
 
@@ -12,7 +13,7 @@ struct Router {
 
     Batch batch;
     const float* logits;
-    // The table or the biases.
+    // The table of experts by token, or the bits of the f32 biases, as ROUTE_BY says.
     const u32* by;
     u32* chosen;
     u32 per_token;
@@ -20,7 +21,7 @@ struct Router {
 
     DEVICE bool chooses() const { return lane() < per_token; }
 
-    // Repeated arg-max.
+    // Finds the best `per_token` experts by repeated arg-max. Lane `i` gets the `i`th best.
     DEVICE u32 best_scores(u32 row) const {
         constexpr bool BIASED = ROUTE_BY == ROUTE_BY_SCORE;
         float biases[PER_LANE];

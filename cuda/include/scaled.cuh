@@ -1,10 +1,11 @@
-// The product for many tokens whose rows `round_fp8` has rounded, at twice the rate of bf16.
+// The block-scaled GEMM, for many tokens that `round_fp8` has rounded to FP8. It runs at twice the
+// rate of bf16.
 //
 // Nothing is expanded: the instruction takes the codes and their scales. Each warp reads its own
 // weights straight into registers, a run of 128 columns ahead, and only the tokens pass through
 // shared memory, in two stages of one run each.
 #pragma once
-#include "sums.cuh"
+#include "gemm_common.cuh"
 
 static_assert(ROW_WARPS == WARPS && TOKEN_WARPS == 1 && TOKENS <= THREADS, "see Instruction::tilings");
 
@@ -18,7 +19,8 @@ static_assert(2 * STAGE_BYTES == SHARED_BYTES, "the host counts the same bytes")
 // y and w. FP4 codes are in bits 2 to 5.
 struct Operand {
     uint4 codes;
-    // The low byte counts: the first row's scale in member 0, and the second's in member 1.
+    // Only the low byte is used. It is the first row's scale in member 0, and the second row's in
+    // member 1.
     u32 scale;
 };
 
@@ -39,7 +41,8 @@ template <u32 PACKING> DEVICE void scaled_mma(Four& sums, const Operand& weights
         SCALED_MMA("e4m3");
     }
 #else
-    // The twin for any card: the same operands, through bf16. An FP4 code is an FP8 one over 64.
+    // The portable version takes the same operands through bf16 instructions. An FP4 code, read as
+    // FP8, is its value divided by 64.
     constexpr bool FP4 = PACKING == PACKED_FP4;
     const auto fp8 = [](u32 codes) { return FP4 ? (codes & 0x1c1c1c1c) | (codes & 0x20202020) << 2 : codes; };
     const u32 one = fp8_factor(127 + HEADROOM_BITS), factor = fp8_factor(127 + HEADROOM_BITS + (FP4 ? 6 : 0));
@@ -84,17 +87,18 @@ DEVICE Operand operand(const Codes<PACKED_FP4>& slab, u32 step) {
     return {{first.x, second.x, first.y, second.y}, slab.scales >> (16 * step + 8 * (member() % 2))};
 }
 
-// Where each token's row starts, in 16-byte pieces. The sums leave no registers for these.
+// Where each token's row starts, in 16-byte pieces. They are in shared memory because the
+// accumulators take all the registers.
 __shared__ u32 row_starts[TOKENS];
 
 DEVICE u32 codes_offset(u32 token, u32 piece) { return token * FP8_BLOCK + swizzled(token, piece); }
 
 // Starts to copy a run of every token into its stage.
-DEVICE void fetch_tokens(const Product& product, u32 run) {
+DEVICE void fetch_tokens(const Gemm& gemm, u32 run) {
     const u32 stage = shared_address(dynamic_shared) + run % 2 * STAGE_BYTES, piece = lane() % RUN_PIECES;
-    const uint4* x = reinterpret_cast<const uint4*>(product.x + run * FP8_BLOCK);
+    const uint4* x = reinterpret_cast<const uint4*>(gemm.x + run * FP8_BLOCK);
     UNROLL_BY(2)
-    for (u32 token = threadIdx.x / RUN_PIECES; token < product.tokens; token += THREADS / RUN_PIECES) {
+    for (u32 token = threadIdx.x / RUN_PIECES; token < gemm.tokens; token += THREADS / RUN_PIECES) {
         const uint4* from = x + row_starts[token];
         copy_async_if(true, stage + codes_offset(token, piece), from + piece);
         copy_async_if(piece == 0, stage + SCALES_OFFSET + token * 16, from + RUN_PIECES);
@@ -120,44 +124,44 @@ DEVICE void accumulate(Sums& sums, const Operand (&weights)[2][TILES], const u8*
 }
 
 template <u32 PACKING, class RowOf, class Ready>
-DEVICE void multiply_packed(Sums& sums, const Product& product, RowOf row_of, Ready ready) {
+DEVICE void multiply_packed(Sums& sums, const Gemm& gemm, RowOf row_of, Ready ready) {
     Codes<PACKING> ahead[RUN_SLABS][TILES];
     UNROLL
     for (u32 i = 0; i < RUN_SLABS * TILES; i++)
-        ahead[i / TILES][i % TILES] = read_slab<PACKING>(product.tiles[i % TILES], i / TILES);
+        ahead[i / TILES][i % TILES] = read_slab<PACKING>(gemm.tiles[i % TILES], i / TILES);
     ready();
-    if (threadIdx.x < product.tokens) row_starts[threadIdx.x] = row_of(threadIdx.x) * (product.x_width / 8);
+    if (threadIdx.x < gemm.tokens) row_starts[threadIdx.x] = row_of(threadIdx.x) * (gemm.x_width / 8);
     __syncthreads();
-    fetch_tokens(product, 0);
+    fetch_tokens(gemm, 0);
 
-    const u32 runs = product.cols / FP8_BLOCK;
+    const u32 runs = gemm.cols / FP8_BLOCK;
     UNROLL_BY(1)
     for (u32 run = 0; run < runs; run++) {
         // This run has arrived, and every warp is done with the one before.
         await_copies<0>();
         __syncthreads();
         const bool more = run + 1 < runs;
-        if (more) fetch_tokens(product, run + 1);
+        if (more) fetch_tokens(gemm, run + 1);
         UNROLL
         for (u32 slab = 0; slab < RUN_SLABS; slab++) {
             Operand weights[2][TILES];
             UNROLL
             for (u32 t = 0; t < TILES; t++) {
                 weights[0][t] = operand(ahead[slab][t], 0), weights[1][t] = operand(ahead[slab][t], 1);
-                ahead[slab][t] = read_slab<PACKING>(product.tiles[t], (run + more) * RUN_SLABS + slab);
+                ahead[slab][t] = read_slab<PACKING>(gemm.tiles[t], (run + more) * RUN_SLABS + slab);
             }
-            accumulate<PACKING>(sums, weights, dynamic_shared + run % 2 * STAGE_BYTES, slab, product.tokens);
+            accumulate<PACKING>(sums, weights, dynamic_shared + run % 2 * STAGE_BYTES, slab, gemm.tokens);
         }
     }
 }
 
-template <class RowOf, class Ready> DEVICE bool multiply(Sums& sums, const Product& product, RowOf row_of, Ready ready) {
+template <class RowOf, class Ready> DEVICE bool multiply(Sums& sums, const Gemm& gemm, RowOf row_of, Ready ready) {
     static_assert((PACKINGS >> PACKED_BF16 & 1) == 0, "bf16 weights have no codes");
     sums = {};
-    if (PACKINGS == 1 << PACKED_FP4 || (PACKINGS >> PACKED_FP4 && product.packing == PACKED_FP4)) {
-        multiply_packed<PACKED_FP4>(sums, product, row_of, ready);
+    if (PACKINGS == 1 << PACKED_FP4 || (PACKINGS >> PACKED_FP4 && gemm.packing == PACKED_FP4)) {
+        multiply_packed<PACKED_FP4>(sums, gemm, row_of, ready);
     } else {
-        multiply_packed<PACKED_FP8>(sums, product, row_of, ready);
+        multiply_packed<PACKED_FP8>(sums, gemm, row_of, ready);
     }
-    return product.active;
+    return gemm.active;
 }

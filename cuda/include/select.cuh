@@ -1,4 +1,4 @@
-// Exact selection of the best scores by one block.
+// Exact top-k by one block, with a radix select.
 //
 // Up to three histograms find the rank of the worst winner, a digit at a time. A thread keeps HELD
 // scores in registers. If there are more than the block holds, every pass reads them again, so

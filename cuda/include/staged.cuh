@@ -1,10 +1,10 @@
-// The product for many tokens, which is limited by arithmetic.
+// The GEMM for many tokens, which is compute-bound.
 //
 // Weights and tokens pass through as many stages as fit shared memory, up to MAX_STAGES. Each holds one
 // slab of every tile and the same columns of every token. A warp expands one step's weights while it
 // multiplies the step before, also across the barrier between stages. It walks FOLDS segments of the columns.
 #pragma once
-#include "sums.cuh"
+#include "gemm_common.cuh"
 
 static_assert(ROW_WARPS * TOKEN_WARPS == WARPS && TOKEN_WARPS <= 2 && TILES % TOKEN_WARPS == 0, "see Tiling");
 
@@ -19,11 +19,11 @@ template <u32 PACKING> struct Pipeline {
     static constexpr u32 STAGES = lesser(SHARED_BYTES / STAGE_BYTES, MAX_STAGES);
     static_assert(STAGES >= 3, "see Tiling");
     static constexpr u32 TOKENS_PER_COPY = THREADS / TOKEN_PIECES, COPIES = ceil_div(TOKENS, TOKENS_PER_COPY);
-    // The warps that share tiles each copy some.
+    // Warps that share weight tiles divide the copying of them.
     static constexpr u32 COPIED_TILES = TILES / TOKEN_WARPS;
 
-    const Product& product;
-    // The products have reached `slab`, and the copies `fetched`.
+    const Gemm& gemm;
+    // The multiplications have reached `slab`, and the copies have reached `fetched`.
     u32 slab, fetched;
     // Where this thread's next pieces are. Tokens are `starts` 16-byte pieces further on.
     const u8* next_weights[COPIED_TILES];
@@ -44,15 +44,14 @@ template <u32 PACKING> struct Pipeline {
 
     // Only a RAGGED bf16 matrix ends in the middle of a slab, whose other half is then zeros.
     DEVICE void copy(bool wanted, u32 col, u32 to, const void* from) const {
-        if (RAGGED && wanted && fetched * SLAB_COLS + col >= product.cols)
-            return copy_or_zero_async(false, to, product.x);
+        if (RAGGED && wanted && fetched * SLAB_COLS + col >= gemm.cols) return copy_or_zero_async(false, to, gemm.x);
         copy_async_if(wanted, to, from);
     }
 
     // Commits one group of copies, which is empty past the last slab.
     DEVICE void fetch() {
         const u32 stage = shared_address(dynamic_shared) + filling, piece = lane() % TOKEN_PIECES;
-        const bool more = fetched < product.end_slab;
+        const bool more = fetched < gemm.end_slab;
         UNROLL
         for (u32 t = 0; t < COPIED_TILES; t++) {
             const u32 to = stage + slab_offset(t * TOKEN_WARPS + token_warp()) + lane() * 16;
@@ -65,7 +64,7 @@ template <u32 PACKING> struct Pipeline {
         UNROLL
         for (u32 i = 0; i < COPIES; i++) {
             const u32 to = stage + x_offset(copied_token(0), piece) + i * TOKENS_PER_COPY * TOKEN_SLAB_BYTES;
-            copy(more && copied_token(i) < product.tokens, piece * 8, to, next_x + starts[i]);
+            copy(more && copied_token(i) < gemm.tokens, piece * 8, to, next_x + starts[i]);
         }
         commit_copies();
         next_x += TOKEN_PIECES;
@@ -73,14 +72,14 @@ template <u32 PACKING> struct Pipeline {
         filling = after(filling);
     }
 
-    // A load in every round would queue behind that round's copies, and so wait as long as they take.
+    // FP8 scales are loaded 32 at a time and shuffled out. A load in every round would queue behind
+    // that round's copies, and wait as long as they take.
     DEVICE void take_scales(u32 of_slab, bool first) {
         constexpr u32 BLOCK_SLABS = FP8_BLOCK / SLAB_COLS, HELD_SLABS = 32 * BLOCK_SLABS;
-        const u32 within = of_slab % HELD_SLABS,
-                  mine = min(of_slab - within + lane() * BLOCK_SLABS, product.end_slab - 1);
+        const u32 within = of_slab % HELD_SLABS, mine = min(of_slab - within + lane() * BLOCK_SLABS, gemm.end_slab - 1);
         UNROLL
         for (u32 t = 0; PACKING == PACKED_FP8 && t < TILES; t++) {
-            if (first || within == 0) held_scales[t] = product.tiles[t].fp8_scale(mine);
+            if (first || within == 0) held_scales[t] = gemm.tiles[t].fp8_scale(mine);
             codes[t].scales = __shfl_sync(ALL_LANES, held_scales[t], within / BLOCK_SLABS);
         }
     }
@@ -110,12 +109,12 @@ template <u32 PACKING> struct Pipeline {
         }
     }
 
-    // Adds the slabs before `stop` to `sums`. An expert's tokens seldom fill a block, so if UNEVEN
-    // there is a loop for each quarter of them.
+    // Adds the slabs before `stop` to `sums`. An expert's tokens seldom fill a block, so with
+    // UNEVEN there are versions of the loop for one, two and three quarters of the tokens.
     template <u32 LIVE_OCTETS = OCTETS> DEVICE void run_to(Sums& sums, u32 stop) {
         constexpr u32 FEWER = LIVE_OCTETS - greater(OCTETS / 4, 1);
         if constexpr (UNEVEN >> PACKING & 1 && FEWER > 0) {
-            if (product.tokens <= FEWER * 8 * TOKEN_WARPS) return run_to<FEWER>(sums, stop);
+            if (gemm.tokens <= FEWER * 8 * TOKEN_WARPS) return run_to<FEWER>(sums, stop);
         }
         UNROLL_BY(1)
         for (; slab < stop; slab++) {
@@ -133,41 +132,39 @@ template <u32 PACKING> struct Pipeline {
     }
 
     template <class RowOf, class Ready> DEVICE void run(Sums& sums, RowOf row_of, Ready ready) {
-        fetched = slab = product.first_slab;
-        if (PREFETCH && token_warp() == 0) product.prefetch_slabs(slab, product.end_slab);
+        fetched = slab = gemm.first_slab;
+        if (PREFETCH && token_warp() == 0) gemm.prefetch_slabs(slab, gemm.end_slab);
         take_scales(slab, true);
         UNROLL
         for (u32 t = 0; t < COPIED_TILES; t++) {
             // An index that depends on the warp would put the tiles in local memory.
-            const u8* first = product.tiles[t * TOKEN_WARPS].slabs;
-            const u64 to_last = product.tiles[(t + 1) * TOKEN_WARPS - 1].slabs - first;
+            const u8* first = gemm.tiles[t * TOKEN_WARPS].slabs;
+            const u64 to_last = gemm.tiles[(t + 1) * TOKEN_WARPS - 1].slabs - first;
             next_weights[t] = first + token_warp() * to_last + slab * SLAB_BYTES + lane() * 16;
         }
         ready();
-        next_x = reinterpret_cast<const uint4*>(product.x) + slab * TOKEN_PIECES + lane() % TOKEN_PIECES;
+        next_x = reinterpret_cast<const uint4*>(gemm.x) + slab * TOKEN_PIECES + lane() % TOKEN_PIECES;
         UNROLL
-        for (u32 i = 0; i < COPIES; i++)
-            starts[i] = row_of(min(copied_token(i), product.tokens - 1)) * (product.x_width / 8);
+        for (u32 i = 0; i < COPIES; i++) starts[i] = row_of(min(copied_token(i), gemm.tokens - 1)) * (gemm.x_width / 8);
         UNROLL
         for (u32 stage = 1; stage < STAGES; stage++) fetch();
         await_copies<STAGES - 2>();
         __syncthreads();
         expand(reading, 0);
 
-        if constexpr (FOLDS == 1) run_to(sums, product.end_slab);
-        const u32 rounds = ceil_div(product.end_slab - product.first_slab, FOLDS);
+        if constexpr (FOLDS == 1) run_to(sums, gemm.end_slab);
+        const u32 rounds = ceil_div(gemm.end_slab - gemm.first_slab, FOLDS);
         UNROLL_BY(1)
         for (u32 fold = 0; FOLDS > 1 && fold < FOLDS; fold++) {
             Sums segment = {};
-            run_to(segment, min(slab + rounds, product.end_slab));
+            run_to(segment, min(slab + rounds, gemm.end_slab));
             sums.each([&](u32 i, Four& sum) { sum.add(1.0f, segment.at[i / OCTETS][i % OCTETS]); });
         }
     }
 };
 
-template <class RowOf, class Ready>
-DEVICE bool multiply(Sums& sums, const Product& product, RowOf row_of, Ready ready) {
+template <class RowOf, class Ready> DEVICE bool multiply(Sums& sums, const Gemm& gemm, RowOf row_of, Ready ready) {
     sums = {};
-    run_engine<Pipeline>(sums, product, row_of, ready);
-    return product.active;
+    run_engine<Pipeline>(sums, gemm, row_of, ready);
+    return gemm.active;
 }

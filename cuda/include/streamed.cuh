@@ -1,4 +1,4 @@
-// The product for few tokens, which is limited by memory and by latency.
+// The GEMM for few tokens, which is bound by memory bandwidth and by latency.
 //
 // Weights go from global memory straight into registers, DEPTH 16-byte loads at a time, and the
 // first of them before the inputs exist. No warp waits for another until the end.
@@ -8,7 +8,7 @@
 // gives a small matrix more blocks. Each strand has its own quads of both operands, so its sums
 // are a diagonal block of the result.
 #pragma once
-#include "sums.cuh"
+#include "gemm_common.cuh"
 
 constexpr u32 STRAND_QUADS = 8 / STRANDS;
 static_assert(TOKEN_WARPS == 1 && (STRANDS == 1 || TOKENS <= STRAND_QUADS), "see Tiling");
@@ -26,22 +26,22 @@ template <u32 PACKING> struct Stream {
     using Slab = Codes<PACKING>;
     static constexpr u32 BATCH = greater(DEPTH / (TILES * Slab::LINES), 1);
 
-    const Product& product;
-    // What is left of this lane's segment.
+    const Gemm& gemm;
+    // The slabs `slab..end` are what is left of this lane's segment of the columns.
     u32 slab, end;
     Slab codes[BATCH][TILES];
 
     // Unless RAGGED, every segment is whole batches. What does not exist is read as zeros.
     DEVICE bool exists(u32 i, u32 step) const {
-        return !RAGGED || (slab + i < end && (slab + i) * SLAB_COLS + step * STEP < product.cols);
+        return !RAGGED || (slab + i < end && (slab + i) * SLAB_COLS + step * STEP < gemm.cols);
     }
 
     DEVICE void fetch() {
-        const u32 stored_quad = product.part * STRAND_QUADS + quad() % STRAND_QUADS;
+        const u32 stored_quad = gemm.part * STRAND_QUADS + quad() % STRAND_QUADS;
         UNROLL
         for (u32 at = 0; at < BATCH * TILES; at++) {
             const u32 i = at / TILES;
-            const Tile& tile = product.tiles[at % TILES];
+            const Tile& tile = gemm.tiles[at % TILES];
             const u8* from = tile.slabs + slab * slab_bytes(PACKING) + i * slab_bytes(PACKING);
             Slab& to = codes[i][at % TILES] = {};
             UNROLL
@@ -79,20 +79,19 @@ template <u32 PACKING> struct Stream {
     }
 
     template <class RowOf, class Ready> DEVICE void run(Sums& sums, RowOf row_of, Ready ready) {
-        const u32 rounds = ceil_div(product.end_slab - product.first_slab, COL_WARPS * STRANDS);
-        const u32 first = product.first_slab + col_warp() * STRANDS * rounds;
+        const u32 rounds = ceil_div(gemm.end_slab - gemm.first_slab, COL_WARPS * STRANDS);
+        const u32 first = gemm.first_slab + col_warp() * STRANDS * rounds;
         slab = first + quad() / STRAND_QUADS * rounds;
-        end = min(slab + rounds, product.end_slab);
+        end = min(slab + rounds, gemm.end_slab);
         fetch();
-        if (PREFETCH && rounds > BATCH && product.part == 0)
-            product.prefetch_slabs(first + BATCH, first + STRANDS * rounds);
+        if (PREFETCH && rounds > BATCH && gemm.part == 0) gemm.prefetch_slabs(first + BATCH, first + STRANDS * rounds);
         ready();
         // A token that is not live repeats the last one that is.
         const bf16* x[OCTETS];
         UNROLL
         for (u32 octet = 0; octet < OCTETS; octet++) {
-            const u32 token = min(8 * octet + quad() % STRAND_QUADS, product.tokens - 1);
-            x[octet] = product.x + row_of(token) * product.x_width + 8 * member();
+            const u32 token = min(8 * octet + quad() % STRAND_QUADS, gemm.tokens - 1);
+            x[octet] = gemm.x + row_of(token) * gemm.x_width + 8 * member();
         }
         UNROLL_BY(1)
         for (u32 done = BATCH;; done += BATCH) {
@@ -129,11 +128,10 @@ DEVICE void join_segments(Sums& sums) {
             [&](u32 i, Four& sum) { sum.add(1.0f, load_four(&exchange[warp() + other * ROW_WARPS][i][lane()])); });
 }
 
-template <class RowOf, class Ready>
-DEVICE bool multiply(Sums& sums, const Product& product, RowOf row_of, Ready ready) {
+template <class RowOf, class Ready> DEVICE bool multiply(Sums& sums, const Gemm& gemm, RowOf row_of, Ready ready) {
     sums = {};
-    if (product.active) run_engine<Stream>(sums, product, row_of, ready);
+    if (gemm.active) run_engine<Stream>(sums, gemm, row_of, ready);
     if constexpr (STRANDS > 1) join_strands(sums);
     if constexpr (COL_WARPS > 1) join_segments(sums);
-    return product.active && col_warp() == 0 && quad() < STRAND_QUADS;
+    return gemm.active && col_warp() == 0 && quad() < STRAND_QUADS;
 }

@@ -1,8 +1,9 @@
-// The tensor-core product and the asynchronous copies that feed it.
+// The tensor-core MMA, and the asynchronous copies that feed it.
 //
-// A sum does not care in which order its terms are numbered, so every kernel uses one convenient
-// order. A *step* is 32 columns. Lane `4 * quad + member` holds columns `8 * member ..+ 8` of row
-// `quad` of either operand, which is one 16-byte load from a row-major matrix.
+// A dot product is the same for any order of the columns, so every kernel uses the order that is
+// easiest to load. A *step* is 32 columns. Lane `4 * quad + member` holds columns
+// `8 * member ..+ 8` of row `quad` of either operand, which is one 16-byte load from a row-major
+// matrix.
 #pragma once
 #include "number.cuh"
 

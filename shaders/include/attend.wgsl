@@ -106,7 +106,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     parts[part + {{h}}u * head_stride + quad] = sums[{{h}}];
 #endfor
     for (var head = quad; head < HEADS; head += HEAD_QUADS) {
-        // The shares have one sum of weights between them.
+        // All the shares have the same sum of weights, which must be counted only once.
         let total = select(0.0, totals[head], share == 0u);
         parts[part + head * head_stride + HEAD_QUADS] = vec4f(tops[head], total, 0.0, 0.0);
     }

@@ -1,4 +1,4 @@
-// The inner loop of every product. An invocation keeps four rows of weights by TOKENS inputs in
+// The inner loop of every GEMM. An invocation keeps four rows of weights by TOKENS inputs in
 // registers. Summing by blocks also keeps the rounding error of long rows low.
 
 #include "include/math.wgsl"
@@ -16,7 +16,7 @@ fn accumulate(sum: vec4f, columns: mat4x4f, values: vec4f) -> vec4f {
 }
 
 #for m, format, bits in matrices
-// The product over blocks `first`, `first + step` and so on.
+// The dot products over blocks `first`, `first + step` and so on.
 fn {{m}}_times(band: u32, lane: u32, first: u32, step: u32, inputs: Inputs) -> Sums {
     var totals: Sums;
     for (var block = first; block < params.blocks; block += step) {

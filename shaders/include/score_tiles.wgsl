@@ -1,11 +1,11 @@
 // Index scores on a GPU's matrix units, which multiply SIDE by SIDE tiles of f16 and sum in f32.
 //
-// Nothing is rounded that matters: a stored key is normalised and has at most 8 significant bits,
-// so f16 holds it, and a query is the sum of two f16 parts, scaled into their range.
+// No precision is lost: a stored key is normalised and has at most 8 significant bits, so f16 holds
+// it, and a query is the sum of two f16 parts, scaled into their range.
 //
 //   split   a workgroup for each head and row rotates the query and writes its parts
 //   tiles   `group.y` is a row, and the launch strides over chunks of its keys. A subgroup keeps
-//           SIDE heads in registers, and all of them meet the chunk in workgroup memory
+//           SIDE heads in registers, and multiplies them by the chunk in workgroup memory
 
 enable f16, wgpu_cooperative_matrix;
 

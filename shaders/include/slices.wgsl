@@ -2,7 +2,7 @@
 // sums, and puts each slice's in `cells` as `[slice][item]`.
 
 const CELLS = LANES * TOKENS * SLICES;
-// So many invocations add cells, which leaves each item at most eight.
+// This many invocations add up cells first, which leaves at most eight for each item.
 const ADDERS = min(8u * ITEMS, LANES * SLICES);
 
 var<workgroup> cells: array<vec4f, CELLS>;

@@ -1,4 +1,5 @@
-// One vector of WIDTH values in workgroup memory, on its way into or up against a cache.
+// One vector of WIDTH values in workgroup memory, to be stored in a cache or multiplied by its
+// keys.
 
 const QUADS = WIDTH / 4u;
 

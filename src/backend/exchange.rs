@@ -42,8 +42,8 @@ impl Exchange {
             .collect()
     }
 
-    /// The sum of every rank's values, in rank order.
-    pub fn sum(&self, values: Vec<f32>) -> Result<Vec<f32>> {
+    /// The sum of every rank's values, added in rank order.
+    pub fn all_reduce(&self, values: Vec<f32>) -> Result<Vec<f32>> {
         let mut total = vec![0.0; values.len()];
         for part in self.gather(values)? {
             total.iter_mut().zip(part.iter()).for_each(|(total, value)| *total += value);
@@ -52,7 +52,7 @@ impl Exchange {
     }
 
     /// Joins each rank's `rows` rows side by side, as [`AllGather`](crate::ops::AllGather) does.
-    pub fn join(&self, values: Vec<f32>, rows: usize) -> Result<Vec<f32>> {
+    pub fn all_gather(&self, values: Vec<f32>, rows: usize) -> Result<Vec<f32>> {
         let parts = self.gather(values)?;
         let row_of = |row| {
             parts.iter().flat_map(move |part| &part[row * part.len() / rows..][..part.len() / rows])

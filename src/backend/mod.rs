@@ -1,4 +1,4 @@
-//! The seam between the model and a device: buffers, weights, and lists of ops.
+//! The interface between the model and a device: buffers, weights, and lists of ops.
 //!
 //! At start-up, allocate buffers, write weights and prepare programs. After that only `run`,
 //! `write`, `copy`, `read`, `order` and `fence` are called; they submit now and complete later,
@@ -80,7 +80,7 @@ pub trait Backend {
         None
     }
 
-    /// Measures how many operations a second the instruction behind its products can do.
+    /// Measures how many operations a second the instruction behind its GEMMs can do.
     fn peak_flops(&mut self) -> Result<Option<f64>> {
         Ok(None)
     }
@@ -115,16 +115,17 @@ pub type Device = Box<dyn Backend>;
 /// What every backend is opened with.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// A row's bits must not depend on the batch that it is in, on its place there, on the size of
-    /// the program, or on whether its keys come from the step or from a ring.
+    /// Batch invariance: a row's bits must not depend on the batch that it is in, on its place
+    /// there, on the size of the program, or on whether its keys come from the step or from a ring.
     pub deterministic: bool,
     pub all_reduce: AllReduceMode,
-    /// No CUDA kernel starts before the one before it has ended.
+    /// Turns off programmatic dependent launch, so that no CUDA kernel starts before the previous
+    /// one has ended.
     pub serial_launches: bool,
     pub fp8_prefill: Fp8Prefill,
 }
 
-/// When CUDA rounds the inputs of prefill's products to FP8, as the released model always does.
+/// When CUDA rounds the inputs of prefill's GEMMs to FP8, as the released model always does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
 pub enum Fp8Prefill {
@@ -136,7 +137,7 @@ pub enum Fp8Prefill {
     Never,
 }
 
-/// How NVIDIA GPUs make small sums over ranks. Other backends go through the host.
+/// How NVIDIA GPUs run small all-reduces. Other backends go through the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
 pub enum AllReduceMode {
@@ -153,7 +154,7 @@ pub enum AllReduceMode {
 pub struct Caps {
     /// `cpu`, `wgpu` or `cuda`.
     pub backend: &'static str,
-    /// The device, for people.
+    /// The device's name, for logs and reports.
     pub device: String,
     /// The type of every tensor that is not documented as f32.
     pub activation: Dtype,

@@ -1,4 +1,5 @@
-//! A GPU on paper: it counts the memory that it is asked for, and runs nothing.
+//! A backend for planning memory without a device: it counts the bytes that it is asked for, and
+//! runs nothing.
 
 use super::{Backend, Caps, Device, DeviceError, Pending, Piece, Place, ProgramId, Queue, Result};
 use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
@@ -25,7 +26,7 @@ struct Tally {
     bytes: u64,
 }
 
-fn on_paper<T>() -> Result<T> {
+fn cannot_run<T>() -> Result<T> {
     Err(DeviceError("a planned device runs nothing".into()))
 }
 
@@ -62,26 +63,26 @@ impl Backend for Tally {
     }
 
     fn prepare(&mut self, _: &[Op]) -> Result<ProgramId> {
-        on_paper()
+        cannot_run()
     }
 
     fn run(&mut self, _: ProgramId) -> Result<()> {
-        on_paper()
+        cannot_run()
     }
 
     fn copy(&mut self, _: Queue, _: &[Piece]) -> Result<()> {
-        on_paper()
+        cannot_run()
     }
 
     fn read(&mut self, _: Queue, _: Place, _: u64) -> Pending<Vec<u8>> {
-        Pending::ready(on_paper())
+        Pending::ready(cannot_run())
     }
 
     fn order(&mut self, _: Queue, _: Queue) -> Result<()> {
-        on_paper()
+        cannot_run()
     }
 
     fn fence(&mut self, _: Queue) -> Pending<()> {
-        Pending::ready(on_paper())
+        Pending::ready(cannot_run())
     }
 }

@@ -24,7 +24,7 @@ pub trait Tuner {
     /// `None` while another process holds the lock for this kind of GPU.
     fn try_lock(&self) -> Option<TuningLock>;
 
-    /// Takes over what other processes have stored since this one started.
+    /// Loads the choices that other processes have stored since this one started.
     fn reload(&mut self);
 
     /// Stores the choices for every later process on this kind of GPU.

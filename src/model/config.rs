@@ -92,7 +92,8 @@ impl Config {
         }
     }
 
-    /// For weights that are still to be downloaded. Those at hand are judged by their tensors.
+    /// For weights that are still to be downloaded. Weights that are on disk are checked by their
+    /// tensors.
     pub fn check_expert_dtype(&self) -> Result<()> {
         let dtype = self.labels.expert_dtype.as_deref().unwrap_or("fp4");
         ensure!(
@@ -132,7 +133,8 @@ pub(super) fn check_positive(values: &[(&str, f32)]) -> Result<()> {
     Ok(())
 }
 
-/// Requires each key, given as a JSON pointer, to be absent or to have the only value Weir computes.
+/// Requires each key, given as a JSON pointer, to be absent or to have the only value Weir
+/// computes.
 pub(super) fn check_fixed(json: &Value, fixed: &[(&str, Value)]) -> Result<()> {
     for (pointer, only) in fixed {
         let Some(value) = json.pointer(pointer).filter(|value| !value.is_null()) else { continue };

@@ -1,7 +1,8 @@
 //! What a runner needs to know of a model's drafter.
 //!
 //! A drafter works in two parts. In every step, as part of the trunk, it takes the step's rows into
-//! its own windows. After sampling, it guesses the tokens that follow each sampled sequence's cursor.
+//! its own windows. After sampling, it guesses the tokens that follow each sampled sequence's
+//! cursor.
 
 use anyhow::Result;
 
@@ -39,17 +40,18 @@ pub trait Drafter {
     fn inputs(&self) -> &DrafterInputs;
 
     /// The ops that make the logits of draft `number`, from 0, and where they leave them: a row for
-    /// each sequence. They follow those of the earlier drafts, and the feeding of the guesses' batch.
+    /// each sequence. They follow those of the earlier drafts, and the feeding of the guesses'
+    /// batch.
     fn guess(&self, round: Round<'_>, number: u32) -> (Vec<Op>, Tensor);
 
     /// What must follow sampling in a step that makes no draft.
     fn skip(&self, round: Round<'_>) -> Vec<Op>;
 }
 
-/// What the drafting of one program is written for.
+/// The sizes and buffers that one program's drafting ops are built for.
 #[derive(Clone, Copy)]
 pub struct Round<'a> {
-    /// The most sequences that it will meet.
+    /// The most sequences in a step that runs the program.
     pub sequences: u32,
     pub cursors: BufferId,
     pub state: &'a State,
@@ -109,7 +111,7 @@ impl DrafterInputs {
     }
 
     /// One continued row and output for each sampled sequence. For each draft it is fed with the
-    /// token and position of the row that will judge that draft.
+    /// token and position of the row that will verify that draft.
     pub fn guesses(&self, sequences: u32) -> Batch {
         of_sequences(self.guesses, sequences, 1)
     }

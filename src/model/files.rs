@@ -1,4 +1,5 @@
-//! Where a model's files are read from: the file system or, in a browser, what the page has mounted.
+//! Where a model's files are read from: the file system or, in a browser, what the page has
+//! mounted.
 
 use std::io::{Error, Result};
 use std::path::Path;

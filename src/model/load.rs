@@ -21,7 +21,8 @@ const MAX_SMALL_BYTES: u64 = 2 << 30;
 /// Where a model's weights come from.
 pub enum Source {
     Checkpoint(Checkpoint),
-    /// Seeded noise in the formats of the model's release, which routes evenly over the experts.
+    /// Dummy weights: seeded noise in the formats of the model's release, which routes evenly over
+    /// the experts.
     Dummy,
 }
 

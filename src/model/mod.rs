@@ -1,9 +1,9 @@
 //! Configs, checkpoints, and one forward pass for each architecture.
 //!
-//! A model is made in three moves, so that every mistake is found before the slow one:
-//! [`declare`] checks the checkpoint and reserves weights and activations; [`State::alloc`] reserves
-//! the caches, once their size is chosen; [`State::fill`] and [`Uploads::run`] fill
-//! in the tables and the weights.
+//! A model is loaded in three stages, so that every mistake is found before the slow one:
+//! [`declare`] checks the checkpoint and reserves weights and activations; [`State::alloc`]
+//! reserves the caches, once their size is chosen; [`State::fill`] and [`Uploads::run`] fill in the
+//! tables and the weights.
 
 pub mod checkpoint;
 mod config;
@@ -12,7 +12,6 @@ mod drafter;
 pub mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod halves;
 pub mod json;
 mod llama;
 mod load;
@@ -20,6 +19,7 @@ mod quantize;
 mod rope;
 mod spec;
 mod state;
+mod two_batch_overlap;
 mod v4;
 
 use std::ops::Range;
@@ -30,12 +30,12 @@ pub use self::checkpoint::Checkpoint;
 use self::config::Architecture;
 pub use self::config::Config;
 pub use self::drafter::{Algorithm, Drafter, DrafterBuild, DrafterInputs, Round, Speculation};
-pub use self::halves::{Carried, Halves};
 use self::load::Loader;
 pub use self::load::{Casts, Source, Uploads};
 pub use self::quantize::Quantization;
 pub use self::spec::{ChatSource, ModelSpec};
 pub use self::state::{Capacity, Span, State, StateShape};
+pub use self::two_batch_overlap::{Carried, OverlappedTrunk};
 use crate::backend::Backend;
 use crate::ops::{Batch, Encoding, Op, Tensor};
 
@@ -44,9 +44,14 @@ pub trait Model: Send {
     /// The embedding, if the shard has the first layer, then the shard's layers.
     fn trunk(&self, batch: Batch, state: &State) -> Vec<Op>;
 
-    /// The trunk of the step `whole`, with its rows divided between two batches of at most half a
-    /// step's rows each. `None` if there are no sums over ranks to overlap.
-    fn halves(&self, _halves: [Batch; 2], _whole: Batch, _state: &State) -> Option<Halves> {
+    /// The trunk of the step `whole` under two-batch overlap. Each micro-batch has at most half of
+    /// a step's rows. `None` if there is no all-reduce to overlap.
+    fn overlapped_trunk(
+        &self,
+        _micro_batches: [Batch; 2],
+        _whole: Batch,
+        _state: &State,
+    ) -> Option<OverlappedTrunk> {
         None
     }
 
@@ -120,8 +125,8 @@ pub fn declare(
     Ok(Declared { model, state, uploads: loader.finish() })
 }
 
-/// A name for the sequence state that these weights and formats produce. Stored caches depend on
-/// it, so what goes into it must not change. It is the same with and without the drafter.
+/// A hash that identifies the sequence state that these weights and formats produce. Stored caches
+/// depend on it, so what goes into it must not change. It is the same with and without the drafter.
 pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] {
     hash_model(config, source, build, None)
 }

@@ -51,7 +51,8 @@ impl Scaling {
             .map_or(0, |(factor, original)| (factor * original) as u32)
     }
 
-    /// What YaRN multiplies both queries and keys by, in a Llama-style model. V4 has no such factor.
+    /// What YaRN multiplies both queries and keys by, in a Llama-style model. V4 has no such
+    /// factor.
     pub fn attention_factor(&self) -> f32 {
         if self.kind() != "yarn" {
             return 1.0;

@@ -59,13 +59,14 @@ impl RingShape {
     }
 }
 
-/// How much of everything there is.
+/// The sizes of the caches.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub pages: u32,
     pub slots: u32,
     pub context_tokens: u32,
-    /// How many rows a ring takes in before it loses one that their first still needs.
+    /// How many more rows can be written to a ring before it overwrites one that the first of them
+    /// still needs.
     pub slack_rows: u32,
 }
 

@@ -55,9 +55,9 @@ impl Ring {
 
 /// The keys of the sliding window, which are also its values.
 ///
-/// A ring cannot be written ahead of the queries that need its old rows, so the step's own keys
-/// stand apart. Seen from row `r`, the key `back` positions earlier is row `r - back` of `fresh`
-/// if `back <= before`, and is in the ring otherwise.
+/// Writing the ring first would overwrite rows that this step's queries still need, so the step's
+/// own keys are kept separately, in `fresh`. Seen from row `r`, the key `back` positions earlier is
+/// row `r - back` of `fresh` if `back <= before`, and is in the ring otherwise.
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
     /// How many positions a query sees, its own included.
@@ -248,8 +248,8 @@ pub struct Heads {
     pub width: u32,
 }
 
-/// Adds the bias to `qkv`, normalises and rotates its queries and keys, writes the scaled queries to
-/// `queries`, and stores `[keys, values]` as row `position` of the pool.
+/// Adds the bias to `qkv`, normalises and rotates its queries and keys, writes the scaled queries
+/// to `queries`, and stores `[keys, values]` as row `position` of the pool.
 #[derive(Clone, Debug)]
 pub struct RopeStore {
     pub batch: Batch,

@@ -77,7 +77,7 @@ impl Row {
     pub const AT_CURSOR: u32 = 2;
 }
 
-/// Where a slot's sequence goes on.
+/// Where a slot's sequence continues. It stays on the device from one step to the next.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Cursor {
@@ -112,8 +112,8 @@ pub struct Feed {
 ///
 /// It starts at each output `o` whose draw [opens](super::Draw::opens) a run, with row `r`. While
 /// `r` is not its sequence's last row and pick `o` equals the token of row `r + 1`, both advance.
-/// The slot's cursor takes pick `o`'s token, row `r`, and that row's position plus 1. If rows of the
-/// sequence are left over, the token of pick `o + 1` becomes [`Accept::REJECTED`].
+/// The slot's cursor takes pick `o`'s token, row `r`, and that row's position plus 1. If rows of
+/// the sequence are left over, the token of pick `o + 1` becomes [`Accept::REJECTED`].
 #[derive(Clone, Debug)]
 pub struct Accept {
     pub batch: Batch,

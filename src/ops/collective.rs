@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Batch, BufferId, Tensor};
 
-/// Replaces `x` on every rank with the sum over ranks. All ranks get the same bits, and in
+/// Replaces `x` on every rank with the sum of all ranks' `x`. All ranks get the same bits, and in
 /// deterministic mode they are summed in rank order. It may also change rows that are not live.
 #[derive(Clone, Debug)]
 pub struct AllReduce {
@@ -24,7 +24,8 @@ pub struct AllGather {
     pub out: Tensor,
 }
 
-/// Cuts `rows` into a run for each rank, and gives all ranks the live rows of each rank's run.
+/// An all-gather of rows: `rows` is cut into a run for each rank, and every rank gets the live rows
+/// of every run.
 ///
 /// The last runs may be short or empty. The buffer has room for full ones all the same, and their
 /// other rows may change.

@@ -96,7 +96,7 @@ pub struct Embed {
 /// Multiplies one input by several matrices, of any formats: `out[r] = matrix · x[r]` for each.
 ///
 /// With several groups, `x[r]` and the matrix's rows are each cut into that many equal runs, and
-/// run `g` of the rows meets run `g` of `x[r]`. A run of rows is then a multiple of 128.
+/// run `g` of the rows is multiplied by run `g` of `x[r]`. A run of rows is then a multiple of 128.
 #[derive(Clone, Debug)]
 pub struct Project {
     pub batch: Batch,

@@ -58,8 +58,8 @@ pub enum Op {
     AddLogits(AddLogits),
     Propose(Propose),
     AllReduce(AllReduce),
-    /// A sum that may run beside the ops that follow. They must leave `x` alone until the next
-    /// collective, which waits for it, as the end of the program does.
+    /// An all-reduce that may overlap the ops that follow. They must not touch `x` until the next
+    /// collective or the end of the program, both of which wait for it.
     OverlappedAllReduce(AllReduce),
     AllGather(AllGather),
     ShareRows(ShareRows),

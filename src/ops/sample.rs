@@ -5,12 +5,13 @@ use bytemuck::{Pod, Zeroable};
 use super::{Batch, BufferId, Tensor};
 use crate::request::MAX_TOP_LOGPROBS;
 
-/// The logit of a barred token. It is finite, so that an infinity always means a fault.
+/// The logit of a token that a mask forbids. It is finite, so that an infinity always means a
+/// fault.
 pub const BARRED: f32 = -1e30;
 /// In [`Draw::target`], asks for a sample.
 pub const NO_TARGET: u32 = u32::MAX;
 
-/// What to do with one output's logits.
+/// The sampling parameters of one output, as kernels read them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Draw {
@@ -18,7 +19,7 @@ pub struct Draw {
     pub temperature: f32,
     /// At least 1.
     pub top_k: u32,
-    /// Above 0. From 1 up, it bars nothing.
+    /// Above 0. From 1 up, it filters nothing.
     pub top_p: f32,
     pub min_p: f32,
     pub seed: [u32; 2],

@@ -1,8 +1,8 @@
 //! Tuning a worker's kernels on its own steps, before its programs are prepared.
 //!
 //! The first rank tunes alone and without collectives, while the others wait on the host. They then
-//! take its choices, since ranks repeat some work and must get the same bits. The choices are stored
-//! after each step, and a lock lets one process at a time tune for a kind of GPU.
+//! take its choices, since ranks repeat some work and must get the same bits. The choices are
+//! stored after each step, and a lock lets one process at a time tune for a kind of GPU.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -20,7 +20,8 @@ use crate::ops::Op;
 use crate::progress;
 use crate::setting::Setting;
 
-/// Nothing new begins after this, which leaves what has begun time to end within two minutes.
+/// No new tuning starts after this long, which leaves the work in progress time to end within two
+/// minutes.
 const BUDGET: Duration = Duration::from_secs(110);
 const LOCK_POLL: Duration = Duration::from_millis(100);
 /// Steps are tuned at this context, if the pool holds it.
@@ -87,7 +88,8 @@ impl Runner {
         tuner.with_context(|| format!("the {backend} backend has no variants to tune"))
     }
 
-    /// Settles every site of the runner's programs: by a stored choice, by timing, or by default.
+    /// Chooses a variant for every site of the runner's programs: the stored choice, the fastest by
+    /// timing, or the default.
     pub(super) fn autotune(&mut self, proceed: Proceed<'_>) -> Result<()> {
         let (started, programs) = (Instant::now(), self.steps.table.all().to_vec());
         let sites = self.sites(&programs)?;
@@ -113,7 +115,8 @@ impl Runner {
             "tuning {open} kernel shapes for this kind of GPU, within two minutes; {} skips this",
             Setting::DisableAutotune
         );
-        // The defaults are right too. If the GPU has failed, preparing the programs says so.
+        // A failure is not fatal, since the default variants are correct too. If the GPU has
+        // failed, preparing the programs reports it.
         let result = self.tune_in_order(proceed);
         let is_complete = result.is_ok() && proceed();
         if let Err(error) = result {
@@ -158,10 +161,11 @@ impl Runner {
         let mut outcome = Ok(());
         for (&case, number) in cases.iter().zip(1..).take_while(|_| proceed()) {
             tracing::info!("tuning step {number} of {}: {case}", cases.len());
-            // One step's failure, such as a lack of memory for its variants, need not be the next's.
+            // One step's failure, such as a lack of memory for its variants, need not be the
+            // next's.
             let trials = self.tune_step(case, proceed);
             if !trials.as_ref().is_ok_and(Vec::is_empty) {
-                // The last save reports a failure.
+                // If saving fails, the final save reports it.
                 let _ = self.tuner()?.save();
             }
             outcome = outcome.and(trials.map(drop));
@@ -180,7 +184,8 @@ impl Runner {
                 break;
             }
             trials.extend(self.tuner()?.try_variants(&without_collectives(ops), proceed)?);
-            // The step's copies between programs now have this program's results to carry.
+            // Run the step again, so that its copies between programs pass this program's results
+            // to the next.
             self.repeat(&staged, 1)?;
         }
         Ok(trials)

@@ -23,13 +23,13 @@ pub struct StepBenchmark {
     staged: Vec<StagedStep>,
 }
 
-/// What one rank sends to the others in a step, if collectives go round a ring. A collective covers
-/// its program's rows, which may be more than the step's.
+/// What one rank sends to the others in a step, with ring collectives. A collective covers its
+/// program's rows, which may be more than the step's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct LinkTraffic {
     pub collectives: u32,
     pub bytes: u64,
-    /// Those of `bytes` that two-batch overlap sends beside the other half's work.
+    /// Those of `bytes` that two-batch overlap sends while the other micro-batch computes.
     pub overlapped_bytes: u64,
 }
 
@@ -96,8 +96,8 @@ impl StepBenchmark {
         Ok(())
     }
 
-    /// Makes a case that [fits](StepCase::check) the one that the other methods are about, and
-    /// runs it once.
+    /// Stages a case that [fits](StepCase::check) and runs it once. The other methods then apply to
+    /// it.
     pub fn stage(&mut self, case: StepCase) -> Result<()> {
         self.staged = self.runners.iter_mut().map(|r| r.stage(case)).collect::<Result<_>>()?;
         self.run(1)
@@ -108,7 +108,7 @@ impl StepBenchmark {
         let ranks = std::mem::take(&mut self.runners).into_iter().zip(&self.staged).collect();
         self.runners = side_by_side(ranks, |(mut runner, staged)| {
             let outputs = runner.repeat(staged, count)?;
-            // NaNs would all choose the same experts, and so flatter the step.
+            // NaNs would all choose the same experts, which would make the step look too fast.
             ensure!(outputs.iter().all(|output| !output.non_finite), "its logits are not finite");
             Ok(runner)
         })?;
@@ -119,16 +119,16 @@ impl StepBenchmark {
         let (ranks, mut traffic) = (u64::from(self.ranks), LinkTraffic::default());
         for op in self.runners[0].steps.table.latest().iter().flatten() {
             let bytes = match op {
-                Op::AllReduce(sum) | Op::OverlappedAllReduce(sum) => {
-                    let message = u64::from(sum.batch.max_rows) * u64::from(sum.x.row_bytes());
+                Op::AllReduce(op) | Op::OverlappedAllReduce(op) => {
+                    let message = u64::from(op.batch.max_rows) * u64::from(op.x.row_bytes());
                     2 * (ranks - 1) * message / ranks
                 }
-                Op::AllGather(join) => {
-                    let part_bytes = 4 * u64::from(join.out.width.div_ceil(self.ranks));
-                    (ranks - 1) * u64::from(join.batch.max_outputs) * part_bytes
+                Op::AllGather(op) => {
+                    let part_bytes = 4 * u64::from(op.out.width.div_ceil(self.ranks));
+                    (ranks - 1) * u64::from(op.batch.max_outputs) * part_bytes
                 }
-                Op::ShareRows(share) => {
-                    (ranks - 1) * u64::from(share.run_rows(self.ranks) * share.row_words) * 4
+                Op::ShareRows(op) => {
+                    (ranks - 1) * u64::from(op.run_rows(self.ranks) * op.row_words) * 4
                 }
                 _ => continue,
             };
@@ -153,7 +153,8 @@ impl StepBenchmark {
         runner.steps.table.latest().iter().map(each).collect()
     }
 
-    /// The least that the first rank reads in a decode step, with the experts that it really chooses.
+    /// The least that the first rank reads in a decode step, with the experts that it really
+    /// chooses.
     pub fn decode_bytes(&mut self, context: u32) -> Result<u64> {
         let of_program = |ops: &[Op], device: &mut dyn Backend| {
             let mut bytes = 0;
@@ -170,7 +171,8 @@ impl StepBenchmark {
     }
 }
 
-/// What an op that has just run had to read. A sequence's rows can share what they read of its cache.
+/// What an op that has just run had to read. A sequence's rows can share what they read of its
+/// cache.
 fn least_read(op: &Op, context: u32, device: &mut dyn Backend) -> Result<u64> {
     let mut words = |buffer: BufferId, count: u32| -> Result<Vec<u32>> {
         let bytes = block_on(device.read(Queue::Compute, buffer.at(0), 4 * u64::from(count)))?;

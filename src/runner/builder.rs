@@ -5,10 +5,10 @@ use anyhow::{Context, Result};
 use super::Runner;
 #[cfg(not(target_arch = "wasm32"))]
 use super::autotune::Autotune;
-use super::halves::MIN_HALVED_ROWS;
 use super::moves::Moves;
 use super::sizing::{self, Settings};
 use super::steps::Steps;
+use super::two_batch_overlap::MIN_OVERLAP_ROWS;
 use crate::backend::Device;
 use crate::executor::Layout;
 use crate::model::{self, Capacity, Casts, Config, Declared, Shard, Source, State};
@@ -22,13 +22,13 @@ pub struct RunnerBuilder {
     pub(super) declared: Declared,
     pub(super) capacity: Capacity,
     pub(super) layout: Layout,
-    pub(super) min_halved_rows: u32,
+    pub(super) min_overlap_rows: u32,
     #[cfg(not(target_arch = "wasm32"))]
     pub(super) autotune: Option<Autotune>,
 }
 
 impl RunnerBuilder {
-    /// One for each device, in rank order. It reads no large tensor, so a bad checkpoint or a
+    /// A builder for each device, in rank order. It reads no large tensor, so a bad checkpoint or a
     /// setting that cannot fit is refused at once.
     pub fn for_devices(
         config: &Config,
@@ -39,7 +39,8 @@ impl RunnerBuilder {
         Self::for_first_ranks(config, source, settings, devices.len() as u32, devices)
     }
 
-    /// As [`for_devices`](Self::for_devices), for as many of a worker's `ranks` as there are devices.
+    /// As [`for_devices`](Self::for_devices), for as many of a worker's `ranks` as there are
+    /// devices.
     pub(super) fn for_first_ranks(
         config: &Config,
         source: &Source,
@@ -70,7 +71,8 @@ impl RunnerBuilder {
                  they are, because a side is not a multiple of 128"
             );
         }
-        // Weights that it leaves alone produce the same state as without it.
+        // If quantization casts no matrix, the state is the same as without it, and so is the
+        // fingerprint.
         build.quantization.take_if(|_| !uploads.casts.any());
         let capacity = settings.capacity(&build, shape, &caps, uploads.weight_bytes())?;
         let layout = Layout {
@@ -103,7 +105,7 @@ impl RunnerBuilder {
             declared,
             capacity,
             layout: layout.clone(),
-            min_halved_rows: MIN_HALVED_ROWS,
+            min_overlap_rows: MIN_OVERLAP_ROWS,
             #[cfg(not(target_arch = "wasm32"))]
             autotune: None,
         };
@@ -115,8 +117,8 @@ impl RunnerBuilder {
         self.declared.uploads.bytes()
     }
 
-    /// Reserves the caches, loads the weights, tunes if that is enabled, and prepares every program.
-    /// Nothing is allocated on the device after this.
+    /// Reserves the caches, loads the weights, tunes if that is enabled, and prepares every
+    /// program. Nothing is allocated on the device after this.
     #[cfg_attr(target_arch = "wasm32", expect(unused_mut))]
     pub fn build(mut self, source: &Source, progress: &dyn Fn(u64)) -> Result<Runner> {
         #[cfg(not(target_arch = "wasm32"))]
@@ -152,7 +154,7 @@ impl RunnerBuilder {
             declared: Declared { model, state, uploads },
             capacity,
             layout,
-            min_halved_rows,
+            min_overlap_rows,
             ..
         } = self;
         let before = device.allocated_bytes();
@@ -163,7 +165,7 @@ impl RunnerBuilder {
         let caches = device.allocated_bytes() - before;
         state.fill(&mut *device)?;
         uploads.run(source, &mut *device, progress)?;
-        let steps = Steps::new(&*model, &state, &layout, reports, min_halved_rows, &mut *device)?;
+        let steps = Steps::new(&*model, &state, &layout, reports, min_overlap_rows, &mut *device)?;
         let runner = Runner {
             layout,
             device,

@@ -56,7 +56,8 @@ impl DrafterUploads {
     fn context_rows(&self, step: &Step, rows: &[Row]) -> (Vec<Row>, Vec<u32>) {
         let (mut context, mut sources, mut start) = (Vec::new(), Vec::new(), 0);
         for (sequence, run) in step.sequences.iter().zip(rows.split_inclusive(|r| r.after == 0)) {
-            // A sample does not exist yet, so the row before one gets a stand-in.
+            // The token after the last row has not been sampled yet, so that row gets a
+            // placeholder.
             let (skipped, after_last) = match sequence.input {
                 Input::Known { next, .. } => {
                     (run.len().saturating_sub(self.window_rows as usize), next.unwrap_or(0))

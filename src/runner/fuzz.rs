@@ -55,7 +55,7 @@ fn plan(bytes: &[u8]) -> Result<Plan> {
         speculation: speculation.filter(|_| matches!(source, Source::Dummy)),
     };
     let ranks = if config.check_ranks(2).is_ok() { 2 } else { 1 };
-    let gpus = (0..ranks).map(|_| tally::open("card", GPU_BYTES)).collect();
+    let gpus = (0..ranks).map(|_| tally::open("GPU", GPU_BYTES)).collect();
     RunnerBuilder::for_devices(&config, &source, &settings, gpus)?
         .remove(0)
         .plan(&[(1, 1), (4, 4096)])
@@ -121,7 +121,7 @@ fn any_metadata_is_refused_or_gives_a_plan_that_fits() {
 
 #[test]
 #[ignore = "full run"]
-fn a_config_at_all_its_limits_is_refused_before_its_weights_are_made_up() {
+fn a_config_at_all_its_limits_is_refused_before_its_dummy_weights_are_made() {
     let mut config: serde_json::Value = json::parse(&samples()[0]).unwrap();
     for (key, value) in [("hidden_size", 65_536), ("hc_mult", 8), ("num_hidden_layers", 256)] {
         config[key] = value.into();

@@ -12,7 +12,6 @@ mod builder;
 mod drafts;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod halves;
 mod moves;
 mod plan;
 #[cfg(not(target_arch = "wasm32"))]
@@ -28,6 +27,7 @@ mod synthetic;
 mod table;
 #[cfg(test)]
 pub mod tests;
+mod two_batch_overlap;
 mod upload;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod warm_up;
@@ -64,7 +64,7 @@ pub struct Runner {
     state: State,
     steps: Steps,
     moves: Moves,
-    /// A step whose forward pass is queued, and whose sampling waits for its steering.
+    /// A step whose forward pass is queued, and whose sampling waits for its logits updates.
     held: Option<(Ticket, SampledRows)>,
     /// Steps, snapshots and restores on the device, oldest first.
     computing: VecDeque<(Ticket, Later<Done>)>,
@@ -98,7 +98,7 @@ impl Runner {
     }
 
     fn sample(&mut self, logits_updates: &[LogitsUpdate]) -> backend::Result<()> {
-        let (ticket, sampling) = self.held.take().expect("only a steered step is steered");
+        let (ticket, sampling) = self.held.take().expect("a step is waiting to be sampled");
         self.computing
             .push_back((ticket, self.steps.sample(sampling, logits_updates, &mut *self.device)?));
         Ok(())

@@ -29,25 +29,25 @@ pub struct Moves {
     reports: bool,
 
     waiting: VecDeque<StagedCopy>,
-    /// Each job on the device, with its bytes and what it will have read.
+    /// Each copy on the device, with its size and the bytes that it will have read.
     in_flight: VecDeque<(u64, Later<Vec<u8>>)>,
-    /// The oldest move's jobs come first in both queues.
+    /// The oldest move's copies come first in both queues.
     moves: VecDeque<Move>,
 }
 
 /// At most one staging buffer's worth of one part.
 struct StagedCopy {
     spans: Vec<Span>,
-    /// For an import, the part's bytes and where this job's share of them starts.
+    /// For an import, the part's bytes and where this copy's share of them starts.
     source: Option<(Arc<Vec<u8>>, usize)>,
-    /// For an export, the last work that it must see. Ordering the copy queue behind that work would
-    /// make earlier exports, which start a little at a time, wait for it too.
+    /// For an export, the last work that it must see. Ordering the copy queue behind that work
+    /// would make earlier exports, which start a little at a time, wait for it too.
     after: Option<Ticket>,
 }
 
 struct Move {
     ticket: Ticket,
-    jobs_left: usize,
+    copies_left: usize,
     /// For an export, each part.
     exported: Option<Vec<Exported>>,
     /// The first part that may still be incomplete.
@@ -56,7 +56,7 @@ struct Move {
 
 struct Exported {
     bytes: Vec<u8>,
-    /// What its spans hold. Zeros bring it to its full size.
+    /// The bytes that its spans hold. It is padded with zeros up to `size`.
     used: usize,
     size: usize,
 }
@@ -129,11 +129,11 @@ impl Moves {
                 used: total(&spans) as usize,
                 size: size as usize,
             });
-            let job = |spans| StagedCopy { spans, source: None, after };
-            self.waiting.extend(split(spans).into_iter().map(job));
+            let copy = |spans| StagedCopy { spans, source: None, after };
+            self.waiting.extend(split(spans).into_iter().map(copy));
         }
-        let jobs_left = self.waiting.len() - before;
-        self.moves.push_back(Move { ticket, jobs_left, exported: Some(exported), filling: 0 });
+        let copies_left = self.waiting.len() - before;
+        self.moves.push_back(Move { ticket, copies_left, exported: Some(exported), filling: 0 });
     }
 
     pub fn import(
@@ -148,16 +148,16 @@ impl Moves {
             let (spans, size) = self.locate(part, state);
             assert_eq!(bytes.len() as u64, size, "an import has the layout's size");
             let starts = (0..).step_by(STAGING_BYTES as usize);
-            let job = |(spans, start)| StagedCopy {
+            let copy = |(spans, start)| StagedCopy {
                 spans,
                 source: Some((bytes.clone(), start)),
                 after: None,
             };
-            self.waiting.extend(split(spans).into_iter().zip(starts).map(job));
+            self.waiting.extend(split(spans).into_iter().zip(starts).map(copy));
         }
         self.moves.push_back(Move {
             ticket,
-            jobs_left: self.waiting.len() - before,
+            copies_left: self.waiting.len() - before,
             exported: None,
             filling: 0,
         });
@@ -172,17 +172,17 @@ impl Moves {
     ) -> Poll<Result<(Ticket, Done)>> {
         loop {
             self.launch(device, &is_unfinished)?;
-            if let Some(done) = self.moves.pop_front_if(|oldest| oldest.jobs_left == 0) {
+            if let Some(done) = self.moves.pop_front_if(|oldest| oldest.copies_left == 0) {
                 return Poll::Ready(Ok(done.finish()));
             }
-            let Some((_, job)) = self.in_flight.front_mut() else { return Poll::Pending };
-            let bytes = ready!(job.poll_unpin(cx))?;
+            let Some((_, copy)) = self.in_flight.front_mut() else { return Poll::Pending };
+            let bytes = ready!(copy.poll_unpin(cx))?;
             self.in_flight.pop_front();
             self.moves[0].record(bytes);
         }
     }
 
-    /// Starts waiting jobs while there is room in flight.
+    /// Starts waiting copies while there is room in flight.
     fn launch(
         &mut self,
         device: &mut dyn Backend,
@@ -190,10 +190,9 @@ impl Moves {
     ) -> Result<()> {
         let mut room =
             MAX_BYTES_IN_FLIGHT - self.in_flight.iter().map(|(bytes, _)| bytes).sum::<u64>();
-        while let Some(StagedCopy { spans, source, .. }) = self
-            .waiting
-            .pop_front_if(|job| total(&job.spans) <= room && !job.after.is_some_and(&is_unfinished))
-        {
+        while let Some(StagedCopy { spans, source, .. }) = self.waiting.pop_front_if(|copy| {
+            total(&copy.spans) <= room && !copy.after.is_some_and(&is_unfinished)
+        }) {
             let (staging, bytes) = (self.staging.at(0), total(&spans));
             room -= bytes;
             let done: Later<_> = if let Some((source, start)) = source {
@@ -212,7 +211,7 @@ impl Moves {
 
 impl Move {
     fn record(&mut self, bytes: Vec<u8>) {
-        self.jobs_left -= 1;
+        self.copies_left -= 1;
         let Some(parts) = &mut self.exported else { return };
         while parts[self.filling].bytes.len() == parts[self.filling].used {
             self.filling += 1;

@@ -2,7 +2,7 @@
 //!
 //! Programs are prepared for sizes that are powers of two, and a step takes the smallest that holds
 //! it. A decode step is one forward program and one that samples and drafts, with one more between
-//! them if it is steered.
+//! them if it has logits updates.
 
 use std::ops::Range;
 
@@ -86,8 +86,8 @@ impl Buffers {
         ]
     }
 
-    /// Each draft is drawn with the noise of the row that will judge it, so that the two agree as
-    /// often as their distributions allow.
+    /// Each draft is sampled with the Gumbel noise of the row that will verify it, so that the two
+    /// agree as often as their distributions allow.
     fn draft(&self, drafter: &dyn Drafter, round: Round<'_>, count: u32) -> Vec<Op> {
         let Self { batch: step, cursors, picks, alternatives, guess_draws, guesses, .. } = *self;
         let batch = drafter.inputs().guesses(round.sequences);

@@ -30,7 +30,7 @@ enum Command {
 
 type Report = (usize, Result<(Ticket, Done), ExecError>);
 
-/// The channels are as short as the scheduler keeps its work in flight.
+/// The channels need no bound of their own, since the scheduler limits the work in flight.
 pub struct Ranks {
     layout: Layout,
     commands: Vec<UnboundedSender<Command>>,
@@ -83,7 +83,8 @@ impl Ranks {
                     let failure = ExecError(format!("rank {rank} failed: {cause}"));
                     let _ = report.unbounded_send((rank, Err(failure)));
                 }
-                // Only now, since closing a device can block, and makes the other ranks fail too.
+                // The device is closed only after the report, since closing can block, and makes
+                // the other ranks fail too.
                 drop(runner);
                 let _ = ended.send(rank);
             };

@@ -1,4 +1,4 @@
-//! A step's outputs: what is drawn from each, and which sequence each result belongs to.
+//! A step's outputs: how each is sampled, and which sequence each result belongs to.
 
 use std::ops::Range;
 

@@ -2,10 +2,10 @@
 
 use super::Later;
 use super::drafts::DrafterUploads;
-use super::halves::HalvedPrefill;
 use super::programs::{Buffers, MAX_EDITS, Programs};
 use super::sampling::SampledRows;
 use super::table::{Program, ProgramTable};
+use super::two_batch_overlap::TwoBatchOverlap;
 use super::upload::{BatchUpload, Upload};
 use crate::backend::{Backend, Queue, Result};
 use crate::executor::{Done, Input, Layout, LogitsUpdate, ScheduledSequence, Step};
@@ -16,7 +16,7 @@ pub struct Steps {
     pub(super) buffers: Buffers,
     pub(super) table: ProgramTable,
     programs: Programs,
-    halved: Option<HalvedPrefill>,
+    overlap: Option<TwoBatchOverlap>,
     batch: BatchUpload,
     draws: Upload,
     drafter: Option<DrafterUploads>,
@@ -31,17 +31,17 @@ impl Steps {
         state: &State,
         layout: &Layout,
         reports: bool,
-        min_halved_rows: u32,
+        min_overlap_rows: u32,
         device: &mut dyn Backend,
     ) -> Result<Self> {
         let (buffers, mut table) = (Buffers::alloc(layout, device)?, ProgramTable::default());
         Ok(Self {
             programs: Programs::list(model, state, layout, &buffers, &mut table),
-            halved: HalvedPrefill::list(
+            overlap: TwoBatchOverlap::list(
                 model,
                 state,
                 &buffers,
-                min_halved_rows,
+                min_overlap_rows,
                 &mut table,
                 device,
             )?,
@@ -87,7 +87,11 @@ impl Steps {
         if rows.iter().all(|row| row.before < self.layout.decode_rows) {
             table.run(self.programs.decode.holding(rows.len()), device)?;
         } else {
-            if !self.halved.as_mut().map_or(Ok(false), |halved| halved.run(&rows, table, device))? {
+            if !self
+                .overlap
+                .as_mut()
+                .map_or(Ok(false), |overlap| overlap.run(&rows, table, device))?
+            {
                 table.run(self.programs.prefill.holding(rows.len()), device)?;
             }
             if !outputs.is_empty() {
@@ -97,7 +101,7 @@ impl Steps {
         Ok(sampling)
     }
 
-    /// Queues the step's steering, sampling and drafting, and the reading of its results.
+    /// Queues the step's logits processing, sampling and drafting, and the reading of its results.
     pub fn sample(
         &mut self,
         sampling: SampledRows,

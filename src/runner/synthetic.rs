@@ -19,7 +19,7 @@ use crate::setting::Setting;
 
 /// Cached rows repeat after about this many bytes.
 const PATTERN_BYTES: u32 = 4 << 20;
-/// Decoding moves the requests on, so they are put back after at most this many steps.
+/// Decoding advances the requests, so they are rewound after at most this many steps.
 const MAX_STEPS_BETWEEN_REWINDS: u32 = 32;
 
 /// The shape of a step.
@@ -84,7 +84,8 @@ impl StepCase {
     }
 
     /// The first position and the rows of each sequence. Decoding requests are spread over a
-    /// compressor's period, and have room to move on. The first ends a short entry.
+    /// compressor's period, and have room to move on. The first one's row completes a ratio-4
+    /// entry.
     fn runs(&self) -> impl Iterator<Item = (u32, u32)> {
         let Self { requests, drafts, chunk, context } = *self;
         let room = (self.steps_between_rewinds() * (1 + drafts)).next_multiple_of(4) + 1;
@@ -122,7 +123,8 @@ pub struct StagedStep {
 }
 
 impl Runner {
-    /// Fills the pages and slots that these cases use with random rows, as earlier steps would have.
+    /// Fills the pages and slots that these cases use with random rows, as earlier steps would
+    /// have.
     pub(super) fn fill_state(&mut self, cases: &[StepCase]) -> Result<()> {
         let pages = cases.iter().map(|case| case.pages(&self.layout)).max().unwrap_or(0);
         let pages = pages.min(self.layout.pages.into());
@@ -166,7 +168,7 @@ impl Runner {
     ) -> Result<()> {
         let (width, row_bytes) = (format.width as usize, format.bytes() as usize);
         let longest = arrays.iter().map(|&(_, bytes)| bytes).max().unwrap_or(0);
-        // No stride shares an odd period.
+        // An odd period has no factor in common with the kernels' power-of-two strides.
         let rows = (longest.min(PATTERN_BYTES.into()) as usize / row_bytes).saturating_sub(1) | 1;
         let (values, mut bytes) =
             (normal(&mut Rng::with_seed(0), rows * width, 1.0), vec![0; rows * row_bytes]);
@@ -187,8 +189,8 @@ impl Runner {
         Ok(())
     }
 
-    /// Gives the sequences of a case that [fits](StepCase::check) scattered pages and random tokens.
-    /// Every rank makes the same step.
+    /// Gives the sequences of a case that [fits](StepCase::check) scattered pages and random
+    /// tokens. Every rank makes the same step.
     pub(super) fn stage(&mut self, case: StepCase) -> Result<StagedStep> {
         let (layout, mut rng) = (self.layout.clone(), Rng::with_seed(0));
         let mut free: Vec<_> = (0..case.pages(&layout).min(layout.pages.into()) as u32).collect();

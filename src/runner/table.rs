@@ -35,8 +35,8 @@ impl ProgramTable {
         self.latest.clear();
     }
 
-    /// Queues a program. Before the table is prepared it is only noted, which is how tuning learns
-    /// what a step runs.
+    /// Queues a program. Before the table is prepared it is only recorded, which is how tuning
+    /// learns what a step runs.
     pub fn run(&mut self, program: Program, device: &mut dyn Backend) -> Result<()> {
         self.latest.push(program);
         self.prepared.get(program.0).map_or(Ok(()), |&prepared| device.run(prepared))

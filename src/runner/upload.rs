@@ -1,6 +1,7 @@
 //! Writing a step's description, but only the parts of it that differ from the last step's.
 //!
-//! A decoding sequence's token and position come from its cursor, so steady decoding writes nothing.
+//! A decoding sequence's token and position come from its cursor, so steady decoding writes
+//! nothing.
 
 use crate::backend::{Backend, Place, Queue, Result};
 use crate::ops::{Batch, BatchHeader, Row};

@@ -99,9 +99,9 @@ def test_eight_gpus_become_four_for_prefill_and_four_for_decode_and_match_the_or
     plain = ("--speculative-algorithm", "none")
     # The simulator's NCCL would win every timing, and leave the custom all-reduce untried.
     up = cluster.start("up", *FLAGS[:-2], "--backend", "cuda", "--tp", 4, "--all-reduce", "peer", *plain, *patient, *small, *tiers)
-    for line in "go from card to card", "NCCL_P2P_LEVEL=SYS", "warming up with the largest steps":
+    for line in "go from GPU to GPU", "NCCL_P2P_LEVEL=SYS", "warming up with the largest steps":
         assert up.log.count(line) == 2
-    assert re.findall(r"(prefill|decode) +\| .*joined cards \[(\d), \d, \d, (\d)\]", up.log) in (
+    assert re.findall(r"(prefill|decode) +\| .*joined GPUs \[(\d), \d, \d, (\d)\]", up.log) in (
         [("prefill", "0", "3"), ("decode", "4", "7")],
         [("decode", "4", "7"), ("prefill", "0", "3")],
     )

@@ -56,7 +56,7 @@ pub fn index_score(s: &mut Setup, step: &Step, d: Dims, keys: Encoding) -> Resul
 pub enum Scores {
     Spread,
     AllEqual,
-    /// Within 64 steps of f32, so that every candidate shares all its leading bits.
+    /// Within 64 ulps of each other, so that every candidate shares all its leading bits.
     Narrow,
     /// Mostly zeros of both signs, as when every head's product is negative.
     Zeros,

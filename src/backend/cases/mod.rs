@@ -7,8 +7,8 @@
 mod compare;
 mod dense;
 mod draft;
+mod gemms;
 mod index;
-mod products;
 mod sampling;
 mod setup;
 mod shapes;
@@ -23,7 +23,7 @@ pub use self::table::{all, benchmarks};
 use super::{Backend, ProgramId, Queue, Result, cpu, read_all};
 use crate::ops::Op;
 
-/// A benchmark touches this much before it repeats: twice the largest L2 of the GPUs in view.
+/// A benchmark touches this much before it repeats: twice the largest L2 of the supported GPUs.
 pub const ROTATION_BYTES: u64 = 256 << 20;
 const MAX_COPIES: u64 = 32;
 const REPEAT_BELOW: u64 = 50_000_000;
@@ -62,7 +62,8 @@ impl Case {
             let ops = (self.build)(&mut setup)?;
             let Setup { watched, cost, .. } = setup;
             let program = backend.prepare(&ops)?;
-            // A cheap case runs twice, so that it meets the scratch memory that a step leaves.
+            // A cheap case runs twice, so that it also runs on scratch memory that an earlier run
+            // has used.
             let mut results = Vec::new();
             for _ in 0..if cost.flops + cost.bytes < REPEAT_BELOW { 2 } else { 1 } {
                 for watch in &watched {
@@ -146,7 +147,7 @@ mod tests {
     use crate::ops::Dtype;
 
     #[test]
-    fn cpu_products_match_the_plain_reference() {
+    fn cpu_gemms_match_the_plain_reference() {
         assert_all(&mut *cpu::open(1).unwrap().remove(0));
     }
 

@@ -1,4 +1,4 @@
-//! Cases for steering, sampling and the cursors.
+//! Cases for logits processing, sampling and the cursors.
 
 use super::compare::Check;
 use super::setup::{NAN_BYTE, Rows, Setup, WILD_BYTE};

@@ -263,7 +263,8 @@ impl<'a> Setup<'a> {
     }
 
     /// A pool of shuffled pages with a row for each `ratio` tokens. The rows that end before the
-    /// step are valid. If `label` is given, the case writes the step's own; otherwise they are valid too.
+    /// step are valid. If `label` is given, the case writes the step's own; otherwise they are
+    /// valid too.
     pub fn pool(
         &mut self,
         rows: &Rows,

@@ -24,7 +24,7 @@ pub struct Dims {
     pub vocab: u32,
 }
 
-/// DeepSeek-V4-Flash over four ranks.
+/// One TP4 shard of DeepSeek-V4-Flash.
 pub const FLASH: Dims = Dims {
     name: "flash",
     hidden: 4096,
@@ -45,7 +45,7 @@ pub const FLASH: Dims = Dims {
     vocab: 129_280,
 };
 
-/// No two sizes alike, and none that fills a tile where it need not.
+/// A model in which no two sizes are equal, and none fills a tile unless it must.
 pub const ODD: Dims = Dims {
     name: "odd",
     hidden: 384,

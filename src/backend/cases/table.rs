@@ -1,12 +1,12 @@
 //! Which cases there are.
 
 use super::draft::Tapping;
+use super::gemms::{Experts, Projection, Routing, Sublayer};
 use super::index::Scores;
-use super::products::{Experts, Projection, Routing, Sublayer};
 use super::setup::Setup;
 use super::shapes::{Dims, FLASH, ODD, SMOL_HEADS, Step};
 use super::sparse::Layer;
-use super::{Case, dense, draft, index, products, sampling, sparse};
+use super::{Case, dense, draft, gemms, index, sampling, sparse};
 use crate::backend::Result;
 use crate::ops::WeightFormat::{Bf16, F16, F32, Fp8};
 use crate::ops::{Dtype, Encoding, Heads, Op, Over, ScoreTile, Scoring};
@@ -36,15 +36,13 @@ impl Table {
         let name = d.name;
         for p in Projection::of(d) {
             self.add(&format!("project/{name} {}", p.name), steps, move |s, step| {
-                products::project(s, step, &p)
+                gemms::project(s, step, &p)
             });
         }
         self.add(&format!("hyper_mix/{name}"), steps, move |s, step| {
-            products::hyper_mix(s, step, d, Sublayer::Middle)
+            gemms::hyper_mix(s, step, d, Sublayer::Middle)
         });
-        self.add(&format!("moe/{name}"), steps, move |s, step| {
-            products::moe(s, step, d, Experts::V4)
-        });
+        self.add(&format!("moe/{name}"), steps, move |s, step| gemms::moe(s, step, d, Experts::V4));
     }
 
     /// A layer's writer and its attention.
@@ -74,7 +72,7 @@ impl Table {
 
     fn add_route(&mut self, name: &str, d: Dims, routing: Routing, steps: &[Step]) {
         self.add(&format!("route/{} {name}", d.name), steps, move |s, step| {
-            products::route(s, step, d, routing)
+            gemms::route(s, step, d, routing)
         });
     }
 
@@ -110,7 +108,7 @@ fn weight_cases(table: &mut Table) {
         ..ODD
     };
     table.add_weights(sparse, &[Step::decode("batch", &[(9, 1); 27], 32)]);
-    table.add("moe/256 experts", &many, move |s, step| products::moe(s, step, sparse, Experts::V4));
+    table.add("moe/256 experts", &many, move |s, step| gemms::moe(s, step, sparse, Experts::V4));
 
     for (name, format) in [("bf16", Bf16), ("f16", F16), ("f32", F32)] {
         let p = Projection {
@@ -122,10 +120,10 @@ fn weight_cases(table: &mut Table) {
             f32_out: false,
         };
         table.add(&format!("project/dense {name}"), &both, move |s, step| {
-            products::project(s, step, &p)
+            gemms::project(s, step, &p)
         });
         table.add(&format!("embed/{name}"), &many, move |s, step| {
-            products::embed(s, step, format, (333, 608))
+            gemms::embed(s, step, format, (333, 608))
         });
     }
     // More blocks of columns than a warp has lanes for their scales.
@@ -137,29 +135,29 @@ fn weight_cases(table: &mut Table) {
         parts: vec![(Fp8, 128)],
         f32_out: true,
     };
-    table.add("project/long fp8", &both, move |s, step| products::project(s, step, &long));
-    table.add("embed/flash", &few, |s, step| products::embed(s, step, Bf16, (100, FLASH.hidden)));
+    table.add("project/long fp8", &both, move |s, step| gemms::project(s, step, &long));
+    table.add("embed/flash", &few, |s, step| gemms::embed(s, step, Bf16, (100, FLASH.hidden)));
     let smol = Dims { hidden: 576, expert_width: 1536, ..ODD };
     table.add("moe/dense bf16", &[Step::few(), Step::some()], move |s, step| {
-        products::moe(s, step, smol, Experts { shared: Some(Bf16), routed: None, ..Experts::V4 })
+        gemms::moe(s, step, smol, Experts { shared: Some(Bf16), routed: None, ..Experts::V4 })
     });
     table.add("moe/odd fp8 experts", &both, |s, step| {
-        products::moe(s, step, ODD, Experts { routed: Some(Fp8), ..Experts::V4 })
+        gemms::moe(s, step, ODD, Experts { routed: Some(Fp8), ..Experts::V4 })
     });
     // More experts than a warp has lanes, at widths that cannot be cast.
     let unshared = Dims { experts: 40, per_token: 8, hidden: 160, expert_width: 96, ..ODD };
     for (name, scoring) in [("chosen", Scoring::SoftmaxOfChosen), ("all", Scoring::Softmax)] {
         let steps = [Step::one(), Step::few(), Step::many()];
         table.add(&format!("moe/unshared bf16, softmax of {name}"), &steps, move |s, step| {
-            products::moe(s, step, unshared, Experts::unshared(Bf16, scoring))
+            gemms::moe(s, step, unshared, Experts::unshared(Bf16, scoring))
         });
     }
     for (name, sublayer) in [("first", Sublayer::First), ("head", Sublayer::Head)] {
         table.add(&format!("hyper_mix/odd {name}"), &both, move |s, step| {
-            products::hyper_mix(s, step, ODD, sublayer)
+            gemms::hyper_mix(s, step, ODD, sublayer)
         });
         table.add(&format!("hyper_mix/flash {name}"), &few, move |s, step| {
-            products::hyper_mix(s, step, FLASH, sublayer)
+            gemms::hyper_mix(s, step, FLASH, sublayer)
         });
     }
     for (name, routing) in [
@@ -173,7 +171,7 @@ fn weight_cases(table: &mut Table) {
         table.add_route(name, FLASH, routing, &few);
         for step in [Step::one(), Step::few(), Step::some()] {
             let name = format!("moe/odd routed by {name} {}", step.name);
-            let build = Box::new(move |s: &mut Setup| products::routed_moe(s, &step, ODD, routing));
+            let build = Box::new(move |s: &mut Setup| gemms::routed_moe(s, &step, ODD, routing));
             table.0.push(Case { name, build });
         }
     }
@@ -298,8 +296,8 @@ fn draft_cases(table: &mut Table) {
     table.add("propose/after", &both, draft::propose);
 }
 
-/// Every V4 op at one rank's share of Flash over four, for steps of these sizes at these contexts.
-/// Up to 256 rows are so many decoding sequences; more are one prefill chunk.
+/// Every V4 op on one TP4 shard of Flash, for steps of these sizes at these contexts. Up to 256
+/// rows are so many decoding sequences; more are one prefill chunk.
 pub fn benchmarks(row_counts: &[u32], contexts: &[u32]) -> Vec<Case> {
     /// The pool of the real deployment holds about this many tokens.
     const MAX_LIVE_TOKENS: u32 = 8 << 20;
@@ -324,7 +322,7 @@ pub fn benchmarks(row_counts: &[u32], contexts: &[u32]) -> Vec<Case> {
     let mut table = Table::default();
     table.add_weights(FLASH, &steps);
     table.add("embed/flash", &steps, |s, step| {
-        products::embed(s, step, Bf16, (FLASH.vocab / 4, FLASH.hidden))
+        gemms::embed(s, step, Bf16, (FLASH.vocab / 4, FLASH.hidden))
     });
     table.add_route("score", FLASH, Routing::Score, &steps);
     table.add("retain/flash", &steps, |s, step| sparse::retain(s, step, FLASH));
@@ -337,14 +335,14 @@ pub fn benchmarks(row_counts: &[u32], contexts: &[u32]) -> Vec<Case> {
     table.sorted()
 }
 
-/// A layer's products in a decode step of `rows` rows, at Flash's widths but with eight experts.
+/// A layer's GEMMs in a decode step of `rows` rows, at Flash's widths but with eight experts.
 #[cfg(test)]
 pub fn decoding(rows: u32) -> Vec<Case> {
     let (d, mut table) = (Dims { experts: 8, ..FLASH }, Table::default());
     let step = Step::decode(&format!("rows={rows}"), &vec![(9, 1); rows as usize], rows);
     table.add_weights(FLASH, std::slice::from_ref(&step));
     table.0.retain(|case| case.name.starts_with("project") && !case.name.contains("head"));
-    let build = Box::new(move |s: &mut Setup| products::routed_moe(s, &step, d, Routing::Score));
+    let build = Box::new(move |s: &mut Setup| gemms::routed_moe(s, &step, d, Routing::Score));
     table.0.push(Case { name: format!("moe/flash rows={rows}"), build });
     table.0
 }

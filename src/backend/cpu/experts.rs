@@ -88,19 +88,19 @@ fn add_routed(
     let rows = x.len() / hidden as usize;
     let chosen = &memory.read::<u32>(routed.chosen)[..rows * per_token];
 
-    // A route is one of a row's choices. Each expert runs once, on all the routes that lead to it.
-    let mut routes: Vec<_> = (0..chosen.len()).collect();
-    routes.sort_by_key(|&route| chosen[route]);
-    let groups: Vec<_> = routes.chunk_by(|&a, &b| chosen[a] == chosen[b]).collect();
+    // A token-expert pair is one of a row's choices. Each expert runs once, on all of its pairs.
+    let mut pairs: Vec<_> = (0..chosen.len()).collect();
+    pairs.sort_by_key(|&pair| chosen[pair]);
+    let groups: Vec<_> = pairs.chunk_by(|&a, &b| chosen[a] == chosen[b]).collect();
     let by_expert = threads::map(groups.len(), |group| {
-        let routes = groups[group];
-        let inputs: Vec<_> =
-            routes.iter().map(|route| row_of(x, hidden, route / per_token)).collect();
-        // An expert is divided only if it has more than half of a thread's share of the work.
-        let threads = (2 * threads::count() * routes.len()).div_ceil(chosen.len());
+        let pairs = groups[group];
+        let inputs: Vec<_> = pairs.iter().map(|pair| row_of(x, hidden, pair / per_token)).collect();
+        // An expert is divided between threads only if it has more than half of a thread's share of
+        // the work.
+        let threads = (2 * threads::count() * pairs.len()).div_ceil(chosen.len());
         feed_forward(
             &routed.experts,
-            chosen[routes[0]],
+            chosen[pairs[0]],
             &inputs.concat(),
             op.limit,
             weights,
@@ -108,9 +108,9 @@ fn add_routed(
         )
     });
     let mut results = vec![&[][..]; chosen.len()];
-    for (routes, of_expert) in groups.iter().zip(&by_expert) {
-        for (&route, result) in routes.iter().zip(of_expert.chunks(hidden as usize)) {
-            results[route] = result;
+    for (pairs, of_expert) in groups.iter().zip(&by_expert) {
+        for (&pair, result) in pairs.iter().zip(of_expert.chunks(hidden as usize)) {
+            results[pair] = result;
         }
     }
 

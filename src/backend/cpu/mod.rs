@@ -1,7 +1,7 @@
 //! The CPU backend: the readable f32 reference for every op, and the default where no GPU exists.
 //!
-//! Work is done as it is submitted. Each row is computed alone, in an order that the shapes fix,
-//! so results never depend on the batch.
+//! Work is done as it is submitted. Each row is computed independently, in an order that the shapes
+//! fix, so results never depend on the batch.
 
 mod attention;
 mod draft;
@@ -93,11 +93,11 @@ fn execute(op: &Op, memory: &Memory, weights: &Weights, exchange: &Exchange) -> 
         Op::AddLogits(op) => draft::add_logits(op, memory),
         Op::Propose(op) => draft::propose(op, memory),
         Op::AllReduce(AllReduce { batch, x }) | Op::OverlappedAllReduce(AllReduce { batch, x }) => {
-            memory.store(x, &exchange.sum(memory.load(x, memory.live(batch, Over::Rows)))?);
+            memory.store(x, &exchange.all_reduce(memory.load(x, memory.live(batch, Over::Rows)))?);
         }
         Op::AllGather(AllGather { batch, part, out }) => {
             let outputs = memory.live(batch, Over::Outputs);
-            memory.store(out, &exchange.join(memory.load(part, outputs), outputs)?);
+            memory.store(out, &exchange.all_gather(memory.load(part, outputs), outputs)?);
         }
         Op::ShareRows(op) => {
             let words = op.words(memory.live(&op.batch, Over::Rows));

@@ -1,4 +1,4 @@
-//! Steering, sampling, and the cursors that carry samples into the next step.
+//! Logits processing, sampling, and the cursors that carry samples into the next step.
 
 use std::cmp::Reverse;
 
@@ -98,7 +98,8 @@ fn pick(logits: &[f32], draw: &Draw, position: u32) -> (Pick, Vec<Alternative>) 
 
 fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
     let order = |&token: &u32| (Reverse(score_rank(logits[token as usize])), token);
-    // The best of each of `count` runs is at least the floor, so the likeliest all are too.
+    // Cut the logits into `count` runs. Each run's maximum is at least `floor`, so all of the top
+    // `count` logits are too.
     let floor = vectorized(
         #[inline(always)]
         || {

@@ -38,10 +38,10 @@ pub fn add_scaled(sum: &mut [f32], factor: f32, values: &[f32]) {
     );
 }
 
-/// `e^x` without a branch or a call, within two steps of f32. It is 0 below -87 and `e^88` above 88.
+/// `e^x` without a branch or a call, within two ulps. It is 0 below -87 and `e^88` above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    /// Adding it rounds to a whole number, which is then the low bits.
+    /// Adding this rounds a value to a whole number, which is then in the low bits of the mantissa.
     const ROUNDER: f32 = (3 << 22) as f32;
     /// `ln 2` in two parts, the first so short that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];

@@ -2,7 +2,8 @@
 
 pub use imp::{Threads, count, for_each, map};
 
-/// Calls `change(index, row)` for each row of `width` values. It is for little work on each.
+/// Calls `change(index, row)` for each row of `width` values. Rows are taken in batches, so it
+/// suits cheap changes.
 pub fn for_each_row(rows: &mut [f32], width: u32, change: impl Fn(usize, &mut [f32]) + Sync) {
     const TASK_ROWS: usize = 32;
     let tasks = rows.chunks_mut(TASK_ROWS * width as usize).zip((0..).step_by(TASK_ROWS));
@@ -57,8 +58,9 @@ mod imp {
         }
     }
 
-    /// Takes work until the program is done. A decode step's loops last tens of microseconds, about
-    /// as long as waking a thread does. A long wait, as for another rank, is not worth a core.
+    /// Spins and takes work until the program is done. A decode step's loops last tens of
+    /// microseconds, about as long as waking a thread takes. A long wait, such as for another rank,
+    /// is not worth a busy core, so this also ends after a timeout.
     fn stay_awake(done: &AtomicBool) {
         const TIMEOUT: Duration = Duration::from_micros(300);
         let mut busy_at = Instant::now();

@@ -1,10 +1,10 @@
-//! A kernel's one argument: a C struct, filled in field by field before any address is known.
+//! A kernel's arguments, by name and before any address is known.
 //!
-//! Each [`Field`] here mirrors a struct in `cuda/include`. A kernel asserts its argument's size.
+//! The names are those of the fields of `struct Params` in the kernel's file, in any order.
+//! [`signature`](super::signature) checks them against that struct and lays them out.
 
 use super::driver::Address;
 use super::weights::Packed;
-use crate::backend::Result;
 use crate::ops::{Batch, BufferId, Matrix, Norm, Over, Pool, Ring, Rope, ScoreTile, Tensor};
 
 /// A place on the device.
@@ -17,113 +17,104 @@ pub enum Pointer {
     Scratch(u64),
     /// Words that are 0 between launches.
     Counters,
+    /// Memory whose address is known already, such as another GPU's mailbox.
+    Fixed(Address),
 }
 
-#[derive(Clone, Default)]
-pub struct Args {
-    bytes: Vec<u8>,
-    pointers: Vec<(usize, Pointer)>,
+/// The values of a struct's fields.
+#[derive(Clone, Debug)]
+pub struct Args(pub Vec<(&'static str, Value)>);
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Int32(u32),
+    Int64(u64),
+    Float(f32),
+    Pointer(Pointer),
+    Struct(Args),
+    Array(Vec<Value>),
+    /// Zeros, in a field of any type. A pointer is then null.
+    Absent,
 }
 
-/// Makes [`Args`] of the given fields, in order.
+/// Makes [`Args`], with the syntax of a struct expression: `args! { batch: op.batch, out }`.
 macro_rules! args {
-    ($($field:expr),* $(,)?) => { $crate::backend::cuda::args::Args::default()$(.and($field))* };
+    (@value $name:ident) => { $name };
+    (@value $name:ident, $value:expr) => { $value };
+    ($($name:ident $(: $value:expr)?),* $(,)?) => {
+        $crate::backend::cuda::args::Args(vec![$((
+            stringify!($name),
+            $crate::backend::cuda::args::Value::from(args!(@value $name $(, $value)?)),
+        )),*])
+    };
 }
 pub(super) use args;
 
-impl Args {
-    pub fn and(mut self, field: impl Field) -> Self {
-        field.append_to(&mut self);
-        self
-    }
-
-    /// The struct's size. Every struct holds a pointer, and so is aligned to 8 bytes.
-    pub fn bytes(&self) -> usize {
-        self.bytes.len().next_multiple_of(8)
-    }
-
-    pub fn resolve(&self, address: impl Fn(Pointer) -> Result<Address>) -> Result<Vec<u8>> {
-        let mut bytes = self.bytes.clone();
-        bytes.resize(self.bytes(), 0);
-        for &(offset, pointer) in &self.pointers {
-            bytes[offset..][..8].copy_from_slice(&address(pointer)?.to_le_bytes());
-        }
-        Ok(bytes)
-    }
-
-    fn align(&mut self) {
-        self.bytes.resize(self.bytes(), 0);
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Absent, Into::into)
     }
 }
 
-pub trait Field {
-    fn append_to(self, args: &mut Args);
-}
-
-impl Field for u32 {
-    fn append_to(self, args: &mut Args) {
-        args.bytes.extend(self.to_le_bytes());
+impl<T: Into<Value>> From<Vec<T>> for Value {
+    fn from(items: Vec<T>) -> Self {
+        Self::Array(items.into_iter().map(Into::into).collect())
     }
 }
 
-impl Field for u64 {
-    fn append_to(self, args: &mut Args) {
-        args.align();
-        args.bytes.extend(self.to_le_bytes());
-    }
-}
-
-impl Field for Pointer {
-    fn append_to(self, args: &mut Args) {
-        args.pointers.push((args.bytes(), self));
-        0u64.append_to(args);
-    }
-}
-
-/// A struct within the struct.
-impl Field for Args {
-    fn append_to(self, args: &mut Args) {
-        args.align();
-        let start = args.bytes.len();
-        args.pointers.extend(self.pointers.iter().map(|&(at, pointer)| (start + at, pointer)));
-        args.bytes.extend(self.bytes);
-        args.align();
+impl<T: Into<Value>, const N: usize> From<[T; N]> for Value {
+    fn from(items: [T; N]) -> Self {
+        Vec::from(items).into()
     }
 }
 
 /// Defines how a type is passed, in terms of another.
 macro_rules! passed_as {
-    ($($name:ident: $type:ty => $field:expr;)*) => {$(
-        impl Field for $type {
-            fn append_to(self, args: &mut Args) {
-                let $name = self;
-                $field.append_to(args);
+    ($($name:ident: $type:ty => $value:expr;)*) => {$(
+        impl From<$type> for Value {
+            fn from($name: $type) -> Self {
+                Self::from($value)
             }
         }
     )*};
 }
 
 passed_as! {
-    value: f32 => value.to_bits();
+    value: u32 => Value::Int32(value);
+    value: u64 => Value::Int64(value);
+    value: f32 => Value::Float(value);
+    pointer: Pointer => Value::Pointer(pointer);
+    fields: Args => Value::Struct(fields);
+    value: i32 => value.cast_unsigned();
     flag: bool => u32::from(flag);
-    over: Over => (over as u32);
+    over: Over => over as u32;
     buffer: BufferId => Pointer::Buffer(buffer);
-    buffer: Option<BufferId> => buffer.map_or(Pointer::Null, Pointer::Buffer);
     tensor: Tensor => tensor.buffer;
-    batch: Batch => args![batch.buffer, batch.outputs_word];
-    norm: Norm => args![norm.weight, norm.eps];
-    rope: Rope => args![rope.table, rope.pairs];
-    ring: Ring => args![ring.buffer, ring.rows, ring.row_bytes];
-    pool: Pool => args![
-        pool.buffer, pool.table, pool.table_stride, pool.page_rows.ilog2(), pool.format.bytes()
-    ];
-    pool: Option<Pool> => pool.map_or(args![0u64, 0u64, 0u32, 0u32, 0u32], |pool| args![pool]);
-    tile: &ScoreTile => args![
-        tile.scores, tile.rows.start, tile.rows.end, tile.ratio, tile.keep, tile.stride
-    ];
-    matrix: Matrix => {
-        let (packed, shape) = (Packed(matrix.shape), matrix.shape);
-        let data = Pointer::Matrix(matrix.id);
-        args![data, packed.matrix_bytes(), packed.packing() as u32, shape.rows, shape.cols]
+    // The rest are structs of the same names in `cuda/include`, where a matrix is `Weights`.
+    batch: Batch => args! { words: batch.buffer, outputs_word: batch.outputs_word };
+    norm: Norm => args! { weight: norm.weight, eps: norm.eps };
+    rope: Rope => args! { table: rope.table, pairs: rope.pairs };
+    ring: Ring => args! { data: ring.buffer, rows: ring.rows, row_bytes: ring.row_bytes };
+    pool: Pool => args! {
+        rows: pool.buffer,
+        table: pool.table,
+        table_stride: pool.table_stride,
+        page_shift: pool.page_rows.ilog2(),
+        row_bytes: pool.format.bytes(),
+    };
+    tile: &ScoreTile => args! {
+        scores: tile.scores,
+        first_row: tile.rows.start,
+        end_row: tile.rows.end,
+        ratio: tile.ratio,
+        keep: tile.keep,
+        stride: tile.stride,
+    };
+    matrix: Matrix => args! {
+        data: Pointer::Matrix(matrix.id),
+        matrix_bytes: Packed(matrix.shape).matrix_bytes(),
+        packing: Packed(matrix.shape).packing() as u32,
+        rows: matrix.shape.rows,
+        cols: matrix.shape.cols,
     };
 }

@@ -18,16 +18,17 @@ macro_rules! embedded {
 pub const SOURCES: &[(&str, &str)] = embedded!("cuda/":
     "accept.cu" "add_logits.cu" "add_norm.cu" "append.cu" "copy.cu" "embed.cu" "feed.cu"
     "gathered.cu" "hyper_mix.cu" "index_score.cu" "mask.cu" "moe.cu" "moe_down.cu" "moe_sort.cu"
-    "paged_attention.cu" "peak.cu" "peer_sum.cu" "penalize.cu" "project.cu" "propose.cu"
-    "retain.cu" "rope_store.cu" "round_fp8.cu"
-    "route.cu" "sample.cu" "sparse_attention.cu" "tap.cu" "top_k.cu");
+    "paged_attention.cu" "peak.cu" "peer_all_reduce.cu" "penalize.cu" "project.cu" "propose.cu"
+    "retain.cu" "rope_store.cu" "round_fp8.cu" "route.cu" "sample.cu" "sparse_attention.cu" "tap.cu"
+    "top_k.cu");
 
-const HEADERS: &[(&str, &str)] = embedded!("cuda/include/":
-    "attention.cuh" "cache.cuh" "common.cuh" "draw.cuh" "jobs.cuh" "launch.cuh" "number.cuh"
-    "product.cuh" "routing.cuh" "scaled.cuh" "select.cuh" "staged.cuh" "streamed.cuh" "sums.cuh"
-    "tensor_core.cuh" "weights.cuh");
+pub const HEADERS: &[(&str, &str)] = embedded!("cuda/include/":
+    "attention.cuh" "cache.cuh" "common.cuh" "draw.cuh" "expert_tiles.cuh" "gemm.cuh"
+    "gemm_common.cuh" "launch.cuh" "number.cuh" "routing.cuh" "scaled.cuh" "select.cuh" "staged.cuh"
+    "streamed.cuh" "tensor_core.cuh" "weights.cuh");
 
-/// Kernels fuse a product with a sum only where they say so, so all variants round alike.
+/// Kernels use fused multiply-adds only where their source says so, so that all variants round
+/// alike.
 const OPTIONS: &[&str] = &["--std=c++17", "--device-as-default-execution-space", "--fmad=false"];
 
 /// The version in the name is that of the files' format: a BLAKE3 hash, then the image.
@@ -77,13 +78,14 @@ impl Compiler {
     }
 }
 
-/// A name for all the kernels of this build.
+/// A hash of all the kernels of this build.
 pub fn sources_hash() -> blake3::Hash {
     let texts: Vec<_> = SOURCES.iter().chain(HEADERS).map(|(_, text)| *text).collect();
     blake3::hash(texts.concat().as_bytes())
 }
 
-/// Hashes the headers that `source` reaches, so that a change to one spares the other kernels.
+/// Hashes the headers that `source` reaches, so that a change to a header recompiles only the
+/// kernels that include it.
 fn hash_included(hasher: &mut blake3::Hasher, source: &str) {
     for (name, text) in HEADERS {
         if source.contains(&format!("#include \"{name}\"")) {

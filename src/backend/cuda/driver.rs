@@ -56,7 +56,7 @@ impl Driver {
             )));
         }
         let gpus = result::init().and_then(|()| result::device::get_count()).map_err(|error| {
-            DeviceError(format!("the NVIDIA driver found no card: {}", DeviceError::from(error)))
+            DeviceError(format!("the NVIDIA driver found no GPU: {}", DeviceError::from(error)))
         })?;
         Ok(Self { version, gpus: gpus as u32 })
     }
@@ -100,7 +100,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// What kind of GPU it is, for people.
+    /// The GPU's model, for logs and for the name of its tuning file.
     pub fn kind(&self) -> String {
         format!("{} (sm_{}, {} SMs)", self.name, self.architecture, self.processors)
     }
@@ -140,7 +140,7 @@ impl Context {
             sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
             status => status.result().map_err(|error| {
                 let (from, to, error) = (self.device, peer.device, DeviceError::from(error));
-                DeviceError(format!("card {from} cannot write to card {to}: {error}"))
+                DeviceError(format!("GPU {from} cannot write to GPU {to}: {error}"))
             }),
         }
     }
@@ -276,6 +276,13 @@ pub struct Geometry {
     pub overlaps: bool,
 }
 
+/// Every kernel's second argument: `Pacing` in `cuda/include/launch.cuh`.
+#[repr(C)]
+pub struct Pacing {
+    pub ended: Address,
+    pub leads: u32,
+}
+
 /// A captured list of launches.
 pub struct Graph(Owned<sys::CUgraphExec>);
 
@@ -359,11 +366,11 @@ impl Stream {
         function: &Function,
         size: Geometry,
         params: &[u8],
-        pacing: [u64; 2],
+        pacing: Pacing,
     ) -> Result<()> {
         let Geometry { grid: [x, y, z], threads, shared_bytes, overlaps } = size;
         let mut arguments =
-            [params.as_ptr().cast_mut().cast::<c_void>(), pacing.as_ptr().cast_mut().cast()];
+            [params.as_ptr().cast_mut().cast::<c_void>(), (&raw const pacing).cast_mut().cast()];
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],

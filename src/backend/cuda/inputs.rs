@@ -9,7 +9,7 @@ pub fn upload(backend: &mut dyn Backend, bytes: &[u8]) -> Result<BufferId> {
     backend.write(Queue::Compute, buffer.at(0), bytes).map(|()| buffer)
 }
 
-/// A batch that is only a count of rows, all live, which is enough for products and sums.
+/// A batch that is only a count of rows, all live, which is enough for GEMMs and all-reduces.
 pub fn bare_batch(backend: &mut dyn Backend, rows: u32) -> Result<Batch> {
     let header = BatchHeader { rows, ..Default::default() };
     Ok(Batch {

@@ -1,20 +1,21 @@
 //! A launch as plain data: which kernel, with which constants, grid and arguments.
 
-use std::fmt::Write;
-
 use super::args::Args;
 use super::compiler::SOURCES;
-use super::driver::{Address, Geometry};
+use super::driver::{Address, Geometry, Pacing};
+use super::signature::Params;
+use crate::backend::Result;
 use crate::ops::RowFormat;
 
 /// When a kernel's blocks may begin; see `cuda/include/launch.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Start {
-    /// After the kernel before it has ended, and the next only after its own end.
+    /// It begins after the previous kernel has ended, and the next begins after it has ended.
     Alone,
-    /// Beside the kernel before it. It awaits its inputs itself, and then the next may begin.
+    /// It may begin while the previous kernel runs, and waits for its inputs itself. The next
+    /// kernel may begin once it has them.
     Early,
-    /// As `Early`, but the next may begin at once.
+    /// As `Early`, but the next kernel may begin as soon as this one has.
     Leading,
 }
 
@@ -30,9 +31,12 @@ pub struct Kernel {
     /// How many blocks must fit an SM together, which bounds their registers.
     resident_blocks: u32,
     pub start: Start,
-    /// It uses instructions that later GPUs need not have, and so is compiled for `sm_120a` or the like.
+    /// It uses instructions that later GPUs need not have, and so is compiled for `sm_120a` or the
+    /// like.
     pub one_architecture: bool,
-    constants: String,
+    constants: Vec<(&'static str, u32)>,
+    /// Macros and structs that go before the source too.
+    definitions: String,
 }
 
 impl Kernel {
@@ -46,7 +50,8 @@ impl Kernel {
             resident_blocks: 1,
             start: Start::Alone,
             one_architecture: false,
-            constants: String::new(),
+            constants: Vec::new(),
+            definitions: String::new(),
         }
     }
 
@@ -77,33 +82,40 @@ impl Kernel {
 
     /// Defines a macro, for a choice that the preprocessor must make.
     pub fn defining(mut self, name: &str) -> Self {
-        self.constants += &format!("#define {name}\n");
+        self.definitions += &format!("#define {name}\n");
         self
     }
 
-    pub fn with(mut self, name: &str, value: impl Into<u32>) -> Self {
-        // Writing to a string cannot fail.
-        let _ = writeln!(self.constants, "constexpr unsigned {name} = {};", value.into());
+    pub fn with(mut self, name: &'static str, value: impl Into<u32>) -> Self {
+        self.constants.push((name, value.into()));
         self
+    }
+
+    pub fn constant(&self, name: &str) -> Option<u32> {
+        self.constants.iter().find(|&&(defined, _)| defined == name).map(|&(_, value)| value)
     }
 
     /// Defines a struct that holds the constants of a row's layout.
     pub fn with_format(mut self, name: &str, format: RowFormat) -> Self {
         let fields = format.constants().map(|(field, value)| format!("{field} = {value}"));
         let fields = fields.join(", ");
-        let _ =
-            writeln!(self.constants, "struct {name} {{ static constexpr unsigned {fields}; }};");
+        self.definitions += &format!("struct {name} {{ static constexpr unsigned {fields}; }};\n");
         self
     }
 
-    pub fn launch(self, grid: [u32; 3], args: Args) -> Launch {
-        let kernel = self.with("PARAMS_BYTES", args.bytes() as u32);
-        Launch { kernel, grid, args, op: 0, overlaps: false }
+    /// Fails unless `args` match the `Params` of the kernel's file.
+    pub fn launch(self, grid: [u32; 3], args: Args) -> Result<Launch> {
+        let params = Params::new(&self, args)?;
+        let kernel = self.with("PARAMS_BYTES", params.bytes() as u32);
+        Ok(Launch { kernel, grid, params, op: 0, overlaps: false })
     }
 
     /// The whole translation unit, less its headers.
     pub fn source(&self) -> String {
-        let Self { file, name, threads, shared_bytes, resident_blocks, constants, .. } = self;
+        let Self { file, name, threads, shared_bytes, resident_blocks, definitions, .. } = self;
+        let constant =
+            |(name, value): &(&str, u32)| format!("constexpr unsigned {name} = {value};\n");
+        let constants: String = self.constants.iter().map(constant).collect();
         let (path, text) = SOURCES
             .iter()
             .find(|(path, _)| path.strip_suffix(".cu") == Some(file))
@@ -112,7 +124,7 @@ impl Kernel {
             "#define KERNEL_{name}\n\
              constexpr unsigned THREADS = {threads}, SHARED_BYTES = {shared_bytes};\n\
              constexpr unsigned RESIDENT_BLOCKS = {resident_blocks};\n\
-             {constants}#line 1 \"{path}\"\n{text}"
+             {definitions}{constants}#line 1 \"{path}\"\n{text}"
         )
     }
 }
@@ -121,7 +133,7 @@ impl Kernel {
 pub struct Launch {
     pub kernel: Kernel,
     pub grid: [u32; 3],
-    pub args: Args,
+    pub params: Params,
     /// The index of the op that it is for.
     pub op: usize,
     /// It may begin before the launch before it has ended.
@@ -135,7 +147,7 @@ impl Launch {
     }
 
     /// The kernel's second argument. `ended` is 0, or where a profile wants the time of its end.
-    pub fn pacing(&self, ended: Address) -> [u64; 2] {
-        [ended, (self.kernel.start == Start::Leading).into()]
+    pub fn pacing(&self, ended: Address) -> Pacing {
+        Pacing { ended, leads: (self.kernel.start == Start::Leading).into() }
     }
 }

@@ -47,6 +47,7 @@ impl Memories {
     pub fn address(&self, pointer: Pointer) -> Result<Address> {
         let (memory, offset) = match pointer {
             Pointer::Null => return Ok(0),
+            Pointer::Fixed(address) => return Ok(address),
             Pointer::Buffer(buffer) => (self.buffers.get(buffer.0 as usize), 0),
             Pointer::Matrix(id) => (self.matrices.get(id as usize), 0),
             Pointer::Scratch(offset) => (self.scratch.last(), offset),

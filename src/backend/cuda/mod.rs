@@ -1,8 +1,8 @@
 //! The CUDA backend: the kernels in `cuda/`, compiled by NVRTC and replayed as graphs.
 //!
-//! `lower` plans a program's launches, `compiler` makes their kernels, and `rank` runs them. The
-//! driver, NVRTC and NCCL are loaded at run time, so building Weir needs none of them.
-//! `docs/internals/kernels.md` describes the kernels.
+//! `lower` plans a program's launches, `signature` checks their arguments, `compiler` makes their
+//! kernels, and `rank` runs them. The driver, NVRTC and NCCL are loaded at run time, so building
+//! Weir needs none of them. `docs/internals/kernels.md` describes the kernels.
 
 mod args;
 mod compiler;
@@ -19,6 +19,7 @@ mod nvrtc;
 mod queue;
 mod rank;
 mod scaling;
+mod signature;
 #[cfg(test)]
 pub mod tests;
 mod tuning;
@@ -43,7 +44,7 @@ use crate::setting::Setting;
 const OLDEST_ARCHITECTURE: u32 = 80;
 /// CUDA 12.3, the first to capture a programmatic dependent launch in a graph.
 const OLDEST_OVERLAPPING_DRIVER: u32 = 12_030;
-/// The most shared memory that a kernel declares, if it also asks for all the rest.
+/// The most static shared memory of any kernel that asks for all the rest as dynamic.
 const DECLARED_SHARED_BYTES: u32 = 3 << 10;
 
 /// How many GPUs the NVIDIA driver shows; 0 without one.
@@ -99,14 +100,14 @@ pub fn open(first_device: u32, ranks: u32, options: Options) -> Result<Vec<Devic
             return Err(DeviceError(format!("{} peer: {error}", Setting::AllReduce)));
         }
         (Err(_), AllReduceMode::Auto) => {
-            tracing::warn!("joined cards {numbers:?}: {survey}; see `weir selftest`")
+            tracing::warn!("joined GPUs {numbers:?}: {survey}; see `weir selftest`")
         }
-        _ => tracing::info!("joined cards {numbers:?}: {survey}"),
+        _ => tracing::info!("joined GPUs {numbers:?}: {survey}"),
     }
     Ok(ranks.into_iter().map(|rank| Box::new(rank) as Device).collect())
 }
 
-/// Checks and times the sums between these GPUs, or between two ranks on a single one.
+/// Checks and times all-reduces between these GPUs, or between two ranks on a single one.
 pub fn survey(first_device: u32, count: u32, options: Options) -> Result<Survey> {
     let (mut gpus, mut options) = (describe(first_device, count)?, options);
     if count == 1 {
@@ -116,7 +117,7 @@ pub fn survey(first_device: u32, count: u32, options: Options) -> Result<Survey>
     Ok(group::form(parts(gpus, options)?)?.1)
 }
 
-/// The error of each kind of FP8 product that a GPU can run, as a share of its limit.
+/// The error of each kind of FP8 GEMM that a GPU can run, as a share of its limit.
 pub fn check_fp8_gemms(device: u32) -> Result<Vec<(String, Result<f32>)>> {
     let parts = parts(describe(device, 1)?, Options::default())?;
     let check = |instruction| (format!("{instruction:?}"), scaling::check(&parts, instruction));
@@ -128,7 +129,7 @@ pub fn describe(first_device: u32, count: u32) -> Result<Vec<Gpu>> {
     let driver = Driver::start()?;
     if first_device.saturating_add(count) > driver.gpus {
         return Err(DeviceError(format!(
-            "{count} NVIDIA card(s) from number {first_device} on are needed, but {} are visible",
+            "{count} NVIDIA GPU(s) from number {first_device} on are needed, but {} are visible",
             driver.gpus
         )));
     }
@@ -143,7 +144,8 @@ fn parts(gpus: Vec<Gpu>, options: Options) -> Result<Parts> {
     let processors = gpus.iter().map(|gpu| gpu.processors).min().unwrap_or(1);
     let shared_bytes =
         gpus.iter().map(|gpu| gpu.block_shared_bytes - DECLARED_SHARED_BYTES).min().unwrap_or(0);
-    // Two ranks on one GPU would take each other's room with blocks that only wait.
+    // Two ranks that share a GPU must not launch early: blocks that only wait would fill the SMs
+    // that the other rank needs.
     let overlaps = !serial_launches
         && driver_version >= OLDEST_OVERLAPPING_DRIVER
         && gpus.iter().all(|gpu| {

@@ -42,7 +42,8 @@ impl Nccl {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: NCCL returns strings of its own that it never frees, and ignores the communicator.
+        // SAFETY: NCCL returns strings of its own that it never frees, and ignores the
+        // communicator.
         let [reason, detail] = unsafe {
             [(self.error_text)(status), (self.last_error)(null_mut())]
                 .map(|text| CStr::from_ptr(text).to_string_lossy())
@@ -77,7 +78,7 @@ fn check_version(version: u32, architecture: u32, driver_version: u32) -> Result
 pub fn load(gpus: &[Gpu], driver_version: u32) -> Result<(&'static Library, PathBuf, u32)> {
     let (library, path) = library::find(&["libnccl.so.2".into()]).ok_or_else(|| {
         DeviceError(format!(
-            "NCCL (libnccl.so.2) is missing, and more than one card needs it; install it with `{}`",
+            "NCCL (libnccl.so.2) is missing, and more than one GPU needs it; install it with `{}`",
             install_command(driver_version)
         ))
     })?;
@@ -131,7 +132,7 @@ impl Communicator {
         Ok(comms.into_iter().zip(contexts).map(communicator).collect())
     }
 
-    /// Queues a sum over ranks, in place.
+    /// Queues an all-reduce that sums in place.
     pub fn all_reduce(
         &self,
         stream: &Stream,

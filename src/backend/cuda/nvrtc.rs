@@ -104,9 +104,9 @@ impl Nvrtc {
             let (mut program, source, name) = (null_mut(), main.pointers[0], main.pointers[1]);
             check(create(&mut program, source, name, texts.len(), texts.list(), names.list()))?;
             let image = match (compile(program, options.len(), options.list()), output) {
-                (0, Output::Ptx(_)) => self.product(program, "PTX"),
-                (0, Output::Cubin(_)) => self.product(program, "CUBIN"),
-                _ => self.product(program, "ProgramLog").and_then(|log| {
+                (0, Output::Ptx(_)) => self.fetch(program, "PTX"),
+                (0, Output::Cubin(_)) => self.fetch(program, "CUBIN"),
+                _ => self.fetch(program, "ProgramLog").and_then(|log| {
                     Err(DeviceError(String::from_utf8_lossy(&log).trim_end_matches('\0').into()))
                 }),
             };
@@ -117,7 +117,7 @@ impl Nvrtc {
 
     /// # Safety
     /// `program` must be alive.
-    unsafe fn product(&self, program: Program, what: &str) -> Result<Vec<u8>> {
+    unsafe fn fetch(&self, program: Program, what: &str) -> Result<Vec<u8>> {
         type Size = unsafe extern "C" fn(Program, &mut usize) -> c_int;
         type Get = unsafe extern "C" fn(Program, *mut u8) -> c_int;
         let mut size = 0;

@@ -1,7 +1,7 @@
 //! Whether prefill uses sm_120's block-scaled instructions, decided by trying them on the GPU.
 //!
 //! Which lane supplies which scale is known only from NVIDIA's documents and code. So before any
-//! use, a product that depends on every scale must agree with the CPU reference.
+//! use, a GEMM that depends on every scale must agree with the CPU reference.
 
 use pollster::block_on;
 
@@ -24,7 +24,7 @@ const TOKENS: u32 = 43;
 const GROUPS: u32 = 2;
 const ROWS: u32 = 2 * GROUPS * FP8_BLOCK;
 const COLS: u32 = 3 * FP8_BLOCK;
-/// Of the results' RMS. Only the sums round, and a wrong scale is wrong by a factor of two.
+/// A share of the results' RMS. Only the sums round, and a wrong scale is wrong by a factor of two.
 const TOLERANCE: f32 = 2e-3;
 
 /// The instructions that could run on these GPUs, the best first.
@@ -49,14 +49,12 @@ pub fn choose(
     };
     let passes = |&instruction: &Instruction| {
         let failed = |error: &DeviceError| {
-            tracing::error!(
-                "{instruction:?} FP8 products are not used, so prefill is slower: {error}"
-            )
+            tracing::error!("{instruction:?} FP8 GEMMs are not used, so prefill is slower: {error}")
         };
         check(instruction).inspect_err(failed).is_ok()
     };
     let instruction = candidates.into_iter().find(passes)?;
-    tracing::info!("prefill steps of over {} rows use {instruction:?} FP8 products", min_rows / 2);
+    tracing::info!("prefill steps of over {} rows use {instruction:?} FP8 GEMMs", min_rows / 2);
     Some(Scaling { instruction, min_rows })
 }
 

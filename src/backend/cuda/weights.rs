@@ -1,9 +1,10 @@
 //! The layout of weights on the device, which `cuda/include/weights.cuh` reads.
 //!
 //! A matrix is a run of *tiles* of 16 rows, the last padded with zeros. A tile is a run of *steps*
-//! of 32 columns, and two steps are a *slab*. In each step, lane `4 * quad + member` of a warp needs
-//! columns `8 * member ..+ 8` of rows `2 * quad` and `2 * quad + 1`: its two *runs*. Bytes lie in
-//! the order in which a warp takes them, so a tile is read from end to end in 16-byte pieces.
+//! of 32 columns, and two steps are a *slab*. In each step, lane `4 * quad + member` of a warp
+//! needs columns `8 * member ..+ 8` of rows `2 * quad` and `2 * quad + 1`: its two *runs*. Bytes
+//! lie in the order in which a warp takes them, so a tile is read from end to end in 16-byte
+//! pieces.
 //!
 //! | Packing | A step | Scales |
 //! |---|---|---|

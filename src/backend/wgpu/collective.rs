@@ -12,11 +12,11 @@ pub fn run(backend: &mut Wgpu, op: &Op) -> Result<()> {
     let (out, values) = match op {
         Op::AllReduce(AllReduce { batch, x }) | Op::OverlappedAllReduce(AllReduce { batch, x }) => {
             let (own, _) = read_live(backend, batch, Over::Rows, x)?;
-            (x, backend.exchange.sum(own)?)
+            (x, backend.exchange.all_reduce(own)?)
         }
         Op::AllGather(AllGather { batch, part, out }) => {
             let (own, rows) = read_live(backend, batch, Over::Outputs, part)?;
-            (out, backend.exchange.join(own, rows)?)
+            (out, backend.exchange.all_gather(own, rows)?)
         }
         Op::ShareRows(op) => return share_rows(backend, op),
         _ => return Ok(()),

@@ -15,7 +15,7 @@ pub struct Kernel {
     pub shader: &'static str,
     /// WGSL constants, which the template can also test and count to.
     pub constants: Vec<(&'static str, u32)>,
-    /// Words that only the template sees.
+    /// Named choices that only the template sees.
     pub choices: Vec<(&'static str, String)>,
     /// The names and types of the fields of the uniform `params`.
     pub params: Vec<(String, &'static str)>,

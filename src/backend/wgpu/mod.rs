@@ -1,4 +1,5 @@
-//! The backend for any GPU that wgpu can drive, natively or in a browser. See `docs/internals/kernels.md`.
+//! The backend for any GPU that wgpu can drive, natively or in a browser. See
+//! `docs/internals/kernels.md`.
 //!
 //! `prepare` takes each op through [`plan`], which describes its launches, [`source`], which
 //! assembles their WGSL, and [`pipelines`], which compiles and binds them. `run` only encodes.

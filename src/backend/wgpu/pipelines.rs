@@ -73,13 +73,10 @@ impl Pipelines {
             binding: 0,
             resource: wgpu::BindingResource::Buffer(params),
         }];
-        for (declared, binding) in source.buffers.iter().zip(1..) {
-            let given = launch.resources.iter().find(|(name, _)| *name == declared.name);
-            let (_, resource) = given
-                .ok_or_else(|| DeviceError(format!("nothing is bound to `{}`", declared.name)))?;
+        for (resource, binding) in source.resources(launch)?.into_iter().zip(1..) {
             entries.push(wgpu::BindGroupEntry {
                 binding,
-                resource: memory.resolve(*resource)?.as_entire_binding(),
+                resource: memory.resolve(resource)?.as_entire_binding(),
             });
         }
         let descriptor = wgpu::BindGroupDescriptor {

@@ -48,14 +48,14 @@ pub struct MatrixUnits {
 #[derive(Clone, Copy, Debug)]
 pub struct ScoreTiles {
     pub side: u32,
-    /// A subgroup takes each.
+    /// The tiles of heads. One subgroup takes each.
     pub head_tiles: u32,
     pub threads: u32,
     /// The keys that are in workgroup memory at a time.
     pub chunk: u32,
 }
 
-/// How `include/product.wgsl` divides its work.
+/// How `include/gemm.wgsl` divides its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
     /// Inputs that an invocation keeps sums for.
@@ -126,7 +126,7 @@ impl Profile {
         if self.software { 64 } else { 128 }
     }
 
-    /// The product for a matrix that meets about this many inputs.
+    /// The tiling for a matrix that is multiplied by about this many inputs.
     pub fn tiling(&self, inputs: u32) -> Tiling {
         // One pipeline for every size is the only way to be sure of a driver's rounding.
         let inputs = if self.deterministic { 8 } else { inputs };
@@ -142,8 +142,9 @@ impl Profile {
         }
     }
 
-    /// Into how many slices each of `groups` workgroups cuts `blocks` blocks of columns, which meet
-    /// `tokens` inputs. A small matrix streams at full speed only if all of it is asked for at once.
+    /// Into how many slices each of `groups` workgroups cuts `blocks` blocks of columns, for
+    /// `tokens` inputs. A small matrix streams at full speed only if all of it is asked for at
+    /// once.
     pub fn slices(&self, groups: u32, blocks: u32, tokens: u32) -> u32 {
         /// About how many slices keep a large GPU's memory busy.
         const GPU_SLICES: u32 = 16_384;
@@ -155,12 +156,13 @@ impl Profile {
 
     /// How many matrices one launch multiplies by. Each binds two buffers, beside the step's two.
     pub fn parts_in_launch(&self, tiling: Tiling) -> usize {
-        // Only a product of few inputs is so short that launches matter.
+        // Only a GEMM of few inputs is so short that the number of launches matters.
         if tiling.sliced { (self.max_buffers as usize - 2) / 2 } else { 1 }
     }
 
-    /// Whether a feed-forward block of so many rows reads an expert anew for each use of it.
-    pub fn takes_each_use(&self, rows: u32, routed: bool) -> bool {
+    /// Whether a step of so many rows reads an expert separately for each token-expert pair,
+    /// without grouping them.
+    pub fn takes_each_pair(&self, rows: u32, routed: bool) -> bool {
         // Beside routed experts, its first launch binds nine buffers.
         let suits = if routed { rows <= 16 && self.max_buffers > 8 } else { rows == 1 };
         suits && !self.software && !self.deterministic
@@ -240,7 +242,7 @@ mod tests {
             for rows in [2, 5, 64, 8192] {
                 assert_eq!(profile.tiling(rows), profile.tiling(1));
                 assert_eq!(profile.slices(rows, 128, 8), profile.slices(1, 128, 8));
-                assert!(!profile.takes_each_use(1, false));
+                assert!(!profile.takes_each_pair(1, false));
                 let attention = |rows, keys| profile.attention(rows * 64, 64, 512, keys);
                 assert_eq!(attention(rows, 1 << 20), attention(1, 128));
             }

@@ -1,12 +1,13 @@
 //! Turns a [`Kernel`] into WGSL.
 //!
-//! The files in `shaders/` are Jinja templates whose statements are lines that start with `#`.
-//! A kernel's constants and its `params` are put in front, and its buffers are numbered in order.
+//! The files in `shaders/` are Jinja templates whose statements are lines that start with `#`. A
+//! kernel's constants and its `params` are put in front, and its buffers are numbered in order. The
+//! host and the shader match all three by name.
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
 
-use super::launch::Kernel;
+use super::launch::{Kernel, Launch, Resource};
 use super::profile::Profile;
 use crate::backend::{DeviceError, Result};
 
@@ -23,9 +24,9 @@ pub const FILES: &[(&str, &str)] = embed! {
     "accept" "add_logits" "add_norm" "append" "embed" "feed" "hyper_mix" "index_score" "mask" "moe"
     "paged_attention" "penalize" "project" "propose" "retain" "rope_store" "route" "sample"
     "sparse_attention" "tap" "top_k"
-    "include/attend" "include/batch" "include/cursor" "include/draw" "include/each_use"
-    "include/key_dots" "include/math" "include/merge" "include/multiply" "include/narrow"
-    "include/number" "include/pool" "include/pool_reader" "include/probe" "include/product"
+    "include/attend" "include/batch" "include/cursor" "include/draw" "include/each_pair"
+    "include/gemm" "include/key_dots" "include/math" "include/merge" "include/multiply"
+    "include/narrow" "include/number" "include/pool" "include/pool_reader" "include/probe"
     "include/rank" "include/ring" "include/rope" "include/row_reader" "include/row_writer"
     "include/score_tiles" "include/scoring" "include/slices" "include/span" "include/vector"
     "include/weights" "include/workgroup"
@@ -40,6 +41,21 @@ pub struct Source {
 pub struct Declaration {
     pub name: String,
     pub read_only: bool,
+}
+
+impl Source {
+    /// What `launch` binds to each of the buffers, which are matched by name.
+    pub fn resources(&self, launch: &Launch) -> Result<Vec<Resource>> {
+        let bound = |Declaration { name, .. }: &Declaration| {
+            let mut given = launch.resources.iter().filter(|(given, _)| given == name);
+            match (given.next(), given.next()) {
+                (Some(&(_, resource)), None) => Ok(resource),
+                (None, _) => Err(DeviceError(format!("nothing is bound to `{name}`"))),
+                (Some(_), Some(_)) => Err(DeviceError(format!("`{name}` is bound twice"))),
+            }
+        };
+        self.buffers.iter().map(bound).collect()
+    }
 }
 
 pub struct Templates(Environment<'static>);

@@ -1,11 +1,11 @@
 //! The case table on every family of kernel variants, and the backend's own promises.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use pollster::block_on;
 
 use super::*;
-use crate::backend::{MAX_READ_BYTES, cases};
+use crate::backend::{MAX_READ_BYTES, cases, tally};
 use crate::ops::WeightFormat::{Bf16, Fp8, Mxfp4};
 use crate::ops::{AllReduce, Batch, Mask, Tensor};
 use crate::testing::{lacking, or_skip};
@@ -31,6 +31,51 @@ fn validate_with_naga(backend: &Wgpu, capabilities: naga::valid::Capabilities) {
     if std::env::var_os("WEIR_CASE").is_none() {
         for (file, _) in source::FILES.iter().filter(|(file, _)| !file.contains('/')) {
             assert!(seen.contains(*file), "no case compiled {file}");
+        }
+    }
+}
+
+#[test]
+fn a_misspelt_or_repeated_name_is_refused() {
+    let templates = source::Templates::new(&Profile::PORTABLE).unwrap();
+    let check = |param: &str, buffers: [&str; 2]| {
+        let launch = Launch::new("penalize", [1; 3]).constant("THREADS", 64u32).param(param, 1u32);
+        let launch = launch.bind(buffers[0], BufferId(0)).bind(buffers[1], BufferId(1));
+        let source = templates.assemble(&launch.kernel).unwrap();
+        naga::front::wgsl::parse_str(&source.wgsl).map_err(|error| error.to_string())?;
+        source.resources(&launch).map(|bound| format!("{bound:?}")).map_err(|error| error.0)
+    };
+    // The shader declares `edits` first.
+    let bound = check("width", ["logits", "edits"]).unwrap();
+    assert_eq!(bound, "[Buffer(BufferId(1)), Buffer(BufferId(0))]");
+    assert_eq!(check("width", ["edit", "logits"]).unwrap_err(), "nothing is bound to `edits`");
+    assert_eq!(check("width", ["edits", "edits"]).unwrap_err(), "`edits` is bound twice");
+    assert!(check("wide", ["edits", "logits"]).unwrap_err().contains("width"));
+}
+
+#[test]
+fn every_launch_is_planned_with_the_buffers_and_params_that_its_shader_uses() {
+    let caps = Caps {
+        backend: "wgpu",
+        device: String::new(),
+        activation: Dtype::F32,
+        memory_bytes: None,
+        max_buffer_bytes: u64::MAX,
+    };
+    let mut device = tally::with_caps(caps);
+    let mut small = cases::all(Dtype::F32);
+    small.retain(|case| !["flash", "512K", "256 experts"].iter().any(|w| case.name.contains(w)));
+    let ops: Vec<_> = small.iter().flat_map(|case| case.ops(&mut *device).unwrap()).collect();
+    let large_gpu = Profile { max_buffers: 16, workgroup_bytes: 48 << 10, ..Profile::PORTABLE };
+    let templates = source::Templates::new(&large_gpu).unwrap();
+    let mut seen = HashSet::new();
+    for profile in [large_gpu, Profile { software: true, ..Profile::PORTABLE }] {
+        let launches = ops.iter().flat_map(|op| plan::launches(&profile, op));
+        for launch in launches.filter(|launch| seen.insert(launch.kernel.clone())) {
+            let (kernel, source) = (&launch.kernel, templates.assemble(&launch.kernel).unwrap());
+            source.resources(&launch).unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
+            naga::front::wgsl::parse_str(&source.wgsl)
+                .unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
         }
     }
 }

@@ -147,7 +147,8 @@ impl Checkpoint {
         Ok(Self { listing, files, tensors, turns: 0.into(), furthest_turn: 0.into() })
     }
 
-    /// Forgets in what order tensors were asked for, which is the order in which they are read ahead.
+    /// Forgets in what order tensors were asked for, which is the order in which they are read
+    /// ahead.
     pub fn forget_turns(&self) {
         self.tensors.values().for_each(|entry| entry.turn.store(NO_TURN, Relaxed));
     }

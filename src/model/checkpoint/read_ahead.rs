@@ -24,7 +24,7 @@ const BATCHES_IN_WINDOW: usize = 4;
 pub(super) type Extent = (usize, Range<usize>);
 
 struct Batch {
-    /// The turn of its last tensor, which may go on in the next batch.
+    /// The turn of its last tensor, which may continue in the next batch.
     last_turn: usize,
     reads: Vec<Extent>,
 }
@@ -33,7 +33,7 @@ impl Checkpoint {
     /// Runs `load`, and meanwhile reads ahead of it in the tensors that have been asked for so far.
     /// About `window_bytes` of the page cache are needed, however large the checkpoint is.
     pub fn read_ahead_of<T>(&self, window_bytes: usize, load: impl FnOnce() -> T) -> T {
-        /// Also when `load` panics.
+        /// This also runs when `load` panics.
         struct SetOnDrop<'a>(&'a AtomicBool);
         impl Drop for SetOnDrop<'_> {
             fn drop(&mut self) {

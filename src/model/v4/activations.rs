@@ -29,8 +29,8 @@ pub struct Activations {
     pub index_weights: Tensor,
     /// One row, which holds a tile's scores.
     pub scores: Tensor,
-    /// With room for a full run of rows from each rank. It starts out valid, so that one rank can
-    /// be timed without the others.
+    /// With room for a full run of rows from each rank. It starts with valid indices, so that one
+    /// rank can be timed without the others.
     pub selected: BufferId,
     pub attended: Tensor,
     pub grouped: Tensor,
@@ -95,7 +95,8 @@ impl Activations {
         })
     }
 
-    /// These, but with `rows` rows of their own for all that outlasts a sublayer.
+    /// A copy for a second micro-batch of `rows` rows. It has its own buffers for all that outlasts
+    /// a sublayer, and shares the rest.
     pub fn with_own_residual(self, c: &Config, rows: u32, loader: &mut Loader) -> Result<Self> {
         let (streams, branch, coefficients) = residual(c, rows, loader)?;
         Ok(Self { streams, branch, coefficients, ..self })

@@ -1,5 +1,5 @@
-//! DeepSeek-V4's config, of the original release or of 0731. A drafter's keys are checked only if it
-//! is asked for.
+//! DeepSeek-V4's config, of the original release or of 0731. A drafter's keys are checked only if
+//! it is asked for.
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
@@ -14,7 +14,7 @@ use crate::ops::{Cursor, Encoding, MAX_EXPERTS_PER_TOKEN, MAX_STREAMS};
 /// The ratio of the layers that have overlapping groups and an indexer.
 pub const INDEXED_RATIO: u32 = 4;
 
-/// As SGLang is usually run.
+/// The number of drafts that SGLang is usually run with.
 const USUAL_MTP_DRAFTS: u32 = 3;
 
 #[derive(Clone, Deserialize)]

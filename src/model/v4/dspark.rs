@@ -68,7 +68,7 @@ impl DSpark {
         pass.ops
     }
 
-    /// Takes a step's rows into the windows, once all targets have been tapped.
+    /// Writes a step's rows to the windows, once all targets have been tapped.
     pub fn absorb(&self, model: &V4, step: Batch, state: &State) -> Vec<Op> {
         let mut pass = Pass::new(model, self.inputs.context(step));
         pass.project(self.taps, 1, vec![(self.context_projection, self.context)]);
@@ -77,7 +77,8 @@ impl DSpark {
         pass.ops
     }
 
-    /// Leaves the logits of every row of each block in the model's own, which have been sampled.
+    /// Writes the logits of every row of each block over the model's own, which have already been
+    /// sampled.
     fn run_blocks(&self, model: &V4, Round { sequences, cursors, state }: Round<'_>) -> Vec<Op> {
         let batch = self.inputs.block(sequences);
         let mut pass = Pass::new(model, batch);

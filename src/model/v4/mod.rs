@@ -17,8 +17,8 @@ use self::dspark::DSpark;
 use self::mtp::Mtp;
 use self::pass::Pass;
 use self::weights::{Layer, Mixer, Reader};
-use super::halves::{Halves, interleave};
 use super::load::Loader;
+use super::two_batch_overlap::{OverlappedTrunk, interleave};
 use super::{Algorithm, Build, Drafter, DrafterBuild, Model, Shard, State, StateShape};
 use crate::ops::{Batch, Matrix, Op, RowFormat, Tensor};
 
@@ -31,7 +31,7 @@ pub struct V4 {
     head: Option<(Mixer, Matrix)>,
     drafter: Option<DrafterWeights>,
     acts: Activations,
-    /// For the second half of a step, if there are other ranks.
+    /// The second micro-batch's activations, if there are other ranks.
     second_acts: Option<Activations>,
 }
 
@@ -120,22 +120,32 @@ impl Model for V4 {
         self.trunk_from(self.shard.layers.start, batch, state)
     }
 
-    fn halves(&self, halves: [Batch; 2], whole: Batch, state: &State) -> Option<Halves> {
-        // A drafter reads rows of the whole step, so the layers that it taps are not halved.
+    fn overlapped_trunk(
+        &self,
+        micro_batches: [Batch; 2],
+        whole: Batch,
+        state: &State,
+    ) -> Option<OverlappedTrunk> {
+        // A drafter reads rows of the whole step, so the layers that it taps are not overlapped.
         let end = match &self.drafter {
             Some(DrafterWeights::DSpark(_)) => self.config.dspark_target_layer_ids[0],
             _ => self.shard.layers.end,
         };
         // A later pipeline stage would first have to divide the rows that it is given.
         let second = self.second_acts.filter(|_| self.shard.layers.start == 0 && end > 0)?;
-        let passes = [(halves[0], self.acts), (halves[1], second)].map(|(batch, acts)| {
-            let mut pass = Pass::new(self, batch);
-            pass.acts = acts;
-            self.run_layers(&mut pass, 0..end, state);
-            pass.ops
-        });
+        let passes =
+            [(micro_batches[0], self.acts), (micro_batches[1], second)].map(|(batch, acts)| {
+                let mut pass = Pass::new(self, batch);
+                pass.acts = acts;
+                self.run_layers(&mut pass, 0..end, state);
+                pass.ops
+            });
         let carried = second.carried_to(&self.acts, &self.config);
-        Some(Halves { ops: interleave(&passes), carried, rest: self.trunk_from(end, whole, state) })
+        Some(OverlappedTrunk {
+            ops: interleave(&passes),
+            carried,
+            rest: self.trunk_from(end, whole, state),
+        })
     }
 
     fn head(&self, batch: Batch) -> Vec<Op> {

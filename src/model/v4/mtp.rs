@@ -27,7 +27,7 @@ pub struct Mtp {
     layer: Layer,
     head: Mixer,
 
-    /// Its own, since the model's head and the first draft still need the model's.
+    /// The drafter has its own, since the model's head and the first draft still need the model's.
     streams: Tensor,
     branch: Tensor,
     coefficients: [BufferId; 2],
@@ -68,7 +68,7 @@ impl Mtp {
         })
     }
 
-    /// Takes a step's rows into the window.
+    /// Writes a step's rows to the window.
     pub fn absorb(&self, model: &V4, step: Batch, state: &State) -> Vec<Op> {
         let mut pass = self.pass(model, self.inputs.context(step));
         self.join(&mut pass, &model.acts, None);

@@ -95,8 +95,8 @@ impl<'a> Pass<'a> {
         }));
     }
 
-    /// Puts the keys of `input` in a layer's window, and attends to nothing. The op's queries are
-    /// whatever an earlier layer left, and nothing reads what it makes of them.
+    /// Writes the keys of `input` to a layer's window, without running attention. The op also
+    /// processes whatever queries an earlier layer left, but nothing reads that result.
     pub fn store_keys(&mut self, layer: &Attention, state: &State) {
         self.project(self.acts.input, 1, vec![(layer.key, self.acts.key)]);
         self.ops.push(Op::Append(Append { retain: true, ..self.key_writer(layer, state) }));
@@ -233,8 +233,8 @@ impl<'a> Pass<'a> {
 
     /// Scores and selects entries, for as many rows at a time as the score buffer holds.
     ///
-    /// Ranks take turns at the rows, then share what they chose. A lone decoding sequence is left
-    /// whole, since each rank would read all of its keys anyway.
+    /// The ranks divide the rows between them, and then share their selections. A single decoding
+    /// sequence is not divided, since each rank would read all of its keys anyway.
     fn select(&mut self, rope: Rope, keys: Pool) -> Selection {
         let (batch, acts, keep) = (self.batch, self.acts, self.model.config.index_topk);
         let (queries, weights, selected) = (acts.index_queries, acts.index_weights, acts.selected);

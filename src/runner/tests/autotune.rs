@@ -1,4 +1,5 @@
-//! Which steps a start tunes, in what order, and who gets the result. The GPU here only keeps notes.
+//! Which steps a start tunes, in what order, and who gets the result. The GPU here is a fake that
+//! records its calls.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 

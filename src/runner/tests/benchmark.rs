@@ -16,7 +16,7 @@ fn staged(on: On, devices: u32, settings: &Settings, case: StepCase) -> Option<S
     let (config, devices) = (Config::read(&tiny()).unwrap(), on.open(devices, false)?);
     let mut builders =
         RunnerBuilder::for_first_ranks(&config, &Source::Dummy, settings, 2, devices).unwrap();
-    builders.iter_mut().for_each(|builder| builder.min_halved_rows = 16);
+    builders.iter_mut().for_each(|builder| builder.min_overlap_rows = 16);
     let mut benchmark = StepBenchmark::of(builders, 2, &[case]).unwrap();
     benchmark.prepare().unwrap();
     benchmark.stage(case).unwrap();
@@ -28,8 +28,8 @@ fn check_overlapped_step(on: On, devices: u32) {
     let settings = Settings { step_rows: Some(16), ..rounded() };
     let Some(benchmark) = staged(on, devices, &settings, case) else { return };
     let activation = if on == On::Cuda { 1 } else { 2 };
-    // 14 rows take the program for 16, and three outputs that for four. Between two ranks, each sends
-    // one message's bytes in an all-reduce, and its own half in a gather.
+    // 14 rows take the program for 16, and three outputs that for four. Between two ranks, each
+    // sends one message's bytes in an all-reduce, and its own half in a gather.
     let whole = LinkTraffic {
         collectives: 9 + 2 + 1,
         bytes: 9 * 16 * HIDDEN_BYTES * activation + 2 * 8 * SELECTION_BYTES + 4 * HALF_LOGITS_BYTES,
@@ -37,7 +37,7 @@ fn check_overlapped_step(on: On, devices: u32) {
     };
     assert_eq!(benchmark.link_traffic(), whole);
 
-    // Halves of eight rows are too small to divide the indexer's work.
+    // Micro-batches of eight rows are too small to divide the indexer's work.
     let Some(benchmark) = staged(on, devices, &settings, StepCase { chunk: 14, ..case }) else {
         return;
     };

@@ -1,6 +1,6 @@
 //! The last tokens of the longest contexts, at Flash's dimensions, against transformers.
 //!
-//! Both start from the made-up state that `tests/oracle/deep.py` describes.
+//! Both start from the synthetic state that `tests/oracle/deep.py` describes.
 
 use std::sync::Arc;
 

@@ -53,7 +53,7 @@ enum Kind {
     },
 }
 
-/// Leads one rank along the golden text, by steering every sample and planting every draft.
+/// Leads one rank along the golden text, by forcing every sample and planting every draft.
 struct Follower<'a> {
     runner: Runner,
     golden: &'a Golden,
@@ -178,8 +178,8 @@ fn check(algorithm: Algorithm, on: On, ranks: u32) {
     let results: Vec<_> = std::thread::scope(|scope| {
         let source = &source;
         let threads = builders.into_iter().map(|mut builder| {
-            // Several ranks then run the longer chunks in halves.
-            builder.min_halved_rows = 64;
+            // Several ranks then run the longer chunks under two-batch overlap.
+            builder.min_overlap_rows = 64;
             scope.spawn(move || {
                 let runner = builder.build(source, &|_| ()).unwrap();
                 Follower { runner, golden, errors: Vec::new() }.follow()

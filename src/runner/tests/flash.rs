@@ -58,7 +58,8 @@ fn tensor_table() -> Option<String> {
     Some(String::from_utf8(output.unwrap().stdout).unwrap())
 }
 
-/// The 0731 release's table, from the original's: three layers like MTP's, and DSpark's own tensors.
+/// The 0731 release's table, from the original's: three layers like MTP's, and DSpark's own
+/// tensors.
 fn dspark_table(original: &str) -> String {
     let (mtp, main): (Vec<_>, Vec<_>) =
         original.lines().partition(|line| line.starts_with("mtp.0."));
@@ -151,7 +152,7 @@ fn a_drafter_is_paid_for_out_of_the_pool_or_by_a_larger_share_of_the_gpu() {
             let settings = Settings { memory_fraction, ..settings(&config, Some(drafter)) };
             let plan = plan_with(&config, &Source::Dummy, &settings, 4).unwrap();
             let used = (plan.bytes.total() - plan.bytes.activations) as f64 / (95u64 << 30) as f64;
-            assert!((-1e-3..1e-4).contains(&(used - memory_fraction)), "{used} of the card");
+            assert!((-1e-3..1e-4).contains(&(used - memory_fraction)), "{used} of the GPU");
             assert_eq!(((plan.bytes.weights as f64 / 1e8).round(), plan.slots), (weights, 256));
             plan.kv_tokens
         });
@@ -176,7 +177,7 @@ fn four_gpus_hold_eight_million_tokens_of_either_release() {
             [400.0, 38.0]
         );
         let share = (bytes.total() - bytes.activations) as f64 / (95u64 << 30) as f64;
-        assert!((0.829..0.8301).contains(&share), "{share} of the card");
+        assert!((0.829..0.8301).contains(&share), "{share} of the GPU");
     }
 }
 

@@ -28,7 +28,7 @@ impl On {
     }
 
     pub fn open_with(self, ranks: u32, options: Options) -> Option<Vec<Device>> {
-        // The simulator's NCCL would win every timing, and leave `peer_sum` untried.
+        // The simulator's NCCL would win every timing, and leave `peer_all_reduce` untried.
         let options = Options { all_reduce: AllReduceMode::Peer, ..options };
         let opened = match self {
             On::Cpu => backend::cpu::open(ranks),
@@ -178,7 +178,7 @@ pub fn warm(seed: u64) -> SamplingParams {
     }
 }
 
-/// Steering that allows one token of a vocabulary of `vocab`.
+/// A logits update that allows one token of a vocabulary of `vocab`.
 pub fn forcing(sequence: u32, sample: u32, token: u32, vocab: u32) -> LogitsUpdate {
     let mut allowed = vec![0; vocab.div_ceil(32) as usize];
     allowed[token as usize / 32] = 1 << (token % 32);

@@ -41,7 +41,7 @@ on_backends!(batching_and_chunking_change_no_bit: cpu = Cpu, wgpu = Wgpu, cuda =
     }
 });
 
-on_backends!(steering_reaches_its_own_row_only: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
+on_backends!(a_logits_update_reaches_its_own_row_only: cpu = Cpu, wgpu = Wgpu, cuda = Cuda => |on| {
     let Some(devices) = on.open(1, true) else { return };
     let (mut ranks, prompt, greedy) = (start(&tiny(), &rounded(), devices), text(5, 6), SamplingParams::default());
     let free = ranks.generate(0, (0, &prompt), 1, greedy).remove(0);

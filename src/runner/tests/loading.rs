@@ -261,6 +261,7 @@ fn ranks_load_their_own_shares_side_by_side_and_report_every_byte() {
     };
     Ranks::start(builders, &source, &progress).unwrap();
     assert_eq!(loaded.into_inner().unwrap().into_values().collect::<Vec<u64>>(), expected);
-    // The compressors and the indexer, which every rank holds, are a large part of so small a model.
+    // The compressors and the indexer, which every rank holds, are a large part of so small a
+    // model.
     assert!(expected[0] < whole / 2, "{} of {whole} bytes", expected[0]);
 }

@@ -1,4 +1,5 @@
-//! Weights that are cast as they load: which are, what they become, and that backends agree on them.
+//! Weights that are cast as they load: which are, what they become, and that backends agree on
+//! them.
 
 use std::path::Path;
 
@@ -21,7 +22,8 @@ fn builder(dir: &Path, settings: Settings, quantization: Option<Quantization>) -
 #[test]
 fn attention_and_blocks_are_cast_where_their_shapes_allow_and_each_cast_has_its_own_cache() {
     let casts = |to_fp8, to_mxfp4, unfit| Casts { to_fp8, to_mxfp4, unfit };
-    // Two layers have a joined QKV and an output. Granite has four experts in each, and Qwen in one.
+    // Two layers have a joined QKV and an output. Granite has four experts in each, and Qwen in
+    // one.
     let want = [[casts(28, 0, 0), casts(4, 24, 0)], [casts(16, 0, 3), casts(4, 12, 3)]];
     for (name, want) in TINY_MOES.into_iter().zip(want) {
         let [plain, fp8, fp4] = ALL.map(|cast| builder(&test_data(name), settings(On::Cpu), cast));

@@ -1,4 +1,5 @@
-//! What several ranks do that one does not: divide the indexer, overlap their sums, and fail.
+//! What several ranks do that one does not: divide the indexer, overlap their all-reduces, and
+//! fail.
 
 use std::future::poll_fn;
 use std::path::Path;
@@ -17,10 +18,10 @@ fn mixed_steps(
     on: On,
     dir: &Path,
     settings: &Settings,
-    min_halved_rows: u32,
+    min_overlap_rows: u32,
 ) -> Option<Vec<Output>> {
     let (mut builders, source) = builders_for(dir, settings, on.open(2, true)?).unwrap();
-    builders.iter_mut().for_each(|builder| builder.min_halved_rows = min_halved_rows);
+    builders.iter_mut().for_each(|builder| builder.min_overlap_rows = min_overlap_rows);
     let mut ranks = Ranks::start(builders, &source, &|_| ()).unwrap();
     let (prompt, drafts) = (text(3, 140), ranks.layout().decode_rows - 1);
     let decode = || Input::Continue { drafts };
@@ -37,28 +38,28 @@ fn mixed_steps(
     Some(steps.into_iter().flat_map(run).collect())
 }
 
-fn assert_halves_change_no_bit(on: On, dir: &Path, speculation: Option<Speculation>) {
+fn assert_overlap_changes_no_bit(on: On, dir: &Path, speculation: Option<Speculation>) {
     let settings = Settings { slots: Some(2), step_rows: Some(64), speculation, ..rounded() };
     let Some(whole) = mixed_steps(on, dir, &settings, u32::MAX) else { return };
     assert_eq!(format!("{:?}", mixed_steps(on, dir, &settings, 48).unwrap()), format!("{whole:?}"));
 }
 
 #[test]
-fn a_step_in_halves_has_the_bits_and_the_drafts_of_a_whole_one() {
+fn an_overlapped_step_has_the_bits_and_the_drafts_of_a_whole_one() {
     let mtp = Speculation { algorithm: Algorithm::Mtp, drafts: 2, block_rows: 1 };
-    assert_halves_change_no_bit(On::Cpu, &tiny(), Some(mtp));
+    assert_overlap_changes_no_bit(On::Cpu, &tiny(), Some(mtp));
 }
 
 #[test]
 #[ignore = "full run"]
-fn halves_end_where_dspark_begins_to_tap_and_change_no_bit() {
+fn two_batch_overlap_ends_where_dspark_begins_to_tap_and_changes_no_bit() {
     let Some(dir) = made_by_oracle(&["make_checkpoint.py {} --drafter dspark"]) else { return };
     let dspark = Speculation { algorithm: Algorithm::DSpark, drafts: 2, block_rows: 5 };
-    assert_halves_change_no_bit(On::Cpu, &dir, Some(dspark));
+    assert_overlap_changes_no_bit(On::Cpu, &dir, Some(dspark));
 }
 
-on_backends!(#[ignore = "full run"] halves_change_no_bit: wgpu = Wgpu, cuda = Cuda => |on| {
-    assert_halves_change_no_bit(on, &tiny(), None);
+on_backends!(#[ignore = "full run"] two_batch_overlap_changes_no_bit: wgpu = Wgpu, cuda = Cuda => |on| {
+    assert_overlap_changes_no_bit(on, &tiny(), None);
 });
 
 /// What `ops` makes of each of two ranks' models, and of the batch at its largest.
@@ -88,22 +89,26 @@ fn each_row_is_scored_by_one_rank_unless_it_decodes_alone() {
     }
 }
 
-/// The CPU and the simulator finish a sum at once, so only this sees a race with one.
+/// The CPU and ptxsim finish an all-reduce at once, so only this test can see a race with one.
 #[test]
-fn every_sum_in_halves_has_work_beside_it_that_leaves_its_rows_alone() {
-    let halves = |model: &dyn Model, batch, state: &State| model.halves([batch; 2], batch, state);
+fn every_overlapped_all_reduce_has_work_beside_it_that_leaves_its_rows_alone() {
+    let overlapped =
+        |model: &dyn Model, batch, state: &State| model.overlapped_trunk([batch; 2], batch, state);
     let ops =
-        ops_of_ranks(|model, batch, state| halves(model, batch, state).unwrap().ops).remove(0);
-    let mut sums = 0;
+        ops_of_ranks(|model, batch, state| overlapped(model, batch, state).unwrap().ops).remove(0);
+    let mut all_reduces = 0;
     for (index, op) in ops.iter().enumerate() {
-        let Op::OverlappedAllReduce(sum) = op else { continue };
+        let Op::OverlappedAllReduce(all_reduce) = op else { continue };
         let beside: Vec<_> = ops[index + 1..].iter().take_while(|op| !op.is_collective()).collect();
         assert!(!beside.is_empty() || index + 1 == ops.len());
-        assert!(!format!("{beside:?}").contains(&format!("{:?}", sum.x.buffer)), "op {index}");
-        sums += 1;
+        assert!(
+            !format!("{beside:?}").contains(&format!("{:?}", all_reduce.x.buffer)),
+            "op {index}"
+        );
+        all_reduces += 1;
     }
     // The embedding's, and two in each of four layers.
-    assert_eq!(sums, 2 * 9);
+    assert_eq!(all_reduces, 2 * 9);
 }
 
 #[test]
@@ -112,8 +117,8 @@ fn a_rank_that_fails_is_named_with_its_own_cause_while_the_others_wait_for_it() 
         builders_for(&tiny(), &rounded(), On::Cpu.open(4, false).unwrap()).unwrap();
     let build = |builder: RunnerBuilder| builder.build(&source, &|_| ()).unwrap();
     let mut runners: Vec<_> = builders.into_iter().map(build).collect();
-    // The real device stays open, so the other ranks wait for it in their first sum.
-    let lost = std::mem::replace(&mut runners[2].device, tally::open("card", 0));
+    // The real device stays open, so the other ranks wait for it in their first all-reduce.
+    let lost = std::mem::replace(&mut runners[2].device, tally::open("GPU", 0));
     let mut ranks = Ranks::spawn(runners).unwrap();
     let sequences = vec![ranks.sequence(0, known(0, &[5], true), warm(1))];
     ranks.submit(Ticket(0), Work::Step(Step { sequences, ..Step::default() }));

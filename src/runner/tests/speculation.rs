@@ -151,7 +151,7 @@ on_backends!(#[ignore = "full run"] nor_do_they_on_a_gpu: wgpu = Wgpu, cuda = Cu
 });
 
 #[test]
-fn every_draft_is_drawn_with_the_noise_that_will_judge_it() {
+fn every_draft_is_drawn_with_the_noise_that_will_verify_it() {
     for algorithm in [Algorithm::Mtp, Algorithm::DSpark] {
         let Some(dir) = guessable(algorithm) else { return };
         let settings = drafting(&dir, algorithm, rounded());

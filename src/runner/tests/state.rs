@@ -1,4 +1,4 @@
-//! ScheduledSequence state that moves: through snapshots, through the host, and between pipeline stages.
+//! Sequence state that moves: through snapshots, through the host, and between pipeline stages.
 
 use std::sync::Arc;
 

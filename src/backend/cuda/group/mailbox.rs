@@ -1,4 +1,5 @@
-//! The memory through which GPUs reach each other; `cuda/peer_sum.cu` has the protocol.
+//! The mailboxes of the peer all-reduce: memory on each GPU that the others write into.
+//! `cuda/peer_all_reduce.cu` describes the protocol.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -6,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::backend::cuda::driver::{Address, Context, Gpu, Memory, Pinned, Stream};
 use crate::backend::{DeviceError, Result};
 
-/// A way to sum over ranks.
+/// An all-reduce algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     OneShot,
@@ -20,16 +21,16 @@ pub struct Peers {
     pub rank: u32,
     pub mailboxes: [Address; Self::MAX_RANKS],
     pub alarm: Address,
-    /// How many polls, of a microsecond or so, a silent rank is given.
+    /// How many polls, of about a microsecond each, a kernel waits for another rank.
     pub timeout: u32,
-    pub limits: Limits,
+    pub methods: MethodsBySize,
 }
 
-/// The method for messages of up to each of [`Limits::SIZES`]. Larger ones go through NCCL.
+/// The method for messages of up to each of [`MethodsBySize::SIZES`]. Larger ones go through NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits([Method; 8]);
+pub struct MethodsBySize([Method; 8]);
 
-impl Limits {
+impl MethodsBySize {
     pub const SIZES: [u64; 8] =
         [8 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20];
 
@@ -61,14 +62,15 @@ impl Peers {
     }
 
     pub fn method(&self, bytes: u64) -> Method {
-        self.limits.method(bytes)
+        self.methods.method(bytes)
     }
 }
 
-/// Every rank shares all of it, so that no GPU writes into memory that its owner has freed.
+/// All ranks share ownership of all the mailboxes, so that no GPU writes into memory that another
+/// has freed.
 pub struct Mailboxes {
     of_ranks: Vec<Memory>,
-    /// One word, which a kernel sets when it gives up.
+    /// One word of host memory, which a kernel sets when it times out.
     alarm: Pinned,
     /// The number of each rank's GPU.
     gpus: Vec<i32>,
@@ -78,7 +80,7 @@ impl Mailboxes {
     /// It fails, naming the pair, if one GPU cannot write to another.
     pub fn new(gpus: &[Gpu]) -> Result<Arc<Self>> {
         if gpus.len() > Peers::MAX_RANKS {
-            return Err(DeviceError(format!("there are more than {} cards", Peers::MAX_RANKS)));
+            return Err(DeviceError(format!("there are more than {} GPUs", Peers::MAX_RANKS)));
         }
         let contexts: Vec<_> = gpus.iter().map(Context::retain).collect::<Result<_>>()?;
         // Two rounds of packets from each rank, and a count of rounds.
@@ -98,10 +100,10 @@ impl Mailboxes {
         Ok(Arc::new(mailboxes))
     }
 
-    pub fn peers(&self, rank: u32, timeout: u32, limits: Limits) -> Peers {
+    pub fn peers(&self, rank: u32, timeout: u32, methods: MethodsBySize) -> Peers {
         let mailboxes = std::array::from_fn(|i| self.of_ranks.get(i).map_or(0, Memory::address));
         // With unified addressing, every GPU sees pinned memory at the host's own address.
-        Peers { rank, mailboxes, alarm: self.alarm.at(0) as Address, timeout, limits }
+        Peers { rank, mailboxes, alarm: self.alarm.at(0) as Address, timeout, methods }
     }
 
     /// An error once any rank has given up waiting, after which no result can be trusted.
@@ -109,7 +111,7 @@ impl Mailboxes {
         match self.alarm().load(Ordering::Acquire).checked_sub(1) {
             None => Ok(()),
             Some(rank) => Err(DeviceError(format!(
-                "rank {rank} (card {}) did not answer in a sum over ranks",
+                "rank {rank} (GPU {}) did not answer in an all-reduce",
                 self.gpus[rank as usize]
             ))),
         }

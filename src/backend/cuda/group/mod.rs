@@ -1,7 +1,7 @@
 //! The GPUs of one worker as a group: how they are joined, and what a rank asks of NCCL.
 //!
-//! [`form`] opens the ranks, and `probe` then decides which messages skip NCCL.
-//! `docs/internals/kernels.md` describes both ways.
+//! [`form`] opens the ranks, and `probe` then decides which message sizes use the peer all-reduce
+//! and which use NCCL. `docs/internals/kernels.md` describes both.
 
 mod mailbox;
 mod probe;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-pub use self::mailbox::{Limits, Mailboxes, Method, Peers};
+pub use self::mailbox::{Mailboxes, Method, MethodsBySize, Peers};
 pub use self::probe::{PeerAccess, Survey, Timing};
 use super::args::Pointer;
 use super::compiler::Compiler;
@@ -27,17 +27,17 @@ use crate::setting::Setting;
 
 /// NCCL's waits have no bound of their own, and this is far more than its start-up takes.
 const FORMING_TIMEOUT: Duration = Duration::from_secs(180);
-/// How long a rank that is closed lets its queued work go on.
+/// How long a closing rank lets its queued work continue.
 const PARTING_GRACE: Duration = Duration::from_millis(500);
 
 /// A call of NCCL's in a program.
 pub enum Collective {
-    Sum {
+    AllReduce {
         at: Pointer,
         values: u64,
         dtype: Dtype,
     },
-    Gather {
+    AllGather {
         from: Pointer,
         to: Pointer,
         values: u64,
@@ -49,7 +49,7 @@ pub enum Collective {
         offset: u64,
         run_words: u64,
     },
-    /// It runs beside what follows, until a `Join`.
+    /// The collective overlaps the launches that follow it, until a `Join`.
     Overlapped(Box<Collective>),
     Join,
 }
@@ -60,14 +60,15 @@ pub struct Member {
     /// `None` in a probe of peer access, and if the ranks share one GPU, which NCCL refuses.
     communicator: Option<Communicator>,
     pub mailboxes: Option<Arc<Mailboxes>>,
-    /// The branch of a graph on which a sum overlaps. Like the recorder, it never runs anything.
+    /// The stream that captures overlapped all-reduces as a branch of the graph. It never runs
+    /// anything itself.
     branch: Stream,
     edge: Event,
 }
 
 impl Member {
-    /// Ends the direct sums that are still waiting on `compute`, perhaps for a rank that has
-    /// failed. They would hold up the closing of every GPU until their patience ran out.
+    /// Ends the peer all-reduces that are still waiting on `compute`, perhaps for a rank that has
+    /// failed. They would otherwise delay the closing of every GPU until they timed out.
     pub fn leave(&self, compute: &Stream) {
         let Some(mailboxes) = &self.mailboxes else { return };
         let deadline = Instant::now() + PARTING_GRACE;
@@ -86,13 +87,13 @@ impl Member {
         recorder: &Stream,
         address: impl Fn(Pointer) -> Result<Address>,
     ) -> Result<()> {
-        let lacking = || DeviceError("NCCL needs a card for each rank".into());
+        let lacking = || DeviceError("NCCL needs a GPU for each rank".into());
         let nccl = self.communicator.as_ref().ok_or_else(lacking)?;
         let order = |first: &Stream, then: &Stream| {
             first.record(&self.edge).and_then(|()| then.follow(&self.edge))
         };
         match *collective {
-            Collective::Sum { at, values, dtype } => {
+            Collective::AllReduce { at, values, dtype } => {
                 nccl.all_reduce(recorder, address(at)?, values, dtype)
             }
             Collective::Overlapped(ref call) => {
@@ -100,7 +101,7 @@ impl Member {
                 self.record(call, &self.branch, address)
             }
             Collective::Join => order(&self.branch, recorder),
-            Collective::Gather { from, to, values, dtype } => {
+            Collective::AllGather { from, to, values, dtype } => {
                 nccl.all_gather(recorder, [address(from)?, address(to)?], values, dtype)
             }
             Collective::ShareRuns { at, offset, run_words } => {
@@ -130,9 +131,9 @@ pub fn form(parts: Parts) -> Result<(Vec<Rank>, Survey)> {
     let thread = std::thread::Builder::new().name("cuda-group".into()).spawn(work);
     thread.map_err(|error| DeviceError(format!("cannot start a thread: {error}")))?;
     receiver.recv_timeout(FORMING_TIMEOUT).map_err(|error| match error {
-        RecvTimeoutError::Disconnected => DeviceError("joining the cards panicked".into()),
+        RecvTimeoutError::Disconnected => DeviceError("joining the GPUs panicked".into()),
         RecvTimeoutError::Timeout => DeviceError(format!(
-            "the cards did not finish their first sums in {FORMING_TIMEOUT:?}; an IOMMU or ACS may \
+            "the GPUs did not finish their first all-reduces in {FORMING_TIMEOUT:?}; an IOMMU or ACS may \
              be losing their writes to each other: run `weir selftest`, or pass {} nccl and \
              set NCCL_P2P_DISABLE=1",
             Setting::AllReduce
@@ -159,8 +160,8 @@ impl Parts {
     pub fn probe_peers(&self) -> Result<PeerAccess> {
         let mailboxes = Mailboxes::new(&self.gpus)?;
         let mut ranks = self.ranks_with(Vec::new(), Some(&mailboxes))?;
-        Ok(probe::peer_access(&mut ranks, |rank, timeout, limits| {
-            mailboxes.peers(rank, timeout, limits)
+        Ok(probe::peer_access(&mut ranks, |rank, timeout, methods| {
+            mailboxes.peers(rank, timeout, methods)
         }))
     }
 

@@ -1,7 +1,8 @@
-//! Start-up's trial of each way to sum over ranks, with the kernels and graphs that serving uses.
+//! Checks and times each all-reduce method at start-up, with the kernels and graphs that serving
+//! uses.
 //!
 //! A driver may report peer access on a host that loses the writes, and the size at which NCCL
-//! becomes the faster differs from host to host. So both are found out by summing.
+//! becomes the faster differs from host to host. So both are measured by running all-reduces.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::time::{Duration, Instant};
 use pollster::block_on;
 use serde::{Deserialize, Serialize};
 
-use super::{Limits, Mailboxes, Method, Parts, Peers};
+use super::{Mailboxes, Method, MethodsBySize, Parts, Peers};
 use crate::backend::cuda::inputs::{bare_batch, upload};
 use crate::backend::cuda::nccl::update_advice;
 use crate::backend::cuda::rank::Rank;
@@ -20,17 +21,17 @@ use crate::ops::{AllReduce, Dtype, Op, Tensor};
 /// The width of a message's rows, which is DeepSeek-V4-Flash's.
 const WIDTH: u32 = 4096;
 const ROW_BYTES: u64 = 2 * WIDTH as u64;
-/// The sums in one program.
-const SUMS: u32 = 8;
+/// The all-reduces in one program.
+const ALL_REDUCES: u32 = 8;
 /// A message of 2 MiB. NCCL has another protocol for large ones, which is the one that fails on
 /// sm_120 if it was built with a toolkit older than the GPU.
 const LARGE_ROWS: u32 = 256;
 /// How long a measurement should take, for the host's own delays not to matter.
 const SAMPLE: Duration = Duration::from_millis(5);
-/// About two seconds here, and half a minute in serving.
+/// In polls: about two seconds while probing, and half a minute while serving.
 const PROBING_TIMEOUT: u32 = 1 << 21;
 const SERVING_TIMEOUT: u32 = 1 << 25;
-/// Where two shots take over when nothing is measured.
+/// The largest message for the one-shot method when nothing is measured.
 const USUAL_ONE_SHOT_BYTES: u64 = 32 << 10;
 
 /// NCCL's time does not rise evenly: from one size to the next it has been reported to grow 4.6
@@ -50,7 +51,7 @@ pub enum PeerAccess {
 /// What start-up found.
 pub struct Survey {
     /// Which messages go from GPU to GPU, or why none does.
-    pub direct: Result<Limits>,
+    pub direct: Result<MethodsBySize>,
     /// By rising size, up to the first at which NCCL leads decisively.
     pub timings: Vec<Timing>,
 }
@@ -58,22 +59,22 @@ pub struct Survey {
 impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.direct {
-            Ok(limits) => {
-                let is_direct = |&size: &u64| limits.method(size) != Method::Nccl;
-                let Some(largest) = Limits::SIZES.into_iter().rfind(is_direct) else {
-                    return write!(f, "all sums over ranks use NCCL, which is the faster here");
+            Ok(methods) => {
+                let is_direct = |&size: &u64| methods.method(size) != Method::Nccl;
+                let Some(largest) = MethodsBySize::SIZES.into_iter().rfind(is_direct) else {
+                    return write!(f, "every all-reduce uses NCCL, which is the faster here");
                 };
-                write!(f, "sums over ranks of up to {} KiB go from card to card", largest >> 10)?;
+                write!(f, "all-reduces of up to {} KiB go from GPU to GPU", largest >> 10)?;
                 let mut others =
-                    Limits::SIZES.into_iter().filter(|s| *s < largest && !is_direct(s));
+                    MethodsBySize::SIZES.into_iter().filter(|s| *s < largest && !is_direct(s));
                 others.try_for_each(|size| write!(f, ", but not those of {} KiB", size >> 10))
             }
-            Err(error) => write!(f, "all sums over ranks use NCCL, because {error}"),
+            Err(error) => write!(f, "every all-reduce uses NCCL, because {error}"),
         }
     }
 }
 
-/// The time of one sum of this size, by each method that was tried.
+/// The time of one all-reduce of this size, by each method that was tried.
 pub struct Timing {
     pub bytes: u64,
     pub times: Vec<(Method, Duration)>,
@@ -96,10 +97,13 @@ impl Timing {
 }
 
 /// Has every rank write to every other, in both of its mailbox's slots. `peers` is given a rank,
-/// and the patience and limits for it.
-pub fn peer_access(ranks: &mut [Rank], peers: impl Fn(u32, u32, Limits) -> Peers) -> PeerAccess {
+/// and the timeout and methods for it.
+pub fn peer_access(
+    ranks: &mut [Rank],
+    peers: impl Fn(u32, u32, MethodsBySize) -> Peers,
+) -> PeerAccess {
     for (rank, index) in ranks.iter_mut().zip(0..) {
-        rank.use_peers(Some(peers(index, PROBING_TIMEOUT, Limits::all(Method::OneShot))));
+        rank.use_peers(Some(peers(index, PROBING_TIMEOUT, MethodsBySize::all(Method::OneShot))));
     }
     checked_programs(ranks, 4, 2)
         .map_or_else(|why| PeerAccess::Broken(why.0), |_| PeerAccess::Works)
@@ -115,7 +119,7 @@ pub fn choose(
     let sharing = if parts.shares_one_gpu() { ranks.len() as u32 } else { 1 };
     let max_bytes = Peers::max_bytes(parts.target.processors / sharing);
     let mut timings = Vec::new();
-    for bytes in Limits::SIZES {
+    for bytes in MethodsBySize::SIZES {
         let (rows, mut timing) = ((bytes / ROW_BYTES) as u32, Timing { bytes, times: Vec::new() });
         if let Ok(working) = mailboxes.clone() {
             match time_direct(ranks, &working, rows) {
@@ -136,27 +140,27 @@ pub fn choose(
     if !parts.shares_one_gpu() {
         check_large(ranks).map_err(|error| {
             let advice = update_advice(parts.driver_version);
-            DeviceError(format!("NCCL cannot make a large sum: {error}; {advice}"))
+            DeviceError(format!("NCCL cannot run a large all-reduce: {error}; {advice}"))
         })?;
     }
 
-    let limits = match parts.all_reduce {
-        AllReduceMode::Peer => Limits::by_size(|bytes| match bytes {
+    let methods = match parts.all_reduce {
+        AllReduceMode::Peer => MethodsBySize::by_size(|bytes| match bytes {
             _ if bytes > max_bytes => Method::Nccl,
             ..=USUAL_ONE_SHOT_BYTES => Method::OneShot,
             _ => Method::TwoShot,
         }),
-        AllReduceMode::Auto | AllReduceMode::Nccl => limits_of(&timings),
+        AllReduceMode::Auto | AllReduceMode::Nccl => fastest_methods(&timings),
     };
     for (rank, index) in ranks.iter_mut().zip(0..) {
-        rank.use_peers(mailboxes.as_ref().ok().map(|m| m.peers(index, SERVING_TIMEOUT, limits)));
+        rank.use_peers(mailboxes.as_ref().ok().map(|m| m.peers(index, SERVING_TIMEOUT, methods)));
     }
-    Ok(Survey { direct: mailboxes.map(|_| limits), timings })
+    Ok(Survey { direct: mailboxes.map(|_| methods), timings })
 }
 
 /// Each size takes the method that was the fastest at it.
-pub(super) fn limits_of(timings: &[Timing]) -> Limits {
-    Limits::by_size(|bytes| {
+pub(super) fn fastest_methods(timings: &[Timing]) -> MethodsBySize {
+    MethodsBySize::by_size(|bytes| {
         timings.iter().find(|timing| timing.bytes == bytes).map_or(Method::Nccl, Timing::fastest)
     })
 }
@@ -167,7 +171,7 @@ fn time_direct(
     rows: u32,
 ) -> Result<Vec<(Method, Duration)>> {
     let time = |method| {
-        let peers = |rank| Some(mailboxes.peers(rank, PROBING_TIMEOUT, Limits::all(method)));
+        let peers = |rank| Some(mailboxes.peers(rank, PROBING_TIMEOUT, MethodsBySize::all(method)));
         Ok((method, trial(ranks, rows, peers)?))
     };
     let times = [Method::OneShot, Method::TwoShot].into_iter().map(time).collect();
@@ -175,7 +179,8 @@ fn time_direct(
     times
 }
 
-/// Checks and times sums of `rows` rows. It leaves the ranks idle and empty, whatever happens.
+/// Checks and times all-reduces of `rows` rows. It leaves the ranks idle and empty, whatever
+/// happens.
 pub(super) fn trial(
     ranks: &mut [Rank],
     rows: u32,
@@ -193,21 +198,21 @@ fn check_large(ranks: &mut [Rank]) -> Result<()> {
     on_each(ranks, |rank, _| rank.clear()).map(drop)
 }
 
-/// Each rank's program of `sums` sums, which has run once and given the right results.
-fn checked_programs(ranks: &mut [Rank], rows: u32, sums: u32) -> Result<Vec<ProgramId>> {
+/// Each rank's program of `count` all-reduces, which has run once and given the right results.
+fn checked_programs(ranks: &mut [Rank], rows: u32, count: u32) -> Result<Vec<ProgramId>> {
     // Preparing may wait for the whole GPU, so no rank runs until all have prepared.
-    let prepared = on_each(ranks, |rank, index| prepare(rank, index, rows, sums))?;
-    let count = ranks.len() as u32;
+    let prepared = on_each(ranks, |rank, index| prepare(rank, index, rows, count))?;
+    let size = ranks.len() as u32;
     on_each(ranks, |rank, index| {
         let (program, tensors) = &prepared[index as usize];
         rank.run(*program)?;
-        tensors.iter().zip(0..).try_for_each(|(x, sum)| check(rank, *x, rows, sum, count))?;
+        tensors.iter().zip(0..).try_for_each(|(x, number)| check(rank, *x, rows, number, size))?;
         Ok(*program)
     })
 }
 
 fn check_and_time(ranks: &mut [Rank], rows: u32) -> Result<Duration> {
-    let programs = checked_programs(ranks, rows, SUMS)?;
+    let programs = checked_programs(ranks, rows, ALL_REDUCES)?;
     let mut time_of = |runs: u32| -> Result<Duration> {
         let times = on_each(ranks, |rank, index| {
             let start = Instant::now();
@@ -221,35 +226,40 @@ fn check_and_time(ranks: &mut [Rank], rows: u32) -> Result<Duration> {
     for _ in 0..if best < SAMPLE { 3 } else { 0 } {
         best = best.min(time_of(SAMPLE.div_duration_f64(best).min(256.0) as u32)?);
     }
-    Ok(best / SUMS)
+    Ok(best / ALL_REDUCES)
 }
 
 /// Small integers, whose sums are exact in bf16 in any order, and differ from place to place.
-fn addends(rank: u32, sum: u32, rows: u32) -> impl Iterator<Item = f32> {
-    let mut rng = fastrand::Rng::with_seed(u64::from(rank) << 32 | u64::from(sum + SUMS * rows));
+fn addends(rank: u32, number: u32, rows: u32) -> impl Iterator<Item = f32> {
+    let mut rng =
+        fastrand::Rng::with_seed(u64::from(rank) << 32 | u64::from(number + ALL_REDUCES * rows));
     (0..rows * WIDTH).map(move |_| rng.i8(-16..16).into())
 }
 
-fn prepare(rank: &mut Rank, index: u32, rows: u32, sums: u32) -> Result<(ProgramId, Vec<Tensor>)> {
+fn prepare(rank: &mut Rank, index: u32, rows: u32, count: u32) -> Result<(ProgramId, Vec<Tensor>)> {
     let batch = bare_batch(rank, rows)?;
-    let tensor = |sum| {
-        let (dtype, values) = (Dtype::Bf16, addends(index, sum, rows).collect::<Vec<_>>());
+    let tensor = |number| {
+        let (dtype, values) = (Dtype::Bf16, addends(index, number, rows).collect::<Vec<_>>());
         Ok(Tensor { buffer: upload(rank, &dtype.encode(&values))?, dtype, width: WIDTH })
     };
-    let tensors: Vec<_> = (0..sums).map(tensor).collect::<Result<_>>()?;
+    let tensors: Vec<_> = (0..count).map(tensor).collect::<Result<_>>()?;
     let ops: Vec<_> = tensors.iter().map(|&x| Op::AllReduce(AllReduce { batch, x })).collect();
     Ok((rank.prepare(&ops)?, tensors))
 }
 
-fn check(rank: &mut Rank, x: Tensor, rows: u32, sum: u32, ranks: u32) -> Result<()> {
+fn check(rank: &mut Rank, x: Tensor, rows: u32, number: u32, ranks: u32) -> Result<()> {
     let bytes = block_on(read_all(rank, x.buffer, u64::from(rows) * ROW_BYTES))?;
     let mut rest = x.dtype.decode(&bytes);
     for index in 0..ranks {
-        rest.iter_mut().zip(addends(index, sum, rows)).for_each(|(rest, addend)| *rest -= addend);
+        rest.iter_mut()
+            .zip(addends(index, number, rows))
+            .for_each(|(rest, addend)| *rest -= addend);
     }
     match rest.iter().filter(|&&rest| rest != 0.0).count() {
         0 => Ok(()),
-        wrong => Err(DeviceError(format!("{wrong} of {} sums over ranks are wrong", rest.len()))),
+        wrong => {
+            Err(DeviceError(format!("{wrong} of {} all-reduced values are wrong", rest.len())))
+        }
     }
 }
 

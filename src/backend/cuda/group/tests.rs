@@ -1,10 +1,11 @@
-//! Both direct methods against sums on the host, and what happens when a rank is silent.
+//! Both peer all-reduce methods against sums on the host, and what happens when a rank does not
+//! answer.
 
 use std::time::Duration;
 
 use pollster::block_on;
 
-use super::probe::{limits_of, on_each, peer_access, trial};
+use super::probe::{fastest_methods, on_each, peer_access, trial};
 use super::*;
 use crate::backend::cuda::driver::{Driver, Memory};
 use crate::backend::cuda::queue::StagedQueue;
@@ -13,9 +14,9 @@ use crate::backend::cuda::{describe, open, parts, probe_peers, survey};
 use crate::backend::{Backend, Options, Queue, read_all};
 use crate::ops::{AllReduce, BufferId, Op, ShareRows, Tensor, random};
 
-const NCCL: Limits = Limits::all(Method::Nccl);
-const ONE_SHOT: Limits = Limits::all(Method::OneShot);
-const TWO_SHOT: Limits = Limits::all(Method::TwoShot);
+const NCCL: MethodsBySize = MethodsBySize::all(Method::Nccl);
+const ONE_SHOT: MethodsBySize = MethodsBySize::all(Method::OneShot);
+const TWO_SHOT: MethodsBySize = MethodsBySize::all(Method::TwoShot);
 
 /// Ranks that have not been probed.
 fn group(count: u32) -> Option<(Vec<Rank>, Arc<Mailboxes>)> {
@@ -24,9 +25,9 @@ fn group(count: u32) -> Option<(Vec<Rank>, Arc<Mailboxes>)> {
     Some((parts.ranks(Some(&mailboxes)).unwrap(), mailboxes))
 }
 
-fn use_limits(ranks: &mut [Rank], mailboxes: &Mailboxes, timeout: u32, limits: Limits) {
+fn use_methods(ranks: &mut [Rank], mailboxes: &Mailboxes, timeout: u32, methods: MethodsBySize) {
     for (rank, index) in ranks.iter_mut().zip(0..) {
-        rank.use_peers(Some(mailboxes.peers(index, timeout, limits)));
+        rank.use_peers(Some(mailboxes.peers(index, timeout, methods)));
     }
 }
 
@@ -41,7 +42,7 @@ fn results(
         let op = build(rank, buffer);
         Ok((rank.prepare(&[op])?, buffer))
     };
-    // On real GPUs, allocating beside a rank that already waits in a sum can hang.
+    // On real GPUs, allocating beside a rank that already waits in an all-reduce can hang.
     let prepared = on_each(ranks, prepare).unwrap();
     let run = |rank: &mut Rank, index: u32| {
         let (program, buffer) = prepared[index as usize];
@@ -52,14 +53,14 @@ fn results(
 }
 
 #[test]
-fn direct_sums_are_in_rank_order_and_leave_dead_rows_alone_as_sizes_and_methods_alternate() {
+fn peer_all_reduces_are_in_rank_order_and_leave_dead_rows_alone_as_sizes_and_methods_alternate() {
     const WIDTH: usize = 600;
     let Some((mut ranks, mailboxes)) = group(3) else { return };
     let mut rng = fastrand::Rng::with_seed(1);
     let (bf16, f32) = (Dtype::Bf16, Dtype::F32);
     let rounds = [(ONE_SHOT, bf16, 7), (TWO_SHOT, bf16, 2), (TWO_SHOT, f32, 8), (ONE_SHOT, f32, 1)];
-    for (limits, dtype, live) in rounds.repeat(2) {
-        use_limits(&mut ranks, &mailboxes, 1 << 25, limits);
+    for (methods, dtype, live) in rounds.repeat(2) {
+        use_methods(&mut ranks, &mailboxes, 1 << 25, methods);
         let own: Vec<_> = [1e3, 1.0, 1e3]
             .map(|deviation| dtype.encode(&random::normal(&mut rng, 8 * WIDTH, deviation)))
             .into();
@@ -71,8 +72,8 @@ fn direct_sums_are_in_rank_order_and_leave_dead_rows_alone_as_sizes_and_methods_
         let sum = |i: usize| values[0][i] + values[1][i] + values[2][i];
         let want = dtype.encode(&(0..live as usize * WIDTH).map(sum).collect::<Vec<_>>());
         for (got, own) in got.iter().zip(&own) {
-            assert!(got[..want.len()] == want, "{limits:?} in {dtype}");
-            assert!(got[want.len()..] == own[want.len()..], "{limits:?} changed a dead row");
+            assert!(got[..want.len()] == want, "{methods:?} in {dtype}");
+            assert!(got[want.len()..] == own[want.len()..], "{methods:?} changed a dead row");
         }
     }
 }
@@ -85,8 +86,8 @@ fn every_method_gives_all_ranks_each_row_of_its_holder() {
         (0..9 * WORDS).map(|word| word << 8 | holders[(word / WORDS) as usize]).collect()
     };
     let own = [0, 1, 2].map(|rank| bytemuck::cast_slice(&rows_of([rank; 9])).to_vec());
-    for limits in [ONE_SHOT, TWO_SHOT, NCCL] {
-        use_limits(&mut ranks, &mailboxes, 1 << 25, limits);
+    for methods in [ONE_SHOT, TWO_SHOT, NCCL] {
+        use_methods(&mut ranks, &mailboxes, 1 << 25, methods);
         let got = results(&mut ranks, &own, |rank, buffer| {
             let batch = batch_of(rank, 0..7, 7);
             Op::ShareRows(ShareRows { batch, buffer, row_words: WORDS, rows: 2..7 })
@@ -94,40 +95,43 @@ fn every_method_gives_all_ranks_each_row_of_its_holder() {
         for (got, rank) in got.iter().zip(0..) {
             let want = rows_of([rank, rank, 0, 0, 1, 1, 2, 0, 0]);
             let live = 7 * WORDS as usize;
-            assert!(got[..4 * live] == *bytemuck::cast_slice::<_, u8>(&want[..live]), "{limits:?}");
+            assert!(
+                got[..4 * live] == *bytemuck::cast_slice::<_, u8>(&want[..live]),
+                "{methods:?}"
+            );
         }
     }
 }
 
 #[test]
-fn overlapped_sums_are_done_before_the_next_collective_and_at_the_end_of_a_program() {
+fn overlapped_all_reduces_are_done_before_the_next_collective_and_at_the_end_of_a_program() {
     let Some((mut ranks, _)) = group(2) else { return };
-    let sum_twice = |rank: &mut Rank, index: u32| {
+    let reduce_twice = |rank: &mut Rank, index: u32| {
         let x = Tensor { buffer: filled(rank, &[index as f32, 5.0]), dtype: Dtype::F32, width: 2 };
-        let sum = Op::OverlappedAllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
-        let program = rank.prepare(&[sum.clone(), sum])?;
+        let op = Op::OverlappedAllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
+        let program = rank.prepare(&[op.clone(), op])?;
         rank.run(program)?;
         block_on(read_all(rank, x.buffer, 8)).map(|bytes| x.dtype.decode(&bytes))
     };
-    assert_eq!(on_each(&mut ranks, sum_twice).unwrap(), [[2.0, 20.0]; 2]);
+    assert_eq!(on_each(&mut ranks, reduce_twice).unwrap(), [[2.0, 20.0]; 2]);
 }
 
-fn start_two_sums(rank: &mut Rank) -> BufferId {
+fn start_two_all_reduces(rank: &mut Rank) -> BufferId {
     let x = Tensor { buffer: filled(rank, &[0u32; 4]), dtype: Dtype::F32, width: 4 };
-    let sum = Op::AllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
-    let program = rank.prepare(&[sum.clone(), sum]).unwrap();
+    let op = Op::AllReduce(AllReduce { batch: batch_of(rank, 0..1, 1), x });
+    let program = rank.prepare(&[op.clone(), op]).unwrap();
     rank.run(program).unwrap();
     x.buffer
 }
 
 #[test]
 fn a_silent_rank_is_named_by_every_other_and_no_result_is_delivered() {
-    for limits in [ONE_SHOT, TWO_SHOT] {
+    for methods in [ONE_SHOT, TWO_SHOT] {
         let Some((mut ranks, mailboxes)) = group(2) else { return };
-        use_limits(&mut ranks, &mailboxes, 2048, limits);
-        let sums = start_two_sums(&mut ranks[0]);
-        let error = block_on(ranks[0].read(Queue::Compute, sums.at(0), 16)).unwrap_err().0;
-        assert!(error.starts_with("rank 1 (card 1) did not answer"), "{error}");
+        use_methods(&mut ranks, &mailboxes, 2048, methods);
+        let buffer = start_two_all_reduces(&mut ranks[0]);
+        let error = block_on(ranks[0].read(Queue::Compute, buffer.at(0), 16)).unwrap_err().0;
+        assert!(error.starts_with("rank 1 (GPU 1) did not answer"), "{error}");
         assert!(block_on(ranks[1].fence(Queue::Compute)).is_err());
     }
 }
@@ -135,10 +139,10 @@ fn a_silent_rank_is_named_by_every_other_and_no_result_is_delivered() {
 #[test]
 fn closing_a_rank_ends_its_wait_for_one_that_will_never_answer() {
     let Some((mut ranks, mailboxes)) = group(2) else { return };
-    use_limits(&mut ranks, &mailboxes, u32::MAX, ONE_SHOT);
+    use_methods(&mut ranks, &mailboxes, u32::MAX, ONE_SHOT);
     drop(ranks.pop());
     mailboxes.check().expect("an idle rank leaves without an alarm");
-    start_two_sums(&mut ranks[0]);
+    start_two_all_reduces(&mut ranks[0]);
     drop(ranks);
     assert!(mailboxes.check().is_err());
 }
@@ -185,7 +189,7 @@ fn nccl_joins_a_lone_gpu_and_is_captured_replayed_and_closed() -> Result<()> {
 fn gpus_without_peer_access_fall_back_to_nccl_unless_that_is_forbidden() {
     if alone_under_ptxsim(|child| child.env("PTXSIM_P2P", "0")) {
         let Survey { direct, timings } = survey(0, 2, Options::default()).unwrap();
-        assert!(direct.unwrap_err().0.contains("card 0 cannot write to card 1"));
+        assert!(direct.unwrap_err().0.contains("GPU 0 cannot write to GPU 1"));
         assert_eq!(timings[0].times[0].0, Method::Nccl);
         assert!(matches!(probe_peers(0, 2), PeerAccess::Unavailable(_)));
         assert!(
@@ -200,8 +204,8 @@ fn the_probe_tells_writes_that_arrive_from_writes_that_are_lost_without_nccl() {
     let Some(parts) = or_skip(parts) else { return };
     let Some(mailboxes) = or_skip(Mailboxes::new(&parts.gpus)) else { return };
     assert_eq!(probe_peers(0, 2), PeerAccess::Works);
-    let lossy = |rank, _, limits| {
-        let mut peers = mailboxes.peers(rank, 2048, limits);
+    let lossy = |rank, _, methods| {
+        let mut peers = mailboxes.peers(rank, 2048, methods);
         peers.mailboxes[1] = peers.mailboxes[rank as usize];
         peers
     };
@@ -251,11 +255,11 @@ fn each_size_takes_its_own_fastest_method_and_a_narrow_loss_does_not_end_the_tri
     ]
     .map(timing);
     assert_eq!(timings.each_ref().map(Timing::is_decisive), [false, false, false, false, true]);
-    let limits = limits_of(&timings);
-    let methods = [1, 8, 9, 32, 33, 64, 65, 256, 2048].map(|kib| limits.method(kib << 10));
-    assert_eq!(methods, [OneShot, OneShot, TwoShot, Nccl, TwoShot, TwoShot, Nccl, Nccl, Nccl]);
+    let methods = fastest_methods(&timings);
+    let chosen = [1, 8, 9, 32, 33, 64, 65, 256, 2048].map(|kib| methods.method(kib << 10));
+    assert_eq!(chosen, [OneShot, OneShot, TwoShot, Nccl, TwoShot, TwoShot, Nccl, Nccl, Nccl]);
     assert_eq!(
-        Survey { direct: Ok(limits), timings: timings.into() }.to_string(),
-        "sums over ranks of up to 64 KiB go from card to card, but not those of 32 KiB"
+        Survey { direct: Ok(methods), timings: timings.into() }.to_string(),
+        "all-reduces of up to 64 KiB go from GPU to GPU, but not those of 32 KiB"
     );
 }

@@ -1,11 +1,11 @@
 //! The ops that write and read sequence state.
 
 use super::rows::THREADS;
-use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, Pointer, Start, args, require};
+use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, Start, args, require};
 use crate::backend::{DeviceError, Result};
 use crate::ops::{
-    Append, Batch, Encoding, IndexScore, PagedAttention, Pool, Retain, RopeStore, RowFormat,
-    ScoreTile, SparseAttention, TopK,
+    Append, Batch, Encoding, IndexScore, PagedAttention, Retain, RopeStore, RowFormat, ScoreTile,
+    SparseAttention, TopK,
 };
 
 /// The queries of one attention block, and the keys that it takes at a time.
@@ -14,12 +14,12 @@ const CHUNK_KEYS: u32 = 32;
 /// `Merged::MAX_PARTS` in `cuda/include/attention.cuh`: the results that a warp adds up at once.
 const MAX_PARTS: u32 = 8;
 
-/// How attention divides its work; see `Splitting` in `cuda/include/attention.cuh`.
+/// How attention splits its keys between blocks; see `Splitting` in `cuda/include/attention.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Splits {
     most: u32,
     min_chunks: u32,
-    /// One block takes them all.
+    /// One block takes all the splits in turn.
     walked: bool,
     /// The columns of a head that one warp takes, at most.
     warp_cols: u32,
@@ -27,10 +27,11 @@ struct Splits {
 
 impl Splits {
     const NONE: Self = Self { most: 1, min_chunks: 1, walked: false, warp_cols: 128 };
-    /// Deterministic mode's cuts, which one block may also walk by itself.
+    /// Deterministic mode's splits. The bits are the same whether one block or several take them.
     const FIXED: Self = Self { most: MAX_PARTS, min_chunks: 8, ..Self::NONE };
 
-    /// First as many as fill the GPU. Where they do not, twice the warps halve a block's time.
+    /// The variants to tune. The default has enough splits to fill the GPU. Where the splits cannot
+    /// fill it, each block gets twice the warps, which halves its time.
     fn filling(processors: u32, units: u32, keys: u32) -> Vec<Self> {
         let with = |(blocks, min_chunks, warp_cols): (u32, u32, u32)| {
             let useful = keys.div_ceil(min_chunks * CHUNK_KEYS).min(MAX_PARTS * MAX_PARTS);
@@ -65,13 +66,18 @@ impl Lowering<'_> {
         require(op.compressors.len() <= 2, "it has more than two compressors")?;
         let key = stored(op.window.format)?;
         let mut entries = [key; 2];
-        // The kernel never reads these stand-ins for the compressors that a layer lacks.
-        let mut compressors = [(); 2]
-            .map(|()| args![0u64, op.window.ring, 0u64, op.key_norm, None::<Pool>, 0u32, 0u32]);
+        let mut compressors = [None, None];
         for (index, c) in op.compressors.iter().enumerate() {
             entries[index] = stored(c.pool.format)?;
-            compressors[index] =
-                args![c.projected, c.tail, c.bias, c.norm, c.pool, c.ratio, c.overlap];
+            compressors[index] = Some(args! {
+                projected: c.projected,
+                tail: c.tail,
+                bias: c.bias,
+                norm: c.norm,
+                pool: c.pool,
+                ratio: c.ratio,
+                overlap: c.overlap,
+            });
         }
         let count = op.compressors.len() as u32;
         let kernel =
@@ -82,17 +88,26 @@ impl Lowering<'_> {
                 .with_format("Key", key)
                 .with_format("Entry0", entries[0])
                 .with_format("Entry1", entries[1]);
-        let query = args![op.query, op.query_norm, op.query_out];
-        let key = args![op.key, op.key_norm, op.window.fresh, op.window.ring];
-        let [first, second] = compressors;
-        let args = args![op.batch, op.rope, query, key, op.retain, first, second];
+        let args = args! {
+            batch: op.batch,
+            rope: op.rope,
+            query: op.query,
+            query_norm: op.query_norm,
+            query_out: op.query_out,
+            key: op.key,
+            key_norm: op.key_norm,
+            fresh: op.window.fresh,
+            ring: op.window.ring,
+            retain: op.retain,
+            compressors,
+        };
         self.launch(kernel, [op.batch.max_rows, 2 + count * (1 + u32::from(op.retain)), 1], args)
     }
 
     pub fn retain(&mut self, op: &Retain) -> Result<()> {
         let count = op.copies.len() as u32;
-        let args =
-            op.copies.iter().fold(args![op.batch], |args, &(from, ring)| args.and(from).and(ring));
+        let copies: Vec<_> = op.copies.iter().map(|&(from, ring)| args! { from, ring }).collect();
+        let args = args! { batch: op.batch, copies };
         self.launch(
             Kernel::new("retain", THREADS).starting(Start::Leading).with("COPIES", count),
             [op.batch.max_rows, count, 1],
@@ -105,9 +120,18 @@ impl Lowering<'_> {
         let RopeStore { batch, heads, rope, qkv, bias, norm, query_scale, queries, pool } = *op;
         let kernel = Kernel::new("rope_store", 2 * THREADS)
             .with("NORMED_HEADS", norm.map_or(0, |_| heads.query + heads.kv));
-        let norm = norm.map_or(args![Pointer::Null, 0u32], |norm| args![norm]);
-        let args =
-            args![batch, rope, pool, norm, qkv, bias, queries, heads.query, heads.kv, query_scale];
+        let args = args! {
+            batch,
+            rope,
+            pool,
+            norm,
+            qkv,
+            bias,
+            queries,
+            query_heads: heads.query,
+            kv_heads: heads.kv,
+            query_scale,
+        };
         self.launch(kernel.starting(Start::Leading), [batch.max_rows, 1, 1], args)
     }
 
@@ -132,7 +156,15 @@ impl Lowering<'_> {
             .with("HEADS", heads)
             .with("BLOCK_ROWS", block_rows)
             .with_format("Stored", format);
-        let args = args![op.batch, &op.tile, op.rope, op.keys, op.queries, op.weights, min_spans];
+        let args = args! {
+            batch: op.batch,
+            tile: &op.tile,
+            rope: op.rope,
+            keys: op.keys,
+            queries: op.queries,
+            weights: op.weights,
+            min_spans,
+        };
         self.launch(kernel, [sets, slices, 1], args)
     }
 
@@ -148,12 +180,19 @@ impl Lowering<'_> {
         }
         let (threads, held) =
             self.choose(format!("top_k {rows} x {keep} of {candidates}"), blocks)?;
-        // The square root gives the slices and their finalists equal work.
+        // With the square root, a slice and the final selection among all slices' winners have
+        // equal work.
         let useful = candidates.div_ceil(threads * held).min((candidates / keep.max(1)).isqrt());
         let slices = (4 * processors / rows.max(1)).min(useful).max(1);
         let finalists = [rows, if slices > 1 { slices } else { 0 }, keep, 4];
-        let (scores, indices) = (self.scratch(finalists), self.scratch(finalists));
-        let args = args![op.batch, &op.tile, op.selected, scores, indices, self.counters(rows)];
+        let args = args! {
+            batch: op.batch,
+            tile: &op.tile,
+            selected: op.selected,
+            finalist_scores: self.scratch(finalists),
+            finalists: self.scratch(finalists),
+            counters: self.counters(rows),
+        };
         let kernel = Kernel::new("top_k", threads)
             .starting(Start::Leading)
             .resident(1024 / threads.max(512));
@@ -181,12 +220,24 @@ impl Lowering<'_> {
         };
         let sizes =
             Keys { file: "sparse_attention", width: format.width, staged_bytes: format.bytes() };
-        let splitting = self.splitting(&sizes, splits, blocks);
-        let keys = args![window.fresh, window.ring, op.entries.map(|entries| entries.pool)];
-        let selected = selection.map(|selection| selection.selected);
-        let memory =
-            args![op.batch, op.rope, splitting, op.queries, op.sinks, keys, selected, op.out];
-        let args = args![memory, op.heads(), window.tokens, ratio, keep, op.causal, op.eps];
+        let args = args! {
+            batch: op.batch,
+            rope: op.rope,
+            splitting: self.splitting(&sizes, splits, blocks),
+            queries: op.queries,
+            sinks: op.sinks,
+            fresh: window.fresh,
+            ring: window.ring,
+            pool: op.entries.map(|entries| entries.pool),
+            selected: selection.map(|selection| selection.selected),
+            out: op.out,
+            heads: op.heads(),
+            window_tokens: window.tokens,
+            ratio,
+            keep,
+            causal: op.causal,
+            eps: op.eps,
+        };
         self.attend(
             &sizes,
             splits,
@@ -217,7 +268,8 @@ impl Lowering<'_> {
         let sizes =
             Keys { file: "paged_attention", width: heads.width, staged_bytes: 4 * heads.width };
         let splitting = self.splitting(&sizes, splits, units);
-        let args = args![batch, splitting, pool, queries, out, heads.kv, group, block_rows];
+        let args =
+            args! { batch, splitting, pool, queries, out, kv_heads: heads.kv, group, block_rows };
         self.attend(&sizes, splits, units, |kernel| kernel, args)
     }
 
@@ -225,7 +277,7 @@ impl Lowering<'_> {
     fn splitting(&mut self, keys: &Keys, splits: Splits, blocks: u32) -> Args {
         let blocks = if splits.most > 1 { blocks } else { 0 };
         let partials = self.scratch([blocks, splits.most, keys.fragments() + 1, 512]);
-        args![partials, splits.most, splits.min_chunks]
+        args! { partials, max_splits: splits.most, min_chunks: splits.min_chunks }
     }
 
     /// Launches an attention kernel, and again to merge its splits if other blocks made them.

@@ -7,7 +7,7 @@ use crate::backend::Result;
 use crate::backend::cuda::group::{Collective, Method, Peers};
 use crate::ops::{AllGather, AllReduce, Batch, BufferId, Dtype, ShareRows, Tensor};
 
-/// `Combine` in `cuda/peer_sum.cu`.
+/// `Combine` in `cuda/peer_all_reduce.cu`.
 #[derive(Clone, Copy)]
 enum Combine {
     AddBf16,
@@ -24,11 +24,11 @@ struct Message {
     combine: Combine,
 }
 
-/// A sum that is running beside the launches.
+/// An all-reduce that overlaps the launches after it.
 pub struct Overlap {
-    /// The start of the scratch memory is its own meanwhile.
+    /// It uses this much at the start of the scratch memory, which those launches must leave alone.
     pub scratch_bytes: u64,
-    /// What completes it, once NCCL is done.
+    /// The commands that complete it once NCCL is done.
     rest: Vec<Command>,
 }
 
@@ -41,7 +41,7 @@ impl Lowering<'_> {
         if self.target.ranks == 1 || self.sent_directly(message)? {
             return Ok(());
         }
-        self.nccl_sum(op)
+        self.nccl_all_reduce(op)
     }
 
     pub fn overlapped_all_reduce(&mut self, op: &AllReduce) -> Result<()> {
@@ -49,7 +49,7 @@ impl Lowering<'_> {
             return Ok(());
         }
         let start = self.plan.commands.len();
-        self.nccl_sum(op)?;
+        self.nccl_all_reduce(op)?;
         let mut rest = self.plan.commands.split_off(start);
         let Command::Collective(call) = rest.remove(0) else { unreachable!("NCCL comes first") };
         self.collective(Collective::Overlapped(call.into()));
@@ -76,8 +76,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Waits for an overlapped sum, if one is running. Two collectives never run side by side,
-    /// since ranks that started them in different orders could wait for each other.
+    /// Waits for an overlapped all-reduce, if one is running. Two collectives never run side by
+    /// side, since ranks that started them in different orders could wait for each other.
     pub fn finish_overlap(&mut self) {
         if let Some(Overlap { rest, .. }) = self.overlap.take() {
             self.collective(Collective::Join);
@@ -89,7 +89,7 @@ impl Lowering<'_> {
         self.plan.commands.push(Command::Collective(collective));
     }
 
-    fn nccl_sum(&mut self, &AllReduce { batch, x }: &AllReduce) -> Result<()> {
+    fn nccl_all_reduce(&mut self, &AllReduce { batch, x }: &AllReduce) -> Result<()> {
         if self.target.deterministic {
             // NCCL's order of summation depends on a value's place in the message.
             let kernel = Kernel::new("gathered", 256).named("sum_ranks");
@@ -97,11 +97,16 @@ impl Lowering<'_> {
             return self.gather(kernel, batch, batch.max_rows, x, x);
         }
         let values = u64::from(batch.max_rows) * u64::from(x.width);
-        self.collective(Collective::Sum { at: Pointer::Buffer(x.buffer), values, dtype: x.dtype });
+        self.collective(Collective::AllReduce {
+            at: Pointer::Buffer(x.buffer),
+            values,
+            dtype: x.dtype,
+        });
         Ok(())
     }
 
-    /// Launches `peer_sum`, and is true, if that is the best way for a message of this size.
+    /// Launches `peer_all_reduce` and returns true, if that is the best method for a message of
+    /// this size.
     fn sent_directly(&mut self, message: Message) -> Result<bool> {
         let Message { batch, buffer, row_bytes, rows, combine } = message;
         let (count, ranks) = (rows.end - rows.start, self.target.ranks);
@@ -111,7 +116,7 @@ impl Lowering<'_> {
             return Ok(false);
         }
         let row_pieces = row_bytes / Peers::PIECE_BYTES;
-        let kernel = Kernel::new("peer_sum", Peers::THREADS)
+        let kernel = Kernel::new("peer_all_reduce", Peers::THREADS)
             .resident(Peers::RESIDENT_BLOCKS)
             .starting(Start::Early)
             .with("RANKS", ranks)
@@ -119,9 +124,18 @@ impl Lowering<'_> {
             .with("MAX_PIECES", Peers::MAX_PIECES)
             .with("TWO_SHOT", method == Method::TwoShot)
             .with("COMBINE", combine as u32);
-        let group = peers.mailboxes.into_iter().fold(args![batch], |args, at| args.and(at));
-        let args = args![group, peers.alarm, buffer, peers.rank, peers.timeout, row_pieces];
-        let args = args.and(rows.start).and(rows.end).and(count.div_ceil(ranks));
+        let args = args! {
+            batch,
+            mailboxes: peers.mailboxes.map(Pointer::Fixed),
+            alarm: Pointer::Fixed(peers.alarm),
+            values: buffer,
+            rank: peers.rank,
+            timeout: peers.timeout,
+            row_pieces,
+            first_row: rows.start,
+            end_row: rows.end,
+            run_rows: count.div_ceil(ranks),
+        };
         self.launch(kernel, [(count * row_pieces).div_ceil(Peers::THREADS), 1, 1], args)?;
         Ok(true)
     }
@@ -139,9 +153,10 @@ impl Lowering<'_> {
         let from = Pointer::Buffer(part.buffer);
         let parts = if ranks == 1 { from } else { self.scratch([ranks, rows, part.row_bytes()]) };
         if ranks > 1 {
-            self.collective(Collective::Gather { from, to: parts, values, dtype: part.dtype });
+            self.collective(Collective::AllGather { from, to: parts, values, dtype: part.dtype });
         }
         let grid = [rows, out.width.div_ceil(kernel.threads), 1];
-        self.launch(kernel, grid, args![batch, parts, out, values, ranks, out.width])
+        let args = args! { batch, parts, out, part_values: values, ranks, width: out.width };
+        self.launch(kernel, grid, args)
     }
 }

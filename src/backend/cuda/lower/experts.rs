@@ -1,17 +1,19 @@
-//! Routing and the experts. `cuda/include/jobs.cuh` defines visits and jobs.
+//! Routing and the experts. `cuda/include/expert_tiles.cuh` defines token-expert pairs and expert
+//! tiles.
 
 use super::rows::THREADS;
-use super::tiling::{MAX_PREFETCHED_BYTES, MAX_STREAMED_TOKENS, Product, Role, Tiling, Way};
+use super::tiling::{Gemm, MAX_PREFETCHED_BYTES, MAX_STREAMED_TOKENS, Role, Tiling, Way};
 use super::{Args, Kernel, Lowering, MAX_SHARED_BYTES, Pointer, Start, Target, args};
 use crate::backend::Result;
 use crate::backend::cuda::weights::{Packed, TILE_ROWS};
 use crate::ops::{Batch, BufferId, FeedForward, Moe, Route, RouteBy, Scoring};
 
-/// Up to this many rows, each block finds its own job faster than a launch could sort them.
+/// Up to this many rows, it is faster for each block to find its own expert tile than for a
+/// separate launch to sort the pairs.
 const MAX_UNSORTED_ROWS: u32 = 4;
-/// Past this many rows, gathering is slower than a block for each job and a further launch.
+/// Past this many rows, `moe_gather` is slower than `moe_down` followed by `moe_combine`.
 const MAX_GATHERED_ROWS: u32 = 64;
-const JOB_BYTES: u32 = 12;
+const EXPERT_TILE_BYTES: u32 = 12;
 const GATHERING_WARPS: u32 = 8;
 
 /// `Router` in `cuda/include/routing.cuh`.
@@ -41,7 +43,7 @@ impl Router {
         Self { batch, logits, by, chosen, experts, per_token, scoring, scale, shared_experts }
     }
 
-    fn visits_per_row(&self) -> u32 {
+    fn pairs_per_row(&self) -> u32 {
         self.per_token + self.shared_experts
     }
 
@@ -68,18 +70,25 @@ impl Router {
             Some(RouteBy::Token { table: by } | RouteBy::Score { bias: by }) => Some(by),
             Some(RouteBy::Logit) | None => None,
         };
-        args![self.batch, self.logits, by, self.chosen, self.per_token, self.scale]
+        args! {
+            batch: self.batch,
+            logits: self.logits,
+            by,
+            chosen: self.chosen,
+            per_token: self.per_token,
+            scale: self.scale,
+        }
     }
 }
 
-/// The jobs of a step, at their most.
+/// Upper bounds on a step's expert tiles, which have `tokens` pairs each.
 #[derive(Clone, Copy)]
-struct Jobs {
+struct ExpertTiles {
     router: Router,
     tokens: u32,
 }
 
-impl Jobs {
+impl ExpertTiles {
     fn sorted(&self) -> bool {
         self.router.per_token > 0 && self.router.batch.max_rows > MAX_UNSORTED_ROWS
     }
@@ -97,80 +106,82 @@ impl Jobs {
         self.shared() + self.routed()
     }
 
-    fn visits(&self) -> u32 {
-        self.router.batch.max_rows * self.router.visits_per_row()
+    fn pairs(&self) -> u32 {
+        self.router.batch.max_rows * self.router.pairs_per_row()
     }
 
     /// The size of `Gathered` in `cuda/moe_down.cu`.
     fn gathered_bytes(&self, tiles: u32) -> u32 {
-        (self.visits() + 1) * (tiles * TILE_ROWS * 2 + 8) + self.all() * JOB_BYTES
+        (self.pairs() + 1) * (tiles * TILE_ROWS * 2 + 8) + self.all() * EXPERT_TILE_BYTES
     }
 }
 
-/// How both halves of the experts run. They have the same jobs.
+/// The tilings of the experts' two GEMMs, which share their expert tiles.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Halves {
+struct ExpertTilings {
     up: Tiling,
     down: Tiling,
     gathers: bool,
 }
 
-struct Products {
-    up: Product,
-    down: Product,
+struct ExpertGemms {
+    up: Gemm,
+    down: Gemm,
 }
 
-impl Products {
+impl ExpertGemms {
     fn new(router: Router, routed: FeedForward, shared: FeedForward, target: Target) -> Self {
         let (rows, choices) = (router.batch.max_rows, router.choices());
         // Routing is uneven, so leave room above the mean.
         let busy = if choices == 0 { rows } else { (choices * 5 / 4).div_ceil(router.experts) };
-        let visited = router.shared_experts + choices.min(router.experts);
-        let product = |matrices: [Packed; 2], count: u32, role| Product {
-            // Even one row may visit an expert twice.
+        let used = router.shared_experts + choices.min(router.experts);
+        let gemm = |matrices: [Packed; 2], count: u32, role| Gemm {
+            // Even one row may choose an expert twice.
             tokens: busy.max(8).min(rows.max(2)),
-            tiles: count * visited * matrices[0].tiles(),
-            bytes: u64::from(count * visited) * matrices[0].matrix_bytes(),
+            tiles: count * used * matrices[0].tiles(),
+            bytes: u64::from(count * used) * matrices[0].matrix_bytes(),
             matrices: matrices.into(),
             role,
             instruction: target.instruction_for(router.batch, &[routed.gate, shared.gate]),
         };
         Self {
-            up: product([routed, shared].map(|f| Packed(f.gate.shape)), 2, Role::GateAndUp),
-            down: product([routed, shared].map(|f| Packed(f.down.shape)), 1, Role::Down),
+            up: gemm([routed, shared].map(|f| Packed(f.gate.shape)), 2, Role::GateAndUp),
+            down: gemm([routed, shared].map(|f| Packed(f.down.shape)), 1, Role::Down),
         }
     }
 
-    /// Each way of running the first half, with another way of running the second.
-    fn halves(&self, router: Router, target: Target) -> Vec<Halves> {
+    /// The variants to tune: each tiling of the gate and up GEMM, with a different tiling of the
+    /// down GEMM.
+    fn variants(&self, router: Router, target: Target) -> Vec<ExpertTilings> {
         let mut ups = self.up.tilings(target);
-        // Larger jobs read the shared expert, and any busy one, less often.
+        // Larger expert tiles read the shared expert, and any busy one, less often.
         if self.up.tokens == 8 && router.batch.max_rows > 16 {
-            let larger = Product { tokens: 16, ..self.up.clone() }.tilings(target);
+            let larger = Gemm { tokens: 16, ..self.up.clone() }.tilings(target);
             let place = if router.batch.max_rows > 2 * MAX_GATHERED_ROWS { 0 } else { ups.len() };
             ups.splice(place..place, larger.into_iter().filter(|up| up.tokens == 16));
         }
-        let pair = |(index, &up): (usize, &Tiling)| {
+        let with_down = |(index, &up): (usize, &Tiling)| {
             let tiles = self.down.tiles * self.down.tokens.div_ceil(up.tokens);
-            let downs = Product { tokens: up.tokens, tiles, ..self.down.clone() }.tilings(target);
+            let downs = Gemm { tokens: up.tokens, tiles, ..self.down.clone() }.tilings(target);
             let apart = downs.iter().filter(|down| down.tokens == up.tokens);
-            let mut ways: Vec<_> = gatherings(Jobs { router, tokens: up.tokens }, target)
+            let mut ways: Vec<_> = gatherings(ExpertTiles { router, tokens: up.tokens }, target)
                 .map(|down| (down, true))
                 .collect();
             ways.extend(apart.map(|&down| (down, false)));
             let earlier = ups[..index].iter().filter(|other| other.tokens == up.tokens).count();
             let &(down, gathers) = ways.get(earlier % ways.len().max(1))?;
-            Some(Halves { up, down, gathers })
+            Some(ExpertTilings { up, down, gathers })
         };
-        ups.iter().enumerate().filter_map(pair).collect()
+        ups.iter().enumerate().filter_map(with_down).collect()
     }
 }
 
-fn gatherings(jobs: Jobs, target: Target) -> impl Iterator<Item = Tiling> {
-    let tokens = jobs.tokens;
-    // One warp's sum of a whole row is not deterministic mode's sum of four.
-    let possible = jobs.router.per_token > 0
-        && jobs.router.batch.max_rows <= MAX_GATHERED_ROWS
+fn gatherings(expert_tiles: ExpertTiles, target: Target) -> impl Iterator<Item = Tiling> {
+    let tokens = expert_tiles.tokens;
+    // `moe_gather` sums a whole row in one warp, whereas deterministic mode must sum it in four
+    // segments.
+    let possible = expert_tiles.router.per_token > 0
+        && expert_tiles.router.batch.max_rows <= MAX_GATHERED_ROWS
         && tokens <= MAX_STREAMED_TOKENS
         && !target.deterministic;
     let tiling = move |(tiles, depth, prefetch)| {
@@ -181,14 +192,14 @@ fn gatherings(jobs: Jobs, target: Target) -> impl Iterator<Item = Tiling> {
     shapes
         .into_iter()
         .map(tiling)
-        .filter(move |t| possible && jobs.gathered_bytes(t.tiles) <= MAX_SHARED_BYTES)
+        .filter(move |t| possible && expert_tiles.gathered_bytes(t.tiles) <= MAX_SHARED_BYTES)
 }
 
 impl Lowering<'_> {
     pub fn route(&mut self, op: &Route) -> Result<()> {
         let Route { batch, logits, by, per_token, chosen } = *op;
         let (experts, logits, chosen) = (logits.width, Some(logits.buffer), Some(chosen));
-        // It weighs no experts, so the last three mean nothing.
+        // Routing alone computes no weights, so the last three fields are unused.
         let router = Router {
             batch,
             logits,
@@ -201,65 +212,74 @@ impl Lowering<'_> {
             shared_experts: 0,
         };
         let kernel = router.specialise(Kernel::new("route", THREADS)).starting(Start::Leading);
-        self.launch(kernel, [batch.max_rows.div_ceil(THREADS / 32), 1, 1], router.args())
+        self.launch(
+            kernel,
+            [batch.max_rows.div_ceil(THREADS / 32), 1, 1],
+            args! { router: router.args() },
+        )
     }
 
     /// With `by`, it first does the work of the `Route` before it.
     pub fn moe(&mut self, op: &Moe, by: Option<RouteBy>) -> Result<()> {
         let (router, rows) = (Router::of(op, by), op.batch.max_rows);
         let [routed, shared] = op.routed_and_shared();
-        let products = Products::new(router, routed, shared, self.target);
+        let gemms = ExpertGemms::new(router, routed, shared, self.target);
         let (shape, per_token) = (routed.gate.shape, router.per_token);
         let site = format!(
             "moe {rows} x {} x {}, {per_token} of {} {:?}",
             shape.cols, shape.rows, shape.count, shape.format
         );
-        let Halves { up, down, gathers } =
-            self.choose(site + products.up.input_note(), products.halves(router, self.target))?;
-        let jobs = Jobs { router, tokens: up.tokens };
-        let x = self.input_for(products.up.instruction, op.batch, op.x)?;
-        let schedule = self.schedule(jobs)?;
-        // Only the launch that routes depends on how.
+        let ExpertTilings { up, down, gathers } =
+            self.choose(site + gemms.up.input_note(), gemms.variants(router, self.target))?;
+        let expert_tiles = ExpertTiles { router, tokens: up.tokens };
+        let x = self.input_for(gemms.up.instruction, op.batch, op.x)?;
+        let schedule = self.schedule(expert_tiles)?;
+        // Only the launch that routes is specialised by the kind of routing, so the others are
+        // compiled once.
         let routed_already = Router { by: None, ..router };
 
-        let inner = self.scratch([jobs.visits(), shape.rows, 2]);
-        let downs = args![routed.down, shared.down];
-        let weights = args![routed.gate, shared.gate, routed.up, shared.up, downs.clone()];
-        let kernel = up.kernel("moe", &products.up, self.target).named("moe_up");
-        let kernel = if jobs.sorted() { routed_already } else { router }
+        let inner = self.scratch([expert_tiles.pairs(), shape.rows, 2]);
+        let args = args! {
+            schedule: schedule.clone(),
+            gate: [routed.gate, shared.gate],
+            up: [routed.up, shared.up],
+            down: [routed.down, shared.down],
+            x,
+            inner,
+            limit: op.limit,
+        };
+        let kernel = up.kernel("moe", &gemms.up, self.target).named("moe_up");
+        let kernel = if expert_tiles.sorted() { routed_already } else { router }
             .specialise(kernel)
-            .with("UNSORTED_CHOICES", if jobs.sorted() { 0 } else { router.choices() })
-            .with("PREFETCH_DOWN", products.down.bytes <= MAX_PREFETCHED_BYTES / 2);
-        let grid = [(2 * Packed(shape).tiles()).div_ceil(up.block_tiles()), jobs.all(), 1];
-        self.launch(
-            kernel.starting(Start::Early),
-            grid,
-            args![schedule.clone(), weights, x, inner, op.limit],
-        )?;
+            .with("UNSORTED_CHOICES", if expert_tiles.sorted() { 0 } else { router.choices() })
+            .with("PREFETCH_DOWN", gemms.down.bytes <= MAX_PREFETCHED_BYTES / 2);
+        let grid = [(2 * Packed(shape).tiles()).div_ceil(up.block_tiles()), expert_tiles.all(), 1];
+        self.launch(kernel.starting(Start::Early), grid, args)?;
 
-        if products.down.instruction.is_some() {
-            self.round(op.batch, [inner; 2], router.visits_per_row() * shape.rows)?;
+        if gemms.down.instruction.is_some() {
+            self.round(op.batch, [inner; 2], router.pairs_per_row() * shape.rows)?;
         }
         let combines = per_token > 0 && !gathers;
         let results = match combines {
-            true => self.scratch([jobs.visits(), op.out.row_bytes()]),
+            true => self.scratch([expert_tiles.pairs(), op.out.row_bytes()]),
             false => Pointer::Buffer(op.out.buffer),
         };
-        let args = args![schedule, downs, inner, results, op.out];
+        let args =
+            args! { schedule, down: [routed.down, shared.down], inner, results, out: op.out };
         let kernel = routed_already
-            .specialise(down.kernel("moe_down", &products.down, self.target))
+            .specialise(down.kernel("moe_down", &gemms.down, self.target))
             .starting(Start::Early);
         let row_blocks = Packed(shared.down.shape).tiles().div_ceil(down.block_tiles());
         if gathers {
             let kernel = kernel
                 .named("moe_gather")
                 .in_blocks_of(32 * GATHERING_WARPS)
-                .shared(jobs.gathered_bytes(down.tiles))
-                .with("MAX_VISITS", jobs.visits())
-                .with("MAX_JOBS", jobs.all());
+                .shared(expert_tiles.gathered_bytes(down.tiles))
+                .with("MAX_PAIRS", expert_tiles.pairs())
+                .with("MAX_EXPERT_TILES", expert_tiles.all());
             return self.launch(kernel, [row_blocks, 1, 1], args);
         }
-        self.launch(kernel, [row_blocks, jobs.all(), 1], args.clone())?;
+        self.launch(kernel, [row_blocks, expert_tiles.all(), 1], args.clone())?;
         if !combines {
             return Ok(());
         }
@@ -268,18 +288,23 @@ impl Lowering<'_> {
         self.launch(routed_already.specialise(kernel).starting(Start::Leading), grid, args)
     }
 
-    /// Sorts the visits into jobs if there are many. It returns the kernels' `Schedule`.
-    fn schedule(&mut self, jobs: Jobs) -> Result<Args> {
-        let (router, rows) = (jobs.router, jobs.router.batch.max_rows);
-        let (order, list) =
-            (self.scratch([router.choices(), 4]), self.scratch([jobs.routed(), JOB_BYTES]));
-        let weights = self.scratch([jobs.visits(), 4]);
-        let schedule = args![router.args(), order, list, weights, jobs.shared(), jobs.routed()];
-        if jobs.sorted() {
+    /// Sorts the pairs into expert tiles if there are many. It returns the kernels' `Schedule`.
+    fn schedule(&mut self, expert_tiles: ExpertTiles) -> Result<Args> {
+        let (router, rows) = (expert_tiles.router, expert_tiles.router.batch.max_rows);
+        let schedule = args! {
+            router: router.args(),
+            order: self.scratch([router.choices(), 4]),
+            expert_tiles: self.scratch([expert_tiles.routed(), EXPERT_TILE_BYTES]),
+            weights: self.scratch([expert_tiles.pairs(), 4]),
+            shared_tiles: expert_tiles.shared(),
+            routed_tiles: expert_tiles.routed(),
+        };
+        if expert_tiles.sorted() {
             let warps = rows.clamp(16, 32).next_power_of_two();
-            let kernel =
-                router.specialise(Kernel::new("moe_sort", 32 * warps)).with("TOKENS", jobs.tokens);
-            let args = args![schedule.clone(), self.counters(1)];
+            let kernel = router
+                .specialise(Kernel::new("moe_sort", 32 * warps))
+                .with("TOKENS", expert_tiles.tokens);
+            let args = args! { schedule: schedule.clone(), counter: self.counters(1) };
             self.launch(kernel.starting(Start::Leading), [rows.div_ceil(warps), 1, 1], args)?;
         }
         Ok(schedule)

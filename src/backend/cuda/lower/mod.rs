@@ -38,7 +38,7 @@ pub struct Target {
     pub ranks: u32,
     /// `None` leaves every collective to NCCL.
     pub peers: Option<Peers>,
-    /// `None` rounds no product's input.
+    /// `None` if no GEMM's input is rounded to FP8.
     pub scaling: Option<Scaling>,
     pub deterministic: bool,
 }
@@ -73,7 +73,8 @@ impl Plan {
             if op.is_collective() {
                 lowering.finish_overlap();
             }
-            lowering.scratch_used = lowering.overlap.as_ref().map_or(0, |sum| sum.scratch_bytes);
+            lowering.scratch_used =
+                lowering.overlap.as_ref().map_or(0, |overlap| overlap.scratch_bytes);
             let refuse = |error| DeviceError(format!("CUDA cannot run {}: {error}", op.name()));
             if fused_route(ops, index).is_none() {
                 let route = index.checked_sub(1).and_then(|before| fused_route(ops, before));
@@ -92,7 +93,7 @@ impl Plan {
     }
 }
 
-/// The op at `index`, if it routes the rows for the experts that follow it, which then do its work.
+/// The op at `index`, if it is a `Route` for the `Moe` that follows it. The two are then fused.
 fn fused_route(ops: &[Op], index: usize) -> Option<&Route> {
     let [Op::Route(route), Op::Moe(moe), ..] = &ops[index..] else { return None };
     let (routed, &Route { batch, logits, chosen, per_token, .. }) = (moe.routed?, route);
@@ -105,7 +106,7 @@ struct Lowering<'a> {
     target: Target,
     tuning: &'a Tuning,
     plan: Plan,
-    /// The index of the op in hand, and what it has used.
+    /// The index of the current op, and the scratch memory that it has used.
     op: usize,
     scratch_used: u64,
     overlap: Option<collectives::Overlap>,
@@ -142,10 +143,10 @@ impl Lowering<'_> {
         }
     }
 
-    /// The first of `variants`, unless tuning found a better one. Tuning must not change the bits
-    /// of deterministic mode, so that ignores it.
+    /// The first of `variants`, unless tuning found a better one. Deterministic mode ignores the
+    /// tuning, which must not change its bits.
     fn choose<T: Debug>(&mut self, site: String, mut variants: Vec<T>) -> Result<T> {
-        require(!variants.is_empty(), "no variant of it fits the card")?;
+        require(!variants.is_empty(), "no variant of it fits the GPU")?;
         if self.target.deterministic || variants.len() == 1 {
             return Ok(variants.swap_remove(0));
         }
@@ -165,13 +166,13 @@ impl Lowering<'_> {
         if grid.iter().zip(MAX_GRID).any(|(&blocks, most)| blocks > most) {
             return Err(DeviceError(format!("it has too many rows, for a grid of {grid:?}")));
         }
+        let launch = kernel.launch(grid, args)?;
         if !grid.contains(&0) {
             // Early kernels read the batch before they wait, and any other kernel may write it.
             let is_early = |kernel: &Kernel| kernel.start != Start::Alone;
             let follows = matches!(self.plan.commands.last(), Some(Command::Launch(last)) if is_early(&last.kernel));
-            let overlaps = self.target.overlaps && follows && is_early(&kernel);
-            let launch = Launch { op: self.op, overlaps, ..kernel.launch(grid, args) };
-            self.plan.commands.push(Command::Launch(launch));
+            let overlaps = self.target.overlaps && follows && is_early(&launch.kernel);
+            self.plan.commands.push(Command::Launch(Launch { op: self.op, overlaps, ..launch }));
         }
         Ok(())
     }

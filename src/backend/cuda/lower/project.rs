@@ -1,13 +1,13 @@
 //! Projections.
 
-use super::tiling::{Product, Role};
-use super::{Args, Instruction, Lowering, Pointer, Start, args, require};
+use super::tiling::{Gemm, Role};
+use super::{Instruction, Lowering, Pointer, Start, args, require};
 use crate::backend::Result;
 use crate::backend::cuda::weights::Packed;
 use crate::ops::{Dtype, Project};
 
-/// A larger projection lets nothing start behind it before its own turn, since what they would
-/// fetch could not wait in L2 beside its weights.
+/// After a larger projection, the next kernel does not start until this one has its inputs. L2
+/// could not hold what it would prefetch as well as this one's weights.
 const MAX_LEADING_BYTES: u64 = 10 << 20;
 
 impl Lowering<'_> {
@@ -20,7 +20,7 @@ impl Lowering<'_> {
     ) -> Result<()> {
         require((1..=Project::MAX_PARTS).contains(&op.parts.len()), "it has too many parts")?;
         let packed: Vec<_> = op.parts.iter().map(|(matrix, _)| Packed(matrix.shape)).collect();
-        let product = Product {
+        let gemm = Gemm {
             tokens: op.batch.capacity(op.over),
             tiles: packed.iter().map(|part| part.tiles()).sum(),
             bytes: packed.iter().map(|part| part.bytes()).sum(),
@@ -28,34 +28,40 @@ impl Lowering<'_> {
             role: Role::Projection,
             instruction,
         };
-        let (tokens, rows, cols) = (
-            product.tokens,
-            op.parts.iter().map(|(_, out)| out.width).sum::<u32>(),
-            packed[0].0.cols,
-        );
-        let (bytes, input) = (product.bytes, product.input_note());
+        let (tokens, rows, cols) =
+            (gemm.tokens, op.parts.iter().map(|(_, out)| out.width).sum::<u32>(), packed[0].0.cols);
+        let (bytes, input) = (gemm.bytes, gemm.input_note());
         let site = format!("project {tokens} x {cols} x {rows}, {bytes} bytes{input}");
-        let tiling = self.choose(site, product.tilings(self.target))?;
+        let tiling = self.choose(site, gemm.tilings(self.target))?;
 
-        let (mut parts, mut row_blocks) = (Args::default(), 0);
+        let (mut parts, mut row_blocks) = (Vec::new(), 0);
         for index in 0..Project::MAX_PARTS {
             // The unused places repeat the last part, with no blocks.
             let (matrix, out) = op.parts[index.min(op.parts.len() - 1)];
             let group_tiles = packed.get(index).map_or(0, |part| part.tiles() / op.groups);
             row_blocks += op.groups * group_tiles.div_ceil(tiling.block_tiles()) * tiling.strands();
-            parts = parts.and(args![matrix, out, out.dtype == Dtype::F32, row_blocks]);
+            let out_is_f32 = out.dtype == Dtype::F32;
+            parts.push(args! { weights: matrix, out, out_is_f32, end_block: row_blocks });
         }
         let (token_blocks, splits) = (tokens.div_ceil(tiling.tokens), tiling.splits());
         let split_blocks = if splits > 1 { row_blocks * token_blocks } else { 0 };
         let partials = self.scratch([split_blocks, splits, tiling.sums_bytes()]);
         let counters = self.counters(split_blocks * tiling.warps());
         let kernel = tiling
-            .kernel("project", &product, self.target)
+            .kernel("project", &gemm, self.target)
             .with("MAX_PARTS", Project::MAX_PARTS as u32)
             .with("SPLIT", splits > 1)
             .with("EVEN_ROWS", packed.iter().all(|part| part.0.rows.is_multiple_of(2)));
-        let start = if product.bytes <= MAX_LEADING_BYTES { Start::Leading } else { Start::Early };
-        let args = args![op.batch, x, partials, counters, op.over, op.groups, parts];
+        let start = if gemm.bytes <= MAX_LEADING_BYTES { Start::Leading } else { Start::Early };
+        let args = args! {
+            batch: op.batch,
+            x,
+            partials,
+            counters,
+            over: op.over,
+            groups: op.groups,
+            parts,
+        };
         self.launch(kernel.starting(start), [row_blocks, token_blocks, splits], args)
     }
 }

@@ -12,7 +12,7 @@ pub const THREADS: u32 = 128;
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Sets {
     rows: u32,
-    /// By the last of their own blocks, and not by a second launch.
+    /// A set's last block finishes its rows, so no second launch is needed.
     finished: bool,
 }
 
@@ -20,7 +20,8 @@ impl Sets {
     /// A larger set reads `mix` less often, but its last block would finish all its rows in turn.
     fn all(results: u32, slices: u32, processors: u32) -> Vec<Self> {
         const MAX_FINISHED_ROWS: u32 = 8;
-        /// From here on, a step is long beside a second launch that finishes all rows at once.
+        /// From this many rows on, a second launch that finishes all rows at once costs little
+        /// compared with the step.
         const MIN_APART_ROWS: u32 = 32;
         let filling = results.div_ceil((2 * processors / slices).max(1));
         let finished = |rows: u32| Self { rows: rows.clamp(1, MAX_FINISHED_ROWS), finished: true };
@@ -46,25 +47,40 @@ impl Lowering<'_> {
     }
 
     pub fn feed(&mut self, op: &Feed) -> Result<()> {
-        let args = args![op.batch, op.cursors, op.first_token, op.shift.cast_unsigned()];
+        let args = args! {
+            batch: op.batch,
+            cursors: op.cursors,
+            first_token: op.first_token,
+            shift: op.shift,
+        };
         self.launch_flat("feed", op.batch.max_rows, args)
     }
 
     pub fn accept(&mut self, op: &Accept) -> Result<()> {
-        let args = args![op.batch, op.draws, op.picks, op.cursors];
-        self.launch_flat("accept", op.batch.max_outputs, args)
+        let Accept { batch, draws, picks, cursors } = *op;
+        self.launch_flat("accept", batch.max_outputs, args! { batch, draws, picks, cursors })
     }
 
     pub fn embed(&mut self, op: &Embed) -> Result<()> {
         require(Packed(op.table.shape).packing() == Packing::Bf16, "the table is quantised")?;
-        let args = args![op.batch, op.table, op.out, op.first_token];
+        let args =
+            args! { batch: op.batch, table: op.table, out: op.out, first_token: op.first_token };
         self.launch(Kernel::new("embed", THREADS), [op.batch.max_rows, 1, 1], args)
     }
 
     pub fn add_norm(&mut self, op: &AddNorm) -> Result<()> {
         let AddNorm { batch, over, residual, branch, branch_scale, first, norm, out } = *op;
-        let args =
-            args![batch, norm, residual, branch, out, residual.width, over, first, branch_scale];
+        let args = args! {
+            batch,
+            norm,
+            residual,
+            branch,
+            out,
+            width: residual.width,
+            over,
+            first,
+            branch_scale,
+        };
         self.launch(
             Kernel::new("add_norm", 2 * THREADS).starting(Start::Leading),
             [batch.capacity(over), 1, 1],
@@ -90,10 +106,24 @@ impl Lowering<'_> {
             .with("HIDDEN", op.branch.width)
             .with("HEAD", op.next.is_none())
             .with("FINISHES", finished);
-        let inputs = args![op.batch, op.norm, op.streams, updated, op.branch, op.previous];
-        let memory = args![inputs, op.next, op.mix, op.base, op.out, partials, self.counters(sets)];
-        let [pre, post, comb] = op.scale;
-        let args = args![memory, pre, post, comb, op.eps, op.sinkhorn_rounds, set_rows];
+        let args = args! {
+            batch: op.batch,
+            norm: op.norm,
+            streams: op.streams,
+            updated,
+            branch: op.branch,
+            previous: op.previous,
+            next: op.next,
+            mix: op.mix,
+            base: op.base,
+            out: op.out,
+            partials,
+            counters: self.counters(sets),
+            scale: op.scale,
+            eps: op.eps,
+            sinkhorn_rounds: op.sinkhorn_rounds,
+            set_rows,
+        };
         self.launch(
             kernel.clone().resident(if streams <= 4 { 2 } else { 1 }),
             [slices, sets, 1],
@@ -105,14 +135,16 @@ impl Lowering<'_> {
 
     pub fn penalize(&mut self, op: &Penalize) -> Result<()> {
         let threads = op.max_edits.min(self.target.processors * THREADS);
-        self.launch_flat("penalize", threads, args![op.logits, op.edits, op.logits.width])
+        let args = args! { logits: op.logits, edits: op.edits, width: op.logits.width };
+        self.launch_flat("penalize", threads, args)
     }
 
     pub fn mask(&mut self, op: &Mask) -> Result<()> {
         const TOKENS_PER_THREAD: u32 = 32;
         let slices = op.logits.width.div_ceil(THREADS * TOKENS_PER_THREAD);
         let grid = [slices, op.max_masks.min(self.target.processors), 1];
-        let args = args![op.logits, op.masks, op.logits.width, BARRED];
+        let args =
+            args! { logits: op.logits, masks: op.masks, width: op.logits.width, barred: BARRED };
         self.launch(Kernel::new("mask", THREADS), grid, args)
     }
 
@@ -127,8 +159,16 @@ impl Lowering<'_> {
         let kernel = Kernel::new("sample", threads)
             .with("ALTERNATIVES", Sample::ALTERNATIVES)
             .with("HELD", HELD);
-        let joining = args![self.scratch([outputs, slices, SUMMARY_BYTES]), self.counters(outputs)];
-        let args = args![batch, logits, draws, picks, alternatives, joining, logits.width];
+        let args = args! {
+            batch,
+            logits,
+            draws,
+            picks,
+            alternatives,
+            summaries: self.scratch([outputs, slices, SUMMARY_BYTES]),
+            counters: self.counters(outputs),
+            width: logits.width,
+        };
         self.launch(kernel, [outputs, slices, 1], args)
     }
 }

@@ -1,29 +1,30 @@
-//! Products of FP8 activations with FP8 or FP4 weights; `cuda/include/scaled.cuh` runs them.
+//! GEMMs of FP8 activations with FP8 or FP4 weights; `cuda/include/scaled.cuh` runs them.
 
-use super::tiling::{Product, Role, Tiling, Way};
+use super::tiling::{Gemm, Role, Tiling, Way};
 use super::{Kernel, Lowering, Pointer, Target, args};
 use crate::backend::Result;
 use crate::backend::cuda::weights::{Packed, Packing};
 use crate::ops::{Batch, FP8_BLOCK, Matrix, Project, Tensor};
 
-/// When and how a target rounds the inputs of its products.
+/// When and how a target rounds the inputs of its GEMMs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Scaling {
     pub instruction: Instruction,
-    /// Only programs in which one sequence may have this many rows, which leaves decoding out.
+    /// Inputs are rounded only in programs where one sequence may have this many rows, and so never
+    /// in decode steps.
     pub min_rows: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Instruction {
-    /// That of sm_120.
+    /// The block-scaled MMA of sm_120.
     BlockScaled,
     /// The same arithmetic from bf16 instructions: for any GPU, and slower than not rounding.
     Portable,
 }
 
 impl Target {
-    /// The instruction for a product of these matrices, if its inputs are to be rounded.
+    /// The instruction for a GEMM with these matrices, if its inputs are to be rounded.
     pub fn instruction_for(&self, batch: Batch, matrices: &[Matrix]) -> Option<Instruction> {
         let has_codes = |matrix: &Matrix| Packed(matrix.shape).packing() != Packing::Bf16;
         let scaling = self.scaling.filter(|scaling| batch.max_sequence_rows >= scaling.min_rows)?;
@@ -34,8 +35,8 @@ impl Target {
 impl Instruction {
     /// One large block on an SM reads each token once. Two small ones fill a GPU sooner, and cover
     /// each other's start and end where there are few columns.
-    pub fn tilings(self, product: &Product, target: Target) -> Vec<Tiling> {
-        let (tokens, way) = (product.tokens.next_power_of_two().clamp(32, 128), Way::Scaled(self));
+    pub fn tilings(self, gemm: &Gemm, target: Target) -> Vec<Tiling> {
+        let (tokens, way) = (gemm.tokens.next_power_of_two().clamp(32, 128), Way::Scaled(self));
         let [large, small] = [(8, 1), (4, 2)].map(|(row_warps, resident)| Tiling {
             tokens,
             tiles: 2,
@@ -44,7 +45,7 @@ impl Instruction {
             prefetch: false,
             way,
         });
-        match product.role != Role::Down && large.blocks(product) >= target.processors {
+        match gemm.role != Role::Down && large.blocks(gemm) >= target.processors {
             true => vec![large, small],
             false => vec![small, large],
         }
@@ -78,7 +79,8 @@ impl Lowering<'_> {
         self.project_from(&Project { parts: scaled, ..*op }, x, Some(instruction))
     }
 
-    /// `x` as the instruction takes it: a rounded copy, or without one, itself.
+    /// The input for a GEMM: a rounded copy of `x` if there is an instruction, and otherwise `x`
+    /// itself.
     pub fn input_for(
         &mut self,
         instruction: Option<Instruction>,
@@ -96,6 +98,7 @@ impl Lowering<'_> {
     pub fn round(&mut self, batch: Batch, [from, to]: [Pointer; 2], row_values: u32) -> Result<()> {
         let kernel = Kernel::new("round_fp8", 256);
         let blocks = (batch.max_rows * (row_values / 8)).div_ceil(kernel.threads);
-        self.launch(kernel, [blocks, 1, 1], args![batch, from, to, row_values / FP8_BLOCK])
+        let args = args! { batch, from, to, row_runs: row_values / FP8_BLOCK };
+        self.launch(kernel, [blocks, 1, 1], args)
     }
 }

@@ -1,4 +1,5 @@
-//! The ways of dividing a matrix product between blocks and warps, the likely best first.
+//! The ways of dividing a GEMM between blocks and warps. The likely best comes first, and is the
+//! default.
 
 use super::{Instruction, Kernel, Target};
 use crate::backend::cuda::weights::{Packed, Packing, SLAB_COLS};
@@ -8,9 +9,9 @@ pub const MAX_STREAMED_TOKENS: u32 = 16;
 const STREAMED_WARPS: u32 = 8;
 /// In deterministic mode, every sum is of this many runs of columns, whoever computes them.
 const FIXED_SEGMENTS: u32 = 4;
-/// A product of up to this many bytes can wait in L2 for its turn.
+/// Weights of up to this many bytes can be prefetched into L2, and stay there until they are used.
 pub const MAX_PREFETCHED_BYTES: u64 = 32 << 20;
-/// Up to this many tokens, a product's start is a large part of its time.
+/// Up to this many tokens, a GEMM's start-up latency is a large part of its time.
 const MAX_DECODING_TOKENS: u32 = 256;
 
 /// `(tokens, tiles, row_warps, token_warps, resident)` of staged blocks, largest first.
@@ -31,10 +32,10 @@ const STAGED_SHAPES: [[u32; 5]; 14] = [
     [8, 2, 4, 1, 4],
 ];
 
-/// One launch's work.
+/// The GEMMs of one launch.
 #[derive(Clone)]
-pub struct Product {
-    /// How many tokens meet one matrix.
+pub struct Gemm {
+    /// How many tokens are multiplied by one matrix.
     pub tokens: u32,
     /// The tiles of 16 rows, and the bytes, of all the matrices that the launch will read.
     pub tiles: u32,
@@ -56,19 +57,19 @@ pub enum Role {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
-    /// For each block.
+    /// The tokens of each block.
     pub tokens: u32,
-    /// For each warp.
+    /// The weight tiles of each warp.
     pub tiles: u32,
     pub row_warps: u32,
     /// How many blocks should fit an SM.
     pub resident: u32,
-    /// A block asks for all of its weights at once.
+    /// A block prefetches all of its weights at once.
     pub prefetch: bool,
     pub way: Way,
 }
 
-/// `cuda/include/streamed.cuh` and `staged.cuh` define the words.
+/// `cuda/include/streamed.cuh` and `staged.cuh` describe these main loops and their parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
     Streamed { col_warps: u32, strands: u32, depth: u32 },
@@ -76,7 +77,7 @@ pub enum Way {
     Scaled(Instruction),
 }
 
-impl Product {
+impl Gemm {
     fn slabs(&self) -> u32 {
         self.matrices[0].slabs()
     }
@@ -146,7 +147,7 @@ impl Product {
     fn staged(&self, target: Target) -> Vec<Tiling> {
         const MAX_SPLIT_TOKENS: u32 = 512;
         let projection = self.role == Role::Projection;
-        // Folding needs a second set of sums in registers.
+        // Deterministic mode's segments need a second set of accumulators in registers.
         let most_sums = if target.deterministic { 128 } else { 256 };
         let tokens = self.tokens.next_power_of_two();
         let least_tokens =
@@ -172,7 +173,8 @@ impl Product {
                 && (!target.deterministic || tiling.token_warps() == 1)
                 && tiling.stages(self, target) >= 3
         };
-        // A light block whose stages leave no room for a second may have the SM to itself.
+        // If two blocks' stages do not fit an SM, a block with few accumulators may have the SM to
+        // itself.
         let fitted = |tiling: Tiling| {
             let alone = (sums(&tiling) <= 128).then_some(Tiling { resident: 1, ..tiling });
             [tiling].into_iter().chain(alone).find(fits)
@@ -196,7 +198,8 @@ impl Product {
             return all;
         }
         let split = |tiling: Tiling| {
-            // The more sums a block has, the more they cost to pass on.
+            // Split-K: the more partial sums a block has, the more they cost to write and read
+            // back.
             let most = if tiling.tokens > 64 {
                 1
             } else {
@@ -250,10 +253,8 @@ impl Tiling {
         }
     }
 
-    pub fn blocks(&self, product: &Product) -> u32 {
-        product.tiles.div_ceil(self.block_tiles())
-            * self.strands()
-            * product.tokens.div_ceil(self.tokens)
+    pub fn blocks(&self, gemm: &Gemm) -> u32 {
+        gemm.tiles.div_ceil(self.block_tiles()) * self.strands() * gemm.tokens.div_ceil(self.tokens)
     }
 
     /// The bytes of one block's sums.
@@ -261,19 +262,19 @@ impl Tiling {
         self.block_tiles() * self.tokens.div_ceil(8) * 512
     }
 
-    fn stage_bytes(&self, product: &Product) -> u32 {
-        let slab = product.packings().map(Packing::slab_bytes).max().unwrap_or(0);
+    fn stage_bytes(&self, gemm: &Gemm) -> u32 {
+        let slab = gemm.packings().map(Packing::slab_bytes).max().unwrap_or(0);
         (self.tokens * SLAB_COLS * 2 + self.block_tiles() * slab).next_multiple_of(128)
     }
 
-    fn stages(&self, product: &Product, target: Target) -> u32 {
+    fn stages(&self, gemm: &Gemm, target: Target) -> u32 {
         // An SM has 4 KiB more than a block may ask for. Of each block's share, the driver keeps
         // 1 KiB and the kernel declares a little.
         let room = ((target.shared_bytes + 4096) / self.resident - 1536).min(target.shared_bytes);
-        (room / self.stage_bytes(product)).min(if self.tokens > 64 { 4 } else { 5 })
+        (room / self.stage_bytes(gemm)).min(if self.tokens > 64 { 4 } else { 5 })
     }
 
-    pub fn kernel(&self, file: &'static str, product: &Product, target: Target) -> Kernel {
+    pub fn kernel(&self, file: &'static str, gemm: &Gemm, target: Target) -> Kernel {
         let mask = |packings: &mut dyn Iterator<Item = Packing>| {
             packings.fold(0u32, |mask, packing| mask | 1 << packing as u32)
         };
@@ -285,14 +286,13 @@ impl Tiling {
             .with("TOKEN_WARPS", self.token_warps())
             .with("STRANDS", self.strands())
             .with("PREFETCH", self.prefetch)
-            .with("PACKINGS", mask(&mut product.packings()));
-        let has_whole = |slabs: u32| product.matrices[0].0.cols.is_multiple_of(slabs * SLAB_COLS);
+            .with("PACKINGS", mask(&mut gemm.packings()));
+        let has_whole = |slabs: u32| gemm.matrices[0].0.cols.is_multiple_of(slabs * SLAB_COLS);
         match self.way {
             Way::Streamed { col_warps, strands, depth } => {
                 let batch = |packing: Packing| (depth / (self.tiles * packing.lines())).max(1);
-                let even = product
-                    .packings()
-                    .all(|packing| has_whole(col_warps * strands * batch(packing)));
+                let even =
+                    gemm.packings().all(|packing| has_whole(col_warps * strands * batch(packing)));
                 kernel
                     .defining("STREAMED")
                     .with("COL_WARPS", col_warps)
@@ -301,15 +301,15 @@ impl Tiling {
             }
             Way::Scaled(instruction) => instruction.specialise(kernel, self.tokens),
             Way::Staged { .. } => {
-                // Only routed experts, which come first, have jobs of every size.
-                let uneven = if product.role == Role::Projection { 0 } else { 1 };
-                let stages = self.stages(product, target);
+                // Only routed experts, which come first, have expert tiles of every size.
+                let uneven = if gemm.role == Role::Projection { 0 } else { 1 };
+                let stages = self.stages(gemm, target);
                 kernel
-                    .shared(stages * self.stage_bytes(product))
+                    .shared(stages * self.stage_bytes(gemm))
                     // Narrower weights fit more stages, which only few tokens need.
                     .with("MAX_STAGES", if self.tokens > 32 { stages } else { 2 * stages })
                     .with("FOLDS", if target.deterministic { FIXED_SEGMENTS } else { 1 })
-                    .with("UNEVEN", mask(&mut product.packings().take(uneven)))
+                    .with("UNEVEN", mask(&mut gemm.packings().take(uneven)))
                     .with("RAGGED", !has_whole(1))
             }
         }

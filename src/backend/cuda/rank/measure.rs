@@ -23,7 +23,7 @@ impl Rank {
         let (mut samples, started) = (vec![Vec::new(); count], Instant::now());
         self.stream(Queue::Compute)?.replay(&graph)?;
         // A small launch marks the start.
-        let opening = peak_launch(0, 1);
+        let opening = peak_launch(0, 1)?;
         self.load([&opening])?;
         loop {
             let stream = self.stream(Queue::Compute)?;
@@ -51,13 +51,13 @@ impl Rank {
 
     /// The floating-point operations a second of `mma.sync`, when it has nothing to wait for.
     pub(super) fn time_arithmetic(&mut self) -> Result<f64> {
-        /// Those of one warp in one of `cuda/peak.cu`'s rounds.
+        /// The operations of one warp in one round of `cuda/peak.cu`.
         const ROUND_FLOPS: f64 = 16.0 * 4096.0;
         let blocks = 2 * self.target.processors;
-        self.load([&peak_launch(0, blocks)])?;
+        self.load([&peak_launch(0, blocks)?])?;
         let mut rounds = 1;
         loop {
-            let (launch, stream) = (peak_launch(rounds, blocks), self.stream(Queue::Compute)?);
+            let (launch, stream) = (peak_launch(rounds, blocks)?, self.stream(Queue::Compute)?);
             stream.drain()?;
             let started = Instant::now();
             self.launch(stream, &launch, 0)?;
@@ -73,6 +73,6 @@ impl Rank {
     }
 }
 
-pub fn peak_launch(rounds: u32, blocks: u32) -> Launch {
-    Kernel::new("peak", 128).launch([blocks, 1, 1], args![Pointer::Null, rounds])
+pub fn peak_launch(rounds: u32, blocks: u32) -> Result<Launch> {
+    Kernel::new("peak", 128).launch([blocks, 1, 1], args! { out: Pointer::Null, rounds })
 }

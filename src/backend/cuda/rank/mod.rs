@@ -6,6 +6,7 @@ mod tuner;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 #[cfg(test)]
@@ -30,17 +31,30 @@ use crate::ops::{BufferId, Dtype, Matrix, MatrixData, MatrixShape, Op};
 const SPAN_BYTES: u64 = 64 << 10;
 /// The most spans in one launch.
 const MAX_SPANS: usize = 1 << 16;
-/// A span's source, destination and size.
-type Span = [u64; 3];
+/// `Span` in `cuda/copy.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Span {
+    from: Address,
+    to: Address,
+    bytes: u64,
+}
 
-/// Fields are dropped in order. NCCL waits for the graphs that use a communicator, and the queues
-/// for a collective that only the communicator's end can interrupt.
+/// The launch that runs a queue's copies, and the list that it reads. Only its grid ever changes.
+struct Copier {
+    list: Memory,
+    launch: Launch,
+}
+
+/// The order of the fields is the order in which they must be dropped. NCCL waits for the graphs
+/// that use its communicator, so the programs go first. The queues may be waiting for a collective
+/// that only closing the communicator can interrupt, so they go after it.
 pub struct Rank {
     programs: Vec<Graph>,
     member: Option<Member>,
-    /// Indexed by [`Queue`], like `span_lists`.
+    /// Indexed by [`Queue`], like `copiers`.
     queues: [StagedQueue; 2],
-    span_lists: [Memory; 2],
+    copiers: [Copier; 2],
     memories: Memories,
     functions: HashMap<Kernel, Function>,
     /// Programs are captured on a stream of their own, which never runs anything.
@@ -66,12 +80,15 @@ impl Rank {
         let group = member.as_ref().and_then(|member| member.mailboxes.clone());
         let queue =
             |name| StagedQueue::new(&context, format!("cuda{}-{name}", gpu.device), group.clone());
-        let span_list = || Memory::new(&context, (MAX_SPANS * size_of::<Span>()) as u64);
+        let copier = || -> Result<Copier> {
+            let list = Memory::new(&context, (MAX_SPANS * size_of::<Span>()) as u64)?;
+            Ok(Copier { launch: copy_launch(list.address())?, list })
+        };
         let mut rank = Self {
             programs: Vec::new(),
             member,
             queues: [queue("compute")?, queue("copy")?],
-            span_lists: [span_list()?, span_list()?],
+            copiers: [copier()?, copier()?],
             memories: Memories::default(),
             functions: HashMap::new(),
             recorder: Stream::new(&context)?,
@@ -90,7 +107,7 @@ impl Rank {
             },
         };
         // This also shows, before any weight is read, that the compiler and the driver agree.
-        rank.load([&copy_launch(0, 0)])?;
+        rank.load([&copy_launch(0)?])?;
         Ok(rank)
     }
 
@@ -123,7 +140,7 @@ impl Rank {
 
     /// `ended` is 0, or where the launch leaves the time of its end.
     fn launch(&self, stream: &Stream, launch: &Launch, ended: Address) -> Result<()> {
-        let params = launch.args.resolve(|pointer| self.memories.address(pointer))?;
+        let params = launch.params.resolve(|pointer| self.memories.address(pointer))?;
         // SAFETY: the kernel was compiled to assert that its argument has this size.
         unsafe {
             stream.launch(
@@ -178,8 +195,8 @@ impl Drop for Rank {
     }
 }
 
-pub fn copy_launch(list: u64, spans: u32) -> Launch {
-    Kernel::new("copy", 256).launch([spans, 1, 1], args![list])
+pub fn copy_launch(list: Address) -> Result<Launch> {
+    Kernel::new("copy", 256).launch([1; 3], args! { spans: Pointer::Fixed(list) })
 }
 
 impl Backend for Rank {
@@ -277,12 +294,17 @@ impl Backend for Rank {
             }
             let (from, to) = (self.memories.range(from, bytes)?, self.memories.range(to, bytes)?);
             let starts = (0..bytes).step_by(SPAN_BYTES as usize);
-            spans.extend(starts.map(|at| [from + at, to + at, SPAN_BYTES.min(bytes - at)]));
+            spans.extend(starts.map(|at| Span {
+                from: from + at,
+                to: to + at,
+                bytes: SPAN_BYTES.min(bytes - at),
+            }));
         }
-        let list = self.span_lists[queue as usize].address();
+        let list = self.copiers[queue as usize].list.address();
         for spans in spans.chunks(MAX_SPANS) {
             self.queue(queue)?.write(list, bytemuck::cast_slice(spans))?;
-            self.launch(self.stream(queue)?, &copy_launch(list, spans.len() as u32), 0)?;
+            self.copiers[queue as usize].launch.grid[0] = spans.len() as u32;
+            self.launch(self.stream(queue)?, &self.copiers[queue as usize].launch, 0)?;
         }
         Ok(())
     }

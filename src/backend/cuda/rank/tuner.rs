@@ -10,7 +10,8 @@ use crate::ops::Op;
 
 /// A variant must be this much faster than the default, so that noise changes nothing.
 const MIN_GAIN: f64 = 0.02;
-/// How many kernels each thread compiles, at about a second each, between two looks at the clock.
+/// How many kernels each thread compiles, at about a second each, between two checks of the
+/// deadline.
 const KERNELS_PER_THREAD: usize = 3;
 
 impl Tuner for Rank {

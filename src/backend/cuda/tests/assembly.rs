@@ -12,7 +12,7 @@ use super::planner::{Planner, RTX_PRO_6000};
 use crate::backend::cases::{self, Case};
 use crate::backend::cuda::compiler::{Compiler, SOURCES, cache_folder, cached};
 use crate::backend::cuda::driver::Driver;
-use crate::backend::cuda::group::{Limits, Method, Peers};
+use crate::backend::cuda::group::{Method, MethodsBySize, Peers};
 use crate::backend::cuda::kernel::{Kernel, Start};
 use crate::backend::cuda::lower::{Instruction, Plan, Scaling, Target};
 use crate::backend::cuda::nvrtc::Output;
@@ -69,8 +69,8 @@ fn kernels_between_ranks() -> Vec<Kernel> {
         Op::AllGather(AllGather { batch, part, out: part }),
     ];
     let direct = |method| {
-        let limits = Limits::all(method);
-        Some(Peers { rank: 0, mailboxes: [0; 8], alarm: 0, timeout: 0, limits })
+        let methods = MethodsBySize::all(method);
+        Some(Peers { rank: 0, mailboxes: [0; 8], alarm: 0, timeout: 0, methods })
     };
     let plans = [None, direct(Method::OneShot), direct(Method::TwoShot)].map(|peers| {
         Plan::new(
@@ -82,7 +82,7 @@ fn kernels_between_ranks() -> Vec<Kernel> {
     });
     let launches = plans.iter().flat_map(Plan::launches);
     launches
-        .chain([&copy_launch(0, 0), &peak_launch(0, 0)])
+        .chain([&copy_launch(0).unwrap(), &peak_launch(0, 0).unwrap()])
         .map(|launch| launch.kernel.clone())
         .collect()
 }
@@ -146,8 +146,8 @@ fn flash() -> Vec<Case> {
     cases::benchmarks(&[1], &[1 << 19])
 }
 
-#[test]
-fn every_kernel_assembles_without_spills_for_each_generation() {
+/// The kernels of the small cases, of Flash at three sizes, and of the collectives.
+fn kernels_of_every_file() -> HashSet<Kernel> {
     let mut small = cases::all(Dtype::Bf16);
     small.retain(|case| !["flash", "512K", "256 experts"].iter().any(|w| case.name.contains(w)));
     let mut kernels = kernels_of(&small, &[None], RTX_PRO_6000);
@@ -157,7 +157,24 @@ fn every_kernel_assembles_without_spills_for_each_generation() {
     kernels.extend(kernels_between_ranks());
     let files: BTreeSet<_> = kernels.iter().map(|kernel| format!("{}.cu", kernel.file)).collect();
     assert!(files.iter().eq(SOURCES.iter().map(|(file, _)| file)), "only {files:?} are used");
-    assert_assemble(kernels);
+    kernels
+}
+
+/// Planning a launch matches its arguments with the kernel's `Params`, and needs no driver.
+#[test]
+fn every_kernel_is_planned_with_the_arguments_that_it_declares() {
+    let planned: BTreeSet<_> = kernels_of_every_file().iter().map(|kernel| kernel.name).collect();
+    for (file, text) in SOURCES {
+        for rest in text.split("KERNEL(").skip(1) {
+            let (name, _) = rest.split_once(')').unwrap();
+            assert!(planned.contains(name), "nothing launches `{name}` of {file}");
+        }
+    }
+}
+
+#[test]
+fn every_kernel_assembles_without_spills_for_each_generation() {
+    assert_assemble(kernels_of_every_file());
 }
 
 #[test]
@@ -172,6 +189,6 @@ fn every_size_of_flash_assembles_without_spills_in_both_modes() {
 #[test]
 fn a_kernel_compiles_to_a_cubin_for_an_older_driver() {
     let Some(compiler) = compiler() else { return };
-    let cubin = compiler.image(&copy_launch(0, 0).kernel, Output::Cubin(120)).unwrap();
+    let cubin = compiler.image(&copy_launch(0).unwrap().kernel, Output::Cubin(120)).unwrap();
     assert!(cubin.starts_with(b"\x7fELF"));
 }

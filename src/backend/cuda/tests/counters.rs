@@ -96,7 +96,8 @@ pub fn counting() -> bool {
 #[test]
 fn decoding_reads_each_weight_once_in_wide_loads_with_a_block_for_every_sm() {
     let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
-    // Buffers are told apart by size, so no other may have that of a matrix, as 64 rows of input do.
+    // Buffers are told apart by size, so no other may have that of a matrix, as 64 rows of input
+    // do.
     for rows in [1, 8, 63] {
         let cases = cases::decoding(rows);
         for Case { name, .. } in &cases {
@@ -153,7 +154,7 @@ fn prefill_kernels_keep_clear_of_bank_conflicts() {
 
 #[test]
 #[ignore = "full run"]
-fn prefill_products_spend_a_good_share_of_their_instructions_on_mma() {
+fn prefill_gemms_spend_a_good_share_of_their_instructions_on_mma() {
     let Some(mut device) = counting().then(|| device(false)).flatten() else { return };
     let name = "project/flash queries rows=512";
     let counted = Counted::run(&mut *device, &cases::benchmarks(&[512], &[]), name);

@@ -76,14 +76,14 @@ fn the_largest_steps_fit_sm_120_with_under_a_gibibyte_of_scratch() {
             let Some(plan) = plan(drafter, (rows, sequence_rows), deterministic) else { return };
             // Kernels index scratch memory with 32 bits.
             assert!(plan.scratch_bytes < 1 << 30, "{} bytes for {rows} rows", plan.scratch_bytes);
-            assert!(plan.launches().all(|launch| launch.args.bytes() <= MAX_ARGUMENT_BYTES));
+            assert!(plan.launches().all(|launch| launch.params.bytes() <= MAX_ARGUMENT_BYTES));
         }
     }
 }
 
 #[test]
 fn the_layers_of_a_one_row_step_average_at_most_14_launches() {
-    // The embedding, and the head's norm, product and join.
+    // The embedding, and the head's norm, GEMM and all-gather.
     const OUTSIDE_LAYERS: u32 = 4;
     let Some(plan) = plan(None, (1, 1), false) else { return };
     let launches = plan.launches().count() as u32;

@@ -74,7 +74,7 @@ fn assert_each_rank(deterministic: bool, work: fn(Device, usize) -> Vec<f32>, wa
     }
 }
 
-fn sum_over_ranks(mut device: Device, own: [f32; 2]) -> Vec<f32> {
+fn all_reduce(mut device: Device, own: [f32; 2]) -> Vec<f32> {
     let (batch, dtype) = (batch_of(&mut *device, 0..1, 1), Dtype::Bf16);
     let x = Tensor { buffer: filled(&mut *device, &dtype.encode(&own)), dtype, width: 2 };
     dtype.decode(&result_of(&mut *device, Op::AllReduce(AllReduce { batch, x }), x.buffer, 4))
@@ -82,17 +82,13 @@ fn sum_over_ranks(mut device: Device, own: [f32; 2]) -> Vec<f32> {
 
 #[test]
 fn all_ranks_get_the_sum() {
-    assert_each_rank(
-        false,
-        |device, rank| sum_over_ranks(device, [rank as f32, 10.0]),
-        &[3.0, 30.0],
-    );
+    assert_each_rank(false, |device, rank| all_reduce(device, [rank as f32, 10.0]), &[3.0, 30.0]);
 }
 
 #[test]
 fn deterministic_ranks_are_summed_in_rank_order() {
     const OWN: [[f32; 2]; 3] = [[1e30, 1.0], [-1e30, 1e30], [1.0, -1e30]];
-    assert_each_rank(true, |device, rank| sum_over_ranks(device, OWN[rank]), &[1.0, 0.0]);
+    assert_each_rank(true, |device, rank| all_reduce(device, OWN[rank]), &[1.0, 0.0]);
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn matrix(device: &mut dyn Backend, shape: MatrixShape, values: &[u8], scales: &
     matrix
 }
 
-/// The f32 products of `matrix` with each row of `x`.
+/// The f32 results of multiplying `matrix` with each row of `x`.
 fn project(device: &mut dyn Backend, batch: Batch, matrix: Matrix, x: &[f32]) -> Vec<f32> {
     let MatrixShape { rows, cols, .. } = matrix.shape;
     let results = x.len() / cols as usize * rows as usize;
@@ -80,7 +80,7 @@ fn assert_invariant<T: PartialEq>(mut result: impl FnMut(&mut dyn Backend, Batch
 }
 
 #[test]
-fn a_long_product_has_the_same_bits_in_every_variant() {
+fn a_long_gemm_has_the_same_bits_in_every_variant() {
     assert_invariant(|device, batch| {
         let shape = MatrixShape { format: WeightFormat::Bf16, rows: 64, cols: 1376, count: 1 };
         let matrix = matrix(device, shape, &Dtype::Bf16.encode(&random(1, 64 * 1376)), &[]);

@@ -70,21 +70,21 @@ fn a_tuning_is_kept_and_locked_for_its_kind_of_gpu_and_a_damaged_one_is_ignored(
         return;
     }
     let tuning = Tuning([("site".into(), "variant".into())].into());
-    tuning.save("a card").unwrap();
-    assert_eq!((Tuning::load("a card"), Tuning::load("another")), (tuning, Tuning::default()));
+    tuning.save("a GPU").unwrap();
+    assert_eq!((Tuning::load("a GPU"), Tuning::load("another")), (tuning, Tuning::default()));
     let file = cache_folder().unwrap().read_dir().unwrap().next().unwrap().unwrap().path();
     std::fs::write(file, "{\"version\": 1").unwrap();
-    assert_eq!(Tuning::load("a card"), Tuning::default());
+    assert_eq!(Tuning::load("a GPU"), Tuning::default());
 
-    let lock = Tuning::try_lock("a card").unwrap();
-    assert!(Tuning::try_lock("a card").is_none() && Tuning::try_lock("another").is_some());
+    let lock = Tuning::try_lock("a GPU").unwrap();
+    assert!(Tuning::try_lock("a GPU").is_none() && Tuning::try_lock("another").is_some());
     drop(lock);
-    assert!(Tuning::try_lock("a card").is_some());
+    assert!(Tuning::try_lock("a GPU").is_some());
     // Where nothing can be written, nothing is kept and nobody waits.
     std::fs::remove_dir_all(cache_folder().unwrap()).unwrap();
     std::fs::write(cache_folder().unwrap(), "not a folder").unwrap();
-    let locks = [Tuning::try_lock("a card"), Tuning::try_lock("a card")];
-    assert!(locks.iter().all(Option::is_some) && Tuning::default().save("a card").is_err());
+    let locks = [Tuning::try_lock("a GPU"), Tuning::try_lock("a GPU")];
+    assert!(locks.iter().all(Option::is_some) && Tuning::default().save("a GPU").is_err());
 }
 
 #[test]

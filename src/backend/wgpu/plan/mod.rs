@@ -2,7 +2,7 @@
 
 mod attention;
 mod draft;
-mod products;
+mod gemms;
 mod residual;
 mod sampling;
 

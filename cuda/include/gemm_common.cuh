@@ -1,4 +1,4 @@
-// What both ways of multiplying weights by tokens take and give.
+// The inputs and accumulators that the GEMM main loops (streamed, staged and scaled) share.
 //
 // Weights take the 16-row side of the instruction and tokens the 8-row side. A warp multiplies
 // TILES tiles of weights by its tokens, and ROW_WARPS warps take adjacent rows. PACKINGS has a bit
@@ -40,8 +40,9 @@ struct Sums {
     }
 };
 
-struct Product {
-    // This warp's weights. One that is not `active` has another's, and its results mean nothing.
+struct Gemm {
+    // This warp's weights. A warp that is not `active` reads another's, and its results are
+    // discarded.
     Tile tiles[TILES];
     bool active;
     u32 packing, cols;
@@ -59,7 +60,7 @@ struct Product {
         for (u32 t = 0; t < COUNT; t++) tiles[at + t] = weights.tile(matrix, min(first + t, end - 1));
     }
 
-    // The warp hints at some slabs of its tiles.
+    // The warp prefetches some slabs of its tiles into L2.
     DEVICE void prefetch_slabs(u32 first, u32 end) const {
         const u32 half_bytes = slab_bytes(packing) / 2, halves = min(2 * end, cols / STEP);
         if (!active || 2 * first >= halves) return;
@@ -69,21 +70,21 @@ struct Product {
     }
 };
 
-// A product over all the columns of `weights`, still without its tiles.
-DEVICE Product whole_product(const Weights& weights, const bf16* x, u32 x_width, u32 tokens) {
+// A GEMM over all the columns of `weights`. `take` must still give it its tiles.
+DEVICE Gemm whole_gemm(const Weights& weights, const bf16* x, u32 x_width, u32 tokens) {
     return {{}, true, weights.packing, weights.cols, 0, ceil_div(weights.cols, SLAB_COLS), x, x_width, tokens};
 }
 
-// Fills in `sums`, which are zeros, by `Engine<product.packing>{product}.run(sums, rest...)`.
+// Fills in `sums`, which are zeros, by `Engine<gemm.packing>{gemm}.run(sums, rest...)`.
 template <template <u32> class Engine, u32 PACKING = 0, class... Rest>
-DEVICE void run_engine(Sums& sums, const Product& product, Rest... rest) {
+DEVICE void run_engine(Sums& sums, const Gemm& gemm, Rest... rest) {
     constexpr bool POSSIBLE = PACKINGS >> PACKING & 1, LAST = PACKINGS >> PACKING == 1;
     if constexpr (POSSIBLE) {
-        if (LAST || product.packing == PACKING) {
-            Engine<PACKING>{product}.run(sums, rest...);
+        if (LAST || gemm.packing == PACKING) {
+            Engine<PACKING>{gemm}.run(sums, rest...);
             if (PACKING != PACKED_BF16) sums.each([](u32, Four& sum) { sum.scale(HEADROOM); });
             return;
         }
     }
-    if constexpr (!LAST) run_engine<Engine, PACKING + 1>(sums, product, rest...);
+    if constexpr (!LAST) run_engine<Engine, PACKING + 1>(sums, gemm, rest...);
 }

@@ -1,30 +1,37 @@
-// A sum over the RANKS cards of a group, which write straight into each other's memory.
+// A custom all-reduce for small messages. The RANKS GPUs of a group write directly into each
+// other's memory.
 //
-// A thread owns one piece of 8 bytes, and talks only to the thread of the same number on the other
-// cards. In one shot it sends its piece to all and sums what it receives. With TWO_SHOT each block
-// has an owner, which alone receives and sums, and sends the result back: half the bytes on four
-// cards, for a second wait. Both sum in rank order, and so give the same bits.
+// Each thread owns one 8-byte piece of the message, and exchanges data only with the thread of the
+// same index on the other GPUs. In the one-shot method it sends its piece to every GPU and sums
+// what it receives. With TWO_SHOT each block has an owner rank, which alone receives and sums, and
+// then sends the result back. On four GPUs that halves the bytes sent, but waits twice. Both
+// methods sum in rank order, and so give the same bits.
 //
-// Why no fence or barrier is needed:
-// - Every 4 bytes travel with the number of their round in one 64-bit word, stored and loaded
-//   `relaxed.sys`. Such an access is atomic, so the word that shows the round also holds its data,
-//   in whatever order a link delivers writes.
-// - Rounds alternate between two slots. A thread cannot finish a round before every card has begun
-//   it, and so has finished the one before, whose slot the next round overwrites.
-// - No card reads another's memory, which some hosts do very slowly.
-// The host keeps the grid small enough to be resident at once, so a waiting block starves no other.
+// The protocol needs no fence or barrier:
+// - Each 4 bytes of data are sent in one 64-bit word together with the number of their round, and
+//   that word is stored and loaded `relaxed.sys`. Such an access is atomic, so a receiver that sees
+//   the current round also has its data, in whatever order the link delivers writes. The price is
+//   that the round numbers double the bytes sent.
+// - Rounds alternate between two slots. A thread cannot finish a round until every GPU has begun
+//   it. Every GPU has then finished the previous round, so the next round may overwrite its slot.
+// - No GPU reads another's memory, which is very slow on some hosts.
+//
+// The host keeps the grid small enough for all blocks to be resident at once, so a block that waits
+// cannot keep another from running.
+
 #include "number.cuh"
 
 enum Combine : u32 { ADD_BF16, ADD_F32, TAKE_OWNERS };
 
 struct Params {
     Batch batch;
-    // Each card's `[2, RANKS, MAX_PIECES]` packets, then its own count of rounds for each piece.
+    // Each GPU's mailbox: `[2, RANKS, MAX_PIECES]` packets, and then its own count of rounds for
+    // each piece.
     ulonglong2* mailboxes[MAX_RANKS];
     // In host memory: 0, or one more than the rank that did not answer.
     volatile u32* alarm;
     uint2* values;
-    u32 rank, patience, row_pieces, first_row, end_row;
+    u32 rank, timeout, row_pieces, first_row, end_row;
     // With TAKE_OWNERS, rank `k` holds the `k`th run of this many rows.
     u32 run_rows;
 };
@@ -47,7 +54,7 @@ struct Channel {
                      : "memory");
     }
 
-    // Each rank starts with its successor, so that they do not all write to one card at once.
+    // Each rank starts with its successor, so that they do not all write to one GPU at once.
     DEVICE void send_to_all(uint2 values) const {
         UNROLL
         for (u32 i = 1; i < RANKS; i++) send((p.rank + i) % RANKS, values);
@@ -64,7 +71,7 @@ struct Channel {
     }
 
     // Waits for the other ranks among COUNT from `first` on. False if the group has failed.
-    template <u32 COUNT> DEVICE bool receive(u32 first, uint2 (&values)[COUNT], u32 patience) const {
+    template <u32 COUNT> DEVICE bool receive(u32 first, uint2 (&values)[COUNT], u32 timeout) const {
         for (u32 polls = 0;; polls++) {
             u32 silent = RANKS;
             UNROLL
@@ -75,7 +82,7 @@ struct Channel {
             if (polls < EAGER_POLLS) continue;
             if (polls % EAGER_POLLS == 0) {
                 if (*p.alarm != 0) return false;
-                if (polls >= patience) return *p.alarm = silent + 1, false;
+                if (polls >= timeout) return *p.alarm = silent + 1, false;
             }
             __nanosleep(1000);
         }
@@ -97,7 +104,7 @@ DEVICE uint2 combined(const uint2 (&parts)[RANKS], u32 holder) {
     return COMBINE == ADD_BF16 ? pack(sums) : uint2{__float_as_uint(sums[0]), __float_as_uint(sums[1])};
 }
 
-KERNEL(peer_sum, Params) {
+KERNEL(peer_all_reduce) {
     const u32 piece = blockIdx.x * THREADS + threadIdx.x, row = piece / p.row_pieces;
     if (p.first_row + row >= min(p.end_row, p.batch.live())) return;
     u32* rounds = reinterpret_cast<u32*>(p.mailboxes[p.rank] + 2 * RANKS * MAX_PIECES);
@@ -110,15 +117,16 @@ KERNEL(peer_sum, Params) {
     if (TWO_SHOT && owner != p.rank) {
         uint2 result[1] = {};
         channel.send(owner, own);
-        // The owner may be waiting for another, and must be the first to name it.
-        if (channel.receive(owner, result, 2 * p.patience)) *place = result[0];
+        // The owner may itself be waiting for a silent rank. The longer timeout here lets the owner
+        // raise the alarm first, so that the right rank is blamed.
+        if (channel.receive(owner, result, 2 * p.timeout)) *place = result[0];
         return;
     }
     if (!TWO_SHOT) channel.send_to_all(own);
     uint2 parts[RANKS];
     UNROLL
     for (u32 rank = 0; rank < RANKS; rank++) parts[rank] = own;
-    if (!channel.receive(0, parts, p.patience)) return;
+    if (!channel.receive(0, parts, p.timeout)) return;
     const uint2 result = combined(parts, row / p.run_rows);
     if (TWO_SHOT) channel.send_to_all(result);
     *place = result;

@@ -1,10 +1,11 @@
-// All of `ops::Moe` for a few rows, in two launches. Rows that so seldom share an expert gain
-// nothing from being grouped. A row has `params.uses` uses of an expert: `params.per_token` of
-// routed ones, then the shared one if there is one. Each matrix has `params.bands` bands.
+// All of `ops::Moe` for a few rows, in two launches. So few rows seldom share an expert, and gain
+// nothing from being grouped by expert. A row has `params.row_pairs` token-expert pairs:
+// `params.per_token` with routed experts, then one with the shared expert if there is one. Each
+// matrix has `params.bands` bands.
 //
-//   hidden   `group` is a use, a band and a row. Half the slices take the gates and half the ups.
-//            The hidden values are multiplied by the use's weight
-//   down     `group.y` is a band and `group.z` a row. The slices divide the blocks of all its uses
+//   hidden   `group` is a pair, a band and a row. Half the slices take the gates and half the ups.
+//            The hidden values are multiplied by the pair's weight
+//   down     `group.y` is a band and `group.z` a row. The slices divide the blocks of all its pairs
 
 #include "include/batch.wgsl"
 #include "include/multiply.wgsl"
@@ -22,7 +23,7 @@ fn expert_of(row: u32, i: u32) -> u32 {
 }
 #endif
 
-// The product with the matrix of this kind that use `i` means.
+// Multiplies an input by this kind of matrix of the expert in the row's pair `i`.
 #for kind in (["gate", "up"] if stage == "hidden" else ["down"])
 fn {{kind}}_times(group: vec3u, i: u32, lane: u32, first: u32, step: u32, input: u32) -> vec4f {
     let inputs = Inputs(input * params.blocks * BLOCK_QUADS);
@@ -47,7 +48,7 @@ fn {{kind}}_times(group: vec3u, i: u32, lane: u32, first: u32, step: u32, input:
 var<workgroup> shares: array<f32, MAX_EXPERTS_PER_TOKEN>;
     #endif
 
-fn use_weight(row: u32, i: u32) -> f32 {
+fn pair_weight(row: u32, i: u32) -> f32 {
     #if ROUTED
     if i < params.per_token {
         var total = 0.0;
@@ -81,8 +82,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     fold_cells(index);
     if index < LANES {
         let hidden = activate(item_total(lane), item_total(LANES + lane), params.limit);
-        let band = (group.z * params.uses + group.x) * params.bands + group.y;
-        out[band * LANES + lane] = hidden * use_weight(group.z, group.x);
+        let band = (group.z * params.row_pairs + group.x) * params.bands + group.y;
+        out[band * LANES + lane] = hidden * pair_weight(group.z, group.x);
     }
 }
 
@@ -94,9 +95,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     }
     let lane = index % LANES;
     var total = vec4f();
-    for (var item = index / LANES; item < params.uses * params.blocks; item += SLICES) {
+    for (var item = index / LANES; item < params.row_pairs * params.blocks; item += SLICES) {
         let i = item / params.blocks;
-        let input = group.z * params.uses + i;
+        let input = group.z * params.row_pairs + i;
         total += down_times(group, i, lane, item % params.blocks, params.blocks, input);
     }
     cells[index] = total;

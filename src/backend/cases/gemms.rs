@@ -185,18 +185,18 @@ pub fn routed_moe(s: &mut Setup, step: &Step, d: Dims, routing: Routing) -> Resu
     Ok(ops)
 }
 
-/// `count` experts, of which `used` are read for `routes` products in all.
+/// `count` experts, of which `used` are read for `pairs` token-expert pairs in all.
 fn feed_forward(
     s: &mut Setup,
     d: Dims,
     format: WeightFormat,
     count: u32,
-    (used, routes): (u32, u32),
+    (used, pairs): (u32, u32),
 ) -> Result<FeedForward> {
     let inner = MatrixShape { format, rows: d.expert_width, cols: d.hidden, count };
     let outer = MatrixShape { rows: d.hidden, cols: d.expert_width, ..inner };
     s.cost.bytes += 3 * MatrixShape { count: used, ..inner }.bytes();
-    s.cost.flops += 6 * u64::from(routes) * u64::from(d.hidden * d.expert_width);
+    s.cost.flops += 6 * u64::from(pairs) * u64::from(d.hidden * d.expert_width);
     // A gain of 6 takes about one value in ten past the limit.
     Ok(FeedForward {
         gate: s.matrix(inner, 6.0)?,

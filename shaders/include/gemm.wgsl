@@ -1,4 +1,4 @@
-// The product of one input with each of `matrices`.
+// The GEMM of one input with each of `matrices`.
 //
 // A workgroup is LANES by BANDS invocations along the rows, times either TOKEN_THREADS along the
 // inputs or SLICES along the columns. `group.x` is a tile of inputs, and `group.y` a run of bands,
@@ -11,7 +11,7 @@ const ITEMS = LANES * TOKENS;
     #include "include/slices.wgsl"
 #endif
 
-// `count` inputs from `first` on, which all meet one matrix of the stack.
+// `count` inputs from `first` on, which are all multiplied by one matrix of the stack.
 struct Tile { matrix: u32, first: u32, count: u32 }
 
 // One of `matrices`, and the workgroup's first band of it.

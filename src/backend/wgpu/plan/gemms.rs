@@ -12,8 +12,8 @@ use crate::ops::{
     Route, RouteBy, Routed,
 };
 
-/// The products of one input with several matrices, and what is done besides multiplying.
-struct Product {
+/// The GEMMs of one input with several matrices, and the activation that is fused with them.
+struct Gemm {
     /// Each matrix, and where its result goes.
     parts: Vec<(Matrix, Resource)>,
     /// [`Project::groups`].
@@ -25,7 +25,7 @@ struct Product {
     gate_limit: Option<f32>,
 }
 
-impl Product {
+impl Gemm {
     fn new(parts: Vec<(Matrix, Resource)>, x: impl Into<Resource>) -> Self {
         Self { parts, runs: 1, x: x.into(), first_input: 0, gate_limit: None }
     }
@@ -44,8 +44,8 @@ impl Planner<'_> {
 
     pub(super) fn project(&self, op: &Project) -> Vec<Launch> {
         let parts = op.parts.iter().map(|&(matrix, out)| (matrix, out.into())).collect();
-        let product = Product { runs: op.groups, ..Product::new(parts, op.x) };
-        self.dense_product(&op.batch, op.over, &(0..op.batch.capacity(op.over)), 0, product)
+        let gemm = Gemm { runs: op.groups, ..Gemm::new(parts, op.x) };
+        self.dense_gemm(&op.batch, op.over, &(0..op.batch.capacity(op.over)), 0, gemm)
     }
 
     pub(super) fn route(&self, op: &Route) -> Launch {
@@ -64,7 +64,7 @@ impl Planner<'_> {
     }
 
     pub(super) fn moe(&self, op: &Moe) -> Vec<Launch> {
-        if let Some(launches) = self.moe_by_use(op) {
+        if let Some(launches) = self.moe_by_pair(op) {
             return launches.into();
         }
         let per_token = op.routed.map_or(1, |routed| routed.per_token);
@@ -73,14 +73,8 @@ impl Planner<'_> {
         for rows in self.spans(op.batch.max_rows, u64::from(per_token * widest) * 4) {
             if let Some(shared) = &op.shared {
                 let [gate, up, down] = feed_forward(op, shared, &rows, 1, op.out.into());
-                for (product, first) in [(gate, 0), (up, 0), (down, rows.start)] {
-                    launches.extend(self.dense_product(
-                        &op.batch,
-                        Over::Rows,
-                        &rows,
-                        first,
-                        product,
-                    ));
+                for (gemm, first) in [(gate, 0), (up, 0), (down, rows.start)] {
+                    launches.extend(self.dense_gemm(&op.batch, Over::Rows, &rows, first, gemm));
                 }
             }
             if let Some(routed) = &op.routed {
@@ -90,15 +84,16 @@ impl Planner<'_> {
         launches
     }
 
-    /// The launches of `include/each_use.wgsl`, if they suit the step and can bind its experts.
-    fn moe_by_use(&self, op: &Moe) -> Option<[Launch; 2]> {
+    /// The launches of `include/each_pair.wgsl`, if they suit the step and can bind its experts.
+    fn moe_by_pair(&self, op: &Moe) -> Option<[Launch; 2]> {
         let rows = op.batch.max_rows;
-        if !self.0.takes_each_use(rows, op.routed.is_some()) {
+        if !self.0.takes_each_pair(rows, op.routed.is_some()) {
             return None;
         }
-        let uses = op.routed.map_or(0, |routed| routed.per_token) + u32::from(op.shared.is_some());
+        let row_pairs =
+            op.routed.map_or(0, |routed| routed.per_token) + u32::from(op.shared.is_some());
         let (width, bands) = (op.routed_and_shared()[0].gate.shape.rows, |rows| rows / BAND_ROWS);
-        let hidden = Resource::Scratch { slot: 0, bytes: u64::from(rows * uses * width) * 4 };
+        let hidden = Resource::Scratch { slot: 0, bytes: u64::from(rows * row_pairs * width) * 4 };
         let stage = |name, groups: [u32; 3], cols: u32| {
             let slices = self.0.slices(groups.iter().product(), cols / MXFP4_BLOCK, 1);
             let launch = Launch::new("moe", groups)
@@ -110,7 +105,7 @@ impl Planner<'_> {
                 .constant("SHARED", op.shared.is_some())
                 .constant("MAX_EXPERTS_PER_TOKEN", MAX_EXPERTS_PER_TOKEN)
                 .batch(&op.batch)
-                .param("uses", uses)
+                .param("row_pairs", row_pairs)
                 .param("bands", groups[1])
                 .float("limit", op.limit);
             op.routed.iter().fold(launch, |launch, routed| {
@@ -119,8 +114,8 @@ impl Planner<'_> {
                     .bind("chosen", routed.chosen)
             })
         };
-        let mut first = stage("hidden", [uses, bands(width), rows], 2 * op.x.width);
-        let mut second = stage("down", [1, bands(op.out.width), rows], uses * width);
+        let mut first = stage("hidden", [row_pairs, bands(width), rows], 2 * op.x.width);
+        let mut second = stage("down", [1, bands(op.out.width), rows], row_pairs * width);
         let whole = |matrix| <[Shard; 1]>::try_from(self.shards(matrix)).ok().map(|[only]| only);
         let routed = op.routed.map(|routed| ("routed", routed.experts));
         for (name, weights) in op.shared.map(|shared| ("shared", shared)).into_iter().chain(routed)
@@ -139,15 +134,15 @@ impl Planner<'_> {
     fn routed_experts(&self, op: &Moe, routed: &Routed, rows: &Range<u32>) -> Vec<Launch> {
         let (experts, per_token) = (routed.logits.width, routed.per_token);
         let count = row_count(rows) * per_token;
-        // Routing is uneven, and most routes go to the busier experts.
+        // Routing is uneven, and most token-expert pairs go to the busier experts.
         let tiling = self.0.tiling((2 * count).div_ceil(experts).min(row_count(rows)));
         // Each expert in use may leave one tile part empty.
         let tile_count = count.min(experts + count / tiling.inputs());
         let results =
             Resource::Scratch { slot: 1, bytes: u64::from(count) * u64::from(op.out.row_bytes()) };
-        let with_routes = |launch: Launch| {
+        let with_pairs = |launch: Launch| {
             launch
-                .bind("routes", Resource::Scratch { slot: 2, bytes: u64::from(count) * 4 })
+                .bind("pairs", Resource::Scratch { slot: 2, bytes: u64::from(count) * 4 })
                 .bind("tiles", Resource::Scratch { slot: 3, bytes: u64::from(tile_count) * 16 })
         };
         let with_choices = |launch: Launch| {
@@ -158,15 +153,15 @@ impl Planner<'_> {
             .stage("group")
             .constant("THREADS", MAX_THREADS)
             .constant("EXPERTS", experts)
-            .param("tile_routes", tiling.inputs())
+            .param("tile_pairs", tiling.inputs())
             .param("tiles", tile_count);
-        let mut launches = vec![with_routes(with_choices(group))];
+        let mut launches = vec![with_pairs(with_choices(group))];
         let [gate, up, down] = feed_forward(op, &routed.experts, rows, per_token, results);
-        for (product, routes_per_input) in [(gate, per_token), (up, per_token), (down, 1)] {
+        for (gemm, pairs_per_input) in [(gate, per_token), (up, per_token), (down, 1)] {
             let launch = Launch::new("moe", [tile_count, 1, 1])
                 .stage("experts")
-                .param("routes_per_input", routes_per_input);
-            launches.extend(self.product(with_routes(launch), tiling, product));
+                .param("pairs_per_input", pairs_per_input);
+            launches.extend(self.gemm(with_pairs(launch), tiling, gemm));
         }
         let combine = self
             .by_item("moe", op.out.width / 4, row_count(rows))
@@ -179,34 +174,35 @@ impl Planner<'_> {
         launches
     }
 
-    fn dense_product(
+    fn dense_gemm(
         &self,
         batch: &Batch,
         over: Over,
         rows: &Range<u32>,
         first_output: u32,
-        product: Product,
+        gemm: Gemm,
     ) -> Vec<Launch> {
         let tiling = self.0.tiling(row_count(rows));
         let launch = Launch::new("project", [row_count(rows).div_ceil(tiling.inputs()), 1, 1])
             .span(batch, rows)
             .param("over", over as u32)
             .param("first_output", first_output);
-        self.product(launch, tiling, product)
+        self.gemm(launch, tiling, gemm)
     }
 
-    /// Adds what `include/product.wgsl` needs to a launch that has a workgroup for each tile, and
-    /// repeats it until all shards are covered. Two of one matrix would bind its output twice.
-    fn product(&self, launch: Launch, tiling: Tiling, product: Product) -> Vec<Launch> {
+    /// Adds what `include/gemm.wgsl` needs to a launch that has a workgroup for each tile, and
+    /// repeats it until all shards are covered. Two shards of one matrix never share a launch,
+    /// which would bind its output twice.
+    fn gemm(&self, launch: Launch, tiling: Tiling, gemm: Gemm) -> Vec<Launch> {
         let launch = launch
-            .param("runs", product.runs)
-            .param("first_input", product.first_input)
-            .param("gated", product.gate_limit.is_some())
-            .float("limit", product.gate_limit.unwrap_or_default())
-            .bind("x", product.x);
+            .param("runs", gemm.runs)
+            .param("first_input", gemm.first_input)
+            .param("gated", gemm.gate_limit.is_some())
+            .float("limit", gemm.gate_limit.unwrap_or_default())
+            .bind("x", gemm.x);
         let with_output =
             |&(matrix, out)| self.shards(matrix).into_iter().map(move |shard| (shard, out));
-        let mut parts: Vec<_> = product.parts.iter().flat_map(with_output).collect();
+        let mut parts: Vec<_> = gemm.parts.iter().flat_map(with_output).collect();
         parts.sort_by_key(|(shard, _)| shard.index);
         parts
             .chunk_by(|(a, _), (b, _)| a.index == b.index)
@@ -255,21 +251,21 @@ fn scoring(launch: Launch, routed: &Routed) -> Launch {
         .bind("logits", routed.logits)
 }
 
-/// The gate, up and down products for a span whose rows each have `uses` results in `out`.
+/// The gate, up and down GEMMs for a span whose rows each have `row_pairs` results in `out`.
 fn feed_forward(
     op: &Moe,
     weights: &FeedForward,
     rows: &Range<u32>,
-    uses: u32,
+    row_pairs: u32,
     out: Resource,
-) -> [Product; 3] {
-    let bytes = u64::from(row_count(rows) * uses) * u64::from(weights.gate.shape.rows) * 4;
+) -> [Gemm; 3] {
+    let bytes = u64::from(row_count(rows) * row_pairs) * u64::from(weights.gate.shape.rows) * 4;
     let hidden = Resource::Scratch { slot: 0, bytes };
-    let inner = |matrix, gate_limit| Product {
+    let inner = |matrix, gate_limit| Gemm {
         first_input: rows.start,
         gate_limit,
-        ..Product::new(vec![(matrix, hidden)], op.x)
+        ..Gemm::new(vec![(matrix, hidden)], op.x)
     };
-    let down = Product::new(vec![(weights.down, out)], hidden);
+    let down = Gemm::new(vec![(weights.down, out)], hidden);
     [inner(weights.gate, None), inner(weights.up, Some(op.limit)), down]
 }

@@ -1,4 +1,5 @@
-//! Running a large prefill step as [`Halves`](crate::model::Halves).
+//! Runs a large prefill step under two-batch overlap, as an
+//! [`OverlappedTrunk`](crate::model::OverlappedTrunk).
 
 use super::programs::{Buffers, BySize};
 use super::table::ProgramTable;
@@ -7,20 +8,21 @@ use crate::backend::{Backend, Piece, Queue, Result};
 use crate::model::{Carried, Model, State};
 use crate::ops::{Batch, Op, Row};
 
-/// Each half reads all the weights. In smaller steps that costs more than the overlap can save.
-pub const MIN_HALVED_ROWS: u32 = 2048;
+/// Each micro-batch reads all the weights. In smaller steps that costs more than the overlap can
+/// save.
+pub const MIN_OVERLAP_ROWS: u32 = 2048;
 
-pub struct HalvedPrefill {
+pub struct TwoBatchOverlap {
     batches: [BatchUpload; 2],
-    /// Both by the rows of a half.
+    /// Both are chosen by the rows of a micro-batch.
     layers: BySize,
     rest: BySize,
     carried: Vec<Carried>,
     min_rows: u32,
-    max_half_rows: u32,
+    max_micro_batch_rows: u32,
 }
 
-impl HalvedPrefill {
+impl TwoBatchOverlap {
     /// `None` if the model has nothing to overlap, or no step can have `min_rows` rows.
     pub fn list(
         model: &dyn Model,
@@ -30,12 +32,12 @@ impl HalvedPrefill {
         table: &mut ProgramTable,
         device: &mut dyn Backend,
     ) -> Result<Option<Self>> {
-        let (whole, max_half_rows) = (buffers.batch, buffers.batch.max_rows / 4 * 2);
-        let sample = model.halves([whole; 2], whole, state);
-        let Some(sample) = sample.filter(|_| 2 * max_half_rows >= min_rows) else {
+        let (whole, max_micro_batch_rows) = (buffers.batch, buffers.batch.max_rows / 4 * 2);
+        let sample = model.overlapped_trunk([whole; 2], whole, state);
+        let Some(sample) = sample.filter(|_| 2 * max_micro_batch_rows >= min_rows) else {
             return Ok(None);
         };
-        let outputs_word = Batch::outputs_word(max_half_rows);
+        let outputs_word = Batch::outputs_word(max_micro_batch_rows);
         let mut alloc = || -> Result<Batch> {
             let buffer = device.alloc(u64::from(outputs_word) * 4)?;
             Ok(Batch { buffer, outputs_word, max_outputs: 0, ..whole })
@@ -43,13 +45,17 @@ impl HalvedPrefill {
         let batches = [alloc()?, alloc()?];
         let programs = |rows: u32| -> [Vec<Op>; 2] {
             let sized = |batch, rows| Batch { max_rows: rows, max_sequence_rows: rows, ..batch };
-            let (halves, whole) = (batches.map(|half| sized(half, rows)), sized(whole, 2 * rows));
-            let parts = model.halves(halves, whole, state).expect("the model has halves");
-            let feeds = halves.map(|half| buffers.feed(half, 0, 0));
+            let (micro_batches, whole) =
+                (batches.map(|batch| sized(batch, rows)), sized(whole, 2 * rows));
+            let parts =
+                model.overlapped_trunk(micro_batches, whole, state).expect("the model can overlap");
+            let feeds = micro_batches.map(|batch| buffers.feed(batch, 0, 0));
             [[feeds.into(), parts.ops].concat(), [buffers.feeds(whole, model), parts.rest].concat()]
         };
         let mut list = |part: usize| {
-            BySize::list(min_rows / 2..max_half_rows, table, |rows| programs(rows)[part].clone())
+            BySize::list(min_rows / 2..max_micro_batch_rows, table, |rows| {
+                programs(rows)[part].clone()
+            })
         };
         Ok(Some(Self {
             batches: batches.map(BatchUpload::to),
@@ -57,18 +63,19 @@ impl HalvedPrefill {
             rest: list(1),
             carried: sample.carried,
             min_rows,
-            max_half_rows,
+            max_micro_batch_rows,
         }))
     }
 
-    /// Queues the trunk for these rows, and is true, unless they are better run whole.
+    /// Queues the trunk for these rows and returns true. It returns false if they are better run as
+    /// one batch.
     pub fn run(
         &mut self,
         rows: &[Row],
         table: &mut ProgramTable,
         device: &mut dyn Backend,
     ) -> Result<bool> {
-        let cut = cut(rows).filter(|&cut| cut <= self.max_half_rows as usize);
+        let cut = cut(rows).filter(|&cut| cut <= self.max_micro_batch_rows as usize);
         let Some(cut) = cut.filter(|_| rows.len() >= self.min_rows as usize) else {
             return Ok(false);
         };
@@ -85,7 +92,7 @@ impl HalvedPrefill {
     }
 }
 
-/// Where the second half starts: at an even row, which keeps the copies of its rows aligned.
+/// Where the second micro-batch starts: at an even row, which keeps the copies of its rows aligned.
 ///
 /// A continued row finds its token by its place in its sequence, so such a sequence is never cut.
 fn cut(rows: &[Row]) -> Option<usize> {
