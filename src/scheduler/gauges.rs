@@ -5,22 +5,25 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Scheduler, running::Stage};
-use crate::{request::Status, scheduler::prefix_cache::PageTraffic};
+use super::{Scheduler, Totals, admission::LoadEstimator, running::Stage};
+use crate::request::{Health, Status};
+
+/// The throughput is reported as 0 after this long without a step.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gauges {
-    /// Requests and jobs that hold a slot.
+    /// Requests and remote prefills that hold a slot.
     pub running: u32,
     pub max_running: u32,
-    /// Of those, requests whose pages come from another worker, and jobs that only wait for theirs
-    /// to be taken.
+    /// Of those, requests whose pages come from another worker, and remote prefills that only
+    /// wait for their pages to be taken.
     pub receiving: u32,
     pub delivering: u32,
     pub queued: u32,
     /// Of those, the ones that wait for the other worker of a KV transfer, that have a slot free and
-    /// no memory, and that have had to give their memory back.
+    /// no memory, and that have been preempted.
     pub waiting_for_peer: u32,
     pub waiting_for_memory: u32,
     #[serde(rename = "parked")]
@@ -41,20 +44,10 @@ pub struct Gauges {
     pub disk_bytes: u64,
     pub disk_capacity_bytes: u64,
     pub cache_hit_rate: f32,
-    /// The longest that a worker with which there are jobs has said nothing.
+    /// The longest that a peer with open KV transfers has been silent.
     pub peer_silence_ms: i64,
-    /// The longest that a job has been computed and not delivered.
+    /// The longest that a remote prefill has been computed and not delivered.
     pub delivery_wait_ms: i64,
-}
-
-/// Counted from the start.
-#[derive(Clone, Debug, Default)]
-pub struct Totals {
-    pub preemptions: u64,
-    /// KV transfers that broke, as opposed to being declined, and why the last one did.
-    pub failed_kv_transfers: u64,
-    pub kv_transfer_failure: String,
-    pub pages: PageTraffic,
 }
 
 impl From<&Status> for Gauges {
@@ -77,64 +70,83 @@ fn millis(duration: Duration) -> i64 {
 }
 
 impl Scheduler {
-    /// Looks at every request, so it is not for every step.
+    pub fn status(&self) -> Status {
+        let (page_tokens, load) = (u64::from(self.layout.page_tokens), self.load());
+        let is_stepping = self.pipeline.has_stepped_within(self.now, IDLE_AFTER);
+        Status {
+            health: Health::Ready,
+            context_tokens: self.layout.context_tokens,
+            pool_tokens: u64::from(self.layout.pages) * page_tokens,
+            max_running_requests: self.layout.slots,
+            running_requests: self.slots.iter().filter(|(_, r)| !r.is_ended()).count() as u32,
+            queued_requests: self.queue.len() as u32,
+            used_tokens: u64::from(self.layout.pages - self.cache.available_pages()) * page_tokens,
+            queued_tokens: load.queued_tokens(),
+            tokens_per_second: if is_stepping { self.stats.tokens_per_second() } else { 0.0 },
+            cache_hit_rate: self.stats.hit_rate(),
+            drafts: self.stats.drafts,
+            shedding: load.shedding(self.config.kv_transfer.local_prefill_tokens),
+        }
+    }
+
+    /// This looks at every request, so it is too slow to call at every step.
     pub fn gauges(&self) -> (Gauges, Totals) {
-        let (page_tokens, tiers) = (u64::from(self.layout.page_tokens), self.cache.occupancy());
+        let (load, tiers) = (self.load(), self.cache.occupancy());
+        let longest_silence = self.peers.silences(self.now).map(|(_, silence)| silence).max();
         let mut gauges = Gauges {
-            predicted_wait_ms: millis(self.predicted_wait()),
-            evictable_tokens: u64::from(tiers.evictable_pages) * page_tokens,
+            predicted_wait_ms: millis(load.predicted_wait()),
+            evictable_tokens: u64::from(tiers.evictable_pages) * u64::from(self.layout.page_tokens),
             host_bytes: tiers.host_bytes,
             host_capacity_bytes: tiers.host_capacity_bytes,
             disk_bytes: tiers.disk_bytes,
             disk_capacity_bytes: tiers.disk_capacity_bytes,
-            peer_silence_ms: millis(self.peers.longest_silence(self.now)),
+            peer_silence_ms: millis(longest_silence.unwrap_or_default()),
             ..Gauges::from(&self.status())
         };
-        self.gauge_running(&mut gauges);
-        self.gauge_waiting(&mut gauges);
-        (gauges, Totals { pages: self.cache.traffic, ..self.totals.clone() })
+        gauges.add_running(&load);
+        gauges.add_waiting(&load);
+        (gauges, Totals { pages: self.cache.traffic(), ..self.stats.totals.clone() })
     }
+}
 
-    fn age(&self, since: Duration) -> i64 {
-        millis(self.now.saturating_sub(since))
-    }
-
-    fn gauge_running(&self, gauges: &mut Gauges) {
-        gauges.wanted_tokens = gauges.used_tokens;
-        for (_, running) in self.slots.iter().filter(|(_, running)| !running.is_ended()) {
+impl Gauges {
+    fn add_running(&mut self, load: &LoadEstimator<'_>) {
+        self.wanted_tokens = self.used_tokens;
+        for (_, running) in load.slots.iter().filter(|(_, running)| !running.is_ended()) {
             let record = &running.sequence.record;
-            gauges.receiving +=
+            self.receiving +=
                 u32::from(running.stage == Stage::Receiving && !record.is_remote_prefill);
-            gauges.largest_prefill = gauges.largest_prefill.max(running.prefill_left());
-            gauges.wanted_tokens +=
-                u64::from(self.pages_promised_to(running)) * u64::from(self.layout.page_tokens);
+            self.largest_prefill = self.largest_prefill.max(running.prefill_left());
+            self.wanted_tokens +=
+                u64::from(load.pages_to_come(running)) * u64::from(load.layout.page_tokens);
             if let Some(computed_at) = record.prefilled_at.filter(|_| record.is_remote_prefill) {
-                gauges.delivering += 1;
-                gauges.delivery_wait_ms = gauges.delivery_wait_ms.max(self.age(computed_at));
+                let waited = millis(load.now.saturating_sub(computed_at));
+                self.delivering += 1;
+                self.delivery_wait_ms = self.delivery_wait_ms.max(waited);
             }
         }
     }
 
-    fn gauge_waiting(&self, gauges: &mut Gauges) {
+    fn add_waiting(&mut self, load: &LoadEstimator<'_>) {
         let mut lacks_memory = false;
-        for (place, waiting) in self.queue.iter() {
+        for (place, waiting) in load.queue.iter() {
             let sequence = &waiting.sequence;
-            gauges.largest_prefill = gauges.largest_prefill.max(waiting.uncached_tokens);
-            if sequence.kv_transfer.as_ref().is_some_and(|job| job.awaits_peer()) {
-                gauges.waiting_for_peer += 1;
+            self.largest_prefill = self.largest_prefill.max(waiting.uncached_tokens);
+            if sequence.awaits_peer() {
+                self.waiting_for_peer += 1;
                 continue;
             }
             lacks_memory |= waiting.blocked_since.is_some();
-            gauges.preempted += u32::from(place.is_resuming());
-            gauges.wanted_tokens +=
-                u64::from(self.demand(sequence, 0).pages) * u64::from(self.layout.page_tokens);
+            self.preempted += u32::from(place.is_resuming());
+            self.wanted_tokens +=
+                u64::from(load.cost(sequence, 0).pages) * u64::from(load.layout.page_tokens);
             if sequence.record.started_at.is_none() {
-                let waited = self.age(sequence.record.arrived_at);
-                gauges.longest_wait_ms = gauges.longest_wait_ms.max(waited);
+                let waited = millis(load.now.saturating_sub(sequence.record.arrived_at));
+                self.longest_wait_ms = self.longest_wait_ms.max(waited);
             }
         }
-        if lacks_memory && self.slots.free() > 0 {
-            gauges.waiting_for_memory = gauges.queued - gauges.waiting_for_peer;
+        if lacks_memory && load.slots.free() > 0 {
+            self.waiting_for_memory = self.queued - self.waiting_for_peer;
         }
     }
 }

@@ -1,5 +1,5 @@
-//! What a request changes about each row of logits: penalties, biases, barred stop tokens and its
-//! grammar. All of it follows from the request and the tokens generated so far.
+//! Logits processing: a request's penalties, biases, barred stop tokens and grammar mask for each
+//! row. All of it follows from the request and the tokens generated so far.
 
 use std::collections::HashMap;
 
@@ -61,7 +61,7 @@ impl LogitsProcessor {
         self.frequency != 0.0 || self.presence != 0.0 || self.repetition != 1.0
     }
 
-    /// Whether any later sample may need steering.
+    /// Whether any later sample may need its logits processed.
     pub fn is_active(&self) -> bool {
         self.penalises()
             || !self.edits.is_empty()
@@ -91,7 +91,7 @@ impl LogitsProcessor {
         self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.advance(token))
     }
 
-    /// The steering for the next token, and for the token after each draft that the output could
+    /// The updates for the next token, and for the token after each draft that the output could
     /// go on from. If the grammar fails for a row, the rows end before it, with the reason.
     pub fn rows(
         &mut self,
@@ -120,7 +120,7 @@ impl LogitsProcessor {
         }
     }
 
-    /// The steering for the next token, as the step's sequence 0.
+    /// The update for the next token, as the step's sequence 0.
     pub fn next(&mut self, stop_tokens: &[u32], vocab: u32) -> Result<LogitsUpdate, String> {
         let mut allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?.flatten();
         if allowed.as_deref().is_some_and(allows_nothing) {

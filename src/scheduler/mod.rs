@@ -1,38 +1,43 @@
-//! One worker's decisions: whom to admit, what each step computes, and what stays cached where.
+//! One worker's decisions: which requests to admit, what each step computes, and what stays cached
+//! in which tier.
 //!
-//! Nothing here does I/O, reads a clock, takes a lock or knows a device, so the server and the
-//! simulator differ only in their drivers.
+//! Nothing here does I/O, reads a clock, takes a lock or knows a device, so the server, the browser
+//! and the simulator differ only in their drivers. A driver reports what has happened
+//! ([`Scheduler::try_admit`], [`Scheduler::cancel`] and the `handle_*` methods), calls
+//! [`Scheduler::advance`], and carries out every action from [`Scheduler::poll_action`], in order.
 //!
-//! The scheduler does continuous batching. It decides in tokens: a sequence has known tokens and computed
-//! ones, and each step narrows the gap for as many sequences as its rows allow.
-//!
-//! Tell it what happened ([`Scheduler::try_admit`], [`Scheduler::cancel`], [`Scheduler::handle_work_done`],
-//! [`Scheduler::handle_disk_done`], [`Scheduler::handle_peer_message`]), call [`Scheduler::advance`], and carry out
-//! every action that [`Scheduler::poll_action`] gives, in order.
+//! The scheduler does continuous batching with chunked prefill. It schedules tokens, not phases: a
+//! sequence has known tokens and computed tokens, and each step narrows the gap for as many
+//! sequences as its token budget allows.
 //!
 //! ```text
 //! queue ──▶ Loading ──▶ (Receiving) ──▶ Computing ──▶ Ended ──▶ released
 //!   ▲          │             │              │
-//!   └─ released ◀── Preempting ◀┴──────────────┘
+//!   └─ released ◀── Preempting ◀────────────┘
 //! ```
 //!
 //! A sequence is released only when no submitted work names it, however early it ended.
+//!
+//! [`Scheduler`] coordinates parts that do not know of it: `admission`, the `queue`, the `slots`,
+//! `batching`, the executor's `pipeline`, the [`prefix_cache`] and [`kv_transfer`]. Its own methods
+//! follow a request through `requests`, `start`, `step` and `disaggregation`.
 
 mod admission;
-mod commit;
-mod drafts;
+mod batching;
+mod disaggregation;
 mod gauges;
 pub mod kv_transfer;
-mod lanes;
 mod logits_processor;
-mod plan;
+mod pipeline;
 pub mod prefix_cache;
-mod prompts;
 mod queue;
 mod requests;
 mod running;
 mod sequence;
+mod slots;
 mod start;
+mod stats;
+mod step;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -43,23 +48,26 @@ use std::{collections::VecDeque, time::Duration};
 pub use self::logits_processor::LogitsProcessor;
 pub use self::{
     admission::Limits,
-    gauges::{Gauges, Totals},
-    kv_transfer::{KvTransfer, KvTransferConfig},
+    gauges::Gauges,
+    kv_transfer::KvTransferConfig,
     sequence::{Record, Sequence},
+    stats::Totals,
 };
 use self::{
-    admission::{Admission, FadingRatio},
+    admission::{Admission, LoadEstimator},
     kv_transfer::{
-        Peers, Transfer,
+        Peers,
         protocol::{Message, PeerId},
     },
-    prefix_cache::{Bytes, Cache, CacheConfig, DiskDone, DiskOp, Purpose},
+    pipeline::{Finished, Pipeline},
+    prefix_cache::{Bytes, CacheConfig, DiskDone, DiskOp, PrefixCache},
     queue::Queue,
-    running::{Running, Slots},
+    slots::Slots,
+    stats::Stats,
 };
 use crate::{
-    executor::{Done, Layout, LogitsUpdate, SlotId, SnapshotId, Ticket, Work},
-    request::{DraftCounts, Ending, Event},
+    executor::{Done, Layout, LogitsUpdate, Ticket, Work},
+    request::{Ending, Event},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -95,118 +103,70 @@ pub enum Action {
     SendToPeer(PeerId, Message, Bytes),
     /// Close the link, after what has been sent.
     Disconnect(PeerId),
-    /// An ending before this is a refusal.
+    /// A request that ends before this action has been refused.
     Admitted(RequestId),
     /// Never [`Event::End`].
     Send(RequestId, Event),
-    /// The last word on a request; every admitted one gets exactly one.
+    /// The last action for a request. Every admitted request gets exactly one.
     End(RequestId, Ending, Box<Record>),
-}
-
-/// Work in the executor's ordered queue.
-enum InFlight {
-    Step(PlannedStep),
-    Snapshot { slot: SlotId, tokens: u32, id: SnapshotId, purpose: Purpose },
-    Restore(SlotId),
-}
-
-struct PlannedStep {
-    parts: Vec<StepPart>,
-    prefill_rows: u32,
-    submitted_at: Duration,
-}
-
-/// One sequence's part in a step.
-struct StepPart {
-    slot: SlotId,
-    /// The position after its last row, if every draft in flight is accepted.
-    end: u32,
-    scores: u32,
-    samples: bool,
-    /// How many of its rows are drafts.
-    drafts: u32,
 }
 
 pub struct Scheduler {
     layout: Layout,
-    snapshot_interval_tokens: u32,
-    kv_transfer: KvTransferConfig,
+    config: Config,
     now: Duration,
-    cache: Cache,
     admission: Admission,
     queue: Queue,
     slots: Slots,
-    actions: VecDeque<Action>,
-    in_flight: VecDeque<(Ticket, InFlight)>,
-    steps_in_flight: usize,
+    pipeline: Pipeline,
+    cache: PrefixCache,
     peers: Peers,
-    /// Copies for jobs, oldest first.
-    transfers: VecDeque<(Ticket, Transfer)>,
+    stats: Stats,
+    actions: VecDeque<Action>,
     is_draining: bool,
-    /// While the last step waits to be steered, the ordered work that must follow the steering.
-    held_back: Option<Vec<Action>>,
-    /// Whether anything has happened that could let a waiting request start.
-    should_review_queue: bool,
-    /// Whether a running sequence found every page taken.
+    /// Whether a running sequence found every page taken, which calls for a preemption.
     out_of_pages: bool,
-    next_request: u64,
-    next_ticket: u64,
-    last_step_at: Duration,
-    tokens_per_second: FadingRatio,
-    hit_rate: FadingRatio,
-    totals: Totals,
-    drafts: DraftCounts,
 }
 
 impl Scheduler {
     pub fn new(layout: Layout, config: &Config) -> Self {
+        let interval = config.snapshot_interval_tokens.next_multiple_of(layout.page_tokens);
         Self {
-            snapshot_interval_tokens: config
-                .snapshot_interval_tokens
-                .next_multiple_of(layout.page_tokens),
-            kv_transfer: config.kv_transfer,
+            config: Config { snapshot_interval_tokens: interval, ..*config },
             now: Duration::ZERO,
-            cache: Cache::new(&layout, &config.cache),
             admission: Admission::new(config.limits, layout.step_rows),
             queue: Queue::default(),
             slots: Slots::new(layout.slots),
+            pipeline: Pipeline::default(),
+            cache: PrefixCache::new(&layout, &config.cache),
+            peers: Peers::new(&layout, config.kv_transfer.peer_timeout),
+            stats: Stats::default(),
             actions: VecDeque::new(),
-            in_flight: VecDeque::new(),
-            steps_in_flight: 0,
-            peers: Peers::default(),
-            transfers: VecDeque::new(),
             is_draining: false,
-            held_back: None,
-            should_review_queue: false,
             out_of_pages: false,
-            next_request: 0,
-            next_ticket: 0,
-            last_step_at: Duration::ZERO,
-            tokens_per_second: FadingRatio::default(),
-            hit_rate: FadingRatio::default(),
-            totals: Totals::default(),
-            drafts: DraftCounts::default(),
             layout,
         }
     }
 
-    pub fn cache(&self) -> &Cache {
+    pub fn cache(&self) -> &PrefixCache {
         &self.cache
     }
 
-    pub fn cache_mut(&mut self) -> &mut Cache {
+    pub fn cache_mut(&mut self) -> &mut PrefixCache {
         &mut self.cache
+    }
+
+    /// Whether no request is queued or holds a slot, even for work in flight past its end.
+    pub fn is_idle(&self) -> bool {
+        self.queue.len() == 0 && self.slots.is_empty()
     }
 
     pub fn handle_work_done(&mut self, now: Duration, ticket: Ticket, done: Done) {
         self.now = now;
-        if let Some((_, work)) = self.in_flight.pop_front_if(|(oldest, _)| *oldest == ticket) {
-            self.commit(work, done);
-        } else if let Some((_, copy)) = self.transfers.pop_front_if(|(oldest, _)| *oldest == ticket)
-        {
-            self.commit_transfer(copy, done);
-        } else {
-            self.cache.copied(done);
+        match self.pipeline.handle_done(ticket) {
+            Finished::Ordered(work) => self.commit(work, done),
+            Finished::PieceCopy(copy) => self.commit_piece_copy(copy, done),
+            Finished::CacheCopy => self.cache.handle_copy_done(done),
         }
     }
 
@@ -214,31 +174,31 @@ impl Scheduler {
         self.cache.handle_disk_done(done);
     }
 
-    /// Makes every decision that can be made now. Call it after any news, and at
+    /// Makes every decision that can be made now. Call it after any event, and at
     /// [`Self::next_deadline`].
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
-        self.cache.tick(now);
+        self.cache.handle_tick(now);
         self.heartbeat();
         loop {
             self.out_of_pages = false;
             self.process_logits_if_due();
             self.start_waiting();
             self.load_prefixes();
-            // An export waits for all work submitted earlier, so none is left until after a step.
-            self.move_pieces();
-            while self.plan_step() {
+            // An export waits for all work submitted before it, so each goes ahead of the next step.
+            self.submit_piece_copies();
+            while self.submit_step() {
                 self.process_logits_if_due();
-                self.move_pieces();
+                self.submit_piece_copies();
             }
             if self.out_of_pages {
                 self.preempt_one();
             }
-            if !self.should_review_queue {
+            if !self.queue.needs_review {
                 break;
             }
         }
-        self.start_copies();
+        self.submit_cache_copies();
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
@@ -249,7 +209,7 @@ impl Scheduler {
         self.actions.pop_front()
     }
 
-    fn start_copies(&mut self) {
+    fn submit_cache_copies(&mut self) {
         // Each disk write may let the host evict an item, and so let an export start.
         loop {
             let before = self.actions.len();
@@ -257,8 +217,7 @@ impl Scheduler {
                 self.actions.push_back(Action::Disk(op));
             }
             while let Some(work) = self.cache.poll_copy() {
-                let ticket = self.new_ticket();
-                self.actions.push_back(Action::Submit(ticket, work));
+                self.actions.push_back(self.pipeline.submit_cache_copy(work));
             }
             self.actions.extend(self.cache.poll_disk().map(Action::Disk));
             if self.actions.len() == before {
@@ -267,40 +226,24 @@ impl Scheduler {
         }
     }
 
-    fn new_ticket(&mut self) -> Ticket {
-        self.next_ticket += 1;
-        Ticket(self.next_ticket)
-    }
-
-    fn submit_ordered(&mut self, work: Work, in_flight: InFlight) {
-        let ticket = self.new_ticket();
-        self.in_flight.push_back((ticket, in_flight));
-        match &mut self.held_back {
-            Some(held_back) => held_back.push(Action::Submit(ticket, work)),
-            None => self.actions.push_back(Action::Submit(ticket, work)),
-        }
+    fn load(&self) -> LoadEstimator<'_> {
+        let Self { layout, now, admission, cache, queue, slots, pipeline, .. } = self;
+        LoadEstimator { layout, now: *now, admission, cache, queue, slots, pipeline }
     }
 
     /// Checks that all memory has exactly one owner.
     #[cfg(any(test, fuzzing))]
     pub fn audit(&self) {
-        let snapshots = self.in_flight.iter().filter_map(|(_, work)| match work {
-            InFlight::Snapshot { id, .. } => Some(*id),
-            _ => None,
-        });
         let leases = self.slots.iter().map(|(_, running)| &running.lease);
-        let arriving = self.transfers.iter().filter_map(|(_, copy)| copy.new_snapshot());
-        self.cache.audit(&self.layout, leases, snapshots.chain(arriving));
-        assert!(!self.is_idle() || !self.peers.have_jobs(), "a job has outlived its sequence");
+        self.cache.audit(&self.layout, leases, self.pipeline.new_snapshots());
+        assert!(
+            !self.is_idle() || !self.peers.have_transfers(),
+            "a transfer outlived its sequence"
+        );
     }
 
     #[cfg(test)]
     pub fn links_are_quiet(&self) -> bool {
         self.peers.are_quiet()
-    }
-
-    /// Device pages that a running sequence is expected still to take.
-    fn pages_promised_to(&self, running: &Running) -> u32 {
-        running.pages_to_come(self.admission.expected_output(), self.layout.page_tokens)
     }
 }

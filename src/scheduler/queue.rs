@@ -22,7 +22,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// The place of a sequence that has had to give its memory back.
+    /// The place of a preempted sequence, which is ahead of new ones of its priority.
     pub fn resuming(sequence: &Sequence) -> Self {
         Self { priority: Reverse(sequence.priority), round: 0, id: sequence.id }
     }
@@ -60,9 +60,17 @@ pub struct Queue {
     /// The round being served.
     round: u64,
     uncached_tokens: u64,
+    last_id: u64,
+    /// Whether anything has happened that could let a waiting request start.
+    pub needs_review: bool,
 }
 
 impl Queue {
+    pub fn new_id(&mut self) -> RequestId {
+        self.last_id += 1;
+        RequestId(self.last_id)
+    }
+
     pub fn len(&self) -> usize {
         self.waiting.len()
     }
@@ -89,6 +97,7 @@ impl Queue {
         self.uncached_tokens += u64::from(uncached_tokens);
         let waiting = Waiting { sequence, uncached_tokens, leader: None, blocked_since: None };
         self.waiting.insert(place, waiting);
+        self.needs_review = true;
     }
 
     /// The place behind `place`, or the first.

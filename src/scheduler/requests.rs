@@ -1,25 +1,25 @@
-//! What callers ask of the scheduler: to admit, to cancel, to report and to close.
+//! How a request enters the scheduler, and how it leaves: by ending, or by preemption back to the
+//! queue.
 
 use std::time::Duration;
 
-use super::{Action, InFlight, RequestId, Scheduler};
-use crate::{
-    request::{Ending, Health, Shedding, Status},
-    scheduler::{
-        admission::{LoadSnapshot, RequestCost},
-        kv_transfer::protocol::PeerId,
-        prefix_cache::{Fate, common_pages},
-        queue::Place,
-        sequence::Sequence,
-    },
+use super::{
+    Action, RequestId, Scheduler,
+    kv_transfer::protocol::PeerId,
+    prefix_cache::Fate,
+    queue::Place,
+    running::{Running, Stage},
+    sequence::Sequence,
 };
-
-/// The speed is reported as 0 after this long without a step.
-const IDLE_AFTER: Duration = Duration::from_secs(1);
+use crate::{
+    executor::SlotId,
+    request::{Cause, Ending},
+};
 
 impl Scheduler {
     /// Queues a request, or refuses it before it has taken any memory. `prefill` is a worker that
-    /// may compute its prompt, and may still refuse it: [`Action::Admitted`] is the last word.
+    /// may compute its prompt. That worker can still refuse it, so the request is admitted only at
+    /// [`Action::Admitted`].
     pub fn try_admit(
         &mut self,
         now: Duration,
@@ -27,29 +27,23 @@ impl Scheduler {
         prefill: Option<PeerId>,
     ) -> Result<RequestId, Ending> {
         self.now = now;
-        self.next_request += 1;
-        let id = RequestId(self.next_request);
+        let id = self.queue.new_id();
         sequence.id = id;
         sequence.record.arrived_at = now;
         self.cache.rekey_former_entries(&sequence.cache_salt, sequence.tokens(), sequence.keys());
-        let place = self.queue.place_for(&sequence);
-        let uncached_tokens = self.estimate_uncached(&sequence);
-        let prefill = prefill.filter(|_| self.should_hand_off(&sequence, uncached_tokens));
+        let (place, load) = (self.queue.place_for(&sequence), self.load());
+        let uncached_tokens = load.uncached_tokens(&sequence);
+        let is_long = uncached_tokens > self.config.kv_transfer.local_prefill_tokens;
+        let prefill = prefill.filter(|_| is_long && sequence.can_be_prefilled_remotely());
         let local_tokens = if prefill.is_some() { 0 } else { uncached_tokens };
-        let (outlook, own) = (self.outlook(place), self.demand(&sequence, local_tokens));
-        self.admission.judge(now, &outlook, &own)?;
+        let (snapshot, cost) = (load.snapshot(place), load.cost(&sequence, local_tokens));
+        self.admission.try_admit(now, &snapshot, &cost)?;
         match prefill {
-            Some(peer) => self.open_job(peer, &mut sequence),
+            Some(peer) => self.open_kv_transfer(peer, &mut sequence),
             None => self.actions.push_back(Action::Admitted(id)),
         }
         self.queue.insert(place, sequence, local_tokens);
-        self.should_review_queue = true;
         Ok(id)
-    }
-
-    /// Refuses other workers' new jobs from now on.
-    pub fn drain(&mut self) {
-        self.is_draining = true;
     }
 
     /// Ends a request at whatever stage it has reached. One that has ended is left alone.
@@ -75,98 +69,69 @@ impl Scheduler {
 
     pub(super) fn end_waiting(&mut self, place: Place, ending: Ending) {
         let sequence = self.queue.remove(place);
-        self.close_job(sequence.kv_transfer, Some(&ending));
+        if let Some(transfer) = sequence.kv_transfer {
+            self.close_kv_transfer(*transfer, ending.clone());
+        }
         self.actions.push_back(Action::End(sequence.id, ending, Box::new(sequence.record)));
-        self.should_review_queue = true;
+        self.queue.needs_review = true;
     }
 
-    /// Whether no request is queued or holds a slot, even for work in flight past its end.
-    pub fn is_idle(&self) -> bool {
-        self.queue.len() == 0 && self.slots.is_empty()
-    }
-
-    pub fn status(&self) -> Status {
-        let page_tokens = u64::from(self.layout.page_tokens);
-        let stepping = self.steps_in_flight > 0 || self.now < self.last_step_at + IDLE_AFTER;
-        Status {
-            health: Health::Ready,
-            context_tokens: self.layout.context_tokens,
-            pool_tokens: u64::from(self.layout.pages) * page_tokens,
-            max_running_requests: self.layout.slots,
-            running_requests: self.slots.iter().filter(|(_, r)| !r.is_ended()).count() as u32,
-            queued_requests: self.queue.len() as u32,
-            used_tokens: u64::from(self.layout.pages - self.cache.available_pages()) * page_tokens,
-            queued_tokens: self.queued_tokens(),
-            tokens_per_second: self.tokens_per_second.get().filter(|_| stepping).unwrap_or(0.0)
-                as f32,
-            cache_hit_rate: self.hit_rate.get().unwrap_or(0.0) as f32,
-            drafts: self.drafts,
-            shedding: self.shedding(),
+    /// Sends a running sequence's ending, unless it has had one.
+    pub(super) fn end(&mut self, slot: SlotId, ending: Ending, fate: Fate) {
+        let running = &mut self.slots[slot];
+        let Some(record) = running.end(fate) else { return };
+        let ran_its_course =
+            matches!(ending.cause, Cause::StopToken | Cause::StopString | Cause::Length);
+        if ran_its_course && !record.is_remote_prefill {
+            self.admission.observe_output(record.generated_tokens);
         }
-    }
-
-    fn shedding(&self) -> Option<Shedding> {
-        if !self.admission.may_shed(self.queued_tokens()) {
-            return None;
+        let id = running.sequence.id;
+        if let Some(transfer) = running.sequence.kv_transfer.take() {
+            self.close_kv_transfer(*transfer, ending.clone());
         }
-        let shedding = self.admission.shedding(&self.outlook(Place::last()))?;
-        // If this is a prefill worker, it never sees the prompts that their owners compute.
-        let above_tokens = shedding.above_tokens.max(self.kv_transfer.local_prefill_tokens);
-        Some(Shedding { above_tokens, ..shedding })
+        self.actions.push_back(Action::End(id, ending, Box::new(record)));
     }
 
-    /// What a prompt too long to pass any other would wait, if it came now and went last.
-    pub fn predicted_wait(&self) -> Duration {
-        let own = RequestCost { prefill_tokens: u32::MAX, pages: 1, ..RequestCost::default() };
-        self.admission.predict(&self.outlook(Place::last()), &own)
-    }
-
-    fn queued_tokens(&self) -> u64 {
-        let running = self.slots.iter().map(|(_, running)| u64::from(running.prefill_left()));
-        self.queue.uncached_tokens() + running.sum::<u64>()
-    }
-
-    /// The tokens that are neither cached nor being computed for another request.
-    pub(super) fn estimate_uncached(&self, sequence: &Sequence) -> u32 {
-        let keys = sequence.reusable_keys();
-        let prefilling = self.slots.iter().filter(|(_, running)| running.prefill_left() > 0);
-        let coming = prefilling.map(|(_, running)| common_pages(keys, running.sequence.keys()));
-        let pages = coming.fold(self.cache.estimate_pages(keys), usize::max) as u32;
-        let reused = if self.cache.is_enabled() { pages * self.layout.page_tokens } else { 0 };
-        sequence.len() - reused
-    }
-
-    pub(super) fn demand(&self, sequence: &Sequence, prefill_tokens: u32) -> RequestCost {
-        let output_tokens = sequence.likely_output(self.admission.expected_output());
-        let pages = (sequence.len() + output_tokens).div_ceil(self.layout.page_tokens);
-        let (priority, client) = (sequence.priority, sequence.client);
-        RequestCost { prefill_tokens, output_tokens, pages, priority, client }
-    }
-
-    fn outlook(&self, place: Place) -> LoadSnapshot {
-        let active = self.slots.iter().filter(|(_, running)| !running.is_ended());
-        let running: Vec<_> = active
-            .map(|(_, running)| RequestCost {
-                pages: self.pages_promised_to(running),
-                ..self.demand(&running.sequence, running.prefill_left().min(running.rows_to_plan()))
-            })
-            .collect();
-        let ahead = self.queue.iter().take_while(|(other, _)| **other < place);
-        let steps = self.in_flight.iter().filter_map(|(_, work)| match work {
-            InFlight::Step(step) => Some(step),
-            _ => None,
-        });
-        let running_step = steps.clone().next().map(|step| (step.prefill_rows, self.age_of(step)));
-        LoadSnapshot {
-            rows_in_flight: steps.map(|step| step.prefill_rows).sum(),
-            running_step,
-            free_slots: self.layout.slots as usize - running.len(),
-            running,
-            ahead: ahead.map(|(_, w)| self.demand(&w.sequence, w.uncached_tokens)).collect(),
-            queued_requests: self.queue.len(),
-            queued_tokens: self.queued_tokens(),
-            pool_pages: self.layout.pages,
-            available_pages: self.cache.available_pages(),
+    /// Makes room by sending the most junior sequence back to the queue. Its state goes to the
+    /// prefix cache, from which it resumes like any other hit. The most senior sequence always
+    /// advances, because one sequence fits the pool.
+    pub(super) fn preempt_one(&mut self) {
+        if self.slots.iter().any(|(_, running)| !running.is_active()) {
+            return; // Memory is about to come free.
         }
+        let Some((slot, _)) = self.slots.iter().max_by_key(|(_, r)| r.seniority()) else { return };
+        self.slots[slot].stage = Stage::Preempting;
+        self.slots[slot].sequence.record.times_preempted += 1;
+        self.stats.totals.preemptions += 1;
+        self.release_if_done(slot);
+    }
+
+    pub(super) fn work_ended(&mut self, slot: SlotId) {
+        self.slots[slot].in_flight -= 1;
+        self.release_if_done(slot);
+    }
+
+    /// Frees the slot and the memory of a sequence that is leaving, once no work names them.
+    pub(super) fn release_if_done(&mut self, slot: SlotId) {
+        let fate = match self.slots[slot].stage {
+            _ if self.slots[slot].in_flight > 0 => return,
+            Stage::Loading | Stage::Receiving | Stage::Computing => return,
+            Stage::Preempting => Fate::Preempted,
+            Stage::Ended(fate) => fate,
+        };
+        let Running { mut sequence, lease, .. } = self.slots.remove(slot);
+        self.cache.release(lease, sequence.keys(), fate);
+        if fate == Fate::Preempted {
+            self.preempt_kv_transfer(&mut sequence);
+            self.requeue(Place::resuming(&sequence), sequence);
+        }
+        self.queue.needs_review = true;
+    }
+
+    /// Queues an admitted sequence, with a new estimate of the tokens that it will compute here.
+    pub(super) fn requeue(&mut self, place: Place, sequence: Sequence) {
+        let is_remote = sequence.is_prefilled_remotely();
+        let uncached_tokens = if is_remote { 0 } else { self.load().uncached_tokens(&sequence) };
+        self.queue.insert(place, sequence, uncached_tokens);
     }
 }

@@ -1,4 +1,4 @@
-//! Sequences that hold a slot.
+//! A sequence that holds a slot.
 //!
 //! ```text
 //! 0 ········ hit ········ computed ········ planned ········ known
@@ -7,21 +7,18 @@
 //! Once decoding begins, `planned` runs past the tokens that the host has seen. It counts every
 //! draft in flight as accepted, and falls back as they turn out not to be.
 
-use std::{
-    cmp::Reverse,
-    collections::BTreeMap,
-    ops::{Index, IndexMut},
-};
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use super::{RequestId, drafts::Drafts};
+use super::{
+    RequestId,
+    batching::drafts::Drafts,
+    kv_transfer::{KvTransfer, Peers, SequenceKv},
+    prefix_cache::{Fate, Hit, Lease, PrefixCache, Purpose},
+    sequence::{Record, Sequence},
+};
 use crate::{
-    executor::SlotId,
-    request::Cause,
-    scheduler::{
-        prefix_cache::{Fate, Lease, Purpose},
-        queue::Leader,
-        sequence::Sequence,
-    },
+    executor::{Layout, SlotId, SnapshotId},
+    request::{CachedTokens, Cause, DraftCounts, Token},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,15 +45,60 @@ pub struct Running {
     /// The rows that are computed from known tokens. Those after them continue from a sample.
     pub prefill_end: u32,
     /// Page boundaries at which prefill stops for a snapshot, until that has been taken.
-    pub cuts: BTreeMap<u32, Purpose>,
+    pub snapshot_boundaries: BTreeMap<u32, Purpose>,
     /// How much of the page table the executor has been told.
     pub pages_sent: usize,
     /// Submitted work that names this slot.
     pub in_flight: u32,
+    /// Some of that work restores the slot from a snapshot.
+    pub is_restoring: bool,
     pub drafts: Drafts,
 }
 
 impl Running {
+    /// Leases `hit` and starts to load it. `fork_pages` is where the prompt leaves all others.
+    pub fn new(
+        mut sequence: Sequence,
+        hit: Hit,
+        fork_pages: usize,
+        snapshot_interval_tokens: u32,
+        cache: &mut PrefixCache,
+    ) -> Self {
+        let page_tokens = sequence.page_tokens;
+        let hit_tokens = hit.pages() as u32 * page_tokens;
+        if sequence.record.started_at.is_none() {
+            sequence.record.cached = attribute(hit.tokens, sequence.record.cached);
+        }
+        let mut snapshot_boundaries = BTreeMap::new();
+        if cache.needs_snapshots() && !sequence.is_prefilled_remotely() {
+            // Strictly before the last token, which a chat's next turn may replace.
+            let last_boundary = (sequence.len() - 1) / page_tokens * page_tokens;
+            snapshot_boundaries.insert(last_boundary, Purpose::PromptEnd);
+            let regular = (0..last_boundary).step_by(snapshot_interval_tokens as usize);
+            let lasting = regular.chain([fork_pages as u32 * page_tokens]);
+            snapshot_boundaries.extend(lasting.map(|at| (at, Purpose::IntervalOrFork)));
+            snapshot_boundaries.retain(|&at, _| at > hit_tokens);
+        }
+        // A request that only scores its prompt has no use for the last token's row.
+        let prefill_end = sequence.len() - u32::from(sequence.stop_cause().is_some());
+        let mut lease = cache.lease(hit, sequence.keys().len());
+        // This makes the pages that are on the device already count as taken.
+        cache.load(&mut lease);
+        Self {
+            sequence,
+            lease,
+            stage: Stage::Loading,
+            computed: hit_tokens,
+            planned: hit_tokens,
+            prefill_end,
+            snapshot_boundaries,
+            pages_sent: 0,
+            in_flight: 0,
+            is_restoring: false,
+            drafts: Drafts::default(),
+        }
+    }
+
     pub fn is_active(&self) -> bool {
         matches!(self.stage, Stage::Loading | Stage::Receiving | Stage::Computing)
     }
@@ -67,7 +109,7 @@ impl Running {
 
     /// Prompt rows that it will still compute, those in flight included.
     pub fn prefill_left(&self) -> u32 {
-        if self.is_active() && !self.sequence.is_prefilled_elsewhere() {
+        if self.is_active() && !self.sequence.is_prefilled_remotely() {
             self.prefill_end.saturating_sub(self.computed)
         } else {
             0
@@ -79,7 +121,8 @@ impl Running {
         self.prefill_end.saturating_sub(self.planned)
     }
 
-    /// Why it ends once `rows` rows are computed, if it does. A job ends when its owner says so.
+    /// Why it ends once `rows` rows are computed, if it does. A remote prefill ends only when the
+    /// decode worker says so.
     pub fn cause_to_end_at(&self, rows: u32) -> Option<Cause> {
         self.sequence
             .stop_cause()
@@ -91,83 +134,148 @@ impl Running {
         (Reverse(self.sequence.priority), self.sequence.id)
     }
 
-    pub fn pages_to_come(&self, expected_output: u32, page_tokens: u32) -> u32 {
-        if !self.is_active() {
-            return 0;
+    /// Accepts the rows up to `end`, and shares the pages that they fill.
+    pub fn commit_rows(&mut self, now: Duration, end: u32, cache: &mut PrefixCache) {
+        if self.stage == Stage::Ended(Fate::Poisoned) {
+            return;
         }
-        let likely = self.sequence.len() + self.sequence.likely_output(expected_output);
-        let rows = likely.max(self.planned + 1);
-        rows.div_ceil(page_tokens).saturating_sub(self.lease.secured_pages() as u32)
-    }
-}
-
-pub struct Slots {
-    running: Vec<Option<Running>>,
-    /// In order of starting.
-    taken: Vec<SlotId>,
-    free: Vec<SlotId>,
-}
-
-impl Slots {
-    pub fn new(count: u32) -> Self {
-        let running = (0..count).map(|_| None).collect();
-        Self { running, taken: Vec::new(), free: (0..count).rev().map(SlotId).collect() }
+        // Rows from the last token on were computed past the end.
+        self.computed = end.min(self.sequence.len() - 1);
+        if self.computed + 1 >= self.sequence.record.prompt_tokens {
+            self.sequence.record.prefilled_at.get_or_insert(now);
+        }
+        if cache.is_enabled() {
+            let full_pages = (self.computed / self.sequence.page_tokens) as usize;
+            for &key in &self.sequence.keys()[self.lease.published_pages()..full_pages] {
+                cache.publish_page(&mut self.lease, key);
+            }
+        }
     }
 
-    pub fn free(&self) -> usize {
-        self.free.len()
+    /// Hands a finished snapshot of the state after `tokens` to the cache. Returns whether it was at
+    /// one of [`Self::snapshot_boundaries`], which a queued request may be waiting for.
+    pub fn commit_snapshot(
+        &mut self,
+        tokens: u32,
+        id: SnapshotId,
+        planned: Purpose,
+        cache: &mut PrefixCache,
+    ) -> bool {
+        // Another request may have asked for this boundary since the snapshot was planned.
+        let asked_for = self.snapshot_boundaries.remove(&tokens);
+        if tokens <= self.computed {
+            let keys = &self.sequence.keys()[..(tokens / self.sequence.page_tokens) as usize];
+            cache.keep_snapshot(&mut self.lease, keys, id, asked_for.unwrap_or(planned));
+        } else {
+            cache.discard_snapshot(id);
+        }
+        asked_for.is_some()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.taken.is_empty()
+    /// Takes back the rows of the drafts that a step rejected.
+    pub fn commit_drafts(&mut self, verified: u32, accepted: u32) -> DraftCounts {
+        self.planned -= verified - accepted;
+        self.drafts.observe(verified, accepted);
+        DraftCounts { rounds: 1, verified: verified.into(), accepted: accepted.into() }
     }
 
-    pub fn insert(&mut self, running: Running) {
-        let slot = self.free.pop().expect("a free slot");
-        self.taken.push(slot);
-        self.running[slot.0 as usize] = Some(running);
+    /// Appends a step's tokens and passes each to `send`, up to a stop. Fails if the grammar does.
+    pub fn commit_samples(
+        &mut self,
+        now: Duration,
+        samples: Vec<Token>,
+        mut send: impl FnMut(Token),
+    ) -> Result<(), String> {
+        let mut dead_end = self.drafts.dead_end.take();
+        for (index, token) in samples.into_iter().enumerate() {
+            if let Some((_, why)) = dead_end.take_if(|(allowed, _)| *allowed == index) {
+                return Err(why);
+            }
+            self.sequence.record.first_token_at.get_or_insert(now);
+            let pushed = self.sequence.push(token.id);
+            send(token);
+            pushed?;
+            if self.sequence.stop_cause().is_some() {
+                break;
+            }
+        }
+        Ok(())
     }
 
-    pub fn remove(&mut self, slot: SlotId) -> Running {
-        self.taken.retain(|&other| other != slot);
-        self.free.push(slot);
-        self.running[slot.0 as usize].take().expect("an occupied slot")
+    /// The page boundary that decoding has reached or passed since `computed` was `before`.
+    pub fn boundary_decoded_since(&self, before: u32) -> Option<u32> {
+        let boundary = self.computed - self.computed % self.sequence.page_tokens;
+        (self.prefill_end..boundary).contains(&before).then_some(boundary)
     }
 
-    fn get(&self, slot: SlotId) -> Option<&Running> {
-        self.running[slot.0 as usize].as_ref()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (SlotId, &Running)> {
-        self.taken.iter().map(|&slot| (slot, &self[slot]))
-    }
-
-    /// Whether a leader has yet to publish its pages, or its snapshot after them. One that is
-    /// leaving publishes its last snapshot on release, which is at most two steps away.
-    pub fn is_leading(&self, leader: &Leader) -> bool {
-        let running = self.get(leader.slot).filter(|running| running.sequence.id == leader.id);
-        running.is_some_and(|running| {
-            (running.computed + 1..=running.prefill_end).contains(&leader.tokens)
-                || running.cuts.contains_key(&leader.tokens)
-                || !running.is_active()
+    /// Marks it as ended. Returns its final record, unless it had ended before.
+    pub fn end(&mut self, fate: Fate) -> Option<Record> {
+        let was_ended = self.is_ended();
+        if self.stage != Stage::Ended(Fate::Poisoned) {
+            self.stage = Stage::Ended(fate);
+        }
+        let pages = (self.computed / self.sequence.page_tokens) as usize;
+        (!was_ended).then(|| Record {
+            keys: self.sequence.keys()[..pages].into(),
+            ..self.sequence.record.clone()
         })
     }
 
-    pub fn select(&self, wanted: impl Fn(&Running) -> bool) -> Vec<SlotId> {
-        self.iter().filter(|(_, running)| wanted(running)).map(|(slot, _)| slot).collect()
+    /// Its KV transfer, which it must have, and what that may use of it.
+    pub fn kv_transfer<'a>(
+        &'a mut self,
+        slot: SlotId,
+        layout: &'a Layout,
+    ) -> (&'a mut KvTransfer, SequenceKv<'a>) {
+        let rows = self.sequence.len() - 1;
+        let (transfer, keys) = self.sequence.kv_transfer_and_keys();
+        let kv = SequenceKv {
+            layout,
+            slot,
+            lease: &mut self.lease,
+            keys,
+            rows,
+            computed: self.computed,
+            planned: self.planned,
+            snapshot_boundaries: &self.snapshot_boundaries,
+            has_work_in_flight: self.in_flight > 0,
+            is_restoring: self.is_restoring,
+        };
+        (transfer, kv)
+    }
+
+    /// How many pages it has left to send to a peer, if it can send any at this stage.
+    pub fn pages_to_send(&self) -> Option<u32> {
+        let transfer = self.sequence.kv_transfer.as_ref()?;
+        // A remote prefill that is still fetching has pages, but no slot state to go with them.
+        let sends_while = if transfer.is_receiver() { Stage::Receiving } else { Stage::Computing };
+        transfer.pages_to_send(self.sequence.page_tokens).filter(|_| self.stage == sends_while)
+    }
+
+    /// Leaves [`Stage::Receiving`], now that all of the peer's pieces are on the device.
+    pub fn finish_receiving(&mut self, peers: &Peers, cache: &mut PrefixCache) {
+        let transfer = self.sequence.kv_transfer.as_mut().expect("a sequence with a KV transfer");
+        transfer.handle_all_imported();
+        if transfer.is_receiver() {
+            self.stage = Stage::Computing;
+            self.sequence.record.prefilled_by = Some(peers.address(transfer.route().peer).into());
+            cache.restored(&mut self.lease);
+        } else {
+            // It starts again from the cache, where the fetched prefix now is.
+            self.stage = Stage::Preempting;
+        }
     }
 }
 
-impl Index<SlotId> for Slots {
-    type Output = Running;
-
-    fn index(&self, slot: SlotId) -> &Running {
-        self.get(slot).expect("an occupied slot")
+/// Credits each tier with what it gave. An `earlier` attempt that failed part of the way may have
+/// moved pages to the device from the tiers that it found them in.
+fn attribute(found: CachedTokens, earlier: CachedTokens) -> CachedTokens {
+    if earlier == CachedTokens::default() {
+        return found;
     }
-}
-
-impl IndexMut<SlotId> for Slots {
-    fn index_mut(&mut self, slot: SlotId) -> &mut Running {
-        self.running[slot.0 as usize].as_mut().expect("an occupied slot")
-    }
+    let total = found.total();
+    let device = earlier.device.min(total);
+    let host = earlier.host.min(total - device);
+    let storage = earlier.storage.min(total - device - host);
+    CachedTokens { device: total - host - storage, host, storage }
 }

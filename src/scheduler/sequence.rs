@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    KvTransfer, RequestId,
+    RequestId,
+    kv_transfer::KvTransfer,
     logits_processor::{Compile, LogitsProcessor},
     prefix_cache::{KeyChain, PageKey},
     validate,
@@ -23,7 +24,7 @@ pub struct Sequence {
     /// The prompt, then what has been generated.
     tokens: Vec<u32>,
     chain: KeyChain,
-    page_tokens: u32,
+    pub(super) page_tokens: u32,
     /// The length at which it ends.
     pub(super) limit: u32,
     /// Sorted.
@@ -35,7 +36,7 @@ pub struct Sequence {
     pub(super) record: Record,
 }
 
-/// A request's history, for the one line that tells of its end. Times are the scheduler's.
+/// A request's history, for the log and the metrics when it ends. Times are on the scheduler's clock.
 #[derive(Clone, Debug, Default)]
 pub struct Record {
     pub name: String,
@@ -43,7 +44,7 @@ pub struct Record {
     pub generated_tokens: u32,
     pub cached: CachedTokens,
     pub times_preempted: u32,
-    /// It is a prefill for another worker's request.
+    /// It is a remote prefill for a decode worker's request.
     pub is_remote_prefill: bool,
     /// The address of the worker that computed its prompt.
     pub prefilled_by: Option<String>,
@@ -53,6 +54,7 @@ pub struct Record {
     pub started_at: Option<Duration>,
     /// When the rows of its prompt had been computed or received.
     pub prefilled_at: Option<Duration>,
+    /// Its TTFT is the time from `arrived_at` to this.
     pub first_token_at: Option<Duration>,
     /// The pages that it had at its end.
     pub keys: Vec<PageKey>,
@@ -112,6 +114,25 @@ impl Sequence {
 
     pub(super) fn owes_scores(&self) -> bool {
         self.next_scored < self.record.prompt_tokens
+    }
+
+    pub(super) fn can_be_prefilled_remotely(&self) -> bool {
+        // Prompt logprobs come from the rows' logits, which are not transferred.
+        self.len() > 1 && !self.owes_scores() && self.stop_cause().is_none()
+    }
+
+    /// Whether a prefill worker computes its prompt.
+    pub(super) fn is_prefilled_remotely(&self) -> bool {
+        self.kv_transfer.as_deref().is_some_and(KvTransfer::is_receiver)
+    }
+
+    /// Whether it must stay in the queue until the peer of its KV transfer has answered.
+    pub(super) fn awaits_peer(&self) -> bool {
+        self.kv_transfer.as_deref().is_some_and(KvTransfer::awaits_peer)
+    }
+
+    pub(super) fn kv_transfer_and_keys(&mut self) -> (&mut KvTransfer, &[PageKey]) {
+        (self.kv_transfer.as_deref_mut().expect("a sequence with a KV transfer"), self.chain.keys())
     }
 
     /// The pages that may come from the cache: those before the first row whose logits are needed.

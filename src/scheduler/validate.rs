@@ -1,4 +1,4 @@
-//! The check at the door. Token ids, sampling settings and biases reach the device as they are, so
+//! Request validation. Token ids, sampling parameters and biases reach the device as they are, so
 //! nothing out of range may pass, whatever has checked the request before.
 
 use crate::{

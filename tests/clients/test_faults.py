@@ -144,7 +144,7 @@ def test_a_damaged_transfer_changes_no_token_and_condemns_no_worker(cluster, alo
         assert split.to_prefill.struck.is_set()
         split.settles()
         split.hands_off(alone)
-    assert "hand-off" in split.decode.log
+    assert "KV transfer" in split.decode.log
 
 
 @pytest.mark.parametrize("fault", [cut, corrupt, drop])

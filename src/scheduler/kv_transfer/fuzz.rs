@@ -46,7 +46,7 @@ const WAIT: u8 = 10;
 /// Each four bytes are one move: see [`Game::play`]. Memory always has one owner, only bytes of
 /// the right size reach the device, and the worker's own requests finish whatever the peer does.
 pub const KV_TRANSFER: Target = Target {
-    name: "hand-off",
+    name: "kv-transfer",
     run: |bytes| {
         let mut game = Game::new();
         bytes.as_chunks().0.iter().for_each(|&play| game.play(play));
@@ -60,12 +60,12 @@ pub const KV_TRANSFER: Target = Target {
         }
     },
     samples: || {
-        let owns = [[ASK, 1, 10, 0], [ACCEPTED, 1, 0, 0], [PAGE, 1, 0, 1], [PAGE, 1, 1, 0]];
-        let owns_on = [[SNAPSHOT, 1, 2, 1], [PAGE, 1, 2, 0], [LAST, 1, 3, 2], [WAIT, 0, 0, 7]];
+        let receives = [[ASK, 1, 10, 0], [ACCEPTED, 1, 0, 0], [PAGE, 1, 0, 1], [PAGE, 1, 1, 0]];
+        let receives_on = [[SNAPSHOT, 1, 2, 1], [PAGE, 1, 2, 0], [LAST, 1, 3, 2], [WAIT, 0, 0, 7]];
         let lends = [[ASK, 2, 19, 0], [ACCEPTED, 2, 0, 1], [FETCH, 2, 0, 2], [TAKEN, 0, 2, 7]];
         let fetches = [[OPEN, 3, 14, 0], [START, 3, 1, 0], [PAGE, 3, 0, 0], [SNAPSHOT, 3, 1, 0]];
         let computes = [[LAST, 3, 0, 7], [WAIT, 0, 1, 7], [END, 3, 2, 1], [OPEN, 2, 9, 0]];
-        [&[owns, owns_on, lends][..], &[fetches, computes, owns]]
+        [&[receives, receives_on, lends][..], &[fetches, computes, receives]]
             .map(|plays| plays.concat().concat())
             .into()
     },
@@ -74,7 +74,7 @@ pub const KV_TRANSFER: Target = Target {
 /// A worker, and its link to the peer that the input plays.
 struct Game {
     worker: Worker<Stateless>,
-    /// The latest. One that is hung up on dials again.
+    /// The latest. One that is disconnected dials again.
     peer: PeerId,
     is_linked: bool,
 }
@@ -86,33 +86,33 @@ impl Game {
         Self { worker, peer: PeerId(0), is_linked: false }
     }
 
-    /// What happens, to which job, with what number, and how much work finishes after it.
-    fn play(&mut self, [kind, job, number, work]: [u8; 4]) {
+    /// What happens, to which transfer, with what number, and how much work finishes after it.
+    fn play(&mut self, [kind, id, number, work]: [u8; 4]) {
         if !std::mem::replace(&mut self.is_linked, true) {
             self.peer.0 += 1;
             self.worker.scheduler.handle_peer_connected(self.peer, String::new());
-            self.hear(Message::Hello(Terms::of(&LAYOUT)), 0);
+            self.receive(Message::Hello(Terms::of(&LAYOUT)), 0);
         }
-        let (job, number) = (RemotePrefillId((job % 4).into()), u32::from(number % 40));
+        let (id, number) = (RemotePrefillId((id % 4).into()), u32::from(number % 40));
         match kind % (WAIT + 1) {
             ASK => self.ask(number as usize),
             OPEN => {
                 let (name, cache_salt) = Default::default();
                 let opening = Opening { name, cache_salt, priority: 0, client: 0 };
-                self.hear(Message::Open(job, opening), 4 * u64::from(number));
+                self.receive(Message::Open(id, opening), 4 * u64::from(number));
             }
-            ACCEPTED => self.hear(Message::Accepted(job), 0),
-            START => self.hear(Message::Start { job, pages: number }, 0),
-            FETCH => self.hear(Message::Fetch { job, first_page: number }, 0),
-            PAGE => self.hear(Message::Piece(job, Piece::Page(number)), LAYOUT.page_bytes),
+            ACCEPTED => self.receive(Message::Accepted(id), 0),
+            START => self.receive(Message::Start { id, pages: number }, 0),
+            FETCH => self.receive(Message::Fetch { id, first_page: number }, 0),
+            PAGE => self.receive(Message::Piece(id, Piece::Page(number)), LAYOUT.page_bytes),
             SNAPSHOT => {
-                self.hear(Message::Piece(job, Piece::Snapshot(number)), LAYOUT.snapshot_bytes);
+                self.receive(Message::Piece(id, Piece::Snapshot(number)), LAYOUT.snapshot_bytes);
             }
-            LAST => self.hear(Message::Piece(job, Piece::Last), number.into()),
-            TAKEN => self.hear(Message::Taken { bytes: number.into() }, 0),
+            LAST => self.receive(Message::Piece(id, Piece::Last), number.into()),
+            TAKEN => self.receive(Message::Taken { bytes: number.into() }, 0),
             END => {
                 let cause = Cause::ALL[number as usize % Cause::ALL.len()];
-                self.hear(Message::End(job, Ending::new(cause, "")), 0);
+                self.receive(Message::End(id, Ending::new(cause, "")), 0);
             }
             _ => self.worker.now += Duration::from_secs((10 * number).into()),
         }
@@ -126,7 +126,7 @@ impl Game {
         }
     }
 
-    fn hear(&mut self, message: Message, payload_bytes: u64) {
+    fn receive(&mut self, message: Message, payload_bytes: u64) {
         let payload = vec![0; payload_bytes as usize];
         self.worker.receive(self.peer, Frame::Message(message, payload.into()));
     }

@@ -1,206 +1,263 @@
-//! Links to other workers: pairing, the bound on bytes in flight, and their leases.
+//! The links to other workers: the check that two workers can pair, flow control, and heartbeats.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use super::{Phase, Seat};
-use crate::{
-    executor::Part,
-    request::{Cause, Ending},
-    scheduler::{
-        Action, Scheduler,
-        kv_transfer::protocol::{Message, PeerId, Terms},
-    },
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
 };
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
+use super::{
+    Route,
+    protocol::{Message, Opening, PeerId, Piece, RemotePrefillId, Terms},
+};
+use crate::{
+    executor::{Layout, Part},
+    request::{Ending, Request},
+    scheduler::prefix_cache::Bytes,
+};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// The most bytes of pieces that may be on their way over a link in one direction, from the start
 /// of their export to the end of their import. An export waits for the steps before it, so this is
 /// also about what a busy worker can send during one step.
 const WINDOW_BYTES: u64 = 256 << 20;
 
-struct Peer {
+/// A message that concerns one transfer, and not just its link.
+pub enum Incoming {
+    /// The peer asks for a remote prefill. Reply with [`Peers::answer_open`].
+    Open(Box<Request>),
+    /// `Accepted`, `Start` or `Fetch`.
+    Handshake(Message),
+    /// Its bytes count against the link's window until [`Peers::acknowledge`].
+    Piece(Piece, Bytes),
+    End(Ending),
+}
+
+/// What a heartbeat finds out about one link.
+pub enum Liveness {
+    /// Both workers are making progress, and the peer is to be told so.
+    Alive,
+    /// The peer has been silent for too long. The text is the reason to give.
+    TimedOut(String),
+}
+
+#[derive(Default)]
+struct Link {
     address: String,
-    /// `None` until it has said hello.
+    /// `None` until the peer has said hello.
     terms: Option<Terms>,
-    jobs: usize,
-    /// When it last spoke, or was given a job after having none.
+    transfers: usize,
+    /// When the peer last sent a message, or a transfer was opened after there had been none.
     heard_at: Duration,
     outbound_bytes: u64,
     inbound_bytes: u64,
 }
 
-#[derive(Default)]
 pub struct Peers {
-    peers: BTreeMap<PeerId, Peer>,
+    terms: Terms,
+    timeout: Duration,
+    links: BTreeMap<PeerId, Link>,
     last_heartbeat_at: Duration,
+    outbox: VecDeque<(PeerId, Message, Bytes)>,
 }
 
 /// Adds a piece to the bytes in flight, if they stay within the window or it is alone.
-fn fits(in_flight: &mut u64, bytes: u64) -> bool {
+fn reserve(in_flight: &mut u64, bytes: u64) -> bool {
     let fits = *in_flight == 0 || *in_flight + bytes <= WINDOW_BYTES;
     *in_flight += if fits { bytes } else { 0 };
     fits
 }
 
 impl Peers {
+    pub fn new(layout: &Layout, timeout: Duration) -> Self {
+        Self {
+            terms: Terms::of(layout),
+            timeout,
+            links: BTreeMap::new(),
+            last_heartbeat_at: Duration::ZERO,
+            outbox: VecDeque::new(),
+        }
+    }
+
     pub fn contains(&self, peer: PeerId) -> bool {
-        self.peers.contains_key(&peer)
+        self.links.contains_key(&peer)
     }
 
-    pub fn have_jobs(&self) -> bool {
-        self.peers.values().any(|peer| peer.jobs > 0)
+    pub fn address(&self, peer: PeerId) -> &str {
+        &self.links[&peer].address
     }
 
-    pub fn next_heartbeat(&self) -> Option<Duration> {
-        self.have_jobs().then_some(self.last_heartbeat_at + HEARTBEAT)
+    pub fn have_transfers(&self) -> bool {
+        self.links.values().any(|link| link.transfers > 0)
     }
 
-    /// Of the peers with which there are jobs.
-    pub fn longest_silence(&self, now: Duration) -> Duration {
-        let busy = self.peers.values().filter(|peer| peer.jobs > 0);
-        busy.map(|peer| now.saturating_sub(peer.heard_at)).max().unwrap_or_default()
+    /// How long each peer with open transfers has been silent.
+    pub fn silences(&self, now: Duration) -> impl Iterator<Item = (PeerId, Duration)> {
+        let busy = self.links.iter().filter(|(_, link)| link.transfers > 0);
+        busy.map(move |(&peer, link)| (peer, now.saturating_sub(link.heard_at)))
     }
 
-    pub(super) fn address(&self, peer: PeerId) -> &str {
-        &self.peers[&peer].address
+    pub fn handle_connected(&mut self, now: Duration, peer: PeerId, address: String) {
+        self.links.insert(peer, Link { address, heard_at: now, ..Link::default() });
+        self.send(peer, Message::Hello(self.terms.clone()));
     }
 
-    /// The size in which `peer` takes a part.
-    pub(super) fn bytes_of(&self, peer: PeerId, part: Part) -> u64 {
-        self.peers[&peer].terms.as_ref().expect("it has asked for pieces").bytes_of(part)
+    /// Forgets a link, whose transfers must all have ended.
+    pub fn handle_disconnected(&mut self, peer: PeerId) {
+        self.links.remove(&peer);
     }
 
-    fn get(&mut self, peer: PeerId) -> &mut Peer {
-        self.peers.get_mut(&peer).expect("a job ends with its link")
-    }
-
-    pub(super) fn job_opened(&mut self, peer: PeerId, now: Duration) {
-        let peer = self.get(peer);
-        if peer.jobs == 0 {
-            peer.heard_at = now;
-        }
-        peer.jobs += 1;
-    }
-
-    pub(super) fn job_closed(&mut self, peer: PeerId) {
-        self.get(peer).jobs -= 1;
-    }
-
-    pub(super) fn may_send(&mut self, peer: PeerId, bytes: u64) -> bool {
-        fits(&mut self.get(peer).outbound_bytes, bytes)
-    }
-
-    pub(super) fn may_receive(&mut self, peer: PeerId, bytes: u64) -> bool {
-        bytes == 0 || fits(&mut self.get(peer).inbound_bytes, bytes)
-    }
-
-    /// Bytes that were taken by the peer, or will not be sent after all.
-    pub(super) fn free_outbound(&mut self, peer: PeerId, bytes: u64) {
-        if let Some(peer) = self.peers.get_mut(&peer) {
-            peer.outbound_bytes = peer.outbound_bytes.saturating_sub(bytes);
-        }
-    }
-
-    #[cfg(test)]
-    pub fn are_quiet(&self) -> bool {
-        self.peers
-            .values()
-            .all(|peer| (peer.jobs, peer.outbound_bytes, peer.inbound_bytes) == (0, 0, 0))
-    }
-}
-
-impl Scheduler {
-    /// A link has been made, or is being made and holds messages until it is.
-    pub fn handle_peer_connected(&mut self, peer: PeerId, address: String) {
-        let (heard_at, terms) = (self.now, None);
-        let state = Peer { address, terms, jobs: 0, heard_at, outbound_bytes: 0, inbound_bytes: 0 };
-        self.peers.peers.insert(peer, state);
-        self.send(peer, Message::Hello(Terms::of(&self.layout)));
-    }
-
-    /// Ends every job on a link, and the link. One that has ended already is left alone.
-    pub fn handle_peer_lost(&mut self, peer: PeerId, why: &str) {
-        if !self.peers.contains(peer) {
-            return;
-        }
-        while let Some(seat) = { self.seats(|kv_transfer| kv_transfer.peer == peer).next() } {
-            self.job_ended_by_peer(seat, Ending::new(Cause::WorkerLost, why));
-        }
-        self.peers.peers.remove(&peer);
-        self.actions.push_back(Action::Disconnect(peer));
-    }
-
-    pub fn handle_peer_message(
+    /// Deals with a message about the link, and returns one about a transfer. An error is the
+    /// reason to close the link.
+    pub fn handle_message(
         &mut self,
         now: Duration,
         peer: PeerId,
         message: Message,
         payload: Vec<u8>,
-    ) {
-        self.now = now;
-        let Some(state) = self.peers.peers.get_mut(&peer) else { return };
-        state.heard_at = now;
-        let understood = match message {
+    ) -> Result<Option<(RemotePrefillId, Incoming)>, String> {
+        let Some(link) = self.links.get_mut(&peer) else { return Ok(None) };
+        link.heard_at = now;
+        Ok(match message {
             Message::Hello(terms) => {
-                let agreed = Terms::of(&self.layout).check(state.terms.insert(terms));
-                agreed.inspect_err(|why| tracing::warn!(peer = state.address, "{why}"))
+                let agreed = self.terms.check(link.terms.insert(terms));
+                agreed.inspect_err(|why| tracing::warn!(peer = link.address, "{why}"))?;
+                None
             }
-            _ if state.terms.is_none() => Err("it did not say what it serves".into()),
-            Message::Heartbeat => return,
-            Message::Taken { bytes } => return self.peers.free_outbound(peer, bytes),
-            Message::Open(job, opening) => return self.take_job(peer, job, opening, &payload),
-            Message::Accepted(job)
-            | Message::Start { job, .. }
-            | Message::Fetch { job, .. }
-            | Message::Piece(job, _)
-            | Message::End(job, _) => self.job_message(peer, job, message, payload),
+            _ if link.terms.is_none() => return Err("it did not say what it serves".into()),
+            Message::Heartbeat => None,
+            Message::Taken { bytes } => {
+                self.release_outbound(peer, bytes);
+                None
+            }
+            Message::Open(id, Opening { name, cache_salt, priority, client }) => {
+                let prompt = payload.as_chunks().0.iter().map(|&b| u32::from_le_bytes(b)).collect();
+                let request = Request {
+                    id: name,
+                    prompt,
+                    cache_salt,
+                    priority,
+                    client,
+                    ..Request::default()
+                };
+                Some((id, Incoming::Open(Box::new(request))))
+            }
+            Message::Accepted(id) | Message::Start { id, .. } | Message::Fetch { id, .. } => {
+                Some((id, Incoming::Handshake(message)))
+            }
+            Message::Piece(id, piece) => {
+                if !payload.is_empty() && !reserve(&mut link.inbound_bytes, payload.len() as u64) {
+                    return Err("it sent more than it was allowed".into());
+                }
+                Some((id, Incoming::Piece(piece, Arc::new(payload))))
+            }
+            Message::End(id, ending) => Some((id, Incoming::End(ending))),
+        })
+    }
+
+    pub fn poll_message(&mut self) -> Option<(PeerId, Message, Bytes)> {
+        self.outbox.pop_front()
+    }
+
+    pub fn next_heartbeat(&self) -> Option<Duration> {
+        self.have_transfers().then_some(self.last_heartbeat_at + HEARTBEAT_INTERVAL)
+    }
+
+    /// If a heartbeat is due, checks each link that has open transfers. `busy_since` is when the
+    /// device last finished a step, or `None` if it is idle. A worker whose device is stuck sends no
+    /// heartbeat, so that its peers give up on it.
+    pub fn poll_heartbeat(
+        &mut self,
+        now: Duration,
+        busy_since: Option<Duration>,
+    ) -> Option<Vec<(PeerId, Liveness)>> {
+        self.next_heartbeat().filter(|&due| now >= due)?;
+        let is_healthy = busy_since.is_none_or(|since| since > self.last_heartbeat_at);
+        self.last_heartbeat_at = now;
+        let check = |(peer, silence): (PeerId, Duration)| {
+            if silence > self.timeout {
+                let why = format!("it made no progress for {:?}", self.timeout);
+                Some((peer, Liveness::TimedOut(why)))
+            } else {
+                is_healthy.then_some((peer, Liveness::Alive))
+            }
         };
-        if let Err(why) = understood {
-            self.handle_peer_lost(peer, &why);
+        Some(self.silences(now).filter_map(check).collect())
+    }
+
+    /// Queues a message, unless the link has closed.
+    pub fn send(&mut self, peer: PeerId, message: Message) {
+        self.send_with_payload(peer, message, Bytes::default());
+    }
+
+    pub(super) fn send_with_payload(&mut self, peer: PeerId, message: Message, payload: Bytes) {
+        if self.contains(peer) {
+            self.outbox.push_back((peer, message, payload));
         }
     }
 
-    /// A piece has been imported or dropped, so the peer may send another.
-    pub(super) fn acknowledge(&mut self, peer: PeerId, bytes: u64) {
-        if let Some(state) = self.peers.peers.get_mut(&peer).filter(|_| bytes > 0) {
-            state.inbound_bytes -= bytes;
+    pub(super) fn open(&mut self, now: Duration, route: Route, opening: Opening, tokens: &[u32]) {
+        let payload = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+        self.send_with_payload(route.peer, Message::Open(route.id, opening), Arc::new(payload));
+        self.transfer_opened(now, route.peer);
+    }
+
+    /// Tells a decode worker whether its remote prefill was admitted.
+    pub fn answer_open(&mut self, now: Duration, route: Route, admitted: Result<(), Ending>) {
+        match admitted {
+            Ok(()) => {
+                self.transfer_opened(now, route.peer);
+                self.send(route.peer, Message::Accepted(route.id));
+            }
+            Err(refusal) => self.send(route.peer, Message::End(route.id, refusal)),
+        }
+    }
+
+    fn link_mut(&mut self, peer: PeerId) -> &mut Link {
+        self.links.get_mut(&peer).expect("a transfer ends with its link")
+    }
+
+    fn transfer_opened(&mut self, now: Duration, peer: PeerId) {
+        let link = self.link_mut(peer);
+        if link.transfers == 0 {
+            link.heard_at = now;
+        }
+        link.transfers += 1;
+    }
+
+    pub(super) fn transfer_closed(&mut self, peer: PeerId) {
+        self.link_mut(peer).transfers -= 1;
+    }
+
+    /// The size in which `peer` takes a part.
+    pub(super) fn bytes_of(&self, peer: PeerId, part: Part) -> u64 {
+        self.links[&peer].terms.as_ref().expect("it has asked for pieces").bytes_of(part)
+    }
+
+    /// Takes `bytes` from the window towards `peer`, if it has room.
+    pub(super) fn reserve_outbound(&mut self, peer: PeerId, bytes: u64) -> bool {
+        reserve(&mut self.link_mut(peer).outbound_bytes, bytes)
+    }
+
+    /// Gives back bytes that the peer has taken, or that will not be sent after all.
+    pub(super) fn release_outbound(&mut self, peer: PeerId, bytes: u64) {
+        if let Some(link) = self.links.get_mut(&peer) {
+            link.outbound_bytes = link.outbound_bytes.saturating_sub(bytes);
+        }
+    }
+
+    /// Tells the peer that a piece has been imported or dropped, so that it may send another.
+    pub fn acknowledge(&mut self, peer: PeerId, bytes: u64) {
+        if let Some(link) = self.links.get_mut(&peer).filter(|_| bytes > 0) {
+            link.inbound_bytes -= bytes;
             self.send(peer, Message::Taken { bytes });
         }
     }
 
-    /// Renews this worker's leases, and ends those that have run out.
-    pub(in crate::scheduler) fn heartbeat(&mut self) {
-        if self.peers.next_heartbeat().is_none_or(|due| self.now < due) {
-            return;
-        }
-        let is_well = self.in_flight.is_empty() || self.last_step_at > self.peers.last_heartbeat_at;
-        self.peers.last_heartbeat_at = self.now;
-        let (now, config) = (self.now, self.kv_transfer);
-        let busy = self.peers.peers.iter().filter(|(_, peer)| peer.jobs > 0);
-        for (peer, silence) in busy.map(|(&id, peer)| (id, now - peer.heard_at)).collect::<Vec<_>>()
-        {
-            if silence > config.peer_timeout {
-                self.handle_peer_lost(
-                    peer,
-                    &format!("it made no progress for {:?}", config.peer_timeout),
-                );
-            } else if is_well {
-                self.send(peer, Message::Heartbeat);
-            }
-        }
-        let is_stalled =
-            |phase| matches!(phase, Phase::Started(at) if now - at > config.remote_prefill_timeout);
-        while let Some(Seat::Running(slot)) =
-            { self.seats(|kv_transfer| is_stalled(kv_transfer.phase)).next() }
-        {
-            let ending = Ending::new(
-                Cause::Aborted,
-                format!("no page came for {:?}", config.remote_prefill_timeout),
-            );
-            let (peer, job) =
-                (self.slots[slot].kv_transfer().peer, self.slots[slot].kv_transfer().job);
-            self.send(peer, Message::End(job, ending.clone()));
-            self.job_ended_by_peer(Seat::Running(slot), ending);
-        }
+    #[cfg(test)]
+    pub fn are_quiet(&self) -> bool {
+        self.links
+            .values()
+            .all(|link| (link.transfers, link.outbound_bytes, link.inbound_bytes) == (0, 0, 0))
     }
 }

@@ -1,20 +1,22 @@
-//! What a request's owner and the worker that prefills it say to each other.
+//! The messages between a decode worker and the worker that prefills for it.
 //!
 //! ```text
-//! owner                                  prefill worker
+//! decode worker                          prefill worker
 //!   Hello ─────────────────────────────▶ ◀── Hello         once for a link
 //!   Open(tokens) ──────────────────────▶
-//!         ◀─────────────────────────── Accepted, or End    the owner now admits or refuses
+//!         ◀─────────────────────────── Accepted, or End    the request is now admitted or refused
 //!   Start(pages it has) ───────────────▶                   once it has a slot and memory
-//!         ◀─────────────────────────── Fetch               if the owner has the longer prefix
+//!         ◀─────────────────────────── Fetch               if the decode worker has more cached
 //!   Piece … Piece(Last) ───────────────▶
 //!         ◀─────────────────────────── Piece … Piece(Last) each page as it is finished
 //!   End ───────────────────────────────▶                   after its first token
 //! ```
 //!
-//! The prefill worker computes every row but the last. That one is the owner's first step, so
-//! sampling, penalties and grammars never leave the owner. Either side may send `End` at any time.
-//! The link delivers messages whole and in order, or closes, which ends all its jobs.
+//! The prefill worker computes every row but the last. That one is the decode worker's first step,
+//! so sampling and logits processing never leave the decode worker. Either side may send `End` at
+//! any time. The link delivers messages whole and in order, or closes, which ends all its transfers.
+//!
+//! The names of variants and fields are sent on the wire, so they must not change.
 
 use serde::{Deserialize, Serialize};
 
@@ -30,17 +32,18 @@ const VERSION: u32 = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub u64);
 
-/// The owner's name for a job. Never used twice, so a late message finds no job instead of another.
+/// The decode worker's name for a remote prefill. It is never used twice, so a late message cannot
+/// reach another one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemotePrefillId(pub u64);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     Hello(Terms),
-    /// The sender's device is idle or making progress. Sent each second while there are jobs.
+    /// This worker's device is idle or making progress. Sent each second while transfers are open.
     #[serde(rename = "Beat")]
     Heartbeat,
-    /// The sender has imported or dropped this many bytes of pieces, so as many more may come.
+    /// This worker has imported or dropped this many bytes of pieces, so as many more may come.
     Taken {
         bytes: u64,
     },
@@ -48,12 +51,14 @@ pub enum Message {
     Open(RemotePrefillId, Opening),
     Accepted(RemotePrefillId),
     Start {
-        job: RemotePrefillId,
+        #[serde(rename = "job")]
+        id: RemotePrefillId,
         pages: u32,
     },
-    /// Asks for the owner's pages from `first_page` on.
+    /// Asks for the decode worker's pages from `first_page` on.
     Fetch {
-        job: RemotePrefillId,
+        #[serde(rename = "job")]
+        id: RemotePrefillId,
         first_page: u32,
     },
     /// The payload is the piece's bytes.
@@ -73,9 +78,9 @@ pub struct Opening {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Piece {
     Page(u32),
-    /// The state after this many pages. It lets the receiver resume there, now or in a later turn.
+    /// The state after this many pages. It lets a worker resume there, now or in a later turn.
     Snapshot(u32),
-    /// Towards the owner it carries the slot, if the model has rolling state.
+    /// Towards the decode worker it carries the slot, if the model has rolling state.
     Last,
 }
 
@@ -86,7 +91,7 @@ pub struct Terms {
     vocab: u32,
     page_tokens: u32,
     /// Of a page, a snapshot and a slot. The last two are larger on a worker that drafts, so each
-    /// piece is sent in its receiver's size.
+    /// piece is sent in the size that its destination uses.
     sizes: [u64; 3],
     fingerprint: [u8; 32],
 }
@@ -122,7 +127,7 @@ impl Terms {
         };
         let short = |terms: &Self| blake3::Hash::from(terms.fingerprint).to_hex()[..12].to_owned();
         if self.version != theirs.version {
-            differs("the hand-off's version differs", &self.version, &theirs.version)
+            differs("the KV transfer protocol's version differs", &self.version, &theirs.version)
         } else if self.vocab != theirs.vocab {
             differs("the models differ, in vocabulary", &self.vocab, &theirs.vocab)
         } else if self.page_tokens != theirs.page_tokens {

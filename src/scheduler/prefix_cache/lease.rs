@@ -1,8 +1,8 @@
 //! A sequence's hold on the cache, from the lookup of its prefix to its release.
 
 use super::{
-    Cache, PageKey, Shortage,
-    order::{Class, EvictionOrder},
+    PageKey, PrefixCache, Shortage,
+    order::Class,
     tree::{ItemId, Kind, NodeId, OnDisk},
 };
 use crate::{
@@ -28,7 +28,7 @@ impl Hit {
 }
 
 /// The pages and snapshots of one running sequence.
-#[must_use = "hand the lease back with Cache::release"]
+#[must_use = "hand the lease back with PrefixCache::release"]
 pub struct Lease {
     /// The page table. While the hit loads, the pages that have arrived.
     table: Vec<PageId>,
@@ -39,7 +39,7 @@ pub struct Lease {
     /// How many items of the hit are on the device or on their way.
     fetched: usize,
     /// The snapshot to resume from, pinned until it has been restored.
-    anchor: Option<ItemId>,
+    resume_from: Option<ItemId>,
     /// Snapshots that are pinned for sending to another worker.
     held: Vec<ItemId>,
     /// The latest [`Purpose::Rolling`] snapshot and the page that it ends. Private until release.
@@ -66,7 +66,7 @@ impl Lease {
     fn hit_item(&self, index: usize) -> Option<ItemId> {
         match self.nodes[..self.hit_pages].get(index) {
             Some(node) => node.map(NodeId::page),
-            None => self.anchor.filter(|_| index == self.hit_pages),
+            None => self.resume_from.filter(|_| index == self.hit_pages),
         }
     }
 }
@@ -78,7 +78,7 @@ impl Lease {
             .iter()
             .flatten()
             .map(|node| node.page())
-            .chain(self.anchor)
+            .chain(self.resume_from)
             .chain(self.held.iter().copied())
     }
 
@@ -102,8 +102,8 @@ pub enum Load {
 /// Why a snapshot is taken, which decides how long it is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// Where prompts fork, or at intervals along a long one. Kept while the page is.
-    Landmark,
+    /// At the snapshot interval, or where prompts fork. It lasts as long as its page.
+    IntervalOrFork,
     /// Near the end of a prompt. Superseded by the conversation's next turn.
     PromptEnd,
     /// During decoding. Superseded by the next one.
@@ -120,7 +120,7 @@ pub enum Fate {
     Poisoned,
 }
 
-impl Cache {
+impl PrefixCache {
     fn is_reachable(&self, item: ItemId) -> bool {
         let item = &self.tree[item];
         item.device.is_some()
@@ -160,8 +160,8 @@ impl Cache {
 
     /// Pins a hit for a sequence that has `total_pages` full pages of known tokens.
     pub fn lease(&mut self, hit: Hit, total_pages: usize) -> Lease {
-        let anchor = hit.nodes.last().filter(|_| self.needs_snapshots()).map(|n| n.snapshot());
-        for item in hit.nodes.iter().map(|node| node.page()).chain(anchor) {
+        let resume_from = hit.nodes.last().filter(|_| self.needs_snapshots()).map(|n| n.snapshot());
+        for item in hit.nodes.iter().map(|node| node.page()).chain(resume_from) {
             self.pin(item);
             self.promote(item, Class::Returning);
         }
@@ -172,7 +172,7 @@ impl Cache {
             hit_pages: hit.pages(),
             nodes: hit.nodes.into_iter().map(Some).collect(),
             fetched: 0,
-            anchor,
+            resume_from,
             held: Vec::new(),
             rolling: None,
             class: if returning { Class::Returning } else { Class::SeenOnce },
@@ -211,8 +211,8 @@ impl Cache {
 
     /// Lets go of the snapshot that [`Load::Ready`] named.
     pub fn restored(&mut self, lease: &mut Lease) {
-        if let Some(anchor) = lease.anchor.take() {
-            self.unpin(anchor);
+        if let Some(resume_from) = lease.resume_from.take() {
+            self.unpin(resume_from);
         }
     }
 
@@ -230,7 +230,7 @@ impl Cache {
     }
 
     pub fn discard_snapshot(&mut self, snapshot: SnapshotId) {
-        self.pools[Kind::Snapshot as usize].free.push(snapshot.0);
+        self.device.free(Kind::Snapshot, [snapshot.0]);
     }
 
     /// Keeps a finished snapshot of the state after the last of `keys`, which is published.
@@ -258,14 +258,14 @@ impl Cache {
             None => self.tree[item].device = Some(id.0),
         }
         let state = &mut self.tree[item];
-        state.landmark |= purpose == Purpose::Landmark;
+        state.is_lasting |= purpose == Purpose::IntervalOrFork;
         state.class = state.class.max(class);
-        self.write_through(item);
+        self.host.write_through(&self.tree, item);
         self.touch(item);
     }
 
     /// Pins the snapshot after the page `key` for as long as the lease lasts, if it is on the
-    /// device and is a landmark or `is_needed`.
+    /// device, and either `is_needed` or is one that lasts as long as its page.
     pub fn hold_snapshot(
         &mut self,
         lease: &mut Lease,
@@ -273,7 +273,7 @@ impl Cache {
         is_needed: bool,
     ) -> Option<SnapshotId> {
         let item = self.tree.get(key)?.snapshot();
-        let id = self.tree[item].resident().filter(|_| is_needed || self.tree[item].landmark)?;
+        let id = self.tree[item].resident().filter(|_| is_needed || self.tree[item].is_lasting)?;
         if lease.held.last() != Some(&item) {
             self.pin(item);
             lease.held.push(item);
@@ -299,8 +299,8 @@ impl Cache {
         let state = &mut self.tree[item];
         state.class = state.class.max(lease.class);
         let replaced = state.device.replace(lease.table[index].0);
-        self.pools[Kind::Page as usize].free.extend(replaced);
-        self.write_through(item);
+        self.device.free(Kind::Page, replaced);
+        self.host.write_through(&self.tree, item);
         lease.nodes[index] = Some(node);
     }
 
@@ -309,14 +309,11 @@ impl Cache {
         if fate == Fate::Preempted {
             lease.class = Class::Returning;
         }
-        let device = self.pools.iter_mut().map(|pool| &mut pool.order);
-        device
-            .chain([&mut self.host.order, &mut self.disk.order])
-            .for_each(EvictionOrder::count_request);
+        self.count_request();
         self.restored(&mut lease);
         lease.held.iter().for_each(|&snapshot| self.unpin(snapshot));
         let unpublished = lease.table.iter().skip(lease.nodes.len());
-        self.pools[Kind::Page as usize].free.extend(unpublished.map(|page| page.0));
+        self.device.free(Kind::Page, unpublished.map(|page| page.0));
         self.resolve_duplicates(&mut lease, keys);
         if let Some((page, snapshot)) = lease.rolling {
             self.publish_snapshot(&keys[page], snapshot, lease.class, Purpose::Rolling);
@@ -340,7 +337,7 @@ impl Cache {
                 self.share_page(lease, index, *key);
             }
             if lease.nodes[index].is_none() {
-                self.pools[Kind::Page as usize].free.push(lease.table[index].0);
+                self.device.free(Kind::Page, [lease.table[index].0]);
                 let node = self.tree.get_or_insert(None, *key);
                 self.pin(node.page());
                 lease.nodes[index] = Some(node);
@@ -354,7 +351,7 @@ impl Cache {
         if !state.has_copy() {
             return;
         }
-        if recent || state.landmark {
+        if recent || state.is_lasting {
             self.promote(item, if recent { class } else { Class::Returning });
             self.touch(item);
         } else if state.class == Class::Returning {

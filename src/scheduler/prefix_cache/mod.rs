@@ -1,37 +1,50 @@
-//! The owner of every page and snapshot, on the device, in host memory and on disk.
+//! The prefix cache, which owns every page and snapshot on the device, in host memory and on disk.
 //!
-//! A sequence calls [`Cache::find`], takes a [`Lease`] on the result, loads it, grows it, publishes
-//! what it computes, and releases it. The scheduler drains [`Cache::poll_copy`] and
-//! [`Cache::poll_disk`] and reports what became of each.
+//! ```text
+//!                  PrefixCache ── Tree: which tiers have a copy of each item
+//!          ┌────────────┼────────────┐
+//!     DeviceTier ◀─▶ HostTier ◀─▶ DiskTier
+//!              Copies        DiskOp
+//! ```
 //!
-//! An item (a page or a snapshot) is in a tier's eviction order exactly while it has a copy in that
-//! tier and no sequence pins it.
+//! An item is a page or a snapshot. Each tier owns its memory budget and its eviction order, and
+//! knows nothing of the others. [`PrefixCache`] makes the decisions that involve several tiers:
+//! `offload` moves items between them, and `lease` lends them to sequences. An item is in a tier's
+//! eviction order exactly while it has a copy in that tier and no sequence pins it.
+//!
+//! A sequence calls [`PrefixCache::find`], takes a [`Lease`] on the result, loads it, grows it,
+//! publishes what it computes, and releases it. The scheduler drains [`PrefixCache::poll_copy`] and
+//! [`PrefixCache::poll_disk`], and reports the result of each.
 
 #[cfg(any(test, fuzzing))]
 mod audit;
+mod copies;
+mod device;
 mod disk;
 mod former;
 mod host;
 mod key;
 mod lease;
-mod occupancy;
+mod offload;
 mod order;
 mod tree;
 
 use std::{sync::Arc, time::Duration};
 
 use self::{
-    disk::Disk,
-    host::Host,
-    order::{Class, EvictionOrder},
-    tree::{ItemId, Life, NodeId, OnDisk, Tree},
+    copies::Copies,
+    device::DeviceTier,
+    disk::DiskTier,
+    former::FormerKeys,
+    host::HostTier,
+    order::{Class, EvictionOrder, Room},
+    tree::{ItemId, ItemSizes, Life, NodeId, OnDisk, Tree},
 };
 pub use self::{
     disk::{DiskDone, DiskOp, EntryName},
     host::BOOKKEEPING_BYTES,
     key::{KeyChain, PageKey, common_pages},
     lease::{Fate, Hit, Lease, Load, Purpose},
-    occupancy::PageTraffic,
     tree::Kind,
 };
 use crate::executor::Layout;
@@ -62,54 +75,64 @@ pub enum WritePolicy {
     Back,
 }
 
-/// Why device memory cannot be had.
+/// Why device memory cannot be allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
-    /// Some will come when a copy in flight ends.
+    /// Some will come free when a copy in flight ends.
     Copying,
     /// Running sequences hold all of it.
     Full,
 }
 
-/// The device's pages, or its snapshots.
-struct Pool {
-    free: Vec<u32>,
-    order: EvictionOrder,
+/// How full each tier is.
+pub struct Occupancy {
+    /// Device pages that only the cache holds.
+    pub evictable_pages: u32,
+    pub host_bytes: u64,
+    pub host_capacity_bytes: u64,
+    pub disk_bytes: u64,
+    pub disk_capacity_bytes: u64,
 }
 
-impl Pool {
-    fn new(size: u32) -> Self {
-        Self { free: (0..size).rev().collect(), order: EvictionOrder::default() }
-    }
+/// How many pages have moved between the tiers since start-up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PageTraffic {
+    /// From the device.
+    pub evicted: u64,
+    pub to_device: u64,
+    pub to_host: u64,
+    pub from_disk: u64,
+    pub to_disk: u64,
 }
 
-pub struct Cache {
+pub struct PrefixCache {
     enabled: bool,
+    needs_snapshots: bool,
     page_tokens: u32,
-    /// The size of each [`Kind`]. Snapshots of size 0 are not needed to resume.
-    item_bytes: [u64; 2],
     tree: Tree,
-    pools: [Pool; 2],
-    host: Host,
-    disk: Disk,
-    /// Set only if the disk has entries under it.
-    former_fingerprint: Option<[u8; 32]>,
-    pub traffic: PageTraffic,
+    device: DeviceTier,
+    copies: Copies,
+    host: HostTier,
+    disk: DiskTier,
+    /// Set only if the disk has entries under a former fingerprint.
+    former_keys: Option<FormerKeys>,
 }
 
-impl Cache {
+impl PrefixCache {
     pub fn new(layout: &Layout, config: &CacheConfig) -> Self {
-        let host = Host::new(layout, config);
+        let enabled = !config.disabled && (layout.snapshot_bytes == 0 || layout.snapshots > 0);
+        let window_bytes = copies::window_bytes(layout, config.host_bytes);
+        let disk = DiskTier::new(ItemSizes::of(layout), config.disk_bytes, window_bytes);
         Self {
-            enabled: !config.disabled && (layout.snapshot_bytes == 0 || layout.snapshots > 0),
+            enabled,
+            needs_snapshots: enabled && layout.snapshot_bytes > 0,
             page_tokens: layout.page_tokens,
-            item_bytes: [layout.page_bytes, layout.snapshot_bytes],
             tree: Tree::default(),
-            pools: [Pool::new(layout.pages), Pool::new(layout.snapshots)],
-            disk: Disk::new(config.disk_bytes),
-            former_fingerprint: None,
-            host,
-            traffic: PageTraffic::default(),
+            device: DeviceTier::new(layout, window_bytes),
+            copies: Copies::new(ItemSizes::of(layout), window_bytes),
+            host: HostTier::new(layout, config, disk.host_overhead_bytes()),
+            disk,
+            former_keys: None,
         }
     }
 
@@ -117,21 +140,50 @@ impl Cache {
         self.enabled
     }
 
-    /// Whether a hit must end at a snapshot.
+    /// Whether a hit must end at a snapshot. A model without rolling state resumes from any page.
     pub fn needs_snapshots(&self) -> bool {
-        self.enabled && self.item_bytes[Kind::Snapshot as usize] > 0
+        self.needs_snapshots
     }
 
     /// Device pages that are free or could be evicted.
     pub fn available_pages(&self) -> u32 {
-        let pool = &self.pools[Kind::Page as usize];
-        pool.free.len() as u32 + pool.order.len()
+        self.device.available_pages()
     }
 
-    /// Lets time pass, which only the disk tier notices.
-    pub fn tick(&mut self, now: Duration) {
-        self.disk.now = now;
-        self.abandon_slow_reads();
+    /// How many pages the host tier can store.
+    pub fn host_capacity_pages(&self) -> u64 {
+        self.host.capacity_pages()
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        Occupancy {
+            evictable_pages: self.device.evictable_pages(),
+            host_bytes: self.host.used_bytes(),
+            host_capacity_bytes: self.host.capacity_bytes(),
+            disk_bytes: self.disk.used_bytes(),
+            disk_capacity_bytes: self.disk.capacity_bytes(),
+        }
+    }
+
+    pub fn traffic(&self) -> PageTraffic {
+        let (to_device, to_host) = self.copies.pages_imported_and_exported();
+        let (from_disk, to_disk) = self.disk.pages_read_and_written();
+        PageTraffic { evicted: self.device.pages_evicted(), to_device, to_host, from_disk, to_disk }
+    }
+
+    /// When [`Self::handle_tick`] next has something to do.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.disk.next_deadline()
+    }
+
+    /// Whether no copy is waiting or in flight, the disk's writes included.
+    pub fn is_quiet(&self) -> bool {
+        self.host.next_queued().is_none() && self.copies.is_quiet() && self.disk.is_quiet()
+    }
+
+    /// The disk's entries, coldest first.
+    pub fn disk_entries(&self) -> impl Iterator<Item = EntryName> {
+        self.disk.entries(&self.tree)
     }
 
     /// Forgets everything, in every tier.
@@ -139,45 +191,41 @@ impl Cache {
         self.tree.ids().for_each(|node| self.forget(node));
     }
 
-    fn bytes_of(&self, item: ItemId) -> u64 {
-        self.item_bytes[item.kind() as usize]
-    }
-
-    /// Takes device memory, evicting the coldest item once the host has its copy.
+    /// Takes device memory. If none is free, evicts the coldest item once the host has its copy.
     fn allocate(&mut self, kind: Kind) -> Result<u32, Shortage> {
-        let pool = &mut self.pools[kind as usize];
-        if pool.free.is_empty() {
-            let victim = pool.order.coldest_first().next().ok_or(Shortage::Full)?;
-            if self.tree[victim].transit.is_some() || self.save_before_eviction(victim) {
-                return Err(Shortage::Copying);
+        match self.device.room_for(kind) {
+            Room::Free => {}
+            Room::AllPinned => return Err(Shortage::Full),
+            Room::Evict(victim) => {
+                if self.tree[victim].transit.is_some() || self.export_before_eviction(victim) {
+                    return Err(Shortage::Copying);
+                }
+                self.device.evict(&mut self.tree, victim);
+                self.reclaim(victim.node());
             }
-            self.traffic.evicted += kind.pages();
-            self.drop_device_copy(victim);
-            self.settle(victim.node());
         }
-        // Only after progress, or those items could displace each other from a small host for ever.
-        self.host.should_look_ahead = true;
-        Ok(self.pools[kind as usize].free.pop().expect("an item was just evicted"))
+        Ok(self.device.allocate(kind))
     }
 
-    fn drop_device_copy(&mut self, item: ItemId) {
-        let pool = &mut self.pools[item.kind() as usize];
-        pool.free.extend(self.tree[item].device.take());
-        pool.order.remove(item);
-    }
-
-    /// Calls `visit` with the order of each tier that has a copy of `item`.
+    /// Calls `visit` with the eviction order of each tier that has a copy of `item`.
     fn for_each_order(&mut self, item: ItemId, mut visit: impl FnMut(&mut EvictionOrder)) {
         let state = &self.tree[item];
         if state.device.is_some() {
-            visit(&mut self.pools[item.kind() as usize].order);
+            visit(self.device.order_mut(item.kind()));
         }
         if state.host.is_some() {
-            visit(&mut self.host.order);
+            visit(self.host.order_mut());
         }
         if state.disk != OnDisk::No {
-            visit(&mut self.disk.order);
+            visit(self.disk.order_mut());
         }
+    }
+
+    /// Ages the items of every tier by one request.
+    fn count_request(&mut self) {
+        Kind::ALL.into_iter().for_each(|kind| self.device.order_mut(kind).count_request());
+        self.host.order_mut().count_request();
+        self.disk.order_mut().count_request();
     }
 
     fn pin(&mut self, item: ItemId) {
@@ -191,7 +239,7 @@ impl Cache {
         self.tree[item].pins -= 1;
         self.touch(item);
         if self.tree[item.node()].life != Life::Findable || !self.tree[item].has_copy() {
-            self.settle(item.node());
+            self.reclaim(item.node());
         }
     }
 
@@ -207,19 +255,19 @@ impl Cache {
     fn promote(&mut self, item: ItemId, class: Class) {
         if self.tree[item].class < class {
             self.tree[item].class = class;
-            self.write_through(item);
+            self.host.write_through(&self.tree, item);
         }
     }
 
     fn forget(&mut self, node: NodeId) {
         self.tree.forget(node);
-        // At once, because a new node with the same key would use the same file.
-        Kind::ALL.into_iter().for_each(|kind| self.drop_disk_copy(node.item(kind)));
-        self.settle(node);
+        // The files go at once, because a new node with the same key would use the same names.
+        Kind::ALL.into_iter().for_each(|kind| self.disk.remove(&mut self.tree, node.item(kind)));
+        self.reclaim(node);
     }
 
-    /// Frees what is left of a node that was forgotten or whose page has gone from every tier.
-    fn settle(&mut self, node: NodeId) {
+    /// Frees what is left of a node, if it was forgotten or its page has gone from every tier.
+    fn reclaim(&mut self, node: NodeId) {
         let page = &self.tree[node.page()];
         if self.tree[node].life == Life::Findable && (page.has_copy() || page.pins > 0) {
             return;
@@ -227,9 +275,9 @@ impl Cache {
         let mut unused = true;
         for item in Kind::ALL.map(|kind| node.item(kind)) {
             if self.tree[item].is_idle() {
-                self.drop_device_copy(item);
-                self.drop_host_copy(item);
-                self.drop_disk_copy(item);
+                self.device.remove(&mut self.tree, item);
+                self.host.remove(&mut self.tree, item);
+                self.disk.remove(&mut self.tree, item);
             } else {
                 unused = false;
             }

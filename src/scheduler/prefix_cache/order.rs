@@ -19,6 +19,15 @@ pub enum Class {
     Returning,
 }
 
+/// Whether a tier has room for another item.
+pub enum Room {
+    Free,
+    /// Not until this item has been evicted, and perhaps others after it.
+    Evict(ItemId),
+    /// No, and it has nothing that may be evicted.
+    AllPinned,
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Standing {
     #[default]
@@ -61,6 +70,14 @@ impl EvictionOrder {
     /// How many items could be evicted.
     pub fn len(&self) -> u32 {
         self.lists[0].len + self.lists[1].len
+    }
+
+    /// The room in a tier that has this order, given whether another item fits as it stands.
+    pub fn room(&self, fits: bool) -> Room {
+        if fits {
+            return Room::Free;
+        }
+        self.coldest_first().next().map_or(Room::AllPinned, Room::Evict)
     }
 
     /// Makes `item` the last of its class to go.

@@ -9,6 +9,7 @@ use std::{
 };
 
 use super::{Bytes, key::PageKey, order::Class};
+use crate::executor::Layout;
 
 /// The two things that a node can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +21,29 @@ pub enum Kind {
 
 impl Kind {
     pub const ALL: [Self; 2] = [Self::Page, Self::Snapshot];
+
+    /// What one item of this kind adds to a count of pages.
+    pub(super) fn pages(self) -> u64 {
+        (self == Self::Page).into()
+    }
+}
+
+/// The bytes of an item of each [`Kind`].
+#[derive(Clone, Copy, Default)]
+pub struct ItemSizes([u64; 2]);
+
+impl ItemSizes {
+    pub fn of(layout: &Layout) -> Self {
+        Self([layout.page_bytes, layout.snapshot_bytes])
+    }
+}
+
+impl Index<Kind> for ItemSizes {
+    type Output = u64;
+
+    fn index(&self, kind: Kind) -> &u64 {
+        &self.0[kind as usize]
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,7 +81,7 @@ impl ItemId {
     }
 }
 
-/// A copy in flight. It is the copy's lease: the item's device memory stays until it ends.
+/// A copy in flight. The item keeps its device memory until the copy ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transit {
     /// From the disk; an import follows.
@@ -85,7 +109,7 @@ pub struct Item {
     pub pins: u32,
     pub class: Class,
     /// A snapshot that stays useful after its conversation has moved past it.
-    pub landmark: bool,
+    pub is_lasting: bool,
 }
 
 impl Item {
@@ -115,7 +139,7 @@ pub struct Node {
     pub key: PageKey,
     pub life: Life,
     items: [Item; 2],
-    /// A guess at the child, checked against its key, which spares most steps of a walk a hash.
+    /// A guess at the child, which is checked against its key. It saves most hash table lookups.
     likely_child: NodeId,
 }
 
@@ -185,6 +209,11 @@ impl Tree {
     /// Every node, free ones included: those have no copies.
     pub fn ids(&self) -> impl ExactSizeIterator<Item = NodeId> + use<> {
         (0..self.nodes.len() as u32).map(NodeId)
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn items(&self) -> impl Iterator<Item = (ItemId, &Item)> {
+        self.ids().flat_map(|node| Kind::ALL.map(|kind| node.item(kind))).map(|id| (id, &self[id]))
     }
 }
 

@@ -82,14 +82,14 @@ fn growth_is_learned_from_replies_and_not_read_from_the_limit() {
 fn overload(slots: u32, prompt_tokens: usize, reply: u32, service: Duration) {
     let budget = Duration::from_secs(3);
     let mut sim = limited(slots, Limits { queue_wait: budget, ..Limits::NONE });
-    let job = |topic| request(prompt(topic, prompt_tokens), reply);
-    sim.ask(job(0));
+    let on_topic = |topic| request(prompt(topic, prompt_tokens), reply);
+    sim.ask(on_topic(0));
     let (start, length) = (sim.now, Duration::from_secs(20));
     let arrivals = (length.as_secs_f64() / service.as_secs_f64() * 10.0) as u32;
     let mut retry_after = Duration::ZERO;
     for arrival in 1..=arrivals {
         run_to(&mut sim, start + length * arrival / arrivals);
-        if let Err(refusal) = sim.try_send(job(arrival.into())) {
+        if let Err(refusal) = sim.try_send(on_topic(arrival.into())) {
             retry_after = refusal.retry_after.unwrap();
         }
     }
@@ -97,7 +97,7 @@ fn overload(slots: u32, prompt_tokens: usize, reply: u32, service: Duration) {
     assert!(completed as f64 >= 0.95 * f64::from(arrivals / 10 - slots), "{completed} completed");
     let retry_at = sim.now + retry_after;
     run_to(&mut sim, retry_at);
-    sim.send(job(u64::MAX));
+    sim.send(on_topic(u64::MAX));
     sim.drain();
 
     let waits = sim.clients.values().map(|client| {
@@ -173,27 +173,27 @@ fn short_prompts_still_pass_a_line_that_is_out_of_time() {
 #[test]
 fn clients_that_are_refused_together_return_apart_and_are_all_admitted() {
     let mut sim = warmed_up(64);
-    let job = |topic| request(prompt(topic, 500), 1);
+    let on_topic = |topic| request(prompt(topic, 500), 1);
     let refused_at = sim.now;
-    let refusal = |topic| Some((topic, sim.try_send(job(topic)).err()?.retry_after?));
+    let refusal = |topic| Some((topic, sim.try_send(on_topic(topic)).err()?.retry_after?));
     let refusals: Vec<_> = (0..16).filter_map(refusal).collect();
     assert!(refusals.len() >= 9, "{refusals:?}");
     for (topic, retry_after) in refusals {
         run_to(&mut sim, refused_at + retry_after);
-        sim.send(job(topic));
+        sim.send(on_topic(topic));
     }
 }
 
 #[test]
 fn a_flood_of_long_prompts_from_one_client_leaves_room_for_another_and_sheds_only_its_own() {
     let mut sim = warmed_up(64);
-    let job = |topic, client| Request { client, ..request(prompt(topic, 500), 1) };
+    let on_topic = |topic, client| Request { client, ..request(prompt(topic, 500), 1) };
     assert_eq!(sim.scheduler.status().shedding, None);
-    assert!((0..20).any(|topic| sim.try_send(job(topic, 7)).is_err()));
+    assert!((0..20).any(|topic| sim.try_send(on_topic(topic, 7)).is_err()));
     let shedding = sim.scheduler.status().shedding.unwrap();
     assert_eq!((shedding.above_tokens, shedding.only_client), (125, Some(7)));
     assert!(sim.try_send(Request { client: 7, ..request(prompt(30, 126), 1) }).is_err());
-    assert!((40..60).take_while(|&topic| sim.try_send(job(topic, topic)).is_ok()).count() > 0);
+    assert!((40..60).take_while(|&topic| sim.try_send(on_topic(topic, topic)).is_ok()).count() > 0);
     assert_eq!(sim.scheduler.status().shedding.unwrap().only_client, None);
 }
 

@@ -280,10 +280,10 @@ fn a_piece_out_of_turn_or_of_the_wrong_size_closes_the_link_and_nothing_else() {
         let mut cluster = Cluster::plain();
         let id = cluster.send([DECODE, PREFILL], request(prompt(0, 41), 3));
         while cluster.relay(0, 0) || cluster.relay(0, 1) {}
-        let job = crate::scheduler::kv_transfer::protocol::RemotePrefillId(1);
+        let prefill = crate::scheduler::kv_transfer::protocol::RemotePrefillId(1);
         cluster.links[0].sent[1].push_back((
             Duration::ZERO,
-            Frame::Message(Message::Piece(job, piece), vec![0; size].into()),
+            Frame::Message(Message::Piece(prefill, piece), vec![0; size].into()),
         ));
         cluster.drain();
         assert!(!cluster.links[0].is_open, "{piece:?}");

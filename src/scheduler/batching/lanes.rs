@@ -1,4 +1,5 @@
-//! How prompts share a step's rows. The scheduler follows these rules, and admission predicts by them.
+//! How prompts share a step's rows. Chunked prefill follows these rules, and admission predicts
+//! by them.
 //!
 //! Prompts stand in one line, by priority and then by arrival, so a prompt's wait is known when it
 //! is admitted. One that is far shorter than a prompt before it may pass instead, in a lane that

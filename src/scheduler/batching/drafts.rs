@@ -20,7 +20,7 @@ pub struct Drafts {
     pub available: u32,
     /// Those of the last step that has finished.
     pub latest: Vec<u32>,
-    /// The step in flight could be steered for only this many samples, and why.
+    /// The grammar allows only this many samples in the step in flight, for this reason.
     pub dead_end: Option<(usize, String)>,
     /// For each draft, the chance that it is accepted if those before it are.
     acceptance: Vec<f32>,

@@ -1,0 +1,112 @@
+//! Works out the load snapshot and request costs that admission decides on.
+
+use std::time::Duration;
+
+use super::{Admission, LoadSnapshot, RequestCost};
+use crate::{
+    executor::Layout,
+    request::Shedding,
+    scheduler::{
+        pipeline::Pipeline,
+        prefix_cache::{PrefixCache, common_pages},
+        queue::{Place, Queue},
+        running::Running,
+        sequence::Sequence,
+        slots::Slots,
+    },
+};
+
+/// A read-only view of a worker's load.
+pub struct LoadEstimator<'a> {
+    pub layout: &'a Layout,
+    pub now: Duration,
+    pub admission: &'a Admission,
+    pub cache: &'a PrefixCache,
+    pub queue: &'a Queue,
+    pub slots: &'a Slots,
+    pub pipeline: &'a Pipeline,
+}
+
+impl LoadEstimator<'_> {
+    /// Prompt tokens that are still to be computed here.
+    pub fn queued_tokens(&self) -> u64 {
+        let running = self.slots.iter().map(|(_, running)| u64::from(running.prefill_left()));
+        self.queue.uncached_tokens() + running.sum::<u64>()
+    }
+
+    /// The tokens of `sequence` that are neither cached nor being computed for another request.
+    pub fn uncached_tokens(&self, sequence: &Sequence) -> u32 {
+        let keys = sequence.reusable_keys();
+        let prefilling = self.slots.iter().filter(|(_, running)| running.prefill_left() > 0);
+        let coming = prefilling.map(|(_, running)| common_pages(keys, running.sequence.keys()));
+        let pages = coming.fold(self.cache.estimate_pages(keys), usize::max) as u32;
+        let reused = if self.cache.is_enabled() { pages * self.layout.page_tokens } else { 0 };
+        sequence.len() - reused
+    }
+
+    pub fn cost(&self, sequence: &Sequence, prefill_tokens: u32) -> RequestCost {
+        let output_tokens = sequence.likely_output(self.admission.expected_output());
+        let pages = (sequence.len() + output_tokens).div_ceil(self.layout.page_tokens);
+        let (priority, client) = (sequence.priority, sequence.client);
+        RequestCost { prefill_tokens, output_tokens, pages, priority, client }
+    }
+
+    /// Device pages that a running sequence is expected still to take.
+    pub fn pages_to_come(&self, running: &Running) -> u32 {
+        if !running.is_active() {
+            return 0;
+        }
+        let sequence = &running.sequence;
+        let likely = sequence.len() + sequence.likely_output(self.admission.expected_output());
+        let pages = likely.max(running.planned + 1).div_ceil(self.layout.page_tokens);
+        pages.saturating_sub(running.lease.secured_pages() as u32)
+    }
+
+    /// Whether the pool has room for `sequence` and its likely output, beside what running
+    /// sequences are expected to take. It shares `shared_pages` with them.
+    pub fn has_memory_for(&self, sequence: &Sequence, shared_pages: u32) -> bool {
+        let promised: u32 = self.slots.iter().map(|(_, other)| self.pages_to_come(other)).sum();
+        self.cost(sequence, 0).pages - shared_pages + promised <= self.cache.available_pages()
+    }
+
+    /// The load that a request would find at `place` in the queue.
+    pub fn snapshot(&self, place: Place) -> LoadSnapshot {
+        let active = self.slots.iter().filter(|(_, running)| !running.is_ended());
+        let running: Vec<_> = active
+            .map(|(_, running)| RequestCost {
+                pages: self.pages_to_come(running),
+                ..self.cost(&running.sequence, running.prefill_left().min(running.rows_to_plan()))
+            })
+            .collect();
+        let ahead = self.queue.iter().take_while(|(other, _)| **other < place);
+        let oldest_step = self.pipeline.steps().next();
+        LoadSnapshot {
+            rows_in_flight: self.pipeline.steps().map(|step| step.prefill_rows).sum(),
+            running_step: oldest_step
+                .map(|step| (step.prefill_rows, self.pipeline.age_of(self.now, step))),
+            free_slots: self.layout.slots as usize - running.len(),
+            running,
+            ahead: ahead.map(|(_, w)| self.cost(&w.sequence, w.uncached_tokens)).collect(),
+            queued_requests: self.queue.len(),
+            queued_tokens: self.queued_tokens(),
+            pool_pages: self.layout.pages,
+            available_pages: self.cache.available_pages(),
+        }
+    }
+
+    /// What a prompt too long to pass any other would wait, if it came now and went last.
+    pub fn predicted_wait(&self) -> Duration {
+        let cost = RequestCost { prefill_tokens: u32::MAX, pages: 1, ..RequestCost::default() };
+        self.admission.predict(&self.snapshot(Place::last()), &cost)
+    }
+
+    /// The prompts that admission is sure to refuse, so that they need not be tokenised. That
+    /// leaves out those of up to `local_prefill_tokens`, which never come to a prefill worker.
+    pub fn shedding(&self, local_prefill_tokens: u32) -> Option<Shedding> {
+        if !self.admission.may_shed(self.queued_tokens()) {
+            return None;
+        }
+        let shedding = self.admission.shedding(&self.snapshot(Place::last()))?;
+        Some(Shedding { above_tokens: shedding.above_tokens.max(local_prefill_tokens), ..shedding })
+    }
+}

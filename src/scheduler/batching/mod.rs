@@ -1,0 +1,205 @@
+//! Continuous batching: choosing the rows of the next step, while the one before it still runs.
+//!
+//! Every decoding sequence gets a row, and one for each draft that it is worth. Prompts share the
+//! rest of the token budget, in chunks. The planning for a decoding sequence does not grow with its
+//! length.
+
+mod chunked_prefill;
+pub mod drafts;
+pub mod lanes;
+mod planned_step;
+
+use std::{ops::Sub, time::Duration};
+
+use self::chunked_prefill::ChunkedPrefill;
+pub use self::planned_step::{PlannedStep, StepPart};
+use super::{
+    admission::Admission,
+    prefix_cache::{PrefixCache, Purpose, Shortage},
+    running::{Running, Stage},
+    slots::Slots,
+};
+use crate::executor::{Input, Layout, ScheduledSequence, SlotId, SnapshotId, Step};
+
+/// The result of planning. It has no parts if nothing can be computed now.
+#[derive(Default)]
+pub struct Batch {
+    pub step: Step,
+    pub parts: Vec<StepPart>,
+    pub prefill_rows: u32,
+    /// Snapshots to take straight after the step.
+    pub snapshots: Vec<(SlotId, SnapshotId, Purpose)>,
+    /// A sequence got no row because running sequences hold every page.
+    pub out_of_pages: bool,
+    /// There was no memory for a snapshot that a queued request may be waiting for.
+    pub skipped_snapshot: bool,
+}
+
+/// Rows of a step, and how many of them may be scored or sampled.
+#[derive(Clone, Copy)]
+struct Budget {
+    rows: u32,
+    outputs: u32,
+}
+
+impl Sub for Budget {
+    type Output = Self;
+
+    fn sub(self, used: Self) -> Self {
+        Self { rows: self.rows - used.rows, outputs: self.outputs - used.outputs }
+    }
+}
+
+impl Running {
+    fn wants_decode_row(&self) -> bool {
+        // The row at `planned` yields the token at `planned + 1`.
+        self.stage == Stage::Computing
+            && self.planned >= self.prefill_end
+            && self.planned + 1 < self.sequence.limit
+    }
+
+    /// Where its next decoding rows end, if it is worth `drafts`.
+    fn decode_end(&self, drafts: u32) -> u32 {
+        (self.planned + 1 + drafts.min(self.drafts.available)).min(self.sequence.limit - 1)
+    }
+
+    fn wants_prefill_rows(&self) -> bool {
+        self.stage == Stage::Computing && self.planned < self.prefill_end
+    }
+
+    /// The first row whose logits are wanted. Every later row's are too.
+    fn first_output_row(&self) -> u32 {
+        let sequence = &self.sequence;
+        (if sequence.owes_scores() { sequence.next_scored } else { sequence.len() } - 1)
+            .max(self.planned)
+    }
+
+    /// Where the next chunk ends, if it may use `budget`.
+    fn chunk_end(&self, budget: Budget) -> u32 {
+        let next_snapshot = self.snapshot_boundaries.range(self.planned + 1..).next();
+        let boundary = next_snapshot.map_or(u32::MAX, |(&at, _)| at);
+        let affordable = (self.planned + budget.rows).min(self.first_output_row() + budget.outputs);
+        self.prefill_end.min(boundary).min(affordable)
+    }
+
+    fn chunk_cost(&self, end: u32) -> Budget {
+        Budget { rows: end - self.planned, outputs: end.saturating_sub(self.first_output_row()) }
+    }
+
+    fn snapshot_purpose(&self, boundary: u32) -> Option<Purpose> {
+        let decoding = (boundary >= self.prefill_end).then_some(Purpose::Rolling);
+        self.snapshot_boundaries.get(&boundary).copied().or(decoding)
+    }
+}
+
+/// Plans one step. It takes the step's pages from the cache, and marks its rows as planned.
+pub struct BatchPlanner<'a> {
+    layout: &'a Layout,
+    slots: &'a mut Slots,
+    cache: &'a mut PrefixCache,
+    batch: Batch,
+    left: Budget,
+}
+
+impl<'a> BatchPlanner<'a> {
+    pub fn new(layout: &'a Layout, slots: &'a mut Slots, cache: &'a mut PrefixCache) -> Self {
+        let left = Budget { rows: layout.step_rows, outputs: layout.step_outputs };
+        Self { layout, slots, cache, batch: Batch::default(), left }
+    }
+
+    pub fn plan(mut self, now: Duration, admission: &Admission) -> Batch {
+        self.add_decoding();
+        let for_prefill = self.left;
+        let chunks = ChunkedPrefill::new(now, self.slots, admission).divide(for_prefill);
+        for (slot, end) in chunks {
+            self.add_rows(slot, end);
+        }
+        Batch { prefill_rows: for_prefill.rows - self.left.rows, ..self.batch }
+    }
+
+    fn add_decoding(&mut self) {
+        let (decoding, most) =
+            (self.slots.select(Running::wants_decode_row), self.layout.decode_rows - 1);
+        let lengths = drafts::lengths(decoding.iter().map(|&slot| &self.slots[slot].drafts), most);
+        // The next step is likely to want what this one does.
+        self.batch.step.drafts = lengths.iter().copied().max().unwrap_or(most);
+        self.batch.step.sequences.reserve(decoding.len());
+        self.batch.parts.reserve(decoding.len());
+        for (slot, length) in decoding.into_iter().zip(lengths) {
+            self.add_rows(slot, self.slots[slot].decode_end(length));
+        }
+    }
+
+    /// Adds a sequence's rows up to `wanted_end`, or as many of them as memory allows.
+    fn add_rows(&mut self, slot: SlotId, wanted_end: u32) {
+        let (end, snapshot) = self.allocate(slot, wanted_end);
+        let running = &mut self.slots[slot];
+        if end == running.planned {
+            return;
+        }
+        let sequence = &running.sequence;
+        let is_decoding = running.planned >= running.prefill_end;
+        let drafts = if is_decoding { end - running.planned - 1 } else { 0 };
+        let (input, scores, samples) = if is_decoding {
+            (Input::Continue { drafts }, 0, true)
+        } else {
+            let sample = end == sequence.len();
+            let outputs = running.chunk_cost(end).outputs;
+            let scores = outputs - u32::from(sample);
+            let first_scored = (end - outputs + 1) as usize;
+            let input = Input::Known {
+                position: running.planned,
+                tokens: sequence.tokens()[running.planned as usize..end as usize].to_vec(),
+                score: sequence.tokens()[first_scored..][..scores as usize].to_vec(),
+                sample,
+                next: sequence.tokens().get(end as usize).copied(),
+            };
+            (input, scores, sample)
+        };
+        self.left.rows -= end - running.planned;
+        self.left.outputs -= scores + u32::from(samples) + drafts;
+        self.batch.step.waits_for_logits_updates |= samples && sequence.processes_logits();
+        self.batch.step.sequences.push(ScheduledSequence {
+            slot,
+            first_page: running.pages_sent as u32,
+            pages: running.lease.table()[running.pages_sent..].to_vec(),
+            input,
+            sampling: sequence.sampling,
+        });
+        self.batch.parts.push(StepPart { slot, end, scores, samples, drafts });
+        self.batch.snapshots.extend(snapshot.map(|(id, purpose)| (slot, id, purpose)));
+        running.pages_sent = running.lease.table().len();
+        running.drafts.available = if samples { self.batch.step.drafts } else { 0 };
+        running.planned = end;
+        running.in_flight += 1;
+    }
+
+    /// Takes the pages for rows up to `end`, and a snapshot if one is due there. Returns how far
+    /// the rows can go.
+    fn allocate(&mut self, slot: SlotId, end: u32) -> (u32, Option<(SnapshotId, Purpose)>) {
+        let page_tokens = self.layout.page_tokens;
+        let running = &mut self.slots[slot];
+        let grown = self.cache.grow(&mut running.lease, end.div_ceil(page_tokens) as usize);
+        let end = end.min(running.lease.table().len() as u32 * page_tokens);
+        if end == running.planned {
+            self.batch.out_of_pages |= grown == Err(Shortage::Full);
+            return (end, None);
+        }
+        // With drafts, where a decoding sequence stands is known only when its step is committed.
+        let is_certain = running.planned < running.prefill_end || self.layout.decode_rows == 1;
+        let at_boundary =
+            is_certain && end.is_multiple_of(page_tokens) && self.cache.needs_snapshots();
+        let Some(purpose) = at_boundary.then(|| running.snapshot_purpose(end)).flatten() else {
+            return (end, None);
+        };
+        match self.cache.allocate_snapshot() {
+            Ok(id) => (end, Some((id, purpose))),
+            Err(Shortage::Copying) => (end - 1, None),
+            // A missing snapshot only shortens a later hit.
+            Err(Shortage::Full) => {
+                self.batch.skipped_snapshot |= running.snapshot_boundaries.remove(&end).is_some();
+                (end, None)
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Submitting a step, and committing ordered work when it has finished.
+
+use super::{
+    Action, Scheduler,
+    batching::{Batch, BatchPlanner, PlannedStep, StepPart},
+    pipeline::Ordered,
+    prefix_cache::{Fate, Purpose},
+};
+use crate::{
+    executor::{Done, Output, SlotId, SnapshotId, Work},
+    request::{Cause, Ending, Event, Token},
+};
+
+impl Scheduler {
+    /// Submits a step if the executor has room for one and there is anything to compute.
+    pub(super) fn submit_step(&mut self) -> bool {
+        if !self.pipeline.has_room_for_step() {
+            return false;
+        }
+        let planner = BatchPlanner::new(&self.layout, &mut self.slots, &mut self.cache);
+        let Batch { step, parts, prefill_rows, snapshots, out_of_pages, skipped_snapshot } =
+            planner.plan(self.now, &self.admission);
+        self.out_of_pages |= out_of_pages;
+        self.queue.needs_review |= skipped_snapshot;
+        if parts.is_empty() {
+            return false;
+        }
+        let planned = PlannedStep { parts, prefill_rows, submitted_at: self.now };
+        self.actions.push_back(self.pipeline.submit_step(step, planned));
+        // Straight after the step, because later rows overwrite the state at the boundary.
+        for (slot, id, purpose) in snapshots {
+            self.submit_snapshot(slot, self.slots[slot].planned, id, purpose);
+        }
+        true
+    }
+
+    fn submit_snapshot(&mut self, slot: SlotId, tokens: u32, id: SnapshotId, purpose: Purpose) {
+        self.slots[slot].in_flight += 1;
+        let work = Work::Snapshot { slot, tokens, to: id };
+        let ordered = Ordered::Snapshot { slot, tokens, id, purpose };
+        self.actions.extend(self.pipeline.submit_ordered(work, ordered));
+    }
+
+    /// Runs the logits processors for the last step as soon as the tokens before it are known,
+    /// which is during its forward pass.
+    pub(super) fn process_logits_if_due(&mut self) {
+        let Some((step, deferred)) = self.pipeline.poll_logits_due() else { return };
+        let (updates, failures) = step.logits_updates(&mut self.slots, self.layout.vocab);
+        self.actions.push_back(Action::ProcessLogits(updates));
+        self.actions.extend(deferred);
+        for (slot, why) in failures {
+            self.end(slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
+        }
+    }
+
+    pub(super) fn commit(&mut self, work: Ordered, done: Done) {
+        match (work, done) {
+            (Ordered::Step(step), Done::Step(outputs)) => self.commit_step(step, outputs),
+            (Ordered::Step(_), _) => panic!("a step finished without outputs"),
+            (Ordered::Snapshot { slot, tokens, id, purpose }, _) => {
+                self.queue.needs_review |=
+                    self.slots[slot].commit_snapshot(tokens, id, purpose, &mut self.cache);
+                self.work_ended(slot);
+            }
+            (Ordered::Restore(slot), _) => {
+                let running = &mut self.slots[slot];
+                running.is_restoring = false;
+                self.cache.restored(&mut running.lease);
+                self.work_ended(slot);
+            }
+        }
+    }
+
+    fn commit_step(&mut self, step: PlannedStep, outputs: Vec<Output>) {
+        assert_eq!(outputs.len(), step.parts.len(), "one output for each sequence");
+        let took = self.pipeline.handle_step_done(self.now, &step);
+        self.admission.observe_step(step.prefill_rows, took);
+        self.stats.observe_step(step.sampled_tokens(&outputs), took);
+        self.queue.needs_review |= step.prefill_rows > 0;
+        for (part, output) in step.parts.iter().zip(outputs) {
+            if output.non_finite {
+                let detail = "the model's logits for this request were not finite";
+                self.end(part.slot, Ending::new(Cause::NonFiniteLogits, detail), Fate::Poisoned);
+            } else if !self.slots[part.slot].is_ended() {
+                self.slots[part.slot].drafts.latest = output.drafts;
+                self.deliver(part, output.tokens);
+            }
+            let running = &mut self.slots[part.slot];
+            let before = running.computed;
+            running.commit_rows(self.now, part.end, &mut self.cache);
+            // With drafts, a decoding sequence's snapshot cannot be planned with its step. At most
+            // one more of its steps has been submitted, so the slot still has that state. If there
+            // is no memory for it, a later hit is only shorter.
+            if self.layout.decode_rows > 1
+                && self.cache.needs_snapshots()
+                && let Some(boundary) = running.boundary_decoded_since(before)
+                && let Ok(id) = self.cache.allocate_snapshot()
+            {
+                self.submit_snapshot(part.slot, boundary, id, Purpose::Rolling);
+            }
+            self.work_ended(part.slot);
+        }
+    }
+
+    /// Sends a sequence's prompt logprobs and sampled tokens to its client.
+    fn deliver(&mut self, part: &StepPart, mut tokens: Vec<Token>) {
+        let running = &mut self.slots[part.slot];
+        let id = running.sequence.id;
+        let samples = tokens.split_off(part.scores as usize);
+        if part.scores > 0 {
+            running.sequence.next_scored += part.scores;
+            self.actions.push_back(Action::Send(id, Event::Scored(tokens)));
+        }
+        if self.layout.decode_rows > 1 && running.computed >= running.prefill_end {
+            self.stats.drafts += running.commit_drafts(part.drafts, samples.len() as u32 - 1);
+        }
+        let send = |token| self.actions.push_back(Action::Send(id, Event::Token(token)));
+        if let Err(why) = running.commit_samples(self.now, samples, send) {
+            self.end(part.slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
+        } else if let Some(cause) = running.cause_to_end_at(part.end) {
+            self.end(part.slot, Ending::new(cause, ""), Fate::Finished);
+        } else if part.samples
+            && let Some(delivered) = running.sequence.kv_transfer.take()
+        {
+            self.close_kv_transfer(*delivered, Ending::new(Cause::Length, ""));
+        }
+    }
+}
