@@ -6,10 +6,6 @@ pub mod api {
     pub use crate::api::{Guards, Server, Service, Settings};
 }
 
-pub mod cli {
-    pub use crate::cli::{SchedulingFlags, accept_links};
-}
-
 pub mod doctor {
     pub use crate::doctor::examine;
 }
@@ -32,6 +28,10 @@ pub mod rpc {
 
 pub mod scheduler {
     pub use crate::scheduler::{Action, Config, Limits, Scheduler, Sequence};
+}
+
+pub mod server {
+    pub use crate::server::accept_links;
 }
 
 pub mod simulator {
@@ -59,5 +59,5 @@ pub mod transport {
 }
 
 pub mod worker {
-    pub use crate::worker::{Engine, RpcServer};
+    pub use crate::worker::{Engine, RpcServer, engine::Config as EngineConfig};
 }

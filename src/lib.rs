@@ -18,6 +18,12 @@ pub mod internals;
 mod cli;
 
 #[cfg(not(target_arch = "wasm32"))]
+mod supervisor;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod server;
+
+#[cfg(not(target_arch = "wasm32"))]
 mod api;
 
 #[cfg(not(target_arch = "wasm32"))]
@@ -38,11 +44,13 @@ mod doctor;
 #[cfg(not(target_arch = "wasm32"))]
 mod telemetry;
 
-#[cfg(not(target_arch = "wasm32"))]
-mod transport;
-
 #[cfg(target_arch = "wasm32")]
 mod browser;
+
+pub mod config;
+
+#[cfg(not(target_arch = "wasm32"))]
+mod transport;
 
 mod scheduler;
 

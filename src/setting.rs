@@ -8,16 +8,32 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setting {
     AllReduce,
+    ApiKey,
+    Backend,
+    BaseGpuId,
     ChunkedPrefillSize,
     ContextLength,
     DisableAutotune,
+    DisaggregationBootstrapPort,
+    Dtype,
+    HicacheRatio,
+    HicacheSize,
+    HicacheStorageDir,
+    HicacheStorageSize,
+    Host,
     MaxRunningRequests,
     MaxTotalTokens,
     MemFractionStatic,
     PageSize,
+    PeerSecret,
+    Port,
     Quantization,
     SpeculativeAlgorithm,
+    StartupWatchdogTimeout,
+    StateDir,
     TpSize,
+    WatchdogTimeout,
+    WorkerStartupTimeoutSecs,
 }
 
 /// A setting is shown as its flag, whose name is that of the variant: `TpSize` is `--tp-size`.

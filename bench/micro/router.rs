@@ -17,10 +17,10 @@ use tokio::{
 };
 use weir::internals::{
     api::{Guards, Server, Service, Settings},
-    cli::{SchedulingFlags, accept_links},
     request::{Event, Generate, Request},
     router::{Config, Role, Router},
     rpc::Model,
+    server::accept_links,
     simulator::{
         CostModel,
         flash::Sizes,
@@ -29,7 +29,7 @@ use weir::internals::{
     telemetry::Recorder,
     text::ModelText,
     transport::{Address, Node, Secret},
-    worker::{Engine, RpcServer},
+    worker::{Engine, EngineConfig, RpcServer},
 };
 
 use super::cpu_time::thread_time;
@@ -44,9 +44,6 @@ pub struct RouterFlags {
     /// A checkpoint's folder; its weights are not needed
     #[arg(long, value_name = "DIR")]
     model_path: PathBuf,
-
-    #[command(flatten)]
-    scheduling: SchedulingFlags,
 }
 
 pub fn run(flags: &RouterFlags) -> anyhow::Result<()> {
@@ -89,7 +86,7 @@ impl Bench<'_> {
         let cost = CostModel { step_seconds: f64::from(step_ms) / 1e3, ..CostModel::INSTANT };
         let sizes = Sizes { slots, pool_tokens: 1 << 18, ..Sizes::USUAL };
         let executor = Box::new(PacedExecutor::start(paced::layout(&sizes, text.vocab, 1), cost));
-        let (config, grammars) = (self.flags.scheduling.config()?, text.grammars.clone());
+        let (config, grammars) = (EngineConfig::new(&Default::default())?, text.grammars.clone());
         let engine = Arc::new(Engine::start(
             executor,
             config,

@@ -127,7 +127,6 @@ pub struct Options {
 
 /// When CUDA rounds the inputs of prefill's GEMMs to FP8, as the released model always does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
 pub enum Fp8Prefill {
     /// In large steps, on GPUs with block-scaled instructions
     Auto,
@@ -139,7 +138,6 @@ pub enum Fp8Prefill {
 
 /// How NVIDIA GPUs run small all-reduces. Other backends go through the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(not(target_arch = "wasm32"), derive(clap::ValueEnum))]
 pub enum AllReduceMode {
     /// Whichever is faster on this host, for each size
     #[default]

@@ -1,6 +1,6 @@
 //! The engine in a web page's worker: what `web-demo` calls. See `docs/guide/install.md`.
 //!
-//! It stands where `cli`, `api` and `engine` stand natively, over the same scheduler, model and
+//! It stands where `cli`, `api` and `worker` stand natively, over the same scheduler, model and
 //! shaders. Structured values cross to JavaScript as JSON text.
 
 mod driver;

@@ -9,10 +9,10 @@ use wasm_bindgen::prelude::*;
 
 use super::{driver::Driver, open_device, thrown};
 use crate::{
+    config::{Dtype, MemoryConfig},
     model::{Checkpoint, Config, Source, files},
-    ops::Encoding,
     request::{CachedTokens, Cause, Event, Request, SamplingParams},
-    runner::{RunnerBuilder, Settings},
+    runner::RunnerBuilder,
     scheduler::Sequence,
     text::{
         ModelText,
@@ -25,7 +25,7 @@ use crate::{
 /// The folder of the mounted files, as error messages name it.
 const FOLDER: &str = "model";
 /// Systems reset a GPU whose work takes seconds, and a stop waits for the step under way.
-const STEP_ROWS: u32 = 64;
+const STEP_ROWS: i32 = 64;
 
 #[wasm_bindgen(typescript_custom_section)]
 const LISTENER: &str = "
@@ -49,7 +49,7 @@ extern "C" {
 
 #[derive(Deserialize)]
 #[serde(tag = "role", content = "content", rename_all = "lowercase")]
-enum Said {
+enum ChatMessage {
     System(String),
     User(String),
     Assistant(String),
@@ -57,7 +57,7 @@ enum Said {
 
 /// How to generate one reply.
 #[derive(Default, Deserialize)]
-struct Wishes {
+struct ReplyOptions {
     thinking: bool,
     max_tokens: Option<u32>,
     temperature: Option<f32>,
@@ -109,10 +109,10 @@ impl Model {
     pub async fn generate(
         &mut self,
         prompt: Vec<u32>,
-        wishes: String,
+        options: String,
         listener: Listener,
     ) -> Result<String, JsError> {
-        self.reply(prompt, &serde_json::from_str(&wishes)?, &listener).await.map_err(thrown)
+        self.reply(prompt, &serde_json::from_str(&options)?, &listener).await.map_err(thrown)
     }
 }
 
@@ -122,42 +122,45 @@ impl Model {
         let config = Config::read(folder)?;
         let text = ModelText::load(folder, folder, None)?;
         let source = Source::Checkpoint(Checkpoint::open(folder)?);
-        let settings = settings(&config, context_tokens, float32);
+        let settings = memory(context_tokens.min(config.context_tokens()), float32)
+            .runner_settings(&config)?;
         let devices = vec![open_device().await?];
         let builder = RunnerBuilder::for_devices(&config, &source, &settings, devices)?.remove(0);
         let mut model = Self { text, driver: Driver::new(builder.build(&source, &|_| {})?) };
         // A browser compiles, and finds that memory has run out, only after the calls have returned.
-        let first =
-            model.sequence(vec![0], &Wishes { max_tokens: Some(1), ..Wishes::default() })?;
+        let first = model
+            .sequence(vec![0], &ReplyOptions { max_tokens: Some(1), ..ReplyOptions::default() })?;
         model.driver.run(first, |_| {}, || false).await.context("the first step failed")?;
         Ok(model)
     }
 
-    fn render(&self, said: Vec<Said>, thinking: bool) -> Result<Vec<u32>> {
+    fn render(&self, messages: Vec<ChatMessage>, thinking: bool) -> Result<Vec<u32>> {
         let ModelText { chat: format, tokenizer, .. } = &self.text;
         let format = format.as_ref().context("this is a base model: it has no chat template")?;
-        let message = |said| match said {
-            Said::System(text) => Message::System(text),
-            Said::User(text) => Message::User(text),
-            Said::Assistant(content) => Message::Assistant(Turn { content, ..Turn::default() }),
+        let message = |message| match message {
+            ChatMessage::System(text) => Message::System(text),
+            ChatMessage::User(text) => Message::User(text),
+            ChatMessage::Assistant(content) => {
+                Message::Assistant(Turn { content, ..Turn::default() })
+            }
         };
-        let messages = said.into_iter().map(message).collect();
+        let messages = messages.into_iter().map(message).collect();
         let chat = Chat { messages, thinking: Some(thinking), ..Chat::default() };
         let prompt = format.render(&chat, tokenizer).map_err(|why| anyhow!(why))?;
         Ok(tokenizer.encode(&prompt.text, tokenizer::Source::Template, usize::MAX)?)
     }
 
-    fn sequence(&self, prompt: Vec<u32>, wishes: &Wishes) -> Result<Sequence> {
+    fn sequence(&self, prompt: Vec<u32>, options: &ReplyOptions) -> Result<Sequence> {
         let (layout, usual) = (self.driver.layout(), self.text.sampling);
         let request = Request {
             prompt,
             sampling: SamplingParams {
-                temperature: wishes.temperature.or(usual.temperature).unwrap_or(1.0),
-                top_p: wishes.top_p.or(usual.top_p).unwrap_or(1.0),
-                seed: wishes.seed,
+                temperature: options.temperature.or(usual.temperature).unwrap_or(1.0),
+                top_p: options.top_p.or(usual.top_p).unwrap_or(1.0),
+                seed: options.seed,
                 ..SamplingParams::default()
             },
-            max_new_tokens: wishes.max_tokens.unwrap_or(layout.context_tokens),
+            max_new_tokens: options.max_tokens.unwrap_or(layout.context_tokens),
             stop_tokens: self.text.end_tokens.clone(),
             ..Request::default()
         };
@@ -165,9 +168,14 @@ impl Model {
         sequence.map_err(|refusal| anyhow!(refusal.detail))
     }
 
-    async fn reply(&mut self, prompt: Vec<u32>, wishes: &Wishes, to: &Listener) -> Result<String> {
-        let sequence = self.sequence(prompt, wishes)?;
-        let (markup, in_reasoning) = (self.text.markup(), wishes.thinking && self.can_think());
+    async fn reply(
+        &mut self,
+        prompt: Vec<u32>,
+        options: &ReplyOptions,
+        to: &Listener,
+    ) -> Result<String> {
+        let sequence = self.sequence(prompt, options)?;
+        let (markup, in_reasoning) = (self.text.markup(), options.thinking && self.can_think());
         let reading = Reading { markup, in_reasoning, at_start: true, ..Reading::default() };
         let mut reader = Reader::new(self.text.tokenizer.clone(), &reading);
         let (mut tokens, mut cached, mut parsed) = (Vec::new(), CachedTokens::default(), Ok(()));
@@ -199,19 +207,15 @@ fn pass_on(reader: &mut Reader, listener: &Listener) {
     }
 }
 
-fn settings(config: &Config, context_tokens: u32, float32: bool) -> Settings {
-    let stored = |narrow| if float32 { Encoding::F32 } else { narrow };
-    let context_tokens = context_tokens.min(config.context_tokens());
-    Settings {
-        quantization: None,
-        kv: stored(config.spec.default_kv()),
-        index_keys: stored(Encoding::Bf16),
-        page_tokens: None,
-        context_tokens: Some(context_tokens),
-        pool_tokens: Some(context_tokens.into()),
-        memory_fraction: 1.0,
-        slots: Some(1),
-        step_rows: Some(STEP_ROWS),
-        speculation: None,
+/// Room for one request of `context_tokens`.
+fn memory(context_tokens: u32, float32: bool) -> MemoryConfig {
+    MemoryConfig {
+        dtype: if float32 { Dtype::Float32 } else { Dtype::Auto },
+        context_length: Some(context_tokens),
+        max_total_tokens: Some(context_tokens.into()),
+        mem_fraction_static: 1.0,
+        max_running_requests: Some(1),
+        chunked_prefill_size: Some(STEP_ROWS),
+        ..MemoryConfig::default()
     }
 }

@@ -9,8 +9,11 @@ use anyhow::Context;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{endpoint::EndpointFlags, interrupt::Catch, values::non_negative};
-use crate::loadgen::endpoint::{Endpoint, printable};
+use super::{endpoint::EndpointFlags, interrupt::Catch};
+use crate::{
+    config::value::non_negative,
+    loadgen::endpoint::{Endpoint, printable},
+};
 
 pub const EXAMPLES: &str = "\
 Each line is a message. Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.

@@ -1,31 +1,20 @@
-//! Flags and subcommands.
+//! The command line: flags, variables and files into a config, and printing.
 
-mod backends;
 mod bench;
 mod chat;
-mod device;
 mod doctor;
 mod endpoint;
+mod flags;
 mod interrupt;
 mod logging;
-mod numa;
-mod peer_probe;
 mod plan;
-mod preflight;
-mod recording;
 mod report;
-mod router;
-mod scheduling;
 mod selftest;
 mod serve;
-mod settings;
 mod sglang;
-mod speculation;
+mod sources;
 #[cfg(test)]
 mod tests;
-mod up;
-mod values;
-mod visible_gpus;
 
 use std::{
     io::{self, Write},
@@ -35,8 +24,12 @@ use std::{
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
-use self::{bench::Bench, logging::LogFlags, settings::Settings};
-pub use self::{scheduling::SchedulingFlags, serve::accept_links};
+use self::{bench::Bench, serve::ServeFlags, sources::ServerFlags};
+use crate::{
+    config::{LogConfig, RouterConfig},
+    server::parent,
+    worker::{Start, peer_probe},
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -68,14 +61,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model with a router, a prefill worker and a decode worker
-    #[command(after_help = up::EXAMPLES)]
-    Up(Box<serve::ServeFlags>),
+    #[command(after_help = serve::UP_EXAMPLES, override_usage = "weir up [OPTIONS] --model-path <PATH>")]
+    Up(ServeFlags),
     /// Serve a model with one worker; takes SGLang's flags
-    #[command(after_help = serve::EXAMPLES)]
-    Serve(Box<serve::ServeFlags>),
+    #[command(after_help = serve::SERVE_EXAMPLES, override_usage = "weir serve [OPTIONS] --model-path <PATH>")]
+    Serve(ServeFlags),
     /// Serve the API over running workers; takes the SGLang router's flags
-    #[command(after_help = router::EXAMPLES)]
-    Router(Box<router::RouterFlags>),
+    #[command(after_help = serve::ROUTER_EXAMPLES)]
+    Router(ServerFlags<RouterConfig>),
     /// Chat with a running server in the terminal
     #[command(after_help = chat::EXAMPLES)]
     Chat(chat::ChatFlags),
@@ -92,8 +85,14 @@ enum Command {
     #[command(subcommand, after_help = bench::EXAMPLES)]
     Bench(Bench),
     /// Try writes between GPUs, for a parent that is about to start NCCL
-    #[command(hide = true)]
-    ProbePeers(peer_probe::ProbeFlags),
+    #[command(hide = true, name = peer_probe::COMMAND)]
+    ProbePeers { first_gpu: u32, count: Option<u32> },
+    /// Run a worker for `weir up`, which writes its config to standard input
+    #[command(hide = true, name = parent::WORKER_COMMAND)]
+    SupervisedWorker {
+        /// Only tells the workers apart in a list of processes
+        _role: String,
+    },
     /// Print a script that lets a shell complete commands and flags
     #[command(after_help = COMPLETION_EXAMPLES)]
     Completions {
@@ -104,9 +103,7 @@ enum Command {
 
 /// Runs the `weir` command line.
 pub fn main() -> ExitCode {
-    let result = run();
-    recording::stop(&result);
-    match result.map_err(anyhow::Error::downcast::<clap::Error>) {
+    match run().map_err(anyhow::Error::downcast::<clap::Error>) {
         Ok(code) => code,
         Err(Ok(usage)) => usage.exit(),
         // The reader has seen enough, as `head` does.
@@ -125,27 +122,33 @@ fn is_closed_output(error: &anyhow::Error) -> bool {
 }
 
 fn run() -> anyhow::Result<ExitCode> {
-    let (matches, settings) = Settings::parse(parser(), std::env::args_os().collect())?;
-    let command = Cli::from_arg_matches(&matches)?.command;
-    match &command {
-        Command::Up(flags) | Command::Serve(flags) => flags.log.start(),
-        Command::Router(flags) => flags.log.start(),
-        Command::Bench(Bench::Worker(flags)) => flags.serve.log.start(),
+    let command = Cli::from_arg_matches(&parser().try_get_matches()?)?.command;
+    match command {
+        // A server's config says how to log, and a server stops gracefully on Ctrl-C.
+        Command::Up(_)
+        | Command::Serve(_)
+        | Command::Router(_)
+        | Command::SupervisedWorker { .. }
+        | Command::Bench(Bench::Worker(_)) => {}
         _ => {
-            LogFlags::default().start();
+            logging::start(&LogConfig::default());
             interrupt::handle();
         }
     }
     let done = match command {
-        Command::Up(flags) => up::run(&flags, &settings),
-        Command::Serve(flags) => serve::run(*flags, &settings),
-        Command::Router(flags) => router::run(&flags, &settings),
+        Command::Up(flags) => serve::up(flags),
+        Command::Serve(flags) => serve::serve(&flags, Start::Alone),
+        Command::SupervisedWorker { .. } => serve::supervised_worker(),
+        Command::Router(flags) => serve::router(&flags),
         Command::Chat(flags) => chat::run(&flags),
         Command::Doctor(flags) => return doctor::run(&flags),
         Command::Plan(flags) => plan::run(&flags),
         Command::Selftest(flags) => selftest::run(flags),
         Command::Bench(bench) => bench.run(),
-        Command::ProbePeers(flags) => peer_probe::run(&flags),
+        Command::ProbePeers { first_gpu, count } => {
+            parent::exit_with_parent();
+            peer_probe::run(first_gpu, count)
+        }
         Command::Completions { shell } => print_completions(shell),
     };
     done.map(|()| ExitCode::SUCCESS)
@@ -154,9 +157,9 @@ fn run() -> anyhow::Result<ExitCode> {
 /// Weir's own flags, and those of SGLang's that it only recognises.
 fn parser() -> clap::Command {
     let command = Cli::command().mut_subcommands(|sub| match sub.get_name() {
-        "up" => up::adapt_help(sglang::accept_flags(sub)),
-        "serve" => sglang::accept_flags(sub),
-        "router" => sglang::accept_router_flags(sub),
+        "up" => serve::adapt_help_to_up(sglang::accept(sub, &sglang::worker_flags())),
+        "serve" => sglang::accept(sub, &sglang::worker_flags()),
+        "router" => sglang::accept(sub, &sglang::router_flags()),
         _ => sub,
     });
     // The long form would give every flag four lines, and has little more to say.

@@ -5,7 +5,7 @@
 use anyhow::bail;
 use clap::{Arg, ArgAction, Command};
 
-use super::settings::{Setting, Settings};
+use crate::config::{RouterConfig, Section};
 
 struct Group {
     /// Separated by spaces. `a|b` are two spellings of a flag, and a final `=` means that it takes
@@ -176,84 +176,92 @@ const VARIABLES: [(&str, &str); 6] = [
 /// How the names start of those of SGLang's variables that are known to change no reply.
 const UNNEEDED_VARIABLES: [&str; 2] = ["SGLANG_HEALTH_CHECK_TIMEOUT", "SGLANG_DISAGGREGATION_"];
 
-/// Marks the flags that are only recognised. They are hidden, so it is never shown.
-const HEADING: &str = "SGLang's";
-
 const RUNNING_TIMEOUT: &str = "SGLANG_REQ_RUNNING_TIMEOUT";
 
-struct Flag {
+/// What the SGLang router needs to find a tokenizer, which Weir's gets from its workers.
+const MODEL_OF_THE_ROUTER: Group = Group {
+    flags: "model-path= tokenizer-path=",
+    verdict: Verdict::Unneeded,
+    reason: OF_THE_ROUTER,
+};
+
+/// A flag of SGLang's that Weir only recognises.
+pub struct Flag {
     /// The first is its name.
-    spellings: Vec<&'static str>,
+    pub spellings: Vec<&'static str>,
     /// `None` for a switch.
     neutral_values: Option<&'static str>,
     group: &'static Group,
 }
 
+/// A flag that is set, with its last value unless it is a switch.
+pub struct Given {
+    pub flag: Flag,
+    pub value: Option<String>,
+}
+
 impl Flag {
+    pub fn takes_values(&self) -> bool {
+        self.neutral_values.is_some()
+    }
+
+    fn name(&self) -> &'static str {
+        self.spellings[0]
+    }
+
     fn hidden(&self) -> Arg {
-        let name = self.spellings[0];
-        let arg = foreign(name).aliases(&self.spellings[1..]);
-        match self.neutral_values {
-            Some(_) => arg.action(ArgAction::Append).num_args(1..),
-            None => arg.action(ArgAction::SetTrue),
+        let arg = Arg::new(self.name()).long(self.name()).aliases(&self.spellings[1..]).hide(true);
+        match self.takes_values() {
+            true => arg.action(ArgAction::Append).num_args(1..),
+            false => arg.action(ArgAction::SetTrue),
         }
     }
 }
 
-fn flags() -> impl Iterator<Item = Flag> {
-    GROUPS.iter().flat_map(|group| {
-        group.flags.split_whitespace().map(move |flag| {
-            let (names, values) = flag.split_once('=').map_or((flag, None), |(n, v)| (n, Some(v)));
-            Flag { spellings: names.split('|').collect(), neutral_values: values, group }
-        })
+fn flags_of(group: &'static Group) -> impl Iterator<Item = Flag> {
+    group.flags.split_whitespace().map(move |flag| {
+        let (names, values) = flag.split_once('=').map_or((flag, None), |(n, v)| (n, Some(v)));
+        Flag { spellings: names.split('|').collect(), neutral_values: values, group }
     })
 }
 
-fn foreign(name: &'static str) -> Arg {
-    Arg::new(name).long(name).hide(true).help_heading(HEADING)
+pub fn worker_flags() -> Vec<Flag> {
+    GROUPS.iter().flat_map(flags_of).collect()
 }
 
-pub fn is_foreign(arg: &Arg) -> bool {
-    arg.get_help_heading() == Some(HEADING)
+/// Those of the SGLang router's flags that Weir's router lacks.
+pub fn router_flags() -> Vec<Flag> {
+    let own = RouterConfig::fields();
+    let groups = GROUPS.iter().filter(|group| group.reason == OF_THE_ROUTER);
+    let flags = groups.chain([&MODEL_OF_THE_ROUTER]).flat_map(flags_of);
+    flags.filter(|flag| own.iter().all(|field| field.about.name != flag.name())).collect()
 }
 
 /// Whether `command` runs with this flag of SGLang's, at least at some value.
 #[cfg(test)]
 pub fn is_ignored(command: &Command, arg: &Arg) -> bool {
-    let is_refused = flags().any(|flag| {
-        arg.get_long() == Some(flag.spellings[0])
-            && flag.group.verdict == Verdict::Refused
-            && flag.neutral_values.is_none_or(str::is_empty)
-    });
-    is_foreign(arg) && (command.get_name() == "router" || !is_refused)
+    let is_it = |flag: &Flag| arg.get_long() == Some(flag.name());
+    let is_refused = |flag: &Flag| {
+        flag.group.verdict == Verdict::Refused && flag.neutral_values.is_none_or(str::is_empty)
+    };
+    match command.get_name() {
+        "router" => router_flags().iter().any(is_it),
+        _ => worker_flags().iter().any(|flag| is_it(flag) && !is_refused(flag)),
+    }
 }
 
-/// SGLang's scripts rely on Python's argparse: a prefix names a flag, and the last value wins.
-fn read_like_argparse(command: Command) -> Command {
+/// Adds `flags` to `command`, hidden from its help. SGLang's scripts also rely on Python's argparse,
+/// where a prefix names a flag and the last value wins.
+pub fn accept(command: Command, flags: &[Flag]) -> Command {
+    let command = command.args(flags.iter().map(Flag::hidden));
     command.infer_long_args(true).args_override_self(true).mut_args(|arg| {
         let takes_values = arg.get_action().takes_values();
         arg.allow_negative_numbers(takes_values)
     })
 }
 
-/// Adds the flags to `command`, hidden from its help.
-pub fn accept_flags(command: Command) -> Command {
-    read_like_argparse(command.args(flags().map(|flag| flag.hidden())))
-}
-
-/// Adds those of the SGLang router's flags that `command` lacks, hidden from its help.
-pub fn accept_router_flags(command: Command) -> Command {
-    let of_router = flags().filter(|flag| flag.group.reason == OF_THE_ROUTER).map(|f| f.hidden());
-    let of_model = ["model-path", "tokenizer-path"].map(foreign);
-    let is_lacking =
-        |arg: &Arg| command.get_arguments().all(|own| own.get_long() != arg.get_long());
-    let lacking: Vec<_> = of_router.chain(of_model).filter(is_lacking).collect();
-    read_like_argparse(command.args(lacking))
-}
-
-/// Logs those that were given.
-pub fn review_router(settings: &Settings) {
-    for Setting { name, .. } in settings.0.iter().filter(|s| s.foreign && s.origin.is_some()) {
+pub fn log_ignored_by_router(given: &[Given]) {
+    for name in given.iter().map(|given| given.flag.name()) {
         if name == "rate-limit-tokens-per-second" {
             tracing::warn!(
                 "--{name} is ignored: Weir refuses requests by load, and has no rate limit"
@@ -280,31 +288,29 @@ fn read_variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty() && !is_off(value.trim()))
 }
 
-/// Fails on anything that cannot be ignored, and otherwise logs what is.
-pub fn review(settings: &Settings) -> anyhow::Result<()> {
-    let is_set = |setting: &&Setting| setting.origin.is_some() && setting.value != false;
-    let given: Vec<_> = flags()
-        .filter_map(|flag| {
-            let mut given = settings.0.iter().filter(is_set);
-            given.find(|setting| setting.name == flag.spellings[0]).map(|setting| (flag, setting))
-        })
-        .collect();
-    for (flag, setting) in &given {
-        let value = setting.value.as_array().and_then(|values| values.last()?.as_str());
+/// Fails on a flag or a variable that cannot be ignored.
+pub fn refuse_unsupported(given: &[Given]) -> anyhow::Result<()> {
+    for Given { flag, value } in given {
         let mut neutral = flag.neutral_values.unwrap_or_default().split(',');
-        let is_neutral = value.is_some_and(|value| neutral.any(|n| n.eq_ignore_ascii_case(value)));
+        let is_neutral = value.as_ref().is_some_and(|v| neutral.any(|n| n.eq_ignore_ascii_case(v)));
         if flag.group.verdict == Verdict::Refused && !is_neutral {
-            let value = value.map(|value| format!(" {value}")).unwrap_or_default();
-            bail!("--{}{value} is not supported: {}", setting.name, flag.group.reason);
+            let value = value.as_ref().map(|value| format!(" {value}")).unwrap_or_default();
+            bail!("--{}{value} is not supported: {}", flag.name(), flag.group.reason);
         }
     }
     if read_variable(RUNNING_TIMEOUT).is_some() {
         bail!("{RUNNING_TIMEOUT} is not supported: an admitted request runs to its end");
     }
-    for (flag, Setting { name, .. }) in &given {
+    Ok(())
+}
+
+/// Logs a line for each flag and each variable that a worker ignores.
+pub fn log_ignored(given: &[Given]) {
+    for Given { flag, .. } in given {
+        let (name, reason) = (flag.name(), flag.group.reason);
         match flag.group.verdict {
-            Verdict::Ignored => tracing::warn!("--{name} is ignored: {}", flag.group.reason),
-            _ => tracing::info!("--{name} is not needed: {}", flag.group.reason),
+            Verdict::Ignored => tracing::warn!("--{name} is ignored: {reason}"),
+            _ => tracing::info!("--{name} is not needed: {reason}"),
         }
     }
     for (name, _) in std::env::vars_os() {
@@ -318,13 +324,12 @@ pub fn review(settings: &Settings) -> anyhow::Result<()> {
             tracing::warn!("{name} is ignored: Weir does not read it");
         }
     }
-    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::{parser, settings::spellings};
+    use crate::cli::{parser, tests::spellings};
 
     fn serve() -> Command {
         parser().find_subcommand("serve").unwrap().clone()
@@ -347,6 +352,8 @@ mod tests {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/guide/configuration.md");
         let manual = std::fs::read_to_string(path).unwrap();
         let serve = serve();
+        let foreign = worker_flags();
+        let is_foreign = |arg: &Arg| foreign.iter().any(|flag| arg.get_id() == flag.name());
         let flags = serve
             .get_arguments()
             .filter(|arg| !arg.is_hide_set() || is_foreign(arg))

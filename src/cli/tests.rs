@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use clap::{Arg, Command};
 
-use super::{
-    parser,
-    settings::{Settings, spellings},
-    sglang,
-};
+use super::{parser, sglang};
+
+/// A flag's name, and then its aliases.
+pub fn spellings(arg: &Arg) -> impl Iterator<Item = &str> {
+    arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default())
+}
 
 /// Each command that `--help` lists, after the words that call it.
 fn commands(words: String, command: &Command) -> Vec<(String, &Command)> {
@@ -37,7 +38,7 @@ fn every_command_explains_each_flag_and_has_examples_that_parse() {
         assert!(!examples.is_empty(), "`{words}` has no example");
         for example in examples {
             let args = example.split_whitespace().take_while(|word| !["#", ">"].contains(word));
-            let parsed = Settings::parse(parser(), args.map(Into::into).collect());
+            let parsed = parser().try_get_matches_from(args);
             assert!(parsed.is_ok(), "{example}: {}", parsed.err().unwrap());
         }
     }

@@ -33,6 +33,7 @@ use self::{
 };
 use crate::rpc::{Answer, Model, Order};
 use crate::{
+    config::RoutingConfig,
     request::{Cause, Ending, Generate, Generation, Health, Request, Status},
     telemetry::Recorder,
     transport::Node,
@@ -48,9 +49,16 @@ pub struct Config {
     pub supervises: bool,
 }
 
+impl Config {
+    pub fn new(routing: &RoutingConfig) -> Self {
+        let (max_retries, failover_timeout) = (routing.max_retries(), routing.failover_timeout);
+        Self { max_retries, failover_timeout, supervises: false }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
-        Self { max_retries: 5, failover_timeout: Duration::from_secs(30), supervises: false }
+        Self::new(&RoutingConfig::default())
     }
 }
 

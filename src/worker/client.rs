@@ -11,7 +11,7 @@ use std::{
 use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, StreamExt, future::poll_fn, stream};
 
-use super::Shared;
+use super::engine::Shared;
 use crate::request::{Cause, Event, Generation, Token};
 
 /// A reader that falls this far behind has stopped reading.

@@ -13,7 +13,7 @@ use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::runtime::Handle;
 
-use super::{Shared, client::Client, peers::Peers, store::Store, watchdog::Pending};
+use super::{client::Client, engine::Shared, peers::Peers, store::Store, watchdog::Pending};
 use crate::{
     executor::{ExecError, Executor, Ticket},
     request::{Cause, Ending, Event, Generation},

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 
 use anyhow::ensure;
 
-use crate::units::gigabytes;
+use crate::{setting::Setting, units::gigabytes};
 
 pub fn check_room_for(cache_bytes: u64) -> anyhow::Result<()> {
     check_room_for_workers(1, 0, cache_bytes)
@@ -47,10 +47,12 @@ fn check(workers: usize, weight_bytes: u64, cache_bytes: u64, root: &Path) -> an
     ensure!(
         cache_bytes == 0 || cache_bytes.saturating_add(used) <= limit,
         "a host cache of {}{for_all} does not fit: the server already uses {} and {whose} {}. \
-         Lower --hicache-size or --hicache-ratio",
+         Lower {} or {}",
         gigabytes(cache_bytes),
         gigabytes(used),
-        gigabytes(limit)
+        gigabytes(limit),
+        Setting::HicacheSize,
+        Setting::HicacheRatio
     );
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::{
 
 use futures_util::StreamExt;
 
-use super::{Config, Engine, HostSize};
+use super::engine::{Config, Engine, HostSize};
 use crate::{
     executor::{Done, ExecError, Executor, Layout, LogitsUpdate, Ticket, Work},
     request::{CachedTokens, Cause, Event, Generate, Generation, Health, Request},

@@ -4,9 +4,10 @@
 
 use std::{fmt, io, sync::Weak, thread, time::Duration};
 
-use super::{Config, Shared};
+use super::engine::{Config, Shared};
 use crate::{
     executor::{Input, Ticket, Work},
+    setting::Setting,
     telemetry::record::FailureKind,
 };
 
@@ -77,7 +78,10 @@ pub fn spawn(shared: Weak<Shared>, config: &Config) -> io::Result<()> {
                 Some(work) if age > fail_after => {
                     shared.fail(
                         FailureKind::Watchdog,
-                        format!("{work} did not finish in {fail_after:?} (--watchdog-timeout)"),
+                        format!(
+                            "{work} did not finish in {fail_after:?} ({})",
+                            Setting::WatchdogTimeout
+                        ),
                     );
                 }
                 Some(work) if stuck && !was_stuck => {

@@ -62,8 +62,8 @@ impl Server {
         })
     }
 
-    pub fn start_serving(&self, service: Service) {
-        assert!(self.service.set(Arc::new(service)).is_ok(), "a server has one service");
+    pub fn start_serving(&self, service: impl Into<Arc<Service>>) {
+        assert!(self.service.set(service.into()).is_ok(), "a server has one service");
     }
 
     fn service(&self) -> Result<&Arc<Service>, ApiError> {

@@ -27,7 +27,7 @@ pub struct KernelFlags {
 }
 
 pub fn run(flags: &KernelFlags) -> Result<()> {
-    let mut device = flags.cases.backend.open(1, false)?.remove(0);
+    let mut device = flags.cases.open_device()?;
     let caps = device.caps().clone();
     let usual_rows = [1, 8, 32, 256].into_iter().chain(caps.memory_bytes.map(|_| 8192));
     let rows = if flags.rows.is_empty() { usual_rows.collect() } else { flags.rows.clone() };

@@ -19,8 +19,8 @@ use crate::{
     cli::{
         endpoint::EndpointFlags,
         report::{ReportFlags, write_json},
-        values::{json_object, seconds},
     },
+    config::{units::seconds, value::json_object},
     loadgen::{Route, Target, TooManyThreads, load, needle, parity},
 };
 

@@ -5,16 +5,16 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-
 use serde_json::json;
 
 use crate::backend::timing::Roofline;
-use crate::cli::backends::BackendFlags;
-use crate::cli::device::MemoryFlags;
+use crate::cli::flags::Flags;
 use crate::cli::report::ReportFlags;
+use crate::config::{DeviceConfig, MemoryConfig};
 use crate::model::{Config, Source};
 use crate::ops::Cursor;
 use crate::runner::{KernelTime, LinkTraffic, StepBenchmark, StepCase, StepProfile, VariantTime};
+use crate::worker::backends::{Backends, Placement};
 
 #[derive(Args, Clone, Debug)]
 pub struct StepFlags {
@@ -54,10 +54,10 @@ pub struct StepFlags {
     report: ReportFlags,
 
     #[command(flatten)]
-    backend: BackendFlags,
+    device: Flags<DeviceConfig>,
 
     #[command(flatten)]
-    memory: MemoryFlags,
+    memory: Flags<MemoryConfig>,
 }
 
 fn mixed(text: &str) -> Result<(u32, u32), &'static str> {
@@ -93,15 +93,17 @@ impl StepFlags {
 
 pub fn run(flags: &StepFlags) -> Result<()> {
     ensure!(!flags.cases(0).is_empty(), "--decode and --prefill leave no step to time");
-    let (config, ranks) = (Config::read(&flags.model_path)?, flags.memory.tp_size);
-    let settings = flags.memory.settings(&config)?;
+    let (config, ranks) = (Config::read(&flags.model_path)?, flags.memory.ranks());
+    // Refuses bad settings before any device is opened.
+    flags.memory.runner_settings(&config)?;
+    let backends = Backends::new(&flags.device);
     if flags.all_ranks {
-        flags.backend.configure_nccl(Some(ranks), false);
+        backends.configure_nccl(Some(ranks));
     }
-    let mut devices = flags.backend.open(if flags.all_ranks { ranks } else { 1 }, false)?;
+    let mut devices =
+        backends.open(if flags.all_ranks { ranks } else { 1 }, Placement::Unchanged)?;
     let (caps, roofline) = (devices[0].caps().clone(), Roofline::measure(&mut *devices[0])?);
-    let settings =
-        flags.memory.speculation.with_default(settings, &config, &Source::Dummy, &caps)?;
+    let settings = flags.memory.runner_settings_on(&caps, &config, &Source::Dummy)?;
     let (mut out, timed_ranks) = (std::io::stdout(), devices.len());
     writeln!(out, "{} on {}: {roofline}", caps.backend, caps.device)?;
     match timed_ranks < ranks as usize {

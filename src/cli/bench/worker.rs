@@ -6,16 +6,15 @@ use std::path::Path;
 use clap::{Args, value_parser};
 
 use crate::{
-    cli::{
-        serve::{self, ServeFlags},
-        settings::Settings,
-    },
+    cli::serve::{self, ServeFlags},
+    config::WorkerConfig,
     model,
     simulator::{
         CostModel,
         flash::Sizes,
         paced::{self, PacedExecutor},
     },
+    worker::{OpenExecutor, Start},
 };
 
 #[derive(Args)]
@@ -33,7 +32,7 @@ pub struct WorkerFlags {
     shrink_state: u64,
 
     #[command(flatten)]
-    pub serve: ServeFlags,
+    serve: ServeFlags,
 }
 
 pub fn run(flags: WorkerFlags) -> anyhow::Result<()> {
@@ -42,16 +41,17 @@ pub fn run(flags: WorkerFlags) -> anyhow::Result<()> {
         prefill_tokens_per_second: flags.prefill_tokens_per_second.into(),
         ..CostModel::INSTANT
     };
-    let (shrink, device) = (flags.shrink_state, flags.serve.device.memory.clone());
-    serve::run_with(flags.serve, &Settings::default(), move |dir: &Path| {
+    let open: OpenExecutor = Box::new(move |worker: &WorkerConfig, dir: &Path| {
         let config = model::Config::read(dir)?;
-        let (chosen, usual) = (device.settings(&config)?, Sizes::USUAL);
+        let (chosen, usual) = (worker.memory.runner_settings(&config)?, Sizes::USUAL);
         let sizes = Sizes {
             pool_tokens: chosen.pool_tokens.unwrap_or(usual.pool_tokens),
             context_tokens: chosen.context_tokens.unwrap_or(usual.context_tokens),
             slots: chosen.slots.unwrap_or(usual.slots),
             step_rows: chosen.step_rows.unwrap_or(usual.step_rows),
         };
-        Ok(Box::new(PacedExecutor::start(paced::layout(&sizes, config.vocab(), shrink), cost)))
-    })
+        let layout = paced::layout(&sizes, config.vocab(), flags.shrink_state);
+        Ok(Box::new(PacedExecutor::start(layout, cost)))
+    });
+    serve::serve(&flags.serve, Start::With(open))
 }

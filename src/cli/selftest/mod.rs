@@ -1,7 +1,6 @@
 //! `weir selftest`: every kernel against the CPU reference, on this machine's device, and then the
-//! sums between its GPUs.
+//! all-reduce between its GPUs.
 
-mod pcie;
 mod ranks;
 
 use std::io::Write;
@@ -11,10 +10,16 @@ use clap::{Args, value_parser};
 use pollster::block_on;
 use serde_json::{Value, json};
 
-use super::backends::{self, BackendFlags};
-use super::report::ReportFlags;
-use crate::backend::cases::{self, Case, Verdict};
-use crate::backend::{Backend, Fp8Prefill, cuda};
+use super::{flags::Flags, report::ReportFlags};
+use crate::{
+    backend::{
+        Backend, Device,
+        cases::{self, Case, Verdict},
+        cuda,
+    },
+    config::{DeviceConfig, Fp8Prefill, MemoryConfig},
+    worker::backends::{Backends, Placement},
+};
 
 pub const EXAMPLES: &str = "\
 It needs no model. The exit code is 1 if a case fails.
@@ -22,16 +27,16 @@ It needs no model. The exit code is 1 if a case fails.
 Examples:
   weir selftest
   weir selftest --backend wgpu --filter moe/ --json selftest.json
-  weir selftest --filter all_reduce --tp 4   # only the sums between four cards";
+  weir selftest --filter all_reduce --tp 4   # only the all-reduce, on four GPUs";
 
 /// The name by which `--filter` chooses the check between GPUs.
-const RANKS_CASE: &str = "all_reduce/between cards";
+const RANKS_CASE: &str = "all_reduce/between GPUs";
 
 /// What the self-test and the kernel benchmarks share.
 #[derive(Args, Clone, Debug)]
 pub struct CaseFlags {
     #[command(flatten)]
-    pub backend: BackendFlags,
+    device: Flags<DeviceConfig>,
 
     /// Run only the cases whose name contains this, such as moe/ or flash
     #[arg(long, value_name = "TEXT")]
@@ -42,6 +47,10 @@ pub struct CaseFlags {
 }
 
 impl CaseFlags {
+    pub fn open_device(&self) -> Result<Device> {
+        Ok(Backends::new(&self.device).open(1, Placement::Unchanged)?.remove(0))
+    }
+
     /// The cases to run, and the width of their names.
     pub fn select(&self, mut cases: Vec<Case>) -> Result<(Vec<Case>, usize)> {
         let filter = self.filter.as_deref().unwrap_or_default();
@@ -60,26 +69,27 @@ pub struct SelftestFlags {
     #[command(flatten)]
     cases: CaseFlags,
 
-    /// How many NVIDIA GPUs to check the sums between [default: all from --base-gpu-id on]
+    /// How many NVIDIA GPUs to check the all-reduce between [default: all from --base-gpu-id on]
     #[arg(long, visible_alias = "tp", value_name = "N", value_parser = value_parser!(u32).range(1..=8))]
     tp_size: Option<u32>,
 }
 
 pub fn run(SelftestFlags { cases: mut flags, tp_size }: SelftestFlags) -> Result<()> {
-    // The cases' limits are for bf16 inputs. FP8 products have a check of their own.
-    flags.backend.fp8_prefill = Fp8Prefill::Never;
+    // The cases' limits are for bf16 inputs. FP8 GEMMs have a check of their own.
+    flags.device.0.fp8_prefill = Fp8Prefill::Never;
     if RANKS_CASE.contains(flags.filter.as_deref().unwrap_or_default()) {
-        flags.backend.configure_nccl(tp_size, false);
+        Backends::new(&flags.device).configure_nccl(tp_size);
     }
-    let mut device = flags.backend.open(1, false)?.remove(0);
+    let mut device = flags.open_device()?;
     let caps = device.caps().clone();
     let mut report = json!({"version": 1, "backend": caps.backend, "device": caps.device});
     let mut out = std::io::stdout();
     writeln!(out, "{} on {}", caps.backend, caps.device)?;
 
     let filter = flags.filter.as_deref().unwrap_or_default();
-    let gpus = backends::gpus(caps.backend).saturating_sub(flags.backend.base_gpu_id);
-    let ranks = tp_size.unwrap_or(gpus.min(8));
+    let visible = if caps.backend == "cuda" { cuda::gpus() } else { 0 };
+    let gpus = visible.saturating_sub(flags.device.base_gpu_id);
+    let ranks = tp_size.unwrap_or(gpus.min(MemoryConfig::MAX_RANKS));
     // Two ranks share a lone GPU only on request: a tool that serialises kernels would stall them.
     let asked = ranks > 1 || !filter.is_empty();
     let between_gpus = gpus > 0 && asked && RANKS_CASE.contains(filter);
@@ -89,11 +99,11 @@ pub fn run(SelftestFlags { cases: mut flags, tp_size }: SelftestFlags) -> Result
         Err(error) => return Err(error),
     };
     if between_gpus {
-        report["ranks"] = ranks::check(&flags.backend, ranks, &mut out)?;
+        report["ranks"] = ranks::check(&flags.device, ranks, &mut out)?;
         flags.save(&report)?;
     }
     ensure!(failed == 0, "{failed} case(s) disagree with the reference on {}", caps.device);
-    ensure!(report["ranks"]["passed"] != false, "the sums over ranks do not work");
+    ensure!(report["ranks"]["passed"] != false, "the all-reduce does not work");
     Ok(())
 }
 
@@ -109,7 +119,7 @@ fn check_cases(
     writeln!(out, "\n{:width$}  result  error, as a share of its limit", "case")?;
     let has_fp8_gemms = cases.iter().any(|case| case.name.starts_with("project/"));
     let fp8_gemms = match device.caps().backend == "cuda" && has_fp8_gemms {
-        true => cuda::check_fp8_gemms(flags.backend.base_gpu_id)?,
+        true => cuda::check_fp8_gemms(flags.device.base_gpu_id)?,
         false => Vec::new(),
     };
     let fp8_verdicts = fp8_gemms.into_iter().map(|(kind, error)| {

@@ -1,34 +1,33 @@
-//! The part of the self-test that is between NVIDIA GPUs: peer access, sums, and the host's traps.
+//! The part of the self-test that is between NVIDIA GPUs: peer access, all-reduce, and the host's traps.
 
 use std::io::Write;
-use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::pcie;
-use crate::backend::cuda::{self, Method, Survey, Timing};
-use crate::cli::backends::BackendFlags;
-use crate::cli::numa;
+use crate::{
+    backend::cuda::{self, Method, Survey, Timing},
+    config::DeviceConfig,
+    worker::pcie,
+};
 
 const METHODS: [(Method, &str); 3] =
     [(Method::OneShot, "one shot"), (Method::TwoShot, "two shots"), (Method::Nccl, "NCCL")];
 
-/// Prints what it finds, and returns it with `passed` set if the ranks can sum at all.
-pub fn check(backend: &BackendFlags, ranks: u32, out: &mut impl Write) -> Result<Value> {
-    let gpus = cuda::describe(backend.base_gpu_id, ranks)?;
+/// Prints what it finds, and returns it with `passed` set if an all-reduce works at all.
+pub fn check(device: &DeviceConfig, ranks: u32, out: &mut impl Write) -> Result<Value> {
+    let gpus = cuda::describe(device.base_gpu_id, ranks)?;
     let numbers: Vec<_> = gpus.iter().map(|gpu| gpu.device).collect();
-    writeln!(out, "\nsums over ranks, on card {numbers:?}")?;
-    // These come first, since one of them may be why the sums then stall.
-    let params = std::fs::read_to_string(pcie::DRIVER_PARAMS).unwrap_or_default();
-    let traps = pcie::traps(Path::new(numa::SYSFS), &params, &gpus);
+    writeln!(out, "\nall-reduce, on GPU {numbers:?}")?;
+    // These come first, since one of them may be why the all-reduce then stalls.
+    let traps = pcie::host_traps(&gpus);
     traps.iter().try_for_each(|trap| writeln!(out, "warning: {trap}"))?;
     if ranks == 1 {
-        writeln!(out, "two ranks share the card, which checks the kernel but no link")?;
+        writeln!(out, "two ranks share the GPU, which checks the kernel but no link")?;
     }
 
     let mut report = json!({"cards": numbers, "traps": traps, "passed": false});
-    match cuda::survey(backend.base_gpu_id, ranks, backend.options()) {
+    match cuda::survey(device.base_gpu_id, ranks, device.options()) {
         Ok(survey) => {
             print_timings(&survey.timings, out)?;
             writeln!(out, "{survey}")?;

@@ -1,0 +1,96 @@
+//! The checkpoint, and how its prompts and replies are made.
+
+use std::path::PathBuf;
+
+use serde_json::{Map, Value};
+
+use super::{field::section, value::choice};
+
+section! {
+    /// The checkpoint, and the defaults for requests.
+    pub struct ModelConfig {
+        /// A checkpoint's folder, or its name on the Hugging Face hub
+        #[setting(value = "PATH", alias = "model", path, required, identity)]
+        model_path: String = String::new(),
+
+        /// The branch, tag or commit to take from the hub
+        #[setting(value = "REVISION", identity)]
+        revision: Option<String> = None,
+
+        /// Where the tokenizer is [default: with the model]
+        #[setting(value = "PATH", path)]
+        tokenizer_path: Option<String> = None,
+
+        /// The model's name in replies [default: --model-path]
+        #[setting(value = "NAME")]
+        served_model_name: Option<String> = None,
+
+        /// A Jinja file to use instead of the checkpoint's chat format
+        #[setting(value = "FILE")]
+        chat_template: Option<PathBuf> = None,
+
+        /// Defaults for a request's chat_template_kwargs, such as {"thinking": true}
+        #[setting(value = "JSON")]
+        default_chat_template_kwargs: Option<Map<String, Value>> = None,
+
+        /// Think before answering, unless a request says otherwise
+        default_thinking: bool = false,
+
+        /// How hard to think, unless a request says otherwise
+        #[setting(value = "EFFORT")]
+        default_reasoning_effort: Option<ReasoningEffort> = None,
+
+        /// Where temperature and the like come from when a request has none: generation_config.json,
+        /// or OpenAI's defaults
+        #[setting(value = "SOURCE")]
+        sampling_defaults: SamplingDefaults = SamplingDefaults::Model,
+
+        /// Cut a prompt or an output budget that exceeds the context, instead of refusing it
+        allow_auto_truncate: bool = false,
+
+        /// Stream only what is new from /generate, instead of everything so far
+        #[setting(alias = "stream-output")]
+        incremental_streaming_output: bool = false,
+
+        /// End an OpenAI stream with its usage, unless the request's stream_options say otherwise
+        stream_response_default_include_usage: bool = false,
+
+        /// A label that /model_info reports
+        #[setting(value = "LABEL")]
+        weight_version: Option<String> = None,
+    }
+}
+
+choice! {
+    /// How hard the model thinks. DeepSeek-V4 has three levels.
+    pub enum ReasoningEffort {
+        /// The same as `Low`.
+        Minimal = "minimal",
+        /// The first level.
+        Low = "low",
+        /// The same as `Low`.
+        Medium = "medium",
+        /// The second level.
+        High = "high",
+        /// The same as `Max`.
+        XHigh = "xhigh",
+        /// The third level.
+        Max = "max",
+    }
+}
+
+choice! {
+    /// Where the sampling parameters that a request leaves out come from.
+    pub enum SamplingDefaults {
+        /// The checkpoint's `generation_config.json`.
+        Model = "model",
+        /// Temperature 1, and no filter.
+        OpenAi = "openai",
+    }
+}
+
+impl ModelConfig {
+    pub(crate) fn served_name(&self) -> &str {
+        self.served_model_name.as_ref().unwrap_or(&self.model_path)
+    }
+}

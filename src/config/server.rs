@@ -1,0 +1,183 @@
+//! The sections that a worker and a router share.
+
+use std::{path::PathBuf, str::FromStr, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+
+use super::{
+    Secret,
+    field::section,
+    units::{bytes, megabytes, seconds_or_zero},
+    value::{choice, in_range},
+};
+use crate::transport::{self, Allowed};
+
+section! {
+    /// The HTTP API's address, keys and limits.
+    pub struct HttpConfig {
+        /// The address to listen on
+        #[setting(value = "HOST")]
+        host: String = "127.0.0.1".into(),
+
+        /// The port to listen on; 0 takes a free one
+        #[setting(value = "PORT")]
+        port: u16 = 30000,
+
+        /// Require this key of clients; WEIR_API_KEY keeps it off the command line
+        #[setting(value = "KEY")]
+        api_key: Option<Secret> = None,
+
+        /// Require this key instead to flush the cache, abort requests, change workers and read records
+        #[setting(value = "KEY")]
+        admin_api_key: Option<Secret> = None,
+
+        /// Origins whose web pages may call the API, or *
+        #[setting(value = "ORIGIN")]
+        cors_allowed_origins: Vec<String> = Vec::new(),
+
+        /// The largest request body in bytes, such as 64MiB
+        #[setting(value = "BYTES", parse = bytes)]
+        max_payload_size: u32 = 32 << 20,
+
+        /// The most open connections; the excess gets 503
+        #[setting(value = "N", parse = in_range(1..=u32::MAX))]
+        max_connections: u32 = 4096,
+
+        /// Close a connection that has not sent a request's headers after this long
+        #[setting(value = "SECONDS")]
+        header_timeout: Duration = Duration::from_secs(30),
+
+        /// Refuse a request whose body has not arrived after this long
+        #[setting(value = "SECONDS")]
+        body_timeout: Duration = Duration::from_secs(60),
+
+        /// Close a connection whose client has taken none of its response for this long
+        #[setting(value = "SECONDS")]
+        write_timeout: Duration = Duration::from_secs(60),
+
+        /// Send a keep-alive when a stream has been silent for this long
+        #[setting(value = "SECONDS")]
+        sse_keep_alive_interval: Duration = Duration::from_secs(10),
+
+        /// The status of a refusal for overload [default: 503, or 429 for a request from SGLang's router
+        /// in its prefill/decode mode]
+        #[setting(value = "STATUS")]
+        overload_status: Option<OverloadStatus> = None,
+
+        /// On SIGTERM or Ctrl-C, give running requests this long to finish
+        #[setting(value = "SECONDS", parse = seconds_or_zero)]
+        shutdown_grace_period_secs: Duration = Duration::from_secs(30),
+    }
+}
+
+section! {
+    /// Which routers and workers a process trusts.
+    pub struct PeerConfig {
+        /// What routers and workers prove to each other, 16 bytes or more [default: one generated for
+        /// this user on this host]
+        #[setting(value = "SECRET")]
+        peer_secret: Option<Secret> = None,
+
+        /// Hosts, HOST:PORT pairs or networks that a request may name as a worker, besides this user's
+        /// workers on this host
+        #[setting(value = "ADDRESS", parse = spelling_of::<Allowed>)]
+        allowed_peers: Vec<String> = Vec::new(),
+
+        /// Count a router or a worker as lost after it has been silent for this long
+        #[setting(value = "SECONDS")]
+        peer_timeout: Duration = Duration::from_secs(5),
+    }
+}
+
+section! {
+    /// The log of the `weir` program.
+    pub struct LogConfig {
+        /// The least severe lines to write; RUST_LOG, if set, chooses by module instead
+        #[setting(value = "LEVEL")]
+        log_level: LogLevel = LogLevel::Info,
+
+        /// Lines of text, or one JSON object a line
+        #[setting(value = "FORMAT")]
+        log_format: LogFormat = LogFormat::Text,
+    }
+}
+
+section! {
+    /// The flight recorder, whose records `weir doctor` reads.
+    pub struct RecorderConfig {
+        /// Where records are kept; processes may share it [default: ~/.local/state/weir]
+        #[setting(value = "DIR")]
+        state_dir: Option<PathBuf> = None,
+
+        /// The most megabytes that the records in that folder may take; 0 keeps none
+        #[setting(value = "MB", parse = megabytes)]
+        recorder_size: f64 = 512.0,
+
+        /// With its role, names this process in the records, across restarts [default: HOSTNAME:PORT]
+        #[setting(value = "NAME")]
+        instance_name: Option<String> = None,
+    }
+}
+
+choice! {
+    /// The HTTP status of a refusal for overload.
+    pub enum OverloadStatus {
+        /// 503.
+        ServiceUnavailable = "503",
+        /// 429, for a proxy that takes a 503 as a fault.
+        TooManyRequests = "429",
+    }
+}
+
+choice! {
+    /// The least severe lines that are logged.
+    pub enum LogLevel {
+        /// Everything.
+        Trace = "trace",
+        /// Details for finding a fault.
+        Debug = "debug",
+        /// Start-up, and one line for each request.
+        Info = "info",
+        /// What an operator should look at.
+        Warn = "warn" | "warning",
+        /// Failures.
+        Error = "error" | "critical",
+    }
+}
+
+choice! {
+    /// The form of the log's lines.
+    pub enum LogFormat {
+        /// For people.
+        Text = "text",
+        /// One JSON object a line.
+        Json = "json",
+    }
+}
+
+/// Checks that `text` is a `T`, and keeps it as it was written.
+pub(super) fn spelling_of<T: FromStr>(text: &str) -> Result<String, T::Err> {
+    text.parse::<T>().map(|_| text.into())
+}
+
+impl HttpConfig {
+    /// An empty key is a secret that failed to load, not a wish for an open server.
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let is_empty = |key: &Option<Secret>| key.as_ref().is_some_and(|k| k.expose().is_empty());
+        ensure!(!is_empty(&self.api_key), "--api-key is empty");
+        ensure!(!is_empty(&self.admin_api_key), "--admin-api-key is empty");
+        Ok(())
+    }
+}
+
+impl PeerConfig {
+    pub(crate) fn secret(&self) -> anyhow::Result<Option<transport::Secret>> {
+        let secret = self.peer_secret.as_ref().map(|text| transport::Secret::new(text.expose()));
+        secret.transpose().context("cannot use --peer-secret")
+    }
+
+    pub(crate) fn allowed(&self) -> anyhow::Result<Vec<Allowed>> {
+        let parse = |text: &String| text.parse().map_err(|why| anyhow!("--allowed-peers: {why}"));
+        self.allowed_peers.iter().map(parse).collect()
+    }
+}

@@ -1,0 +1,60 @@
+//! What follows from a setting's declaration.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::*;
+
+fn unusual() -> WorkerConfig {
+    let mut config = WorkerConfig::new("owner/model");
+    config.model.default_chat_template_kwargs = json!({"thinking": true}).as_object().cloned();
+    config.http.api_key = Some(Secret::new("hunter2\n"));
+    config.http.cors_allowed_origins = vec!["http://a".into(), "http://b".into()];
+    config.http.overload_status = Some(OverloadStatus::TooManyRequests);
+    config.http.header_timeout = Duration::from_millis(1);
+    config.memory.mem_fraction_static = 0.83 / 2.0;
+    config.memory.chunked_prefill_size = Some(-1);
+    config.admission.max_queued_tokens = u64::MAX;
+    config.admission.max_queue_wait = Duration::MAX;
+    config
+}
+
+#[test]
+fn a_config_is_the_same_after_it_has_been_serialised() {
+    for config in [WorkerConfig::new("m"), unusual()] {
+        config.check().unwrap();
+        let text = serde_json::to_string(&config).unwrap();
+        assert_eq!(serde_json::from_str::<WorkerConfig>(&text).unwrap(), config);
+    }
+}
+
+#[test]
+fn secrets_are_neither_public_nor_debugged() {
+    let config = unusual();
+    let public = config.public_values();
+    assert!(!format!("{config:?}{public:?}").contains("hunter2"));
+    assert!(!public.contains_key("api_key"));
+    assert_eq!((&public["tp_size"], &public["max_queue_wait"]), (&json!(1), &json!("inf")));
+}
+
+#[test]
+fn a_value_that_a_program_assigns_is_checked_as_a_flag_is() {
+    let refusal = |change: fn(&mut WorkerConfig)| {
+        let mut config = WorkerConfig::new("m");
+        change(&mut config);
+        config.check().unwrap_err().to_string()
+    };
+    assert!(refusal(|config| config.memory.tp_size = Some(0)).contains("--tp-size"));
+    assert!(refusal(|config| config.cache.hicache_ratio = f64::NAN).contains("--hicache-ratio"));
+    assert!(refusal(|config| config.http.body_timeout = Duration::ZERO).contains("--body-timeout"));
+    assert_eq!(refusal(|config| config.model.model_path.clear()), "--model-path is required");
+}
+
+#[test]
+fn a_workers_identity_has_its_weights_and_formats_but_not_its_sizes() {
+    let identity = unusual().identity();
+    assert_eq!(identity["model-path"], r#""owner/model""#);
+    assert_eq!((&*identity["kv-cache-dtype"], &*identity["page-size"]), (r#""auto""#, "null"));
+    assert!(!identity.contains_key("tp-size"));
+}

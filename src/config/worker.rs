@@ -1,0 +1,62 @@
+//! All the settings of one worker.
+
+use std::collections::BTreeMap;
+
+use super::{
+    AdmissionConfig, CacheConfig, DeviceConfig, DisaggregationConfig, HttpConfig, LoadingConfig,
+    LogConfig, MemoryConfig, ModelConfig, PeerConfig, RecorderConfig, Section, WatchdogConfig,
+    field::sections,
+};
+
+sections! {
+    /// The settings of one worker, which are those of `weir serve`.
+    pub struct WorkerConfig {
+        /// The checkpoint, and the defaults for requests.
+        model: ModelConfig = "Model",
+        /// The HTTP API's address, keys and limits.
+        http: HttpConfig = "HTTP",
+        /// The backend and its kernels.
+        device: DeviceConfig = "Device and memory",
+        /// Loading and warm-up.
+        loading: LoadingConfig = "Device and memory",
+        /// What each device holds.
+        memory: MemoryConfig = "Device and memory",
+        /// When requests are refused.
+        admission: AdmissionConfig = "Scheduling and cache",
+        /// The prefix cache and its tiers.
+        cache: CacheConfig = "Scheduling and cache",
+        /// When a worker counts as stuck.
+        watchdog: WatchdogConfig = "Scheduling and cache",
+        /// The worker's part in a prefill/decode split.
+        disaggregation: DisaggregationConfig = "Prefill and decode",
+        /// Which routers and workers it trusts.
+        peers: PeerConfig = "Peers",
+        /// The log of the `weir` program. The library installs no logger.
+        log: LogConfig = "Log",
+        /// The flight recorder.
+        recorder: RecorderConfig = "Flight recorder",
+    }
+}
+
+impl WorkerConfig {
+    /// The defaults, for a checkpoint's folder or its name on the Hugging Face hub.
+    pub fn new(model_path: impl Into<String>) -> Self {
+        let mut config = Self::default();
+        config.model.model_path = model_path.into();
+        config
+    }
+
+    /// Finds the mistakes that can be found without loading anything.
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        self.check_ranges()?;
+        self.cache.check()?;
+        self.peers.secret()?;
+        self.http.check()
+    }
+
+    /// The settings that can make two workers' state differ, by name.
+    pub(crate) fn identity(&self) -> BTreeMap<String, String> {
+        let identifying = Self::fields().into_iter().filter(|setting| setting.about.is_identity);
+        identifying.map(|s| (s.about.name.clone(), s.effective(self).to_string())).collect()
+    }
+}

@@ -1,0 +1,39 @@
+//! A worker or a router as a server, from start-up to shutdown: the HTTP front, peers, the flight
+//! recorder, signals and systemd.
+
+mod description;
+mod front;
+mod loaded;
+pub mod parent;
+mod recording;
+pub mod router;
+pub mod signals;
+pub mod systemd;
+mod trust;
+pub mod worker;
+
+use std::time::Duration;
+
+pub use self::{
+    front::Front,
+    loaded::Loaded,
+    recording::Recording,
+    trust::{Trust, accept_links},
+};
+
+/// Runs a server as this process's work, and records how it has ended.
+pub fn run(server: impl AsyncFnOnce(&Recording) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let (runtime, recording) = (tokio::runtime::Runtime::new()?, Recording::default());
+    let result = runtime.block_on(server(&recording));
+    // A download or a load may still be running, and nothing needs its result.
+    runtime.shutdown_background();
+    recording.stop(result.as_ref().err());
+    result
+}
+
+/// Polls a condition of start-up or shutdown, where a few milliseconds do not matter.
+pub async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}

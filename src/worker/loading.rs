@@ -1,0 +1,96 @@
+//! Loads a model onto its devices, and warms it up.
+
+use std::{
+    path::Path,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{
+    backends::{Backends, Placement},
+    memory,
+};
+use crate::{
+    backend::Device,
+    config::{LoadFormat, MemoryConfig, WorkerConfig},
+    executor::Executor,
+    model::{self, Checkpoint, Source},
+    progress,
+    runner::{Ranks, RunnerBuilder, warm_up},
+    telemetry::record::Gpu,
+};
+
+/// Without a terminal, loading logs a line each time this many more bytes are on the devices.
+const LOG_EVERY_BYTES: u64 = 8 << 30;
+/// The page cache that reading ahead may use, or a quarter of the available memory if that is less.
+const READ_AHEAD_BYTES: u64 = 8 << 30;
+
+/// Checks and sizes a worker on these devices, which may be stand-ins.
+pub fn builders(
+    memory: &MemoryConfig,
+    model: &model::Config,
+    source: &Source,
+    devices: Vec<Device>,
+) -> Result<Vec<RunnerBuilder>> {
+    let settings = memory.runner_settings_on(devices[0].caps(), model, source)?;
+    RunnerBuilder::for_devices(model, source, &settings, devices)
+}
+
+/// Loads the model in `dir`. Returns its executor, warmed up, and the NVIDIA GPUs that it runs on.
+pub fn load(
+    config: &WorkerConfig,
+    dir: &Path,
+    placement: Placement,
+) -> Result<(Box<dyn Executor + Send>, Vec<Gpu>)> {
+    progress::begin("opening the checkpoint");
+    let model = model::Config::read(dir)?;
+    let source = match config.loading.load_format {
+        LoadFormat::Auto => Source::Checkpoint(Checkpoint::open(dir)?),
+        LoadFormat::Dummy => Source::Dummy,
+    };
+    progress::begin("opening the devices");
+    let backends = Backends::of_worker(config);
+    let devices = backends.open(config.memory.ranks(), placement)?;
+    let gpus = backends.identify(&devices)?;
+    // Elsewhere a large step runs nothing that a small one does not, and can take minutes.
+    let has_own_memory = devices[0].caps().memory_bytes.is_some();
+    progress::begin("loading the weights");
+    let mut builders = builders(&config.memory, &model, &source, devices)?;
+    if !config.loading.disable_autotune {
+        RunnerBuilder::enable_autotune(&mut builders);
+    }
+
+    let total = builders.iter().map(RunnerBuilder::upload_bytes).sum();
+    let style = ProgressStyle::with_template("loading weights {wide_bar} {bytes}/{total_bytes}")?;
+    let (bar, loaded) = (ProgressBar::new(total).with_style(style), AtomicU64::new(0));
+    let report = |bytes| {
+        progress::advance();
+        let after = loaded.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        bar.inc(bytes);
+        if after == total {
+            bar.finish_and_clear();
+            tracing::info!("preparing kernels");
+            progress::begin("preparing the kernels");
+        } else if bar.is_hidden() && after % LOG_EVERY_BYTES < bytes {
+            tracing::info!("loaded {} of {} GiB of weights", after >> 30, total >> 30);
+        }
+    };
+    let build = || Ranks::start(builders, &source, &report);
+    let mut ranks = match &source {
+        Source::Checkpoint(checkpoint) => checkpoint.read_ahead_of(read_ahead_bytes(), build),
+        Source::Dummy => build(),
+    }?;
+    if has_own_memory && !config.loading.skip_server_warmup {
+        tracing::info!("warming up with the largest steps");
+        progress::begin("running the largest steps");
+        warm_up::run_largest(&mut ranks).context("a warm-up step failed")?;
+    }
+    Ok((Box::new(ranks), gpus))
+}
+
+fn read_ahead_bytes() -> usize {
+    let share = memory::available_bytes().map_or(READ_AHEAD_BYTES / 8, |bytes| bytes / 4);
+    share.min(READ_AHEAD_BYTES).try_into().unwrap_or(usize::MAX)
+}

@@ -1,0 +1,96 @@
+//! A worker's memory, capacity and speed limits on a kind of GPU, from the model's config alone.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    backend::tally,
+    config::MemoryConfig,
+    model::{self, Checkpoint, Source},
+    runner::{Plan, RunnerBuilder},
+    setting::Setting,
+    units::gib,
+};
+
+const REQUESTS: [u32; 4] = [1, 32, 64, 256];
+const CONTEXTS: [u32; 3] = [2048, 131_072, 524_288];
+
+/// A kind of GPU, by the figures that a plan needs.
+#[derive(Clone, Copy)]
+pub struct GpuSpec {
+    pub name: &'static str,
+    /// What a program can use.
+    pub memory_gib: u64,
+    pub memory_gb_s: f64,
+}
+
+impl GpuSpec {
+    pub const RTX_PRO_6000: Self = Self::new("RTX PRO 6000", 95, 1792.0);
+    pub const RTX_PRO_6000_SERVER: Self = Self::new("RTX PRO 6000 Server", 95, 1597.0);
+    pub const H100: Self = Self::new("H100", 78, 3350.0);
+    pub const H200: Self = Self::new("H200", 139, 4800.0);
+
+    const fn new(name: &'static str, memory_gib: u64, memory_gb_s: f64) -> Self {
+        Self { name, memory_gib, memory_gb_s }
+    }
+}
+
+pub struct Estimate {
+    /// Of each rank.
+    pub plan: Plan,
+    pub gpu: GpuSpec,
+    pub ranks: u32,
+    /// The most drafts in a step; 0 without a drafter.
+    pub drafts: u32,
+}
+
+impl Estimate {
+    /// For the model whose `config.json` is in `dir`. It fails if that does not fit.
+    pub fn new(dir: &Path, memory: &MemoryConfig, gpu: GpuSpec) -> Result<Self> {
+        let (model, ranks) = (model::Config::read(dir)?, memory.ranks());
+        let devices: Vec<_> =
+            (0..ranks).map(|_| tally::open(gpu.name, gpu.memory_gib << 30)).collect();
+        let steps: Vec<_> =
+            CONTEXTS.iter().flat_map(|&context| REQUESTS.map(|n| (n, context))).collect();
+        // If the weights are here, they tell whether the drafter that the config names was stripped.
+        let weights = Checkpoint::open(dir).map_or(Source::Dummy, Source::Checkpoint);
+        let settings = memory.runner_settings_on(devices[0].caps(), &model, &weights)?;
+        let mut builders = RunnerBuilder::for_devices(&model, &Source::Dummy, &settings, devices)?;
+        let plan = builders.remove(0).plan(&steps)?;
+        check_fit(plan.bytes.total(), gpu.memory_gib << 30)?;
+        Ok(Self { plan, gpu, ranks, drafts: settings.decode_rows() - 1 })
+    }
+
+    /// Each context length, and how many requests of that length run at once.
+    pub fn concurrency(&self) -> impl Iterator<Item = (u32, u64)> {
+        let Plan { context_tokens, kv_tokens, slots, .. } = self.plan;
+        let contexts = CONTEXTS
+            .into_iter()
+            .filter(move |&shorter| shorter < context_tokens)
+            .chain([context_tokens]);
+        contexts.map(move |context| (context, (kv_tokens / u64::from(context)).min(slots.into())))
+    }
+
+    /// Requests, context, and tokens a second if reading memory were all that took time.
+    pub fn speeds(&self) -> impl Iterator<Item = (u32, u32, f64)> {
+        let per_second = |bytes: u64| self.gpu.memory_gb_s * 1e9 / bytes as f64;
+        let steps = self.plan.decode.iter();
+        steps.map(move |step| {
+            (step.requests, step.context_tokens, f64::from(step.requests) * per_second(step.bytes))
+        })
+    }
+}
+
+/// Sizing leaves the activations out of its budget, so they may still be too much for a GPU.
+pub fn check_fit(total_bytes: u64, memory_bytes: u64) -> Result<()> {
+    ensure!(
+        total_bytes <= memory_bytes,
+        "with its activations the model needs {} of each GPU's {}; lower {} or {}",
+        gib(total_bytes),
+        gib(memory_bytes),
+        Setting::MemFractionStatic,
+        Setting::ChunkedPrefillSize
+    );
+    Ok(())
+}
