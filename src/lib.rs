@@ -1,7 +1,18 @@
 //! Weir, an inference server for DeepSeek-V4.
 //!
-//! The product is the `weir` binary; [`main`] is the library's only public item. Each module below
-//! imports only from those listed after it. `docs/internals/architecture.md` follows a request through them.
+//! Most people run the `weir` program. The library runs the same worker inside a Rust program:
+//!
+//! - [`Worker::load`] loads a model, as a [`config::WorkerConfig`] says.
+//! - [`Worker::chat`] and [`Worker::complete`] stream a reply as [`Event`]s.
+//! - [`Worker::serve`] serves the HTTP API.
+//! - [`main`] is the whole command line.
+//!
+//! Apart from [`main`], the library installs no signal handler and no logger, and does not change
+//! the environment. It logs through `tracing`. For several NVIDIA GPUs, see
+//! [`environment_defaults`]. Only what these pages show is promised to keep working.
+
+// Each module below imports only from those listed after it. `docs/internals/architecture.md` follows
+// a request through them.
 
 // A browser uses only part of the modules below `browser`. The native build finds what is dead.
 #![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports))]
@@ -19,6 +30,10 @@ mod cli;
 
 #[cfg(not(target_arch = "wasm32"))]
 mod supervisor;
+
+#[cfg(not(target_arch = "wasm32"))]
+#[warn(missing_docs)]
+mod library;
 
 #[cfg(not(target_arch = "wasm32"))]
 mod server;
@@ -47,6 +62,7 @@ mod telemetry;
 #[cfg(target_arch = "wasm32")]
 mod browser;
 
+#[warn(missing_docs)]
 pub mod config;
 
 #[cfg(not(target_arch = "wasm32"))]
@@ -88,6 +104,9 @@ mod bom;
 
 mod units;
 
+#[cfg(not(target_arch = "wasm32"))]
+mod version;
+
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 
@@ -95,4 +114,15 @@ pub mod fuzz;
 mod testing;
 
 #[cfg(not(target_arch = "wasm32"))]
-pub use cli::main;
+pub use self::{
+    cli::main,
+    library::{
+        Error, Event, FinishReason, Message, Options, Reply, Tool, ToolCall, Usage, Worker,
+        environment_defaults,
+    },
+};
+
+/// The manual's examples are compiled with the doc tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide/library.md")]
+struct Guide;

@@ -1,28 +1,8 @@
 use std::env;
 use std::process::ExitCode;
 
-/// NCCL takes these only from the environment. They suit ranks that are threads of one process,
-/// each of which only replays graphs on one stream. A value that the user has set wins.
-const NCCL_DEFAULTS: [(&str, &str); 5] = [
-    // Else ranks connect, or register buffers with each other, in the middle of a capture, where
-    // they would wait without end for one that has failed.
-    ("NCCL_RUNTIME_CONNECT", "0"),
-    ("NCCL_GRAPH_REGISTER", "0"),
-    // One stream orders the calls already, so the event nodes that would do so only cost time.
-    ("NCCL_GRAPH_MIXING_SUPPORT", "0"),
-    // Else a kernel's first launch resizes the GPU's stacks, which can hang beside a waiting rank.
-    ("NCCL_SET_STACK_SIZE", "1"),
-    // NCCL's sockets are not authenticated, and no rank is on another host.
-    ("NCCL_SOCKET_IFNAME", "lo"),
-];
-
 fn main() -> ExitCode {
-    let is_unset = |name: &str| env::var_os(name).is_none();
-    // Mesa's layer for ordering adapters prints an error on a machine without a desktop. Weir
-    // orders them itself, so the layer is wanted only by someone who has configured it.
-    let needless_layer = is_unset("XDG_RUNTIME_DIR") && is_unset("MESA_VK_DEVICE_SELECT");
-    let mesa = needless_layer.then_some(("NODEVICE_SELECT", "1"));
-    for (name, value) in NCCL_DEFAULTS.into_iter().chain(mesa).filter(|(name, _)| is_unset(name)) {
+    for (name, value) in weir::environment_defaults() {
         // SAFETY: no other thread exists yet.
         unsafe { env::set_var(name, value) };
     }

@@ -16,10 +16,10 @@ use crate::request::{Cause, Ending};
 #[derive(Clone, Debug)]
 pub struct ApiError {
     pub kind: Kind,
-    message: String,
+    pub message: String,
     /// The request field at fault.
     param: Option<String>,
-    retry_after: Option<Duration>,
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,6 +18,7 @@ mod field;
 pub mod fuzz;
 mod http;
 mod json;
+pub mod local;
 mod observe;
 mod openai;
 mod options;
@@ -36,7 +37,9 @@ use std::{sync::Arc, time::Duration};
 use serde_json::{Map, Value};
 
 pub use self::{
+    choice::{Choice, Finish, News},
     conversation::Thinking,
+    error::{ApiError, Kind as ErrorKind},
     http::{Guards, Key, Server},
     sglang::pairing::BOOTSTRAP_PORT,
 };

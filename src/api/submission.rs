@@ -108,8 +108,8 @@ async fn format_whole(
     spawn_blocking(format).await.map_err(failed)
 }
 
-struct Running {
-    choices: Vec<Choice>,
+pub struct Running {
+    pub choices: Vec<Choice>,
     stoppers: Vec<Stopper>,
     events: SelectAll<BoxStream<'static, (usize, Event)>>,
     unfinished: usize,
@@ -117,7 +117,7 @@ struct Running {
 }
 
 impl Running {
-    async fn admit(
+    pub async fn admit(
         service: &Service,
         tasks: Vec<Task>,
         can_report_abort: bool,
@@ -135,7 +135,7 @@ impl Running {
     }
 
     /// Applies the next event and returns the index of its choice. Safe to cancel.
-    async fn next(&mut self) -> Result<usize, ApiError> {
+    pub async fn next(&mut self) -> Result<usize, ApiError> {
         let lost = || Ending::new(Cause::DeviceFault, "The worker stopped without an answer.");
         let (index, event) = self.events.next().await.ok_or_else(lost)?;
         let choice = &mut self.choices[index];

@@ -52,7 +52,7 @@ const CLOSED_PIPE: u8 = 141;
 
 /// An inference server for DeepSeek-V4.
 #[derive(Parser)]
-#[command(name = "weir", bin_name = "weir", version, max_term_width = 110, after_help = EXAMPLES)]
+#[command(name = "weir", bin_name = "weir", version = crate::version::with_commit(), max_term_width = 110, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -101,7 +101,8 @@ enum Command {
     },
 }
 
-/// Runs the `weir` command line.
+/// Runs the `weir` command line with this process's arguments. It takes the process over: it installs
+/// a logger and signal handlers, and starts this program again for the workers of `weir up`.
 pub fn main() -> ExitCode {
     match run().map_err(anyhow::Error::downcast::<clap::Error>) {
         Ok(code) => code,

@@ -2,8 +2,14 @@
 //! can be used as it is. Each is ignored with one line in the log, or refused if ignoring it would
 //! change results or capacity. `docs/guide/configuration.md` lists them, and a test keeps it complete.
 
+use std::ffi::OsStr;
+
 use anyhow::bail;
-use clap::{Arg, ArgAction, Command};
+use clap::{
+    Arg, ArgAction, Command,
+    builder::{PossibleValue, PossibleValuesParser, TypedValueParser},
+    error::ErrorKind,
+};
 
 use crate::config::{RouterConfig, Section};
 
@@ -256,8 +262,40 @@ pub fn accept(command: Command, flags: &[Flag]) -> Command {
     let command = command.args(flags.iter().map(Flag::hidden));
     command.infer_long_args(true).args_override_self(true).mut_args(|arg| {
         let takes_values = arg.get_action().takes_values();
-        arg.allow_negative_numbers(takes_values)
+        let arg = arg.allow_negative_numbers(takes_values);
+        let choices = (arg.get_id() == "quantization").then(|| arg.get_possible_values());
+        match choices {
+            Some(choices) => arg.value_parser(FewerChoices(choices)),
+            None => arg,
+        }
     })
+}
+
+/// For a flag that has more choices in SGLang. Those are refused as its unsupported flags are.
+#[derive(Clone)]
+struct FewerChoices(Vec<PossibleValue>);
+
+impl TypedValueParser for FewerChoices {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        arg: Option<&Arg>,
+        value: &OsStr,
+    ) -> Result<String, clap::Error> {
+        PossibleValuesParser::new(self.0.clone()).parse_ref(command, arg, value).map_err(|_| {
+            let (name, value) = (arg.and_then(Arg::get_long).unwrap_or_default(), value.display());
+            let ours: Vec<_> = self.0.iter().map(PossibleValue::get_name).collect();
+            let line =
+                format!("--{name} {value} is not supported: Weir has {}\n", ours.join(" and "));
+            clap::Error::raw(ErrorKind::InvalidValue, line)
+        })
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(self.0.iter().cloned()))
+    }
 }
 
 pub fn log_ignored_by_router(given: &[Given]) {

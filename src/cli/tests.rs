@@ -83,3 +83,16 @@ fn every_released_flag_is_still_taken_and_every_flag_is_listed_as_released() {
     assert!(gone.is_empty(), "these were released, and must keep working: {gone:?}");
     assert!(new.is_empty(), "add these to tests/data/released/flags.txt: {new:?}");
 }
+
+#[test]
+fn every_setting_that_a_low_layer_can_name_is_a_flag() {
+    let (parser, source) = (parser(), include_str!("../setting.rs"));
+    let servers = ["serve", "router"].map(|name| parser.find_subcommand(name).unwrap());
+    let flags = servers.iter().flat_map(|server| server.get_arguments()).filter_map(Arg::get_long);
+    let flags: BTreeSet<_> = flags.map(|name| name.replace('-', "")).collect();
+    let (_, variants) = source.split_once("pub enum Setting {").unwrap();
+    let variants = variants.split('}').next().unwrap().lines().map(str::trim);
+    for variant in variants.filter_map(|line| line.strip_suffix(',')) {
+        assert!(flags.contains(&variant.to_lowercase()), "Setting::{variant} is no flag");
+    }
+}

@@ -43,6 +43,13 @@ impl Trust {
         let allowed = AllowList { listed: config.allowed()?, folder: folder.ok() };
         Ok(Self { node: Node::new(secret, config.peer_timeout), allowed, improvised_secret })
     }
+
+    /// Trusts only the peers of `config`, and reads and writes no file.
+    pub fn only_configured(config: &PeerConfig) -> anyhow::Result<Self> {
+        let secret = config.secret()?.map_or_else(|| Secret::new(&Secret::generate()), Ok)?;
+        let allowed = AllowList { listed: config.allowed()?, folder: None };
+        Ok(Self { node: Node::new(secret, config.peer_timeout), allowed, improvised_secret: None })
+    }
 }
 
 pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<RpcServer>) {

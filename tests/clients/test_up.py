@@ -57,6 +57,17 @@ def test_sighup_replaces_both_workers_and_no_request_fails(up):
     assert [is_running(pid) for pid in pids(up)] == [False, False, True, True] and pids(up)[:2] == old
 
 
+def test_sighup_reads_the_config_file_again_and_no_key_is_on_a_command_line(cluster, tmp_path):
+    file = tmp_path / "weir.toml"
+    file.write_text('log-format = "text"\n')
+    up = cluster.start("up", *FLAGS, "--backend", "cpu", "--config", file, "--peer-secret", "hunter2" * 3)
+    assert all(b"hunter2" not in Path(f"/proc/{pid}/cmdline").read_bytes() for pid in pids(up))
+    file.write_text('log-format = "json"\n')
+    up.child.send_signal(signal.SIGHUP)
+    up.logs("the workers have been replaced")
+    assert '{"worker":"prefill"' in up.log and '{"worker":"decode"' in up.log
+
+
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_it_leaves_no_process_behind(up, how):
     stream = up.stream(prompt(1, 40), 30)

@@ -174,3 +174,17 @@ fn flags_that_would_change_results_or_capacity_are_refused_by_name() {
     let mut command = dry_run("--model m");
     assert_fails_in_one_line(command.env("SGLANG_REQ_RUNNING_TIMEOUT", "9"), "RUNNING_TIMEOUT");
 }
+
+#[test]
+fn a_mistake_on_the_command_line_has_its_own_exit_code() {
+    for flags in ["", "--model m --port x", "--model m --backend tpu", "--model m --tp 9"] {
+        assert_eq!(dry_run(flags).output().unwrap().status.code(), Some(2), "{flags}");
+    }
+}
+
+#[test]
+fn the_version_names_the_commit() {
+    let (_, version, _) = run(weir().arg("--version"));
+    let start = concat!("weir ", env!("CARGO_PKG_VERSION"), " (commit ");
+    assert!(version.starts_with(start), "{version}");
+}

@@ -74,11 +74,33 @@ fn names_tokio_below_transport(source: &Source, mention: &Mention) -> bool {
 fn names_a_concrete_backend(_: &Source, mention: &Mention) -> bool {
     let names_one = BACKENDS.iter().any(|backend| mention.names(&["backend", backend]));
     match mention.layer() {
-        "cli" | "browser" => false,
+        "cli" | "worker" | "browser" => false,
         // A re-export from the module's root would let every other layer name a backend unseen.
         "backend" => mention.module.len() == 1 && (names_one || mention.starts_in(&BACKENDS)),
         _ => names_one || mention.starts_in(&DEVICE_CRATES),
     }
+}
+
+fn names_clap_outside_cli(_: &Source, mention: &Mention) -> bool {
+    mention.layer() != "cli" && mention.starts_in(&["clap", "clap_complete"])
+}
+
+fn imports_the_worker_into_the_router(_: &Source, mention: &Mention) -> bool {
+    mention.layer() == "router" && mention.names(&["crate", "worker"])
+}
+
+/// The strings from the scheduler down that spell a flag. `Setting` names one for them.
+fn flags_in_low_layers(source: &Source) -> Vec<String> {
+    let is_flag = |word: &str| {
+        let name = word.strip_prefix("--");
+        name.is_some_and(|name| name.starts_with(|c: char| c.is_ascii_lowercase()))
+    };
+    let found = source.strings_where(|layer, text| {
+        source.is_below(layer, "transport") && text.split([' ', '(', '`']).any(is_flag)
+    });
+    // These hold the options of NVIDIA's compiler.
+    let compiler = ["src/backend/cuda/nvrtc.rs", "src/backend/cuda/compiler.rs"];
+    found.into_iter().filter(|line| !compiler.iter().any(|file| line.starts_with(file))).collect()
 }
 
 fn repository() -> &'static Path {
@@ -178,22 +200,63 @@ fn tokio_below_transport_is_noticed() {
 }
 
 #[test]
-fn only_cli_names_a_concrete_backend() {
+fn only_cli_the_worker_and_the_browser_name_a_concrete_backend() {
     assert_holds(names_a_concrete_backend);
 }
 
 #[test]
-fn a_concrete_backend_outside_cli_is_noticed() {
+fn a_concrete_backend_elsewhere_is_noticed() {
     assert_verdicts(
         names_a_concrete_backend,
         &[
             ("runner/mod.rs", "use crate::backend::{Backend, cuda::Cuda};", true),
-            ("worker/mod.rs", "use crate::backend; type B = backend::cpu::Cpu;", true),
+            ("scheduler/mod.rs", "use crate::backend; type B = backend::cpu::Cpu;", true),
             ("runner/mod.rs", "fn f(device: wgpu::Device) {}", true),
             ("backend/mod.rs", "pub mod cpu; pub use cpu::Cpu;", true),
             ("backend/mod.rs", "pub mod cpu;", false),
             ("backend/cases/mod.rs", "use super::cpu::Cpu;", false),
-            ("cli/device.rs", "use crate::backend::cuda::Cuda;", false),
+            ("cli/selftest.rs", "use crate::backend::cuda::Cuda;", false),
+            ("worker/backends.rs", "use crate::backend::cuda::Cuda;", false),
         ],
     );
+}
+
+#[test]
+fn only_cli_names_clap() {
+    assert_holds(names_clap_outside_cli);
+    assert_verdicts(
+        names_clap_outside_cli,
+        &[
+            ("backend/mod.rs", "#[cfg_attr(unix, derive(clap::ValueEnum))] enum E {}", true),
+            ("cli/mod.rs", "use clap::Args;", false),
+        ],
+    );
+}
+
+#[test]
+fn the_router_never_imports_the_worker() {
+    assert_holds(imports_the_worker_into_the_router);
+    assert_verdicts(
+        imports_the_worker_into_the_router,
+        &[
+            ("router/mod.rs", "use crate::{rpc, worker::Engine};", true),
+            ("cli/mod.rs", "use crate::worker::Engine;", false),
+        ],
+    );
+}
+
+#[test]
+fn no_string_from_the_scheduler_down_spells_a_flag() {
+    assert_eq!(flags_in_low_layers(&Source::read(&repository().join("src"))), [""; 0]);
+}
+
+#[test]
+fn a_flag_in_a_low_layer_is_noticed() {
+    let count = |file, text| {
+        let lib = "mod cli; mod transport; mod scheduler; mod runner;";
+        flags_in_low_layers(&Source::parse(&[("lib.rs", lib), (file, text)])).len()
+    };
+    assert_eq!(count("scheduler/mod.rs", r#"const S: &str = "full (--max-queued-tokens)";"#), 1);
+    assert_eq!(count("runner/mod.rs", r#"const S: &str = "models--owner -- or ---";"#), 0);
+    assert_eq!(count("cli/mod.rs", r#"const S: &str = "--port";"#), 0);
 }

@@ -40,13 +40,7 @@ impl Source {
         for (file, text) in files {
             let file = file.as_ref();
             let tokens = text.as_ref().parse().unwrap_or_else(|error| panic!("{file}: {error}"));
-            let stem = file.trim_end_matches(".rs").trim_end_matches("/mod");
-            let module: Vec<_> = stem
-                .split('/')
-                .filter(|_| !["lib", "main"].contains(&stem))
-                .map(String::from)
-                .collect();
-            source.scan(file, &module, &[], tokens);
+            source.scan(file, &module_of(file), &[], tokens);
         }
         source.mentions.retain(|mention| {
             !source.test_modules.iter().any(|tests| mention.module.starts_with(tests))
@@ -121,6 +115,16 @@ impl Source {
         rest
     }
 
+    /// The string literals of product code that `is_wanted` picks by their top module and their text.
+    pub fn strings_where(&self, is_wanted: impl Fn(&str, &str) -> bool) -> Vec<String> {
+        let wanted = self.strings.iter().filter(|(file, text)| {
+            let module = module_of(file);
+            !self.test_modules.iter().any(|tests| module.starts_with(tests))
+                && is_wanted(module.first().map_or("", String::as_str), text)
+        });
+        wanted.map(|(file, text)| format!("src/{file}: {text}")).collect()
+    }
+
     /// Returns what follows the item, field or statement that `tokens` begin with.
     fn skip_item<'t>(&mut self, module: &[String], tokens: &'t [TokenTree]) -> &'t [TokenTree] {
         let mut angle_depth = 0;
@@ -143,6 +147,11 @@ impl Source {
     }
 }
 
+fn module_of(file: &str) -> Vec<String> {
+    let stem = file.trim_end_matches(".rs").trim_end_matches("/mod");
+    stem.split('/').filter(|_| !["lib", "main"].contains(&stem)).map(String::from).collect()
+}
+
 pub fn read_files(folder: &Path, prefix: &str, files: &mut Vec<(String, String)>) {
     for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let name = format!("{prefix}{}", entry.file_name().display());
@@ -156,7 +165,7 @@ pub fn read_files(folder: &Path, prefix: &str, files: &mut Vec<(String, String)>
 
 fn is_test_only(attribute: &proc_macro2::Group) -> bool {
     let text = attribute.stream().to_string().replace(' ', "");
-    ["cfg(test)", "cfg(any(test,fuzzing))"].contains(&text.as_str())
+    ["cfg(test)", "cfg(doctest)", "cfg(any(test,fuzzing))"].contains(&text.as_str())
         || text.starts_with("cfg(all(test,")
 }
 

@@ -90,7 +90,7 @@ impl Page {
         let (metrics, version) = (&recorder.metrics, recorder.process.version.clone());
         let state = |(health, name): (Health, &str)| (vec![("state", name.to_owned())], f64::from(now.health == Some(health)));
         self.gauges("weir_health", "1 for the state that the process is in", HEALTHS.map(state));
-        self.gauges("weir_build_info", "The version", [(vec![("version", version)], 1.0)]);
+        self.gauges("weir_build_info", "The version and the commit", [(vec![("version", version), ("commit", crate::version::COMMIT.into())], 1.0)]);
         self.gauge("weir_start_time_seconds", "When the process started", seconds(recorder.started_at));
         self.gauge("weir_resident_memory_bytes", "Host memory in use", last.resident_bytes as f64);
         self.add("sglang:http_requests", "HTTP requests, without probes and scrapes", &metrics.http_requests);
