@@ -7,6 +7,8 @@ use futures_channel::oneshot;
 use futures_util::{future::BoxFuture, stream::BoxStream};
 use serde::{Deserialize, Serialize};
 
+use crate::setting::Setting;
+
 /// The most alternatives that a request may ask for beside each token.
 pub const MAX_TOP_LOGPROBS: u32 = 32;
 
@@ -321,7 +323,8 @@ impl Shedding {
 
     /// `chance`, from 0 to 1, places the retry within the spread.
     pub fn refusal(&self, chance: f64) -> Ending {
-        let detail = "the predicted wait for a long prompt exceeds --max-queue-wait";
+        let detail =
+            format!("the predicted wait for a long prompt exceeds {}", Setting::MaxQueueWait);
         let retry_after = Some(self.retry_after + self.spread.mul_f64(chance));
         Ending { retry_after, ..Ending::new(Cause::Overloaded, detail) }
     }

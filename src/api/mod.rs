@@ -40,7 +40,7 @@ pub use self::{
     choice::{Choice, Finish, News},
     conversation::Thinking,
     error::{ApiError, Kind as ErrorKind},
-    http::{Guards, Key, Server},
+    http::{Guards, Server},
     sglang::pairing::BOOTSTRAP_PORT,
 };
 use crate::{

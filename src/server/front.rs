@@ -12,8 +12,8 @@ use tokio::{
 
 use super::systemd;
 use crate::{
-    api::{Guards, Key, Server},
-    config::{HttpConfig, Secret},
+    api::{Guards, Server},
+    config::HttpConfig,
     request::Generate,
     setting::Setting,
 };
@@ -40,7 +40,7 @@ impl Front {
 
     pub fn on(listener: TcpListener, http: &HttpConfig) -> io::Result<Self> {
         let mut front = Self {
-            server: Server::new(guards(http)),
+            server: Server::new(Guards::new(http)),
             addresses: Vec::new(),
             grace_period: http.shutdown_grace_period_secs,
             closed: watch::Sender::new(()),
@@ -91,20 +91,6 @@ impl Front {
 
     pub async fn close(mut self) {
         _ = timeout(FLUSH_TIMEOUT, self.drain()).await;
-    }
-}
-
-fn guards(http: &HttpConfig) -> Guards {
-    let key = |secret: &Secret| Key::new(secret.expose());
-    Guards {
-        api_key: http.api_key.as_ref().map(key),
-        admin_key: http.admin_api_key.as_ref().map(key),
-        cors_origins: http.cors_allowed_origins.clone(),
-        max_body_bytes: http.max_payload_size as usize,
-        max_connections: http.max_connections as usize,
-        header_timeout: http.header_timeout,
-        body_timeout: http.body_timeout,
-        write_timeout: http.write_timeout,
     }
 }
 

@@ -20,6 +20,7 @@ use super::{
     reuse::Reuse,
 };
 use crate::scheduler::prefix_cache::PageKey;
+use crate::setting::Setting;
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 /// After a write, records gather for this long, so that a busy server makes few system calls. It is
@@ -126,7 +127,10 @@ impl Writer {
         let written = self.journal.as_mut().map_or(Ok(()), |journal| journal.flush(record::now()));
         match &written {
             Err(error) if !self.is_failing => {
-                tracing::warn!("the flight recorder cannot write to --state-dir: {error}");
+                tracing::warn!(
+                    "the flight recorder cannot write to {}: {error}",
+                    Setting::StateDir
+                );
             }
             Ok(()) if self.is_failing => tracing::info!("the flight recorder is writing again"),
             _ => {}

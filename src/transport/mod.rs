@@ -36,6 +36,7 @@ pub use self::{
     local::Folder,
     upgrade::{PATH, PROTOCOL},
 };
+use crate::setting::Setting;
 
 /// Raised whenever the handshake, the framing or the meaning of any message changes.
 const VERSION: u32 = 3;
@@ -77,7 +78,7 @@ pub enum Error {
     Foreign,
     #[error("the peer speaks version {0} of the protocol, and this process version {VERSION}")]
     Version(u32),
-    #[error("the peer holds another secret: give both the same --peer-secret")]
+    #[error("the peer holds another secret: give both the same {}", Setting::PeerSecret)]
     Secret,
     #[error("a frame failed its checksum")]
     Corrupt,

@@ -8,6 +8,7 @@ use crate::api::{
     error::{ApiError, Kind},
     routes::Access,
 };
+use crate::config::{HttpConfig, Secret};
 
 /// Headers by which agents name a conversation, the narrowest first.
 const CONVERSATION_HEADERS: [&str; 6] = [
@@ -47,20 +48,25 @@ impl Key {
 
 impl Default for Guards {
     fn default() -> Self {
-        Self {
-            api_key: None,
-            admin_key: None,
-            cors_origins: Vec::new(),
-            max_body_bytes: 32 << 20,
-            max_connections: 4096,
-            header_timeout: Duration::from_secs(30),
-            body_timeout: Duration::from_secs(60),
-            write_timeout: Duration::from_secs(60),
-        }
+        Self::new(&HttpConfig::default())
     }
 }
 
 impl Guards {
+    pub fn new(http: &HttpConfig) -> Self {
+        let key = |secret: &Secret| Key::new(secret.expose());
+        Self {
+            api_key: http.api_key.as_ref().map(key),
+            admin_key: http.admin_api_key.as_ref().map(key),
+            cors_origins: http.cors_allowed_origins.clone(),
+            max_body_bytes: http.max_payload_size as usize,
+            max_connections: http.max_connections as usize,
+            header_timeout: http.header_timeout,
+            body_timeout: http.body_timeout,
+            write_timeout: http.write_timeout,
+        }
+    }
+
     pub(super) fn check_key(&self, access: Access, headers: &HeaderMap) -> Result<(), ApiError> {
         let needed = match access {
             Access::Open => None,

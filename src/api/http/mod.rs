@@ -17,7 +17,9 @@ use warp::{
     reply::Response,
 };
 
-pub use self::guards::{Guards, Key};
+pub use self::guards::Guards;
+#[cfg(test)]
+pub use self::guards::Key;
 use self::{
     body::Body,
     upgrade::{LinkHandler, Remote},

@@ -13,7 +13,8 @@ use serde_json::json;
 use super::fixture::*;
 use crate::{
     api::{
-        Guards, Key,
+        Guards,
+        http::Key,
         routes::{Access, ROUTES},
     },
     request::Shedding,

@@ -16,7 +16,10 @@ use super::{
     batching::lanes::{NARROW_LANE, PASSING_RATIO, WIDE_LANE},
     stats::FadingRatio,
 };
-use crate::request::{Cause, Ending, Shedding};
+use crate::{
+    request::{Cause, Ending, Shedding},
+    setting::Setting,
+};
 
 /// A retry sooner than this cannot be expressed in a `Retry-After` header.
 const MIN_RETRY: Duration = Duration::from_secs(1);
@@ -191,11 +194,23 @@ impl Admission {
         let excess_tokens = load.queued_tokens as f64 - max_tokens;
 
         let detail = if excess_wait > 0.0 {
-            format!("the predicted wait of {wait:.1} s exceeds --max-queue-wait {}", self.budget())
+            format!(
+                "the predicted wait of {wait:.1} s exceeds {} {}",
+                Setting::MaxQueueWait,
+                self.budget()
+            )
         } else if excess_requests > 0 {
-            format!("the queue is full (--max-queued-requests {})", self.limits.queued_requests)
+            format!(
+                "the queue is full ({} {})",
+                Setting::MaxQueuedRequests,
+                self.limits.queued_requests
+            )
         } else if excess_tokens > 0.0 {
-            format!("the queue is full (--max-queued-tokens {})", self.limits.queued_tokens)
+            format!(
+                "the queue is full ({} {})",
+                Setting::MaxQueuedTokens,
+                self.limits.queued_tokens
+            )
         } else if self.seconds_per_row.get().is_none()
             && load.queued_tokens > UNTIMED_TOKENS
             && self.limits.queue_wait < Duration::MAX

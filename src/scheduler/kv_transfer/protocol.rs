@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     executor::{Layout, MAX_DRAFTER_STATE_BYTES, Part},
     request::Ending,
+    setting::Setting,
 };
 
 /// Raised whenever the meaning of a message changes.
@@ -131,11 +132,18 @@ impl Terms {
         } else if self.vocab != theirs.vocab {
             differs("the models differ, in vocabulary", &self.vocab, &theirs.vocab)
         } else if self.page_tokens != theirs.page_tokens {
-            differs("--page-size differs", &self.page_tokens, &theirs.page_tokens)
+            differs(
+                &format!("{} differs", Setting::PageSize),
+                &self.page_tokens,
+                &theirs.page_tokens,
+            )
         } else if !self.sizes_agree(theirs) {
-            let what = "the cache formats (--kv-cache-dtype, --index-key-dtype) or the models \
-                        differ, in the bytes of a page, a snapshot and a slot";
-            differs(what, &self.sizes, &theirs.sizes)
+            let (kv, index_keys) = (Setting::KvCacheDtype, Setting::IndexKeyDtype);
+            let what = format!(
+                "the cache formats ({kv}, {index_keys}) or the models differ, in the bytes of a \
+                 page, a snapshot and a slot"
+            );
+            differs(&what, &self.sizes, &theirs.sizes)
         } else if self.fingerprint != theirs.fingerprint {
             differs(
                 "the weights or their config differ, in fingerprint",
