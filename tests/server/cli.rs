@@ -70,6 +70,12 @@ fn a_file_of_version_1_keeps_its_meaning_and_a_dry_run_writes_one_with_the_same(
         "peer-timeout = 60",
     ];
     expected.sort_unstable();
+    // The harness sets this variable, which would be one more line.
+    let weir = || {
+        let mut command = weir();
+        command.env_remove("WEIR_DISABLE_AUTOTUNE");
+        command
+    };
     for command in ["serve", "up"] {
         let written = tempfile::NamedTempFile::new().unwrap();
         let (_, effective, _) = run(weir().args([command, "--dry-run", "--config", stored]));

@@ -64,7 +64,7 @@ fn sglangs_fp4_indexer_flag_caches_index_keys_in_fp4() {
 fn a_pool_that_fits_only_without_the_drafter_is_refused_with_the_way_out() {
     let plan = |flags: &[&str]| {
         let sizes =
-            ["--gpu", "h100", "--mem-fraction-static", "0.01", "--max-running-requests", "64"];
+            ["--gpu", "h100", "--mem-fraction-static", "0.003", "--max-running-requests", "64"];
         run(weir().args(["plan", "--json", "--model-path"]).arg(tiny_v4()).args(sizes).args(flags))
     };
     let plain: Value = serde_json::from_str(&plan(&["--speculative-algorithm", "none"]).1).unwrap();

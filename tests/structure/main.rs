@@ -98,9 +98,10 @@ fn flags_in_low_layers(source: &Source) -> Vec<String> {
     let found = source.strings_where(|layer, text| {
         source.is_below(layer, "transport") && text.split([' ', '(', '`']).any(is_flag)
     });
-    // These hold the options of NVIDIA's compiler.
-    let compiler = ["src/backend/cuda/nvrtc.rs", "src/backend/cuda/compiler.rs"];
-    found.into_iter().filter(|line| !compiler.iter().any(|file| line.starts_with(file))).collect()
+    // The CUDA backend's are the options of NVIDIA's compiler and of Docker.
+    let exempt = ["setting.rs", "cuda/nvrtc.rs", "cuda/compiler.rs", "cuda/driver.rs"];
+    let is_exempt = |line: &String| exempt.iter().any(|file| line.contains(&format!("/{file}: ")));
+    found.into_iter().filter(|line| !is_exempt(line)).collect()
 }
 
 fn repository() -> &'static Path {

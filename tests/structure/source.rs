@@ -68,6 +68,8 @@ impl Source {
                     }
                     after
                 }
+                // A doc comment.
+                [Ident(doc), Punct(_), Literal(_)] if doc == "doc" => &[],
                 [Ident(_), ..] => self.scan_path(file, module, prefix, rest),
                 [Group(group), after @ ..] => {
                     self.scan(file, module, prefix, group.stream());
