@@ -254,7 +254,8 @@ mod tests {
     /// This relies on the loader asking for each tensor again when it copies it.
     #[test]
     fn reading_keeps_pace_with_the_real_loader() {
-        const WINDOW: usize = 1 << 20;
+        // As on a real host, a batch holds the largest tensor.
+        const WINDOW: usize = BATCHES_IN_WINDOW * (640 << 10);
         let (checkpoint, log) = spied_on();
         let source = Source::Checkpoint(checkpoint);
         let (config, mut device) =
@@ -266,10 +267,16 @@ mod tests {
             panic!()
         };
         let small_bytes = (uploads.weight_bytes() - uploads.bytes()) as usize;
+        let batches = checkpoint.batches(WINDOW / BATCHES_IN_WINDOW);
         let progress = |bytes: u64| {
+            // A batch that the loader overtakes is not read, so it lets the next one arrive.
+            let turn = checkpoint.furthest_turn.load(Relaxed);
+            let passed = batches.partition_point(|batch| batch.last_turn < turn);
+            let due = batches.iter().take(passed + 2).map(|batch| total(&batch.reads)).sum();
+            wait_until(&log, "the next batch is read", |log| total(&log.fetched) >= due);
             let loaded = loaded.fetch_add(bytes as usize, Relaxed) + bytes as usize;
-            wait_until(&log, "reading has caught up", |log| total(&log.fetched) + WINDOW >= loaded);
-            assert!(total(&log.0.lock().unwrap().fetched) <= loaded + small_bytes + WINDOW);
+            let fetched = total(&log.0.lock().unwrap().fetched);
+            assert!((loaded..=loaded + small_bytes + WINDOW).contains(&fetched), "{loaded}");
         };
         checkpoint.read_ahead_of(WINDOW, || uploads.run(&source, &mut *device, &progress)).unwrap();
         assert!(loaded.into_inner() > 4 * WINDOW);
