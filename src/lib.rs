@@ -100,6 +100,8 @@ mod folders;
 #[cfg(not(target_arch = "wasm32"))]
 mod https;
 
+mod json;
+
 mod bom;
 
 mod units;

@@ -1,4 +1,4 @@
-"""A server's first start on a GPU, which tunes its kernels, and the second, which must not."""
+"""A server's first start on a GPU, which tunes its kernels, and the second, which only finishes that."""
 
 import os
 import re
@@ -30,9 +30,10 @@ def check(weir: list[str], pending: Future[oracle.Reference], job: Job) -> Outco
     outcome = oracle.check(weir, "cuda", oracle.ROUNDED_LIMITS, pending, job)
     with serve(weir, pending.result().checkpoint, "cuda", job):
         log = job.log.read_text(errors="replace")
-    tunings = re.findall(r"tuned [1-9]\d* kernel shapes.*", log)
-    if len(tunings) != 1 or "using the stored tuning" not in log:
-        return Outcome(False, f"two starts tuned {len(tunings)} times", outcome.data)
     if failure := re.search(r"tuning failed.*", log):
         return Outcome(False, failure[0], outcome.data)
+    tunings = re.findall(r"tuned [1-9]\d* kernel shapes.*", log)
+    has_resumed = "tuning ran out of time" in log and len(tunings) == 2
+    if not has_resumed and (len(tunings) != 1 or "using the stored tuning" not in log):
+        return Outcome(False, f"two starts tuned {len(tunings)} times", outcome.data)
     return outcome._replace(note=f"{tunings[0]}; {outcome.note}")

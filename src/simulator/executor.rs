@@ -1,5 +1,5 @@
 //! An executor that does each piece of work only when told to, and that panics at any breach of the
-//! [`Executor`](crate::executor::Executor) contract.
+//! [`Executor`](crate::executor::Executor) contract that its model can see.
 
 use std::{collections::VecDeque, time::Duration};
 

@@ -142,11 +142,13 @@ impl<M: Model> Worker<M> {
                     client.admitted = true;
                 }
             }
-            Action::Send(id, event) => {
-                if let Some(client) = self.clients.get_mut(&id) {
-                    client.receive(self.now, event);
-                }
-            }
+            Action::Send(id, event) => match self.clients.get_mut(&id) {
+                Some(client) => client.receive(self.now, event),
+                None => assert!(
+                    !matches!(event, crate::request::Event::Token(_)),
+                    "a token for no client"
+                ),
+            },
             Action::End(id, ending, record) => {
                 if !record.is_remote_prefill {
                     let client = self.clients.get_mut(&id).expect("a request ends once");

@@ -38,7 +38,7 @@ pub fn flash_configs() -> Option<[PathBuf; 2]> {
     Some([first, local("deepseek-v4-flash/config-0731.json").or_else(downloaded)?])
 }
 
-/// A folder of inputs to DeepSeek's chat encoder and parser, with their outputs. No hub has it.
+/// A folder of inputs to DeepSeek's chat encoder and parser, with their outputs. The hub has only a few.
 pub fn chat_vectors() -> Option<PathBuf> {
     local("chat-vectors").or_else(|| lacking("../shared/data/chat-vectors"))
 }

@@ -75,7 +75,7 @@ pub struct Driver {
     last_progress: Instant,
     /// Requests that a prefill worker may yet refuse.
     applicants: HashMap<RequestId, Reply>,
-    /// Admitted requests. Another worker's job has no client here.
+    /// Admitted requests. A remote prefill has no client here.
     clients: HashMap<RequestId, Client>,
     departures: FuturesUnordered<BoxFuture<'static, (RequestId, Cause)>>,
     pending: BTreeMap<Ticket, Pending>,

@@ -21,7 +21,7 @@ pub struct Peers {
     driver: UnboundedSender<Command>,
     /// The scheduler's window bounds what these hold.
     outboxes: HashMap<PeerId, UnboundedSender<(Message, Bytes)>>,
-    /// One lasting link to each prefill worker carries all jobs for it.
+    /// One lasting link to each prefill worker carries all its remote prefills.
     dialled: HashMap<String, PeerId>,
     next_peer: u64,
 }

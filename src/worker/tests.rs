@@ -59,7 +59,7 @@ impl Executor for FaultyExecutor {
             std::thread::sleep(Duration::from_millis(1));
         }
         match condition() {
-            Condition::Lost => Poll::Ready(Err(ExecError("the card fell off the bus".into()))),
+            Condition::Lost => Poll::Ready(Err(ExecError("the GPU fell off the bus".into()))),
             Condition::Silent => Poll::Pending,
             _ => {
                 let finished = self
@@ -227,7 +227,7 @@ async fn a_lost_device_ends_every_request_with_its_reason() {
     rig.set(Condition::Silent);
     let generation = rig.send(200).await;
     rig.set(Condition::Lost);
-    assert_eq!(rig.engine.failed().await, "the card fell off the bus");
+    assert_eq!(rig.engine.failed().await, "the GPU fell off the bus");
     assert_eq!(cause_of(generation).await, Cause::DeviceFault);
     let refusal = rig.engine.generate(request(prompt(0, 3), 1)).await.err().unwrap();
     assert_eq!((refusal.cause, rig.engine.status().health), (Cause::DeviceFault, Health::Failed));

@@ -13,7 +13,7 @@ use serde_json::Value;
 use ureq::Agent;
 
 /// Only a broken server takes this long: kernels are slow to compile and to simulate.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Flags for a server that starts quickly.
 pub const SMALL: [&str; 5] = [
@@ -85,7 +85,7 @@ impl Server {
             lines.map_while(Result::ok).for_each(|line| *shared.lock().unwrap() += &(line + "\n"));
         }));
         let config = Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(PATIENCE)).build().into();
+        let agent = config.timeout_global(Some(TIMEOUT)).build().into();
         Self { url: String::new(), child, log, log_reader, agent }
     }
 
@@ -171,7 +171,7 @@ impl Drop for Server {
 
 /// Polls until `probe` gives something.
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(found) = probe() {
             return found;

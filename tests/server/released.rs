@@ -59,7 +59,7 @@ fn released_routes_and_metrics_are_served_and_all_that_are_served_are_listed() {
         let served = metrics(&up);
         served.iter().any(|line| line.starts_with("weir_step_seconds")).then_some(served)
     });
-    // Only a card has these. `tests/clients/test_doctor.py` looks for them.
+    // Only a GPU has these. `tests/clients/test_doctor.py` looks for them.
     let metrics = released("metrics.txt");
     let without_cards = metrics.lines().filter(|line| !line.ends_with(" pci uuid"));
     assert_released("metrics.txt", without_cards, &served);

@@ -14,7 +14,7 @@ fn names_the_route_table(_: &Source, mention: &Mention) -> bool {
 }
 
 fn ties_loadgen_to_weir(_: &Source, mention: &Mention) -> bool {
-    let is_plumbing = || ["loadgen", "https", "bom"].contains(&mention.path[1].as_str());
+    let is_plumbing = || ["loadgen", "https", "json"].contains(&mention.path[1].as_str());
     mention.layer() == "loadgen"
         && (mention.starts_in(&["clap"]) || mention.starts_in(&["crate"]) && !is_plumbing())
 }

@@ -184,6 +184,7 @@ fn reasoning_can_be_left_in_the_content_or_sent_in_one_piece() {
     let served = serve(say("a b</think>c"));
     let mixed = served.ok(CHAT, &ask(CHAT, json!({"thinking": true, "separate_reasoning": false})));
     assert_eq!(mixed["choices"][0]["message"]["content"], "a b</think>c");
+    assert_eq!(mixed["usage"]["reasoning_tokens"], 0);
     let events =
         served.events(CHAT, &ask(CHAT, json!({"thinking": true, "stream_reasoning": false})));
     let deltas: Vec<_> =

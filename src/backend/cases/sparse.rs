@@ -21,6 +21,7 @@ pub fn paging(ratio: u32) -> Paging {
     Paging { ratio, page_tokens: 256 }
 }
 
+/// A ring for an op that looks `back` positions behind a row, with room for three rows at once.
 /// With a `label`, the buffer is compared after the run.
 fn ring(
     s: &mut Setup,

@@ -41,10 +41,10 @@ pub enum Bench {
     /// Whether one OpenAI endpoint gives the logprobs and the recall that another did
     #[command(subcommand, after_help = remote::PARITY_EXAMPLES)]
     Parity(remote::Parity),
-    /// Each kernel at one rank's share of DeepSeek-V4-Flash over four
+    /// Each kernel on one TP4 shard of DeepSeek-V4-Flash
     #[command(after_help = KERNEL_EXAMPLES)]
     Kernels(kernels::KernelFlags),
-    /// One rank's whole decode and prefill steps, on made-up weights, with each op's share
+    /// One rank's whole decode and prefill steps, on dummy weights, with each op's share
     #[command(after_help = STEP_EXAMPLES)]
     Step(Box<step::StepFlags>),
     /// A worker whose model is a clock, to measure overload and routing at a GPU's pace

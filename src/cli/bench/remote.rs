@@ -75,7 +75,11 @@ fn route() -> impl TypedValueParser<Value = Route> {
 }
 
 fn name_flag(error: anyhow::Error) -> anyhow::Error {
-    if error.is::<TooManyThreads>() { error.context("lower --concurrency") } else { error }
+    if error.is::<TooManyThreads>() {
+        anyhow::anyhow!("{error:#}; lower --concurrency")
+    } else {
+        error
+    }
 }
 
 #[derive(Args)]
@@ -152,12 +156,14 @@ pub fn load(flags: &LoadFlags) -> anyhow::Result<()> {
     let mut load = load::Load::prepare(&target, &options)?;
     writeln!(stdout(), "{}", load::Summary::HEADING)?;
     for &concurrency in &flags.concurrency {
-        let run = load.run(concurrency).map_err(name_flag)?;
+        let mut run = load.run(concurrency).map_err(name_flag)?;
+        if let Some(count) = run.errors.remove(load::NO_TEXT) {
+            let hint = "asking for logprobs in --extra-body shows every token";
+            run.errors.insert(format!("{}; {hint}", load::NO_TEXT), count);
+        }
         writeln!(stdout(), "{run}")?;
         for (why, count) in &run.errors {
-            let hint = "; asking for logprobs in --extra-body shows every token";
-            let hint = if why == load::NO_TEXT { hint } else { "" };
-            writeln!(stdout(), "  {count} failed: {why}{hint}")?;
+            writeln!(stdout(), "  {count} failed: {why}")?;
         }
         runs.push(run);
         flags.report.save(&options.report(&target, &runs))?;

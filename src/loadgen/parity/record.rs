@@ -4,14 +4,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{
-    bom,
-    loadgen::target::{Reply, Route},
-};
+use crate::loadgen::target::{Reply, Route};
 
 const FORMAT: &str = "weir-parity";
 const VERSION: u32 = 1;
@@ -67,13 +64,11 @@ impl Record {
     }
 
     fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
-        let json: Value = serde_json::from_str(bom::strip(text)).context("not valid JSON")?;
+        let json: Value = crate::json::parse(bytes)?;
         ensure!(json["format"] == FORMAT, "`weir bench parity record` did not write it");
         let version = &json["version"];
         ensure!(*version == VERSION, "it is of version {version}, and this Weir reads {VERSION}");
-        let record: Self =
-            serde_path_to_error::deserialize(&json).map_err(|error| anyhow!("{error}"))?;
+        let record: Self = crate::json::typed(&json)?;
         // Any server would pass a comparison with an empty record.
         let is_sound = |group: &Group| {
             !group.probes.is_empty() && group.probes.iter().all(|probe| has_logprobs(&probe.reply))

@@ -55,7 +55,9 @@ fn tensor_table() -> Option<String> {
         or_skip(std::env::var_os("WEIR_PYTHON").ok_or("WEIR_PYTHON, which tests/run sets"))?;
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/oracle/make_checkpoint.py");
     let output = Command::new(python).arg(script).args(["--preset", "flash", "--table"]).output();
-    Some(String::from_utf8(output.unwrap().stdout).unwrap())
+    let output = output.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some(String::from_utf8(output.stdout).unwrap())
 }
 
 /// The 0731 release's table, from the original's: three layers like MTP's, and DSpark's own

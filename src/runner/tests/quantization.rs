@@ -113,7 +113,9 @@ on_backends!(cast_weights_give_the_cpus_logprobs: wgpu = Wgpu, cuda = Cuda => |o
 
 fn check_granite(quantization: Option<Quantization>) {
     if let Some(dir) = downloaded(GRANITE) {
-        let tokens = text_of(&test_data("granite-greedy.json"));
+        // The model's own prose. It was not trained to predict its system prompt, where rounding to
+        // bf16 moves the median logprob by up to 0.6 even in transformers; here it is up to 0.02.
+        let tokens = Reference::read(&test_data("granite-greedy.json")).greedy;
         check_beside_the_cpu(On::Cuda, &dir, quantization, &tokens[..23]);
     }
 }

@@ -8,6 +8,8 @@
 //!    └──────────────────┴─────────────────────────┘                 first token:
 //!          End, a lost link or a timeout: prefill locally           send End
 //! ```
+//!
+//! An `End` for overload while `Opening` refuses the request instead.
 
 use std::time::Duration;
 

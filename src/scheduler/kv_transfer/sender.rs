@@ -2,12 +2,9 @@
 //! nothing.
 //!
 //! ```text
-//!          Start            prefix loaded
-//! Offered ───────▶ Cleared ───────────────────────────────▶ Sending
-//!                     │                                        ▲
-//!                     └────────────▶ Fetching ─────────────────┘
-//!            the decode worker has              prefix loaded again,
-//!            the longer prefix                  with the fetched pages
+//!          Start            prefix loaded: send Fetch if the
+//!                           decode worker's prefix is longer
+//! Offered ───────▶ Cleared ─────────────────────────────────▶ Sending
 //! ```
 //!
 //! The decode worker's `End` closes it, in any state. It survives preemption, and goes on from the
@@ -26,9 +23,8 @@ enum State {
     Offered,
     /// It may take a slot. The decode worker has this many of the prompt's pages.
     Cleared { decode_pages: u32 },
-    /// It imports the pages that only the decode worker has.
-    Fetching,
-    /// It computes the prompt, and exports each page as it is finished.
+    /// It imports any pages that it has asked for, computes the rest of the prompt, and exports each
+    /// page as it is finished. It never asks twice.
     Sending,
 }
 
@@ -72,7 +68,7 @@ impl Sender {
     ) -> Option<Message> {
         let fetches = has_cache
             && matches!(self.state, State::Cleared { decode_pages } if decode_pages > pages);
-        self.state = if fetches { State::Fetching } else { State::Sending };
+        self.state = State::Sending;
         fetches.then_some(Message::Fetch { id, first_page: pages })
     }
 }

@@ -8,7 +8,8 @@
 //! ```
 //!
 //! An item is a page or a snapshot. Each tier owns its memory budget and its eviction order, and
-//! knows nothing of the others. [`PrefixCache`] makes the decisions that involve several tiers:
+//! sees the others only through the tree.
+//! [`PrefixCache`] makes the decisions that involve several tiers:
 //! `offload` moves items between them, and `lease` lends them to sequences. An item is in a tier's
 //! eviction order exactly while it has a copy in that tier and no sequence pins it.
 //!

@@ -31,6 +31,8 @@ fn run(bytes: &[u8]) {
         in_reasoning: is_set(1),
         parses_calls: is_set(2),
         keeps_stop: is_set(3),
+        shows_reasoning: is_set(5),
+        has_format: is_set(6),
         stops: stops.iter().filter_map(|stop| StopString::new(stop)).collect(),
         ..Reading::default()
     };
@@ -68,6 +70,8 @@ fn samples() -> Vec<Vec<u8>> {
         format!("\x14END\nSo <tool_call>:\n<tool_call>[{late_name}, {late_name}] ok"),
         "\x10END\n<think>Hm.</think><response>So </response>.</response>".into(),
         format!("\x15END\n<think><tool_call></think><tool_call>[{early_name}]"),
+        format!("\x35END\n<think><tool_call>[</think><tool_call>[{early_name}]"),
+        "\x54END\n{\"s\": \"<tool_call>[{\"}".into(),
         "\x00aab,abac,🌊🌊\naaaaba 🌊 ababac".into(),
         "\x0c\n\n,<x\none <\n<x".into(),
     ]

@@ -74,7 +74,7 @@ pub struct Parser {
     has_format: bool,
     /// The texts before a block's opener that belong to the block, the longest first.
     leads: &'static [&'static str],
-    /// The texts that open a list of calls, outside reasoning.
+    /// The texts that open a list of calls.
     text_openers: &'static [&'static str],
     /// The tail of the prose, which may lead into a block or be padding.
     held: String,
@@ -112,8 +112,9 @@ impl Parser {
         &self.parts
     }
 
+    /// Whether what is read now becomes reasoning in the reply.
     pub fn in_reasoning(&self) -> bool {
-        self.in_reasoning
+        self.in_reasoning && !self.shows_reasoning
     }
 
     pub fn parses_calls(&self) -> bool {
@@ -242,7 +243,7 @@ impl Parser {
     fn release(&mut self, kept_bytes: usize) {
         let kept = self.held.split_off(self.held.len() - kept_bytes);
         let text = mem::replace(&mut self.held, kept);
-        if self.in_reasoning && !self.shows_reasoning {
+        if self.in_reasoning() {
             self.append(PartKind::Reasoning, &text);
         } else if self.stop_string().is_none() {
             let text = self.stops.push(&text);
