@@ -15,7 +15,7 @@
 // a request through them.
 
 // A browser uses only part of the modules below `browser`. The native build finds what is dead.
-#![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports))]
+#![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports, unused_macros))]
 
 #[cfg(fuzzing)]
 #[path = "../fuzz/targets.rs"]

@@ -7,7 +7,7 @@ use super::{
     sources::{ServerFlags, Sourced},
 };
 use crate::{
-    config::{RouterConfig, WorkerConfig},
+    config::{RouterConfig, Section, WorkerConfig},
     server, supervisor,
     worker::Start,
 };
@@ -63,7 +63,11 @@ pub fn serve(flags: &ServeFlags, how: Start) -> anyhow::Result<()> {
     let sourced = load_worker(flags, "serve")?;
     logging::start(&sourced.config.log);
     sglang::log_ignored(&sourced.foreign);
-    if sourced.is_dry_run { sourced.print() } else { server::worker::run(&sourced.config, how) }
+    if sourced.is_dry_run {
+        sourced.print()
+    } else {
+        server::worker::run(&sourced.config, sourced.public_values(), how)
+    }
 }
 
 /// Runs a child of `weir up`.
@@ -71,7 +75,7 @@ pub fn supervised_worker() -> anyhow::Result<()> {
     let config = server::parent::read_config()?;
     logging::start(&config.log);
     config.check()?;
-    server::worker::run(&config, Start::Supervised)
+    server::worker::run(&config, config.public_values(), Start::Supervised)
 }
 
 pub fn up(flags: ServeFlags) -> anyhow::Result<()> {
@@ -89,7 +93,7 @@ pub fn up(flags: ServeFlags) -> anyhow::Result<()> {
     if sourced.is_dry_run {
         return sourced.print();
     }
-    supervisor::run(&sourced.config, move || Ok(load()?.config))
+    supervisor::run(&sourced.config, sourced.public_values(), move || Ok(load()?.config))
 }
 
 pub fn router(flags: &ServerFlags<RouterConfig>) -> anyhow::Result<()> {
@@ -97,7 +101,11 @@ pub fn router(flags: &ServerFlags<RouterConfig>) -> anyhow::Result<()> {
     logging::start(&sourced.config.log);
     sglang::log_ignored_by_router(&sourced.foreign);
     sourced.config.check()?;
-    if sourced.is_dry_run { sourced.print() } else { server::router::run(&sourced.config) }
+    if sourced.is_dry_run {
+        sourced.print()
+    } else {
+        server::router::run(&sourced.config, sourced.public_values())
+    }
 }
 
 fn load_worker(flags: &ServeFlags, command: &str) -> anyhow::Result<Sourced<WorkerConfig>> {

@@ -16,7 +16,11 @@ use super::{
     flags::{self, Flags},
     sglang,
 };
-use crate::config::{Kind, Section, Written, value::switch, written};
+use crate::config::{
+    Kind, PublicValues, Section, Written,
+    value::switch,
+    written::{self, is_set, with_home},
+};
 
 const CONFIG: &str = "config";
 const DRY_RUN: &str = "dry-run";
@@ -36,6 +40,7 @@ pub struct Sourced<C> {
     pub foreign: Vec<sglang::Given>,
     /// Where each setting that is not a default came from, by its name.
     origins: BTreeMap<String, String>,
+    file: Option<String>,
 }
 
 /// A setting's values, and a variable's name or a file's path.
@@ -106,7 +111,13 @@ impl<C: Section> ServerFlags<C> {
             }
         }
         let is_dry_run = find(&[DRY_RUN], Kind::Switch)?.as_ref().is_some_and(is_on);
-        Ok(Sourced { config, is_dry_run, foreign: given, origins })
+        Ok(Sourced {
+            config,
+            is_dry_run,
+            foreign: given,
+            origins,
+            file: file.map(|file| file.origin),
+        })
     }
 
     fn find(
@@ -149,6 +160,14 @@ impl<C: Section> ServerFlags<C> {
 }
 
 impl<C: Section> Sourced<C> {
+    /// The config's, with the file that it was read from.
+    pub fn public_values(&self) -> PublicValues {
+        let mut values = self.config.public_values();
+        values.insert(CONFIG.into(), self.file.clone().into());
+        values.insert("dry_run".into(), self.is_dry_run.into());
+        values
+    }
+
     /// Writes a file for `--config` to standard output. Defaults are comments in it, since `weir up`
     /// chooses some settings by itself only while they are not given.
     pub fn print(&self) -> anyhow::Result<()> {
@@ -194,11 +213,6 @@ fn from_variable(spellings: &[&str], kind: Kind) -> Option<Found> {
     Some(Found { texts: vec![text], origin })
 }
 
-/// An empty key is a secret that failed to load, not a wish for an open server.
-fn is_set(text: &str, kind: Kind) -> bool {
-    !text.is_empty() || kind == Kind::Secret
-}
-
 fn read_table(path: &Path) -> anyhow::Result<BTreeMap<String, Written>> {
     let text = String::from_utf8(std::fs::read(path)?).ok().context("it is not UTF-8 text")?;
     let text = crate::bom::strip(&text);
@@ -206,12 +220,9 @@ fn read_table(path: &Path) -> anyhow::Result<BTreeMap<String, Written>> {
     toml::from_str(text).map_err(|error: toml::de::Error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-        anyhow!("line {line} is not TOML, such as name = \"value\": {}", error.message())
+        // So does its report of a number that is too large.
+        let message = error.message();
+        let message = message.split_once(": integer `").map_or(message, |(kind, _)| kind);
+        anyhow!("line {line} is not TOML, such as name = \"value\": {message}")
     })
-}
-
-/// No shell has read these paths, so `~/` would otherwise name a folder called `~`.
-fn with_home(path: &str) -> String {
-    let expanded = path.strip_prefix("~/").and_then(|rest| Some(env::home_dir()?.join(rest)));
-    expanded.map_or_else(|| path.into(), |path| path.display().to_string())
 }

@@ -28,11 +28,14 @@ pub trait Section: Default + 'static {
     }
 
     /// The effective values by their snake_case names, without the secrets.
-    fn public_values(&self) -> Map<String, Value> {
+    fn public_values(&self) -> PublicValues {
         let public = Self::fields().into_iter().filter(|s| s.about.kind != Kind::Secret);
         public.map(|s| (s.about.name.replace('-', "_"), s.effective(self))).collect()
     }
 }
+
+/// A process's settings as `/server_info` and its records show them.
+pub type PublicValues = Map<String, Value>;
 
 /// What there is to say about a setting, whatever its type.
 pub struct About {

@@ -2,7 +2,8 @@
 //!
 //! Each field has the name, the unit and the default of a flag of `weir serve`: `memory.tp_size` is
 //! `--tp-size`. Errors name a setting by its flag. Start from [`WorkerConfig::new`] and assign to
-//! the fields, or deserialise the flat table that `--config` reads:
+//! the fields, or deserialise the flat table that `--config` reads, without the keys that only
+//! SGLang has:
 //!
 //! ```
 //! use weir::config::WorkerConfig;
@@ -52,7 +53,7 @@ pub use self::{
     value::Secret,
 };
 pub(crate) use self::{
-    field::{Field, Section},
+    field::{Field, PublicValues, Section},
     value::Kind,
     written::Written,
 };

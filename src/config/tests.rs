@@ -26,7 +26,17 @@ fn a_config_is_the_same_after_it_has_been_serialised() {
         config.check().unwrap();
         let text = serde_json::to_string(&config).unwrap();
         assert_eq!(serde_json::from_str::<WorkerConfig>(&text).unwrap(), config);
+        let table = written::without_defaults(&config);
+        assert_eq!(serde_json::from_value::<WorkerConfig>(table).unwrap(), config);
     }
+    assert_eq!(written::without_defaults(&WorkerConfig::new("m")), json!({"model-path": "m"}));
+}
+
+#[test]
+fn a_table_is_read_as_the_file_is() {
+    let table = json!({"model_path": "~/m", "served-model-name": ""});
+    let home = std::env::home_dir().unwrap().join("m").display().to_string();
+    assert_eq!(serde_json::from_value::<WorkerConfig>(table).unwrap(), WorkerConfig::new(home));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Deserializer, Serializer, de::Error};
 use serde_json::Value;
 
-use super::Section;
+use super::{Kind, Section};
 
 /// The table's `version`, which is also that of a table without one.
 pub const VERSION: &str = "1";
@@ -74,6 +74,29 @@ pub fn by_name(
     Ok(values)
 }
 
+/// An empty key is a secret that failed to load, not a wish for an open server.
+pub fn is_set(text: &str, kind: Kind) -> bool {
+    !text.is_empty() || kind == Kind::Secret
+}
+
+/// No shell has read these paths, so `~/` would otherwise name a folder called `~`.
+pub fn with_home(path: &str) -> String {
+    let expanded = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    expanded.map_or_else(|| path.into(), |path| path.display().to_string())
+}
+
+/// The table of the settings that are not defaults. A later release can read it even if it has
+/// dropped a setting or changed a default.
+pub fn without_defaults<S: Section>(config: &S) -> Value {
+    let usual = S::default();
+    let chosen =
+        S::fields().into_iter().filter(|setting| setting.get(config) != setting.get(&usual));
+    chosen
+        .map(|setting| (setting.get(config), setting.about.name))
+        .map(|(value, name)| (name, value))
+        .collect()
+}
+
 pub fn serialize<S: Section, To: Serializer>(config: &S, to: To) -> Result<To::Ok, To::Error> {
     let values = S::fields().into_iter().map(|setting| (setting.get(config), setting.about.name));
     let set: Vec<_> = values.filter(|(value, _)| !value.is_null()).collect();
@@ -85,8 +108,13 @@ pub fn deserialize<'de, S: Section, D: Deserializer<'de>>(from: D) -> Result<S, 
     let known: Vec<_> = settings.iter().map(|setting| setting.about.spellings()).collect();
     let values = by_name(BTreeMap::deserialize(from)?, &known, "Weir").map_err(Error::custom)?;
     for setting in &settings {
-        if let Some(texts) = values.get(&setting.about.name) {
-            setting.set(&mut config, texts).map_err(Error::custom)?;
+        let kind = setting.about.kind;
+        let texts = values.get(&setting.about.name).into_iter().flatten();
+        let expand =
+            |text: &String| if kind == Kind::Path { with_home(text) } else { text.clone() };
+        let texts: Vec<_> = texts.map(expand).collect();
+        if texts.iter().any(|text| is_set(text, kind)) {
+            setting.set(&mut config, &texts).map_err(Error::custom)?;
         }
     }
     Ok(config)

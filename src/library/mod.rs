@@ -5,6 +5,7 @@ mod error;
 mod reply;
 mod request;
 
+use futures_util::FutureExt;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, time::timeout};
 
@@ -24,7 +25,8 @@ use crate::{
 /// A loaded model, with the scheduler and the prefix cache of `weir serve`.
 ///
 /// Its methods need a Tokio runtime with I/O and time enabled. Requests that overlap are batched,
-/// so share one worker between tasks in an `Arc`. Dropping it ends its requests.
+/// so share one worker between tasks in an `Arc`. Dropping it ends its requests but does not wait, so
+/// call [`shutdown`](Self::shutdown) first to save the disk cache and free the devices.
 pub struct Worker {
     loaded: Loaded,
     config: WorkerConfig,
@@ -203,6 +205,8 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.recording.stop(None);
+        let failure = self.loaded.engine.failed().now_or_never();
+        self.recording
+            .stop(failure.map(|why| anyhow::anyhow!("the engine has failed: {why}")).as_ref());
     }
 }

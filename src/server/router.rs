@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::{Front, Recording, Trust, description::Description, signals::StopSignals, until};
 use crate::{
     api::{self, Service},
-    config::{HttpConfig, RecorderConfig, RouterConfig, Section},
+    config::{HttpConfig, PublicValues, RecorderConfig, RouterConfig},
     router::{self, Role, Router},
     setting::Setting,
     telemetry::record::ROUTER,
@@ -20,7 +20,7 @@ use crate::{
 const GATHER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Routes to the workers of a checked config until a signal.
-pub fn run(config: &RouterConfig) -> anyhow::Result<()> {
+pub fn run(config: &RouterConfig, settings: PublicValues) -> anyhow::Result<()> {
     let RouterConfig { routing, http, peers, recorder, .. } = config;
     let given = routing.workers()?;
     let by_role = [
@@ -33,7 +33,7 @@ pub fn run(config: &RouterConfig) -> anyhow::Result<()> {
         .collect();
     super::run(async |recording| {
         let (mut signals, trust) = (StopSignals::new()?, Trust::new(peers)?);
-        let (routes, settings) = (router::Config::new(routing), config.public_values());
+        let routes = router::Config::new(routing);
         let mut server =
             RouterServer::open(routes, http, trust, recorder, recording, settings).await?;
         match routing.dns_discovery_interval {

@@ -6,21 +6,26 @@ use tokio::time::sleep;
 use super::{Front, Loaded, Recording, Trust, parent, signals::StopSignals, systemd};
 use crate::{
     api::BOOTSTRAP_PORT,
-    config::{Section, WorkerConfig},
+    config::{PublicValues, WorkerConfig},
     setting::Setting,
     worker::{Start, backends::Backends, preflight, startup},
 };
 
 /// Serves until a signal or a failure. Call it before any thread starts, with a checked config.
-pub fn run(config: &WorkerConfig, how: Start) -> anyhow::Result<()> {
+pub fn run(config: &WorkerConfig, settings: PublicValues, how: Start) -> anyhow::Result<()> {
     if !matches!(how, Start::With(_)) {
         preflight::check_host_cache(&config.cache)?;
         Backends::of_worker(config).configure_nccl(Some(config.memory.ranks()));
     }
-    super::run(async |recording| serve(config, how, recording).await)
+    super::run(async |recording| serve(config, settings, how, recording).await)
 }
 
-async fn serve(config: &WorkerConfig, how: Start, recording: &Recording) -> anyhow::Result<()> {
+async fn serve(
+    config: &WorkerConfig,
+    mut settings: PublicValues,
+    how: Start,
+    recording: &Recording,
+) -> anyhow::Result<()> {
     let is_supervised = matches!(how, Start::Supervised);
     if is_supervised {
         parent::exit_with_parent();
@@ -31,7 +36,6 @@ async fn serve(config: &WorkerConfig, how: Start, recording: &Recording) -> anyh
     if config.disaggregation.is_prefill() && !is_supervised {
         listen_on_bootstrap_port(&mut front, config).await?;
     }
-    let mut settings = config.public_values();
     // The doctor's advice differs for the workers of `weir up`.
     settings.insert("supervised".into(), is_supervised.into());
     let (role, port) = (config.disaggregation.role(), front.addresses[0].port());

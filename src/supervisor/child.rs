@@ -45,7 +45,8 @@ pub struct Child {
 
 impl Child {
     pub fn spawn(spawn_args: &SpawnArgs) -> anyhow::Result<Self> {
-        let config_line = serde_json::to_string(&(spawn_args.config)()?)? + "\n";
+        let config_line =
+            format!("{}\n", crate::config::written::without_defaults(&(spawn_args.config)()?));
         let mut command = Command::new(&spawn_args.program);
         command.args([WORKER_COMMAND, spawn_args.name]);
         // Only the supervisor speaks to systemd.

@@ -18,7 +18,7 @@ use self::{
     shares::{Devices, Share},
 };
 use crate::{
-    config::{Backend, DisaggregationMode, Secret, Section, WorkerConfig},
+    config::{Backend, DisaggregationMode, PublicValues, Secret, WorkerConfig},
     model, progress,
     router::{self, Role},
     server::{
@@ -42,6 +42,7 @@ const SAVE_TIMEOUT: Duration = Duration::from_secs(120);
 /// config as it is by then.
 pub fn run(
     config: &WorkerConfig,
+    settings: PublicValues,
     reload: impl Fn() -> anyhow::Result<WorkerConfig> + 'static,
 ) -> anyhow::Result<()> {
     preflight::check_host_cache(&config.cache)?;
@@ -52,7 +53,6 @@ pub fn run(
         let (http, trust) = (&config.http, Trust::new(&config.peers)?);
         let secret = trust.improvised_secret.as_deref().map(Secret::new);
         let routes = router::Config { supervises: true, ..router::Config::default() };
-        let settings = config.public_values();
         let server =
             RouterServer::open(routes, http, trust, &config.recorder, recording, settings).await?;
         let (whole, instance) = (config.clone(), server.router.recorder.instance().to_owned());

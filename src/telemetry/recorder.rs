@@ -206,7 +206,12 @@ impl Recorder {
 fn changes(before: &Process, after: &Process) -> Vec<Change> {
     let text = |settings: &Map<String, Value>, name: &str| match settings.get(name) {
         None | Some(Value::Null) => "unset".to_owned(),
-        Some(Value::String(text)) => text.clone(),
+        // A version-1 record may have JSON and infinity as they were typed.
+        Some(Value::String(text)) => match serde_json::from_str(text) {
+            Ok(object @ Value::Object(_)) => object.to_string(),
+            _ if text.parse() == Ok(f64::INFINITY) => "inf".into(),
+            _ => text.clone(),
+        },
         Some(value) => value.to_string(),
     };
     let settings = after.settings.keys().filter(|&name| before.settings.contains_key(name));
