@@ -33,6 +33,7 @@ fn keys_reach_neither_the_log_nor_server_info() {
     assert_eq!(server.post("/flush_cache", &json!({})).0, 401);
     let (_, info) = server.get("/server_info");
     assert_eq!((&info["tp_size"], &info["log_level"]), (&json!(1), &json!("trace")));
+    assert_eq!((info.get("config"), &info["dry_run"]), (Some(&json!(null)), &json!(false)));
     assert!(!format!("{info}{}", server.log()).contains("hunter2"));
 }
 
