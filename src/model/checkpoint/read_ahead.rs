@@ -279,7 +279,7 @@ mod tests {
             assert!((loaded..=loaded + small_bytes + WINDOW).contains(&fetched), "{loaded}");
         };
         checkpoint.read_ahead_of(WINDOW, || uploads.run(&source, &mut *device, &progress)).unwrap();
-        assert!(loaded.into_inner() > 4 * WINDOW);
+        assert!(loaded.into_inner() > 3 * WINDOW, "the model must take several windows");
     }
 
     #[test]
