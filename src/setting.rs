@@ -55,10 +55,12 @@ impl fmt::Display for Setting {
 #[test]
 fn every_setting_is_shown_as_a_flag_that_exists() {
     assert_eq!(Setting::MemFractionStatic.to_string(), "--mem-fraction-static");
-    let released = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/released/flags.txt");
-    let released = std::fs::read_to_string(released).unwrap().replace('-', "");
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    let read = |file| std::fs::read_to_string(root.join(file)).unwrap();
+    let (released, source) =
+        (read("tests/data/released/flags.txt").replace('-', ""), read(file!()));
     let flags: Vec<_> = released.split(|c: char| c == '=' || c.is_whitespace()).collect();
-    let (_, rest) = include_str!("setting.rs").split_once("Setting {").unwrap();
+    let (_, rest) = source.split_once("Setting {").unwrap();
     for variant in rest.split_once('}').unwrap().0.split_whitespace() {
         assert!(flags.contains(&&*variant.trim_end_matches(',').to_lowercase()), "{variant}");
     }
