@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 
+import numpy as np
 import openai
 import pytest
 
@@ -16,8 +17,9 @@ CHAT = {"model": "any", "messages": [{"role": "user", "content": "Hello"}], "max
 
 
 def scored(server, tokens, new_tokens):
-    """Each token with its logprob. Floats survive JSON, so equal ones have equal bits."""
-    return server.generate(tokens, new_tokens, return_logprob=True)["meta_info"]["output_token_logprobs"]
+    """Each token with its logprob, as the f32 that it is: SGLang's router reads JSON's numbers one f64 step off."""
+    entries = server.generate(tokens, new_tokens, return_logprob=True)["meta_info"]["output_token_logprobs"]
+    return [[np.float32(logprob), *rest] for logprob, *rest in entries]
 
 
 def split(cluster, *flags, prefill=(), decode=()):
