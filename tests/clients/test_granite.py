@@ -35,7 +35,7 @@ def test_granite_starts_a_tool_loop_by_itself_and_answers_from_the_result(cluste
     messages = [*system, {"role": "user", "content": "What is the weather in Oslo right now?"}]
     oracle = [provided("WEIR_ORACLE_PYTHON"), "-c", RENDER]
     prompt = json.loads(subprocess.check_output(oracle, input=json.dumps([MODEL, messages, TOOLS]), text=True))
-    assert up.call("POST", "/tokenize", {"messages": messages, "tools": TOOLS}).json["tokens"] == prompt
+    assert up.json("POST", "/tokenize", {"messages": messages, "tools": TOOLS})["tokens"] == prompt
     request = {"model": MODEL, "messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": 100}
 
     with client.chat.completions.stream(**request, tool_choice="auto") as stream:
