@@ -54,7 +54,9 @@ pub fn run(command: &mut Command) -> (bool, String, String) {
 
 #[track_caller]
 pub fn assert_fails_in_one_line(command: &mut Command, cause: &str) {
-    let (succeeded, _, error) = run(command);
+    // After an earlier server's records for the same port, it would also log what has changed.
+    let state = tempfile::tempdir().unwrap();
+    let (succeeded, _, error) = run(command.env("XDG_STATE_HOME", state.path()));
     assert!(!succeeded && error.lines().count() == 1 && error.contains(cause), "{error}");
 }
 
