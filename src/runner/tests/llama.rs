@@ -106,9 +106,9 @@ fn check_random(on: On, dir: &Path) {
     }
     let (want, Some(devices)) = (Reference::read(&path), on.open(1, false)) else { return };
     let tokens = [want.prompt, want.greedy].concat();
-    let got = logprobs(&mut start(dir, &settings(on), devices), &tokens, 8);
-    // The last eight, which are decoded by other kernels, are also judged alone.
-    for count in [64, 8] {
+    let got = logprobs(&mut start(dir, &settings(on), devices), &tokens, 32);
+    // The last 32, which other kernels decode, are also judged alone. The median of fewer is noisy.
+    for count in [64, 32] {
         let (median, _) =
             differences(&got[got.len() - count..], &want.greedy_logprobs[64 - count..]);
         eprintln!("{}: median difference {median} in the last {count}", dir.display());
