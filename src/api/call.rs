@@ -16,6 +16,7 @@ pub struct Call<'a> {
     pub query: &'a [(String, String)],
     /// Tells conversations, or else keys, apart.
     pub client: u64,
+    pub key_name: &'a str,
 }
 
 pub enum Action {
@@ -31,7 +32,18 @@ impl Action {
     }
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
+    /// A `POST` from this process, which needs no key.
+    pub fn local(service: &'a Service, path: &'a str, body: Field<'a>) -> Self {
+        Self { service, method: "POST", path, body, query: &[], client: 0, key_name: "" }
+    }
+
+    /// The name of the caller's key, or nothing if the server asks for none.
+    #[allow(dead_code)]
+    pub fn key_name(&self) -> &str {
+        self.key_name
+    }
+
     pub fn query(&self, name: &str) -> Option<&str> {
         self.query.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }

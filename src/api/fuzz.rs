@@ -46,7 +46,7 @@ pub(super) fn requests(path: &str, body: &[u8]) -> Result<Vec<Request>, Value> {
     let route = route.ok_or("no such route")?;
     let action = json::parse(body).and_then(|json| {
         let (service, body) = (&*SERVICE, Field::root(&json.object));
-        (route.handler)(&Call { service, method: "POST", path, body, query: &[], client: 0 })
+        (route.handler)(&Call::local(service, path, body))
     });
     match action {
         Ok(Action::Run(submission)) => {

@@ -33,7 +33,7 @@ impl LocalReply {
         let reader = service.clone();
         let read = move || {
             let (service, body) = (&*reader, Field::root(&body));
-            handler(&Call { service, method: "POST", path: "", body, query: &[], client: 0 })
+            handler(&Call::local(service, "", body))
         };
         let unreadable = || ApiError::new(Kind::Internal, "The request could not be read.");
         let action = tokio::task::spawn_blocking(read).await.map_err(|_| unreadable())??;

@@ -145,7 +145,8 @@ impl Server {
         let handle = move |service: &Service, bytes: &[u8]| {
             let json = json::parse(bytes)?;
             let (method, body) = (verb.as_str(), Field::root(&json.object));
-            handle(route, &Call { service, method, path: &path, body, query: &query, client })
+            let (path, query) = (path.as_str(), query.as_slice());
+            handle(route, &Call { service, method, path, body, query, client, key_name: "" })
         };
         let (action, throttles) = if method == Method::GET {
             handle(service, &[])?

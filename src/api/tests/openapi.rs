@@ -72,7 +72,7 @@ fn every_field_that_is_described_is_checked_and_every_one_that_is_read_is_descri
         let fields = properties(&description, schema);
         let handle = |body: &Value| {
             let (service, body) = (&service, Field::root(body));
-            let call = Call { service, method: "POST", path, body, query: &[], client: 0 };
+            let call = Call::local(service, path, body);
             (routes::find(path).unwrap().handler)(&call).err()
         };
         let valid = match path.trim_start_matches("/v1") {
