@@ -97,6 +97,13 @@ need_deployment_tools() {
     fi
 }
 
+# For the tests that give each process a network namespace. Without root, they say that they were skipped.
+need_network_tools() {
+    ((EUID == 0)) || return 0
+    has ip || install_system_package iproute2 iproute iproute2
+    has nft || install_system_package nftables nftables nftables
+}
+
 # Unpacked rather than installed, since Debian's package would start a service.
 need_prometheus() {
     local prefix=$cache/prometheus

@@ -162,8 +162,11 @@ class Cluster(contextlib.ExitStack):
         # Tuning under ptxsim would take its two minutes, and leave its choices to every other test.
         self.environment = {**inherited, "XDG_STATE_HOME": str(folder), "WEIR_DISABLE_AUTOTUNE": "true"}
 
+    def new_process(self, command, log):
+        return Process(command, log, self.environment)
+
     def spawn(self, *command):
-        process = Process(list(map(str, command)), self.folder / f"{len(self.processes)}.log", self.environment)
+        process = self.new_process(list(map(str, command)), self.folder / f"{len(self.processes)}.log")
         self.processes.append(process)
         self.callback(lambda: (process.kill(), print(process.child.args, process.log[-3000:], sep="\n")))
         return process
@@ -192,7 +195,7 @@ class Proxy:
     """Passes connections on to a port, and can harm what comes back."""
 
     def __init__(self, port):
-        self.target, self.connections, self.fault = port, 0, None
+        self.target, self.connections, self.fault, self.recording = port, 0, None, None
         self.struck = threading.Event()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
@@ -203,6 +206,11 @@ class Proxy:
         """`fault` gets the data with which some connection passes `after_bytes` more, once, and returns what to send."""
         self.struck.clear()
         self.fault = (fault, after_bytes, {})
+
+    def record(self):
+        """Returns a list that gets all that is sent to the port from now on."""
+        self.recording = []
+        return self.recording
 
     def close(self):
         self.listener.shutdown(socket.SHUT_RDWR)
@@ -219,10 +227,15 @@ class Proxy:
 
     def serve(self, near):
         with contextlib.suppress(OSError), near, socket.create_connection(("127.0.0.1", self.target)) as far:
-            forward = threading.Thread(target=self.copy, args=(near, far, lambda _, data: data), daemon=True)
+            forward = threading.Thread(target=self.copy, args=(near, far, self.overhear), daemon=True)
             forward.start()
             self.copy(far, near, self.harm)
             forward.join()
+
+    def overhear(self, _, data):
+        if self.recording is not None:
+            self.recording.append(data)
+        return data
 
     def harm(self, source, data):
         if armed := self.fault:
