@@ -1,9 +1,11 @@
 //! The command line: flags, variables and files into a config, and printing.
 
+mod argparse;
 mod bench;
 mod chat;
 mod doctor;
 mod endpoint;
+mod findings;
 mod flags;
 mod interrupt;
 mod logging;
@@ -17,14 +19,17 @@ mod sources;
 mod tests;
 
 use std::{
+    ffi::OsString,
     io::{self, Write},
     process::ExitCode,
 };
 
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{
+    Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, error::ContextKind,
+};
 use clap_complete::Shell;
 
-use self::{bench::Bench, serve::ServeFlags, sources::ServerFlags};
+use self::{bench::Bench, serve::ServeFlags, sglang::Role, sources::ServerFlags};
 use crate::{
     config::{LogConfig, RouterConfig},
     server::parent,
@@ -123,7 +128,7 @@ fn is_closed_output(error: &anyhow::Error) -> bool {
 }
 
 fn run() -> anyhow::Result<ExitCode> {
-    let command = Cli::from_arg_matches(&parser().try_get_matches()?)?.command;
+    let command = parse(std::env::args_os().collect())?;
     match command {
         // A server's config says how to log, and a server stops gracefully on Ctrl-C.
         Command::Up(_)
@@ -155,12 +160,41 @@ fn run() -> anyhow::Result<ExitCode> {
     done.map(|()| ExitCode::SUCCESS)
 }
 
-/// Weir's own flags, and those of SGLang's that it only recognises.
+/// Clap stops at the first mistake, so a server reads its own flags, and leaves it only the help.
+fn parse(mut words: Vec<OsString>) -> Result<Command, clap::Error> {
+    if let [_, name, flags @ ..] = &words[..]
+        && let Some(name @ ("up" | "serve" | "router")) = name.to_str()
+    {
+        if !flags.iter().any(|word| word == "-h" || word == "--help") {
+            return Ok(match name {
+                "up" => Command::Up(ServerFlags::read(Role::Worker, flags)),
+                "serve" => Command::Serve(ServerFlags::read(Role::Worker, flags)),
+                _ => Command::Router(ServerFlags::read(Role::Router, flags)),
+            });
+        }
+        words.truncate(2);
+        words.push("--help".into());
+    }
+    let matches = parser().try_get_matches_from(words).map_err(without_unrelated_tip)?;
+    Ok(Cli::from_arg_matches(&matches)?.command)
+}
+
+/// Clap suggests any flag that has enough letters in common, and repeats it in the usage.
+fn without_unrelated_tip(mut error: clap::Error) -> clap::Error {
+    let text = |kind| error.get(kind).map(ToString::to_string);
+    if let Some((typed, tip)) = text(ContextKind::InvalidArg).zip(text(ContextKind::SuggestedArg))
+        && !tip.starts_with(&typed)
+        && !argparse::is_typo_of(&typed, &tip)
+    {
+        error.remove(ContextKind::SuggestedArg);
+        error.remove(ContextKind::Usage);
+    }
+    error
+}
+
 fn parser() -> clap::Command {
     let command = Cli::command().mut_subcommands(|sub| match sub.get_name() {
-        "up" => serve::adapt_help_to_up(sglang::accept(sub, &sglang::worker_flags())),
-        "serve" => sglang::accept(sub, &sglang::worker_flags()),
-        "router" => sglang::accept(sub, &sglang::router_flags()),
+        "up" => serve::adapt_help_to_up(sub),
         _ => sub,
     });
     // The long form would give every flag four lines, and has little more to say.

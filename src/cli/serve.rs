@@ -1,13 +1,14 @@
 //! The commands that serve: `weir up`, `weir serve` and `weir router`.
 
-use anyhow::ensure;
+use anyhow::anyhow;
 
 use super::{
-    logging, sglang,
+    logging,
+    sglang::Role,
     sources::{ServerFlags, Sourced},
 };
 use crate::{
-    config::{RouterConfig, Section, WorkerConfig},
+    config::{LogConfig, LogLevel, RouterConfig, Section, WorkerConfig},
     server, supervisor,
     worker::Start,
 };
@@ -26,8 +27,8 @@ Examples:
 
 pub const SERVE_EXAMPLES: &str = "\
 Every flag can also be set as a variable (WEIR_MODEL_PATH) or in the file of --config. Sizes and times \
-take a unit too, as in 300GB or 5m. SGLang's common flags are ignored with a line or refused by name, \
-and any other is an error.
+take a unit too, as in 300GB or 5m. SGLang's other flags are ignored with a line or refused by name, \
+and --dry-run lists them all.
 
 Examples:
   weir serve --model-path HuggingFaceTB/SmolLM2-135M-Instruct
@@ -38,7 +39,8 @@ Examples:
 
 pub const ROUTER_EXAMPLES: &str = "\
 The router takes the tokenizer and the model's settings from its workers. Every flag can also be set \
-as a variable (WEIR_PORT) or in the file of --config. The SGLang router's other flags are accepted.
+as a variable (WEIR_PORT) or in the file of --config. The SGLang router's other flags are ignored with \
+a line or refused by name.
 
 Examples:
   weir router --prefill http://127.0.0.1:30001 --decode http://127.0.0.1:30002
@@ -60,9 +62,8 @@ pub fn adapt_help_to_up(command: clap::Command) -> clap::Command {
 
 /// Runs one worker, or only prints its settings.
 pub fn serve(flags: &ServeFlags, how: Start) -> anyhow::Result<()> {
-    let sourced = load_worker(flags, "serve")?;
-    logging::start(&sourced.config.log);
-    sglang::log_ignored(&sourced.foreign);
+    let sourced = load_worker(flags, "serve");
+    report(&sourced, &sourced.config.log)?;
     if sourced.is_dry_run {
         sourced.print()
     } else {
@@ -80,27 +81,28 @@ pub fn supervised_worker() -> anyhow::Result<()> {
 
 pub fn up(flags: ServeFlags) -> anyhow::Result<()> {
     let load = move || {
-        let sourced = load_worker(&flags, "up")?;
-        ensure!(
-            sourced.config.disaggregation.disaggregation_mode.is_none(),
-            "`weir up` starts both roles, so it takes no --disaggregation-mode"
-        );
-        Ok(sourced)
+        let mut sourced = load_worker(&flags, "up");
+        if sourced.config.disaggregation.disaggregation_mode.is_some() {
+            let why = anyhow!("`weir up` starts both roles, so it takes no --disaggregation-mode");
+            sourced.add_checks(vec![Err(why)]);
+        }
+        sourced
     };
-    let sourced = load()?;
-    logging::start(&sourced.config.log);
-    sglang::log_ignored(&sourced.foreign);
+    let sourced = load();
+    report(&sourced, &sourced.config.log)?;
     if sourced.is_dry_run {
         return sourced.print();
     }
-    supervisor::run(&sourced.config, sourced.public_values(), move || Ok(load()?.config))
+    supervisor::run(&sourced.config, sourced.public_values(), move || {
+        let Sourced { config, findings, .. } = load();
+        findings.check().map(|()| config)
+    })
 }
 
 pub fn router(flags: &ServerFlags<RouterConfig>) -> anyhow::Result<()> {
-    let sourced = flags.load("router", sglang::router_flags())?;
-    logging::start(&sourced.config.log);
-    sglang::log_ignored_by_router(&sourced.foreign);
-    sourced.config.check()?;
+    let mut sourced = flags.load("router", Role::Router);
+    sourced.add_checks(sourced.config.checks());
+    report(&sourced, &sourced.config.log)?;
     if sourced.is_dry_run {
         sourced.print()
     } else {
@@ -108,9 +110,22 @@ pub fn router(flags: &ServerFlags<RouterConfig>) -> anyhow::Result<()> {
     }
 }
 
-fn load_worker(flags: &ServeFlags, command: &str) -> anyhow::Result<Sourced<WorkerConfig>> {
-    let sourced = flags.load(command, sglang::worker_flags())?;
-    sglang::refuse_unsupported(&sourced.foreign)?;
-    sourced.config.check()?;
-    Ok(sourced)
+fn load_worker(flags: &ServeFlags, command: &str) -> Sourced<WorkerConfig> {
+    let mut sourced = flags.load(command, Role::Worker);
+    sourced.add_checks(sourced.config.checks());
+    sourced
+}
+
+/// Starts the log with what is ignored, and fails with every problem. A dry run shows both,
+/// whatever its --log-level.
+fn report<C>(sourced: &Sourced<C>, log: &LogConfig) -> anyhow::Result<()> {
+    let (verdict, mut log) = (sourced.findings.check(), log.clone());
+    if sourced.is_dry_run {
+        log.log_level = LogLevel::Info;
+    }
+    if sourced.is_dry_run || verdict.is_ok() {
+        logging::start(&log);
+        sourced.findings.log();
+    }
+    verdict
 }

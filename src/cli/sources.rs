@@ -4,42 +4,47 @@
 use std::{
     collections::BTreeMap,
     env,
+    ffi::OsString,
     io::{self, Write},
     marker::PhantomData,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
-use anyhow::{Context, anyhow, ensure};
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, error::ErrorKind};
+use anyhow::{Context, anyhow};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint};
 
 use super::{
+    argparse::{self, CommandLine, Flag},
+    findings::{Findings, Severity},
     flags::{self, Flags},
-    sglang,
+    sglang::{self, Role},
 };
 use crate::config::{
-    Kind, PublicValues, Section, Written,
+    Field, Kind, PublicValues, Section, Written,
     value::switch,
     written::{self, is_set, with_home},
 };
 
 const CONFIG: &str = "config";
 const DRY_RUN: &str = "dry-run";
+const COMMAND_LINE: &str = "the command line";
 
 /// The command line of a server whose config is a `C`.
 pub struct ServerFlags<C> {
-    given: BTreeMap<String, Vec<String>>,
-    file: Option<PathBuf>,
+    pub line: CommandLine,
     config: PhantomData<C>,
 }
 
-/// A config, and what else its sources have said.
+/// A config, and what else its sources have said. It may be used only if `findings` has no error.
+#[derive(Default)]
 pub struct Sourced<C> {
     pub config: C,
     pub is_dry_run: bool,
-    /// Those of SGLang's flags that are set.
-    pub foreign: Vec<sglang::Given>,
+    pub findings: Findings,
     /// Where each setting that is not a default came from, by its name.
     origins: BTreeMap<String, String>,
+    /// The flags of the settings whose values are missing or invalid.
+    faulty: Vec<String>,
     file: Option<String>,
 }
 
@@ -55,9 +60,9 @@ impl<C: Section> Args for ServerFlags<C> {
         let dry_run = Arg::new(DRY_RUN).long(DRY_RUN).action(ArgAction::SetTrue);
         Flags::<C>::augment_args(
             command.args([
-                (file.value_parser(clap::value_parser!(PathBuf)))
+                (file.value_hint(ValueHint::FilePath))
                     .help("A TOML file of settings, named as the flags are"),
-                dry_run.help("Print the effective settings and exit, without loading anything"),
+                dry_run.help("Print the effective settings, or every problem with them, and exit"),
             ]),
         )
     }
@@ -69,8 +74,8 @@ impl<C: Section> Args for ServerFlags<C> {
 
 impl<C> FromArgMatches for ServerFlags<C> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let file = matches.get_one::<PathBuf>(CONFIG).cloned();
-        Ok(Self { given: flags::given(matches), file, config: PhantomData })
+        let line = CommandLine { given: flags::given(matches), mistakes: Vec::new() };
+        Ok(Self { line, config: PhantomData })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -79,87 +84,142 @@ impl<C> FromArgMatches for ServerFlags<C> {
 }
 
 impl<C: Section> ServerFlags<C> {
-    /// Reads the variables and the file as they are now. `foreign` are the flags of SGLang's that
-    /// `weir COMMAND` recognises.
-    pub fn load(&self, command: &str, foreign: Vec<sglang::Flag>) -> anyhow::Result<Sourced<C>> {
+    /// Reads the words after the command's name.
+    pub fn read(role: Role, words: &[OsString]) -> Self {
+        let mut words = words.to_vec();
+        // `sglang serve` may be followed by the model alone.
+        let has_model = words.first().is_some_and(|word| !word.to_string_lossy().starts_with('-'));
+        if role == Role::Worker && has_model {
+            words.insert(0, "--model-path".into());
+        }
         let fields = C::fields();
-        let known = fields.iter().map(|field| field.about.spellings());
-        let known = known.chain(foreign.iter().map(|flag| flag.spellings.clone()));
-        let file = self.read_file(command, &known.chain([vec![DRY_RUN]]).collect::<Vec<_>>())?;
-        let find = |spellings: &[&str], kind| self.find(spellings, kind, file.as_ref());
-
-        let (mut config, mut origins) = (C::default(), BTreeMap::new());
-        for field in &fields {
-            let (about, name) = (&field.about, &field.about.name);
-            let Some(Found { texts, origin }) = find(&about.spellings(), about.kind)? else {
-                ensure!(!about.is_required, missing(name, about.placeholder));
-                continue;
-            };
-            let is_list = about.list_values.is_some();
-            ensure!(is_list || texts.len() == 1, "`{name}` in {origin} takes one value");
-            field.set(&mut config, &texts).context(origin.clone())?;
-            origins.insert(name.clone(), origin);
-        }
-        let is_on = |found: &Found| found.texts.iter().all(|text| switch(text) == Some(true));
-        let mut given = Vec::new();
-        for flag in foreign {
-            let kind = if flag.takes_values() { Kind::Plain } else { Kind::Switch };
-            let found = find(&flag.spellings, kind)?;
-            if let Some(mut found) = found.filter(|found| flag.takes_values() || is_on(found)) {
-                let value = found.texts.pop().filter(|_| flag.takes_values());
-                given.push(sglang::Given { flag, value });
-            }
-        }
-        let is_dry_run = find(&[DRY_RUN], Kind::Switch)?.as_ref().is_some_and(is_on);
-        Ok(Sourced {
-            config,
-            is_dry_run,
-            foreign: given,
-            origins,
-            file: file.map(|file| file.origin),
-        })
+        let mut flags = known_flags(&fields, role);
+        flags.push(Flag { spellings: vec![CONFIG], values: 1..=1, is_list: false });
+        let line = argparse::read(&words, &flags, |name| role.misplaced(name));
+        Self { line, config: PhantomData }
     }
 
-    fn find(
-        &self,
-        spellings: &[&str],
-        kind: Kind,
-        file: Option<&File>,
-    ) -> anyhow::Result<Option<Found>> {
+    /// Reads the variables and the file as they are now, for `weir COMMAND`.
+    pub fn load(&self, command: &str, role: Role) -> Sourced<C> {
+        let (fields, mut sourced) = (C::fields(), Sourced::<C>::default());
+        for mistake in &self.line.mistakes {
+            sourced.findings.add(Severity::Usage, mistake);
+        }
+        let path = self.find(&[CONFIG], Kind::Path, None).and_then(|mut found| found.texts.pop());
+        let known = known_flags(&fields, role);
+        let file = path.as_ref().and_then(|p| File::read(p, command, known, &mut sourced.findings));
+        let is_file_lost = path.is_some() && file.is_none();
+        sourced.file = path;
+        let find = |spellings: &[&str], kind| self.find(spellings, kind, file.as_ref());
+
+        for field in &fields {
+            let (about, flag) = (&field.about, format!("--{}", field.about.name));
+            match find(&about.spellings(), about.kind) {
+                Some(found) => sourced.set(field, found),
+                // The file may have held it.
+                None if is_file_lost => sourced.faulty.push(flag),
+                None if about.is_required => {
+                    sourced.findings.add(Severity::Usage, &format!("{flag} is required"));
+                    sourced.faulty.push(flag);
+                }
+                None => {}
+            }
+        }
+        let dry_run = find(&[DRY_RUN], Kind::Switch);
+        sourced.is_dry_run = dry_run.is_some_and(|found| sourced.is_on(DRY_RUN, &found));
+
+        let (settings, not_ours) = (sourced.config.public_values(), role.other().settings());
+        for flag in role.flags() {
+            let (name, is_switch) = (flag.spellings[0], *flag.values.end() == 0);
+            let Some(found) = find(&flag.spellings, Kind::Plain) else { continue };
+            // Both roles may share their variables, and WEIR_BACKEND is then the workers'.
+            let is_theirs = found.origin.starts_with("WEIR_") && not_ours.iter().any(|n| n == name);
+            if !is_theirs && (!is_switch || sourced.is_on(name, &found)) {
+                let value = found.texts.last().filter(|_| !is_switch).map(String::as_str);
+                flag.judge(&format!("--{name}"), value, &settings, &mut sourced.findings);
+            }
+        }
+        if role == Role::Worker {
+            sglang::judge_variables(&sourced.origins, &mut sourced.findings);
+        }
+        sourced
+    }
+
+    fn find(&self, spellings: &[&str], kind: Kind, file: Option<&File>) -> Option<Found> {
         let name = spellings[0];
-        if let Some(texts) = self.given.get(name) {
-            return Ok(Some(Found { texts: texts.clone(), origin: "the command line".into() }));
+        if let Some(texts) = self.line.given.get(name) {
+            return Some(Found { texts: texts.clone(), origin: COMMAND_LINE.into() });
         }
         let in_file = || {
             let File { values, origin } = file?;
             let texts = values.get(name).filter(|texts| texts.iter().any(|t| is_set(t, kind)))?;
             Some(Found { texts: texts.clone(), origin: origin.clone() })
         };
-        let Some(Found { mut texts, origin }) = from_variable(spellings, kind).or_else(in_file)
-        else {
-            return Ok(None);
-        };
-        match kind {
-            Kind::Path => texts.iter_mut().for_each(|path| *path = with_home(path)),
-            Kind::Switch => ensure!(
-                texts.iter().all(|text| switch(text).is_some()),
-                "`{name}` in {origin} must be true or false"
-            ),
-            _ => {}
+        let mut found = from_variable(spellings, kind).or_else(in_file)?;
+        if kind == Kind::Path {
+            found.texts.iter_mut().for_each(|path| *path = with_home(path));
         }
-        Ok(Some(Found { texts, origin }))
-    }
-
-    fn read_file(&self, command: &str, known: &[Vec<&str>]) -> anyhow::Result<Option<File>> {
-        let named = || Some(with_home(&from_variable(&[CONFIG], Kind::Path)?.texts[0]).into());
-        let Some(path) = self.file.clone().or_else(named) else { return Ok(None) };
-        let (origin, owner) = (path.display().to_string(), format!("`weir {command}`"));
-        let values = read_table(&path).and_then(|table| written::by_name(table, known, &owner));
-        Ok(Some(File { values: values.with_context(|| format!("cannot use {origin}"))?, origin }))
+        Some(found)
     }
 }
 
+/// Weir's own flags but `--config`, and SGLang's.
+fn known_flags<C>(fields: &[Field<C>], role: Role) -> Vec<Flag<'_>> {
+    let own = fields.iter().map(|Field { about, .. }| Flag {
+        spellings: about.spellings(),
+        values: match about.kind {
+            Kind::Switch => 0..=0,
+            _ => 1..=about.list_values.unwrap_or(1),
+        },
+        is_list: about.list_values.is_some(),
+    });
+    let once = |spellings, values| Flag { spellings, values, is_list: false };
+    let foreign = role.flags().into_iter().map(|f| once(f.spellings.clone(), f.values.clone()));
+    own.chain(foreign).chain([once(vec![DRY_RUN], 0..=0)]).collect()
+}
+
 impl<C: Section> Sourced<C> {
+    /// Adds the failures among checks of the whole config, but none that follows from a bad value.
+    pub fn add_checks(&mut self, checks: Vec<anyhow::Result<()>>) {
+        let is_faulty = |word: &str| self.faulty.iter().any(|flag| flag == word);
+        for error in checks.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")) {
+            if !error.split([' ', ',', ':']).any(is_faulty) {
+                self.findings.add(Severity::Error, &error);
+            }
+        }
+    }
+
+    fn set(&mut self, field: &Field<C>, Found { texts, origin }: Found) {
+        let (about, name) = (&field.about, &field.about.name);
+        let problem = match field.set(&mut self.config, &texts) {
+            Ok(()) => None,
+            Err(_) if about.list_values.is_none() && texts.len() > 1 => {
+                Some(format!("`{name}` takes one value"))
+            }
+            // SGLang has more choices for most of these.
+            Err(invalid) if matches!(about.kind, Kind::Choice(_)) => {
+                Some(format!("--{name} {} is not supported: {}", texts.join(","), invalid.why))
+            }
+            Err(invalid) => Some(invalid.to_string()),
+        };
+        if let Some(problem) = problem {
+            match &*origin {
+                COMMAND_LINE => self.findings.add(Severity::Usage, &problem),
+                _ => self.findings.add(Severity::Error, &format!("{origin}: {problem}")),
+            }
+            self.faulty.push(format!("--{name}"));
+        }
+        self.origins.insert(name.clone(), origin);
+    }
+
+    fn is_on(&mut self, name: &str, Found { texts, origin }: &Found) -> bool {
+        if texts.iter().any(|text| switch(text).is_none()) {
+            let problem = format!("`{name}` in {origin} must be true or false");
+            self.findings.add(Severity::Error, &problem);
+        }
+        texts.iter().all(|text| switch(text) == Some(true))
+    }
+
     /// The config's, with the file that it was read from.
     pub fn public_values(&self) -> PublicValues {
         let mut values = self.config.public_values();
@@ -192,13 +252,25 @@ struct File {
     origin: String,
 }
 
-/// Clap cannot require a flag for which a variable or the file may stand.
-fn missing(name: &str, placeholder: &str) -> clap::Error {
-    let message = format!(
-        "the following required arguments were not provided:\n  --{name} <{placeholder}>\n\n\
-         For more information, try '--help'.\n"
-    );
-    clap::Error::raw(ErrorKind::MissingRequiredArgument, message)
+impl File {
+    /// `None` if it is no table. A key that is not among `known` is reported and left out.
+    fn read(path: &str, command: &str, known: Vec<Flag>, findings: &mut Findings) -> Option<Self> {
+        let mut report = |error: anyhow::Error| {
+            findings.add(Severity::Error, &format!("cannot use {path}: {error:#}"));
+        };
+        let table = read_table(Path::new(path)).map_err(&mut report).ok()?;
+        let known: Vec<_> = known.into_iter().map(|flag| flag.spellings).collect();
+        let (mut values, owner) = (BTreeMap::new(), format!("`weir {command}`"));
+        for entry in table {
+            let named = written::by_name([entry].into(), &known, &owner).map_err(&mut report);
+            for (name, texts) in named.unwrap_or_default() {
+                if values.insert(name.clone(), texts).is_some() {
+                    report(anyhow!("`{name}` is set twice"));
+                }
+            }
+        }
+        Some(Self { values, origin: path.into() })
+    }
 }
 
 fn from_variable(spellings: &[&str], kind: Kind) -> Option<Found> {

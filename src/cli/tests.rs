@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use clap::{Arg, Command};
 
-use super::{parser, sglang};
+use super::{argparse::is_typo_of, parser, sglang::Role};
 
 /// A flag's name, and then its aliases.
-pub fn spellings(arg: &Arg) -> impl Iterator<Item = &str> {
+fn spellings(arg: &Arg) -> impl Iterator<Item = &str> {
     arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default())
 }
 
@@ -62,9 +62,17 @@ fn uses(arg: &Arg) -> Vec<String> {
 fn every_released_flag_is_still_taken_and_every_flag_is_listed_as_released() {
     let mut taken = BTreeSet::new();
     for (words, command) in commands("weir".into(), &parser()) {
-        let promised = |arg: &&Arg| !arg.is_hide_set() || sglang::is_ignored(command, arg);
-        let flags = command.get_arguments().filter(promised).flat_map(uses);
+        let flags = command.get_arguments().filter(|arg| !arg.is_hide_set()).flat_map(uses);
         taken.extend(flags.map(|flag| (words.clone(), flag)));
+    }
+    // SGLang's own list of names holds these in place, so new ones need not be listed.
+    let mut foreign = BTreeSet::new();
+    for (words, role) in [("serve", Role::Worker), ("up", Role::Worker), ("router", Role::Router)] {
+        for flag in role.flags().into_iter().filter(|flag| flag.can_be_given()) {
+            let end = if *flag.values.end() == 0 { "" } else { "=" };
+            let uses = flag.spellings.iter().map(|name| format!("--{name}{end}"));
+            foreign.extend(uses.map(|flag| (format!("weir {words}"), flag)));
+        }
     }
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/released/flags.txt");
     let listed = std::fs::read_to_string(path).unwrap();
@@ -78,8 +86,8 @@ fn every_released_flag_is_still_taken_and_every_flag_is_listed_as_released() {
             })),
         }
     }
-    let (gone, new): (Vec<_>, Vec<_>) =
-        (released.difference(&taken).collect(), taken.difference(&released).collect());
+    let gone: Vec<_> = released.difference(&taken).filter(|flag| !foreign.contains(flag)).collect();
+    let new: Vec<_> = taken.difference(&released).collect();
     assert!(gone.is_empty(), "these were released, and must keep working: {gone:?}");
     assert!(new.is_empty(), "add these to tests/data/released/flags.txt: {new:?}");
 }
@@ -94,5 +102,22 @@ fn every_setting_that_a_low_layer_can_name_is_a_flag() {
     let variants = variants.split('}').next().unwrap().lines().map(str::trim);
     for variant in variants.filter_map(|line| line.strip_suffix(',')) {
         assert!(flags.contains(&variant.to_lowercase()), "Setting::{variant} is no flag");
+    }
+}
+
+#[test]
+fn only_a_slip_of_the_hand_counts_as_a_typo() {
+    for (typed, name, is_typo) in [
+        ("--prot", "port", true),
+        ("--Model_Path", "model-path", true),
+        ("--tpsize", "tp-size", true),
+        ("--contxt-length", "context-length", true),
+        ("--cp-size", "tp-size", false),
+        ("--sort", "port", false),
+        ("--enable-mxfp8", "enable-mxfp4", false),
+        ("--enable-radix-cache", "disable-radix-cache", false),
+        ("--max-model-len", "model-path", false),
+    ] {
+        assert_eq!(is_typo_of(typed, name), is_typo, "{typed}");
     }
 }

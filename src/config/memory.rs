@@ -85,7 +85,7 @@ section! {
         speculative_num_draft_tokens: Option<u32> = None,
 
         /// Drafts form a chain, not a tree, so this can only be 1
-        #[setting(value = "N")]
+        #[setting(value = "N", parse = chain_width)]
         speculative_eagle_topk: Option<u32> = None,
     }
 }
@@ -152,6 +152,12 @@ choice! {
         /// The block drafter of DeepSeek-V4's 0731 release.
         DSpark = "DSPARK",
     }
+}
+
+/// 0 leaves it to the model, as for the other numbers of a drafter.
+fn chain_width(text: &str) -> Result<u32, &'static str> {
+    let width = text.parse().ok().filter(|&width| width <= 1);
+    width.ok_or("it must be 1, since drafts form a chain, not a tree")
 }
 
 impl MemoryConfig {
@@ -251,10 +257,6 @@ impl MemoryConfig {
 
     /// A number that is 0 is left to the model, as SGLang leaves one that is not given.
     fn speculation(&self, model: &model::Config, algorithm: Algorithm) -> Result<Speculation> {
-        ensure!(
-            self.speculative_eagle_topk.is_none_or(|width| width <= 1),
-            "--speculative-eagle-topk must be 1: drafts form a chain, not a tree"
-        );
         let drafts = match algorithm {
             Algorithm::Mtp => self.speculative_num_steps,
             Algorithm::DSpark => self.speculative_dspark_block_size,

@@ -75,11 +75,10 @@ pub struct Workers {
 }
 
 impl RouterConfig {
-    pub fn check(&self) -> anyhow::Result<()> {
-        self.check_ranges()?;
-        self.routing.workers()?;
-        self.http.check()?;
-        self.peers.secret().map(drop)
+    /// The outcome of each check, so that all mistakes can be listed together.
+    pub fn checks(&self) -> Vec<anyhow::Result<()>> {
+        let (workers, secret) = (self.routing.workers().map(drop), self.peers.secret().map(drop));
+        vec![self.check_ranges(), workers, self.http.check(), secret]
     }
 }
 

@@ -220,8 +220,8 @@ pub type Parsed<T> = Result<T, &'static str>;
 
 pub fn switch(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Some(true),
-        "0" | "false" | "no" | "off" => Some(false),
+        "1" | "true" | "yes" | "y" | "on" => Some(true),
+        "0" | "false" | "no" | "n" | "off" => Some(false),
         _ => None,
     }
 }

@@ -46,12 +46,15 @@ impl WorkerConfig {
         config
     }
 
-    /// Finds the mistakes that can be found without loading anything.
+    /// Fails on the first mistake that can be found without loading anything.
     pub(crate) fn check(&self) -> anyhow::Result<()> {
-        self.check_ranges()?;
-        self.cache.check()?;
-        self.peers.secret()?;
-        self.http.check()
+        self.checks().into_iter().collect()
+    }
+
+    /// The outcome of each check, so that all mistakes can be listed together.
+    pub(crate) fn checks(&self) -> Vec<anyhow::Result<()>> {
+        let secret = self.peers.secret().map(drop);
+        vec![self.check_ranges(), self.cache.check(), secret, self.http.check()]
     }
 
     /// The settings that can make two workers' state differ, by name.

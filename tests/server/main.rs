@@ -7,6 +7,7 @@ mod files;
 #[cfg(target_os = "linux")]
 mod first_start;
 mod harness;
+mod launch_scripts;
 mod library;
 mod plan;
 mod released;
