@@ -73,7 +73,7 @@ impl Name {
                 // A host with an address in each family is one worker.
                 let has_ipv4 = found.iter().any(SocketAddr::is_ipv4);
                 found.retain(|address| address.is_ipv4() == has_ipv4);
-                self.workers = found.into_iter().map(Address::from).collect();
+                self.workers = found.into_iter().map(|at| self.address.resolved(at)).collect();
             }
             // A service without pods fails just as a broken resolver does. Only the links show which.
             Err(error) => {

@@ -115,7 +115,7 @@ impl Router {
             let entry = state.fleet.get(id)?;
             Some(Listing {
                 id: member.address.to_string(),
-                url: format!("http://{}", member.address),
+                url: member.address.url(),
                 worker_type: entry.role,
                 is_healthy: entry.is_fit(),
                 is_draining: entry.leaving,

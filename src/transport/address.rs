@@ -11,10 +11,18 @@ use ipnet::IpNet;
 use super::Folder;
 
 /// A host and a port. It prints in the form that [`super::Node::connect`] takes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub struct Address {
+    /// As the operator wrote it. A link is the same under either, since it has its own TLS.
+    scheme: &'static str,
     host: Host,
     port: u16,
+}
+
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.host, self.port) == (&other.host, other.port)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,25 +57,39 @@ impl From<IpAddr> for Host {
 
 impl Address {
     pub fn new(host: &str, port: u16) -> Result<Self, &'static str> {
-        Ok(Self { host: host.parse()?, port })
+        Ok(Self { scheme: "http", host: host.parse()?, port })
+    }
+
+    /// One of the addresses that this name stands for.
+    pub fn resolved(&self, to: SocketAddr) -> Self {
+        Self { scheme: self.scheme, ..to.into() }
+    }
+
+    /// Where the worker serves its API.
+    pub fn url(&self) -> String {
+        format!("{}://{self}", self.scheme)
     }
 }
 
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
-        Self { host: address.ip().into(), port: address.port() }
+        Self { scheme: "http", host: address.ip().into(), port: address.port() }
     }
 }
 
 impl FromStr for Address {
     type Err = &'static str;
 
-    /// Takes `http://host:port` or `host:port`.
+    /// Takes `http://host:port`, `https://host:port` or `host:port`.
     fn from_str(url: &str) -> Result<Self, Self::Err> {
         let expected = "expected a URL such as http://10.0.0.1:30000";
-        let rest = url.strip_prefix("http://").unwrap_or(url).trim_end_matches('/');
+        let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
+        let scheme =
+            ["http", "https"].into_iter().find(|&known| known == scheme).ok_or(expected)?;
+        let rest = rest.trim_end_matches('/');
         let (host, port) = rest.rsplit_once(':').filter(|_| !rest.contains('/')).ok_or(expected)?;
-        Self::new(host, port.parse().ok().filter(|&port| port > 0).ok_or(expected)?)
+        let port = port.parse().ok().filter(|&port| port > 0).ok_or(expected)?;
+        Ok(Self { scheme, ..Self::new(host, port)? })
     }
 }
 

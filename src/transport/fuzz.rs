@@ -1,30 +1,22 @@
 //! Fuzz targets for what a link reads.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use tokio::io::{self, AsyncWriteExt};
+use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 
-use super::{
-    Error, Node, Purpose, Secret,
-    ends::MAX_PART_BYTES,
-    pump::{Reader, Tags},
-    upgrade,
-};
+use super::{Error, Node, Purpose, Secret, ends::MAX_PART_BYTES, pump::Reader, upgrade};
 use crate::fuzz::Target;
 
-const KEY: [u8; 32] = [7; 32];
 const TIMEOUT: Duration = Duration::from_secs(600);
 
-/// The input is frames without their tags, which the target adds as a peer with the secret would.
-/// Each arrives whole however the stream is cut, up to the first that is short or over the limit.
+/// The input is what a peer with the secret sends inside TLS. Each frame arrives whole however the
+/// stream is cut, up to the first that is short or over the limit.
 pub const FRAMES: Target = Target {
     name: "frames",
     run: |bytes| {
-        let (wire, frames, end) = seal(bytes);
-        for piece_bytes in [1 + bytes.len() % 61, wire.len() + 1] {
-            assert_eq!(read_all(&wire, piece_bytes), (frames.clone(), end.clone()));
+        for piece_bytes in [1 + bytes.len() % 61, bytes.len() + 1] {
+            assert_eq!(read_all(bytes, piece_bytes), expected(bytes));
         }
-        assert!(read_all(bytes, bytes.len() + 1).0.is_empty(), "a frame came without its tags");
     },
     samples: || vec![b"\x01\0\0\0\x03\0\0\0mabc\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0mn".into()],
 };
@@ -33,7 +25,7 @@ pub const FRAMES: Target = Target {
 pub const HANDSHAKE: Target = Target {
     name: "handshake",
     run: |bytes| {
-        let node = Node::new(Secret::new("sixteen bytes or more").unwrap(), TIMEOUT);
+        let node = node();
         let stranger = || io::join(std::io::Cursor::new(bytes.to_vec()), io::sink());
         block_on(async {
             assert!(node.accept(stranger(), "").await.is_err());
@@ -43,38 +35,47 @@ pub const HANDSHAKE: Target = Target {
         });
     },
     samples: || {
-        let greeting = [&b"weir"[..], &super::VERSION.to_le_bytes(), &[1; 45 + 32]].concat();
-        vec![greeting, b"HTTP/1.1 101 Switching Protocols\r\nupgrade: weir-link\r\n\r\n".into()]
+        let version = [*b"weir", super::VERSION.to_le_bytes()].concat();
+        let (mut stranger, far) = io::duplex(1 << 12);
+        let mut client_hello = Vec::new();
+        block_on(async {
+            stranger.write_all(&version).await.unwrap();
+            stranger.shutdown().await.unwrap();
+            _ = node().accept(far, "").await;
+            stranger.read_to_end(&mut client_hello).await.unwrap();
+        });
+        vec![client_hello, b"HTTP/1.1 101 Switching Protocols\r\nupgrade: weir-link\r\n\r\n".into()]
     },
 };
+
+fn node() -> Arc<Node> {
+    Node::new(Secret::new("sixteen bytes or more").unwrap(), TIMEOUT)
+}
 
 /// A message and its payload.
 type Parts = [Vec<u8>; 2];
 
-/// The stream, the frames in it, and the error that must follow them.
-fn seal(mut bytes: &[u8]) -> (Vec<u8>, Vec<Parts>, Error) {
-    let (mut tags, mut wire, mut frames) = (Tags::new(KEY), Vec::new(), Vec::new());
+/// The frames in a stream, and the error that must follow them.
+fn expected(mut bytes: &[u8]) -> (Vec<Parts>, Error) {
+    let mut frames = Vec::new();
     while let Some((head, rest)) = bytes.split_first_chunk::<8>() {
         let lengths: [[u8; 4]; 2] = bytemuck::cast(*head);
-        let mut hasher = tags.begin(&lengths);
-        wire.extend([&head[..], hasher.finalize().as_bytes()].concat());
         let [message, payload] = lengths.map(|length| u32::from_le_bytes(length) as usize);
         if message.max(payload) > MAX_PART_BYTES {
-            return (wire, frames, Error::TooLarge(message.max(payload)));
+            return (frames, Error::TooLarge(message.max(payload)));
         }
         let Some((body, rest)) = rest.split_at_checked(message + payload) else { break };
-        wire.extend([body, hasher.update(body).finalize().as_bytes()].concat());
         frames.push([body[..message].into(), body[message..].into()]);
         bytes = rest;
     }
-    (wire, frames, Error::Closed)
+    (frames, Error::Closed)
 }
 
 fn read_all(wire: &[u8], piece_bytes: usize) -> (Vec<Parts>, Error) {
     let (mut near, far) = io::duplex(piece_bytes);
     let writing = async move { _ = near.write_all(wire).await };
     let reading = async move {
-        let (mut reader, mut frames) = (Reader::new(far, KEY, TIMEOUT), Vec::new());
+        let (mut reader, mut frames) = (Reader { stream: far, timeout: TIMEOUT }, Vec::new());
         loop {
             match reader.read().await {
                 Ok(frame) => frames.push([frame.message, frame.payload]),
@@ -96,8 +97,7 @@ fn frames_arrive_whole_or_end_the_link() {
 
 #[test]
 fn a_length_over_the_limit_is_refused_before_any_part_is_awaited() {
-    let (wire, ..) = seal(b"\x09\0\0\0\xff\xff\xff\xff");
-    assert_eq!(read_all(&wire, 64).1, Error::TooLarge(u32::MAX as usize));
+    assert_eq!(read_all(b"\x09\0\0\0\xff\xff\xff\xff", 64).1, Error::TooLarge(u32::MAX as usize));
 }
 
 #[test]

@@ -1,14 +1,15 @@
-//! Long-lived, authenticated connections between Weir's processes.
+//! Long-lived, encrypted connections between Weir's processes.
 //!
 //! A [`Node`] dials a worker's HTTP port and upgrades the connection. Both ends check the protocol's
-//! version and prove that they hold the shared secret. The result is a [`Link`]: an ordered stream
-//! of frames each way, in which a frame arrives whole and unaltered or the link ends. Links are not
-//! encrypted.
+//! version, and start TLS under a key that only holders of the shared secret have. The result is a
+//! [`Link`]: an ordered stream of frames each way, in which a frame arrives whole and unaltered or
+//! the link ends.
 //!
 //! Users see only the two queues in `ends`. `pump` moves their frames over a byte stream, and
 //! another transport would replace that alone.
 
 mod address;
+mod dialler;
 mod ends;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -17,9 +18,10 @@ mod local;
 mod pump;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod upgrade;
 
-use std::{sync::Arc, time::Duration};
+use std::{io::ErrorKind, sync::Arc, time::Duration};
 
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -29,17 +31,19 @@ use tokio::{
 
 #[cfg(test)]
 pub use self::tests::pair;
+use self::tls::Tls;
 pub use self::{
     address::{Address, AllowList, Allowed},
+    dialler::Dialler,
     ends::{Receiver, Sender},
-    handshake::Secret,
     local::Folder,
+    tls::Secret,
     upgrade::{PATH, PROTOCOL},
 };
 use crate::setting::Setting;
 
 /// Raised whenever the handshake, the framing or the meaning of any message changes.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 pub struct Link {
     pub peer: Peer,
@@ -68,6 +72,8 @@ pub enum Purpose {
 pub enum Error {
     #[error("{0}")]
     Io(String),
+    #[error("{0}")]
+    Unreachable(String),
     #[error("the peer closed the connection")]
     Closed,
     #[error("the peer has been silent for {0:?}")]
@@ -80,7 +86,7 @@ pub enum Error {
     Version(u32),
     #[error("the peer holds another secret: give both the same {}", Setting::PeerSecret)]
     Secret,
-    #[error("a frame failed its checksum")]
+    #[error("a frame was damaged or altered on its way")]
     Corrupt,
     #[error("a frame of {0} bytes is over the limit")]
     TooLarge(usize),
@@ -90,10 +96,23 @@ pub enum Error {
     Backlog,
 }
 
+impl Error {
+    /// Whether the peer gave no answer at all, so that finding out has taken time.
+    fn is_unreachable(&self) -> bool {
+        matches!(self, Self::Silent(_) | Self::Unreachable(_))
+    }
+}
+
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
+        if let Some(tls) = error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
+            return tls.into();
+        }
         match error.kind() {
-            std::io::ErrorKind::UnexpectedEof => Self::Closed,
+            ErrorKind::UnexpectedEof => Self::Closed,
+            ErrorKind::HostUnreachable | ErrorKind::TimedOut => {
+                Self::Unreachable(error.to_string())
+            }
             _ => Self::Io(error.to_string()),
         }
     }
@@ -101,7 +120,7 @@ impl From<std::io::Error> for Error {
 
 /// This process, as its peers know it.
 pub struct Node {
-    secret: Secret,
+    tls: Tls,
     pub incarnation: u64,
     /// The longest silence, on a link or in a handshake, before the peer counts as lost.
     timeout: Duration,
@@ -109,7 +128,8 @@ pub struct Node {
 
 impl Node {
     pub fn new(secret: Secret, timeout: Duration) -> Arc<Self> {
-        Arc::new(Self { secret, incarnation: u64::from_le_bytes(handshake::random()), timeout })
+        let incarnation = u64::from_le_bytes(tls::random());
+        Arc::new(Self { tls: Tls::new(&secret), incarnation, timeout })
     }
 
     /// Dials the worker whose HTTP server is at `address`, a host and a port.
@@ -126,21 +146,21 @@ impl Node {
     /// Answers a peer whose connection has been upgraded.
     pub async fn accept(
         &self,
-        mut stream: impl Stream,
+        stream: impl Stream,
         address: &str,
     ) -> Result<(Purpose, Link), Error> {
-        let (purpose, session) = self.within_timeout(handshake::answer(self, &mut stream)).await?;
-        Ok((purpose, pump::start(stream, session, address)))
+        let (purpose, session) = self.within_timeout(handshake::answer(self, stream)).await?;
+        Ok((purpose, pump::start(session, address)))
     }
 
     async fn open(
         &self,
-        mut stream: impl Stream,
+        stream: impl Stream,
         address: &str,
         purpose: Purpose,
     ) -> Result<Link, Error> {
-        let session = handshake::call(self, &mut stream, purpose).await?;
-        Ok(pump::start(stream, session, address))
+        let session = handshake::call(self, stream, purpose).await?;
+        Ok(pump::start(session, address))
     }
 
     async fn within_timeout<T>(

@@ -1,4 +1,8 @@
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use tokio::{
     io::{self, AsyncReadExt, AsyncWriteExt, DuplexStream},
@@ -9,8 +13,11 @@ use super::{ends::MAX_PART_BYTES, *};
 
 const SECRET: &str = "sixteen bytes or more";
 const LONG: Duration = Duration::from_secs(600);
-/// What a caller writes before its first frame: a greeting and a proof.
-const HANDSHAKE_BYTES: usize = 53 + 32;
+/// A TLS record has a header before its contents, and a byte for their type and a tag after them.
+const RECORD_HEADER_BYTES: usize = 5;
+const RECORD_BYTES: usize = RECORD_HEADER_BYTES + 1 + 16;
+/// The two lengths of a frame.
+const FRAME_BYTES: usize = 8;
 
 fn node(secret: &str, timeout: Duration) -> Arc<Node> {
     Node::new(Secret::new(secret).unwrap(), timeout)
@@ -39,22 +46,29 @@ pub async fn pair() -> (Link, Link) {
     link_over(io::duplex(1 << 16), LONG).await
 }
 
-/// A connection on which each byte from the caller, with its offset, passes through `alter`.
-fn tampered(
+/// A link on which each byte that the caller sends after the handshake, with its offset from there,
+/// passes through `alter`.
+async fn tampered(
+    timeout: Duration,
     mut alter: impl FnMut(usize, u8) -> Option<u8> + Send + 'static,
-) -> (DuplexStream, DuplexStream) {
+) -> (Link, Link) {
     let ((near, near_tap), (far_tap, far)) = (io::duplex(1 << 16), io::duplex(1 << 16));
     let ((mut from_near, mut to_near), (mut from_far, mut to_far)) =
         (io::split(near_tap), io::split(far_tap));
+    let opened = Arc::new(OnceLock::new());
+    let seen = opened.clone();
     tokio::spawn(async move { io::copy(&mut from_far, &mut to_near).await });
     tokio::spawn(async move {
-        for offset in 0.. {
-            let byte = alter(offset, from_near.read_u8().await?);
+        let mut offsets = 0..;
+        while let Ok(byte) = from_near.read_u8().await {
+            let byte = seen.get().map_or(Some(byte), |()| alter(offsets.next()?, byte));
             to_far.write_all(byte.as_slice()).await?;
         }
-        io::Result::Ok(())
+        to_far.shutdown().await
     });
-    (near, far)
+    let links = link_over((near, far), timeout).await;
+    opened.get_or_init(|| ());
+    links
 }
 
 #[tokio::test]
@@ -76,34 +90,68 @@ async fn peers_with_different_secrets_both_say_so() {
     assert_eq!((near.err(), far.err()), (Some(Error::Secret), Some(Error::Secret)));
 }
 
+/// Version 3 opens with 53 bytes, in either direction.
 #[tokio::test]
-async fn a_peer_of_another_version_is_named_and_told_ours() {
-    let (mut near, far) = io::duplex(1 << 10);
-    near.write_all(b"weir\x07\0\0\0").await.unwrap();
-    assert_eq!(node(SECRET, LONG).accept(far, "").await.err(), Some(Error::Version(7)));
-    assert_eq!(near.read_u32().await.unwrap().to_be_bytes(), *b"weir");
-    assert_eq!(near.read_u32_le().await.unwrap(), VERSION);
+async fn a_peer_of_an_older_version_is_named_and_told_ours() {
+    let node = node(SECRET, LONG);
+    for is_caller in [true, false] {
+        let (mut old, stream) = io::duplex(1 << 10);
+        old.write_all(&[&b"weir\x03\0\0\0"[..], &[9; 45]].concat()).await.unwrap();
+        let error = match is_caller {
+            true => node.accept(stream, "").await.err(),
+            false => node.open(stream, "", Purpose::Requests).await.err(),
+        };
+        assert_eq!(error, Some(Error::Version(3)));
+        let mut told = Vec::new();
+        old.read_to_end(&mut told).await.unwrap();
+        assert_eq!(told, [*b"weir", VERSION.to_le_bytes()].concat());
+    }
+}
+
+#[tokio::test]
+async fn neither_a_message_nor_a_payload_shows_on_the_wire() {
+    let (tap, tapped) = std::sync::mpsc::channel();
+    let (near, mut far) = tampered(LONG, move |_, byte| tap.send(byte).ok().map(|()| byte)).await;
+    let (message, payload) = ("the merger closes on Friday", b"with Initech".repeat(100));
+    near.sender.send_with(&message, Arc::new(payload.clone()));
+    assert_eq!(far.receiver.recv().await, Ok((message.to_owned(), payload.clone())));
+    let wire: Vec<u8> = tapped.try_iter().collect();
+    assert_eq!(wire.len(), RECORD_BYTES + FRAME_BYTES + 1 + message.len() + payload.len());
+    for piece in [message.as_bytes(), &payload].iter().flat_map(|sent| sent.chunks_exact(6)) {
+        assert!(!wire.windows(6).any(|seen| seen == piece));
+    }
 }
 
 #[tokio::test]
 async fn a_flipped_bit_anywhere_in_a_frame_ends_the_link_and_delivers_nothing() {
-    let frame_bytes = 8 + 32 + 1 + 3 + 32;
-    for at in 0..=frame_bytes {
-        let flip = move |offset, byte| Some(byte ^ u8::from(offset == HANDSHAKE_BYTES + at));
-        let (near, mut far) = link_over(tampered(flip), LONG).await;
+    let record_bytes = RECORD_BYTES + FRAME_BYTES + 1 + 3;
+    for at in (0..record_bytes).chain([usize::MAX]) {
+        let flip = move |offset, byte| Some(byte ^ if offset == at { 0x80 } else { 0 });
+        let (near, mut far) = tampered(LONG, flip).await;
         near.sender.send_with(&7u8, Arc::new(vec![1, 2, 3]));
-        let expected =
-            if at < frame_bytes { Err(Error::Corrupt) } else { Ok((7u8, vec![1, 2, 3])) };
+        drop(near);
+        let expected = match at {
+            // RFC 8446 has a receiver ignore the header's minor version.
+            2 => Ok((7u8, vec![1, 2, 3])),
+            // The header claims more than is ever sent.
+            4 => Err(Error::Closed),
+            _ if at < record_bytes => Err(Error::Corrupt),
+            _ => Ok((7u8, vec![1, 2, 3])),
+        };
         assert_eq!(far.receiver.recv().await, expected, "byte {at}");
     }
 }
 
 #[tokio::test]
 async fn a_lost_frame_is_noticed_at_the_next() {
-    let first_frame = HANDSHAKE_BYTES..HANDSHAKE_BYTES + 8 + 32 + 1 + 32;
-    let lose = move |offset, byte| (!first_frame.contains(&offset)).then_some(byte);
-    let (near, mut far) = link_over(tampered(lose), LONG).await;
+    let (lost, mut losses) = tokio::sync::mpsc::unbounded_channel();
+    let lose = move |offset, byte| match offset < RECORD_BYTES + FRAME_BYTES + 1 {
+        true => lost.send(()).ok().and(None),
+        false => Some(byte),
+    };
+    let (near, mut far) = tampered(LONG, lose).await;
     near.sender.send(&1u8);
+    losses.recv().await;
     near.sender.send(&2u8);
     assert_eq!(far.receiver.recv::<u8>().await, Err(Error::Corrupt));
 }
@@ -112,8 +160,7 @@ async fn a_lost_frame_is_noticed_at_the_next() {
 async fn heartbeats_keep_an_idle_link_and_silence_ends_one() {
     let timeout = Duration::from_millis(500);
     let (near, mut far) = link_over(io::duplex(1 << 10), timeout).await;
-    let mute = |offset, byte| (offset < HANDSHAKE_BYTES).then_some(byte);
-    let (_muted, mut deafened) = link_over(tampered(mute), timeout).await;
+    let (_muted, mut deafened) = tampered(timeout, |_, _| None).await;
     sleep(2 * timeout).await;
     near.sender.send(&1u8);
     assert_eq!(far.receiver.recv().await, Ok((1u8, vec![])));
@@ -150,9 +197,17 @@ fn only_listed_addresses_are_allowed() {
     for url in ["10.2.0.1:1", "10.1.0.1.example:1", "192.0.2.1:8999", "localhost:8998"] {
         assert!(!allows(url), "{url}");
     }
-    for url in ["https://a:1", "http://a", "a:0", "http://a:1/v1", "a\r\nb:1", "u@a:1", ":1"] {
+    for url in ["ftp://a:1", "http://a", "a:0", "http://a:1/v1", "a\r\nb:1", "u@a:1", ":1"] {
         assert!(url.parse::<Address>().is_err(), "{url}");
     }
+}
+
+#[test]
+fn a_worker_is_the_same_under_either_scheme_and_is_shown_as_it_was_written() {
+    let [plain, secure] = ["a:1", "https://A:1/"].map(|url| url.parse::<Address>().unwrap());
+    assert_eq!(plain, secure);
+    assert_eq!([plain.url(), secure.url()], ["http://a:1", "https://a:1"]);
+    assert_eq!(secure.resolved(([192, 0, 2, 1], 1).into()).url(), "https://192.0.2.1:1");
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! The engine's links to other workers. A task owns each link, and the driver sees two queues.
 
-use std::{collections::HashMap, future::ready, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
-use futures_channel::mpsc::{UnboundedSender, unbounded};
+use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use tokio::runtime::Handle;
 
@@ -13,11 +13,11 @@ use crate::{
         kv_transfer::protocol::{Message, PeerId},
         prefix_cache::Bytes,
     },
-    transport::{self, Link, Node, Purpose},
+    transport::{self, Dialler, Link, Node, Purpose},
 };
 
 pub struct Peers {
-    node: Arc<Node>,
+    dialler: Arc<Dialler>,
     driver: UnboundedSender<Command>,
     /// The scheduler's window bounds what these hold.
     outboxes: HashMap<PeerId, UnboundedSender<(Message, Bytes)>>,
@@ -28,7 +28,8 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(node: Arc<Node>, driver: UnboundedSender<Command>) -> Self {
-        Self { node, driver, outboxes: HashMap::new(), dialled: HashMap::new(), next_peer: 0 }
+        let dialler = Dialler::new(node, Purpose::KvTransfer);
+        Self { dialler, driver, outboxes: HashMap::new(), dialled: HashMap::new(), next_peer: 0 }
     }
 
     /// The link to the worker at `address`, which may be used while it is still being made.
@@ -36,54 +37,31 @@ impl Peers {
         if let Some(&peer) = self.dialled.get(&address) {
             return peer;
         }
-        let (node, target) = (self.node.clone(), address.clone());
-        let link = async move { node.connect(&target, Purpose::KvTransfer).await };
-        let peer = self.add(address.clone(), link, runtime, scheduler);
+        let (dialler, target) = (self.dialler.clone(), address.clone());
+        let mut carrier = self.add(address.clone(), scheduler);
+        let peer = carrier.peer;
+        runtime.spawn(async move {
+            let carried = async { carrier.carry(dialler.connect(&target).await?).await }.await;
+            carrier.finish(carried.inspect_err(|error| dialler.note_failure(&target, error)));
+        });
         self.dialled.insert(address, peer);
         peer
     }
 
     pub fn accept(&mut self, link: Link, runtime: &Handle, scheduler: &mut Scheduler) {
-        self.add(link.peer.address.clone(), ready(Ok(link)), runtime, scheduler);
+        let mut carrier = self.add(link.peer.address.clone(), scheduler);
+        runtime.spawn(async move {
+            let carried = carrier.carry(link).await;
+            carrier.finish(carried);
+        });
     }
 
-    fn add(
-        &mut self,
-        address: String,
-        link: impl Future<Output = Result<Link, transport::Error>> + Send + 'static,
-        runtime: &Handle,
-        scheduler: &mut Scheduler,
-    ) -> PeerId {
+    fn add(&mut self, address: String, scheduler: &mut Scheduler) -> Carrier {
         self.next_peer += 1;
-        let (peer, driver) = (PeerId(self.next_peer), self.driver.clone());
-        let report = move |command| drop(driver.unbounded_send(command));
-        let (outbox, mut outgoing) = unbounded();
+        let (peer, (outbox, outgoing)) = (PeerId(self.next_peer), unbounded());
         self.outboxes.insert(peer, outbox);
         scheduler.handle_peer_connected(peer, address);
-        runtime.spawn(async move {
-            let carried: Result<(), transport::Error> = async {
-                let Link { sender, mut receiver, .. } = link.await?;
-                loop {
-                    tokio::select! {
-                        // Sending first, so that even a peer that is refused learns our terms.
-                        biased;
-                        next = outgoing.next() => match next {
-                            Some((message, payload)) => sender.send_with(&message, payload),
-                            None => return Ok(()),
-                        },
-                        received = receiver.recv() => {
-                            let (message, payload) = received?;
-                            report(Command::PeerMessage(peer, message, payload));
-                        }
-                    }
-                }
-            }
-            .await;
-            if let Err(error) = carried {
-                report(Command::PeerLost(peer, error.to_string()));
-            }
-        });
-        peer
+        Carrier { peer, outgoing, driver: self.driver.clone() }
     }
 
     /// If the link has ended, its task has reported that.
@@ -97,5 +75,39 @@ impl Peers {
     pub fn hang_up(&mut self, peer: PeerId) {
         self.outboxes.remove(&peer);
         self.dialled.retain(|_, dialled| *dialled != peer);
+    }
+}
+
+/// The task's side of one peer's queues.
+struct Carrier {
+    peer: PeerId,
+    outgoing: UnboundedReceiver<(Message, Bytes)>,
+    driver: UnboundedSender<Command>,
+}
+
+impl Carrier {
+    /// Passes messages each way, until the driver hangs up or the link fails.
+    async fn carry(&mut self, link: Link) -> Result<(), transport::Error> {
+        let Link { sender, mut receiver, .. } = link;
+        loop {
+            tokio::select! {
+                // Sending first, so that even a peer that is refused learns our terms.
+                biased;
+                next = self.outgoing.next() => match next {
+                    Some((message, payload)) => sender.send_with(&message, payload),
+                    None => return Ok(()),
+                },
+                received = receiver.recv() => {
+                    let (message, payload) = received?;
+                    _ = self.driver.unbounded_send(Command::PeerMessage(self.peer, message, payload));
+                }
+            }
+        }
+    }
+
+    fn finish(self, carried: Result<(), transport::Error>) {
+        if let Err(error) = carried {
+            _ = self.driver.unbounded_send(Command::PeerLost(self.peer, error.to_string()));
+        }
     }
 }
