@@ -1,8 +1,8 @@
 //! The fake executor on the real clock, so that a real worker can run at a GPU's pace on any machine.
 //!
 //! Its tokens mean nothing, but each depends on every page of its sequence, so state that is lost or
-//! misplaced changes them. In place of a logprob it has the time at which its step ended. Masks and
-//! penalties are ignored.
+//! misplaced changes them. In place of a logprob it has the time at which its step ended. It keeps
+//! to a grammar's masks, and ignores penalties.
 
 use std::{
     collections::HashMap,
@@ -132,7 +132,12 @@ impl Model for PageDigests {
         Self { vocab: layout.vocab, pages: HashMap::new(), slots: HashMap::new() }
     }
 
-    fn forward(&mut self, sequence: &ScheduledSequence, _: &[&LogitsUpdate], _: u32) -> Output {
+    fn forward(
+        &mut self,
+        sequence: &ScheduledSequence,
+        updates: &[&LogitsUpdate],
+        _: u32,
+    ) -> Output {
         let slot = self.slots.entry(sequence.slot).or_default();
         slot.table.truncate(sequence.first_page as usize);
         slot.table.extend(&sequence.pages);
@@ -155,7 +160,9 @@ impl Model for PageDigests {
                 let rows = (slot.position - page * PAGE_TOKENS).min(PAGE_TOKENS);
                 self.pages.get(&slot.table[page]).map_or(0, |page| page[rows - 1])
             });
-            slot.last_sample = (last_rows.fold(0, mix) % u64::from(self.vocab)) as u32;
+            let drawn = (last_rows.fold(0, mix) % u64::from(self.vocab)) as u32;
+            let mask = updates.iter().find_map(|update| update.allowed.as_deref());
+            slot.last_sample = mask.map_or(drawn, |mask| within(mask, drawn, self.vocab));
             ids.push(slot.last_sample);
         }
         let tokens = ids.into_iter().map(|id| Token { id, ..Token::default() }).collect();
@@ -175,6 +182,12 @@ impl Model for PageDigests {
             self.pages.insert(id, bytemuck::pod_read_unaligned(&bytes[..8 * PAGE_TOKENS]));
         }
     }
+}
+
+/// `drawn` if the mask allows it, and otherwise the last token that it does.
+fn within(mask: &[u32], drawn: u32, vocab: u32) -> u32 {
+    let allows = |token: &u32| mask[*token as usize / 32] >> (token % 32) & 1 == 1;
+    [drawn].into_iter().chain((0..vocab).rev()).find(allows).unwrap_or(drawn)
 }
 
 fn mix(state: u64, value: u64) -> u64 {
