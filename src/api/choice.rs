@@ -8,11 +8,13 @@ use super::{
     active::Stopper,
     error::{ApiError, Kind},
     reply,
+    submission::Task,
+    tokens::{Keep, Tokens},
 };
 use crate::{
-    request::{CachedTokens, Cause, Ending, Event, Request, Token},
+    request::{CachedTokens, Cause, Ending, Event, Token},
     text::{
-        output::{Delta, Malformed, Part, PartKind, Reader, Reading},
+        output::{Delta, Malformed, Part, PartKind, Reader},
         tokenizer::Tokenizer,
     },
 };
@@ -23,13 +25,13 @@ pub struct Choice {
     pub prompt_tokens: usize,
     pub cached: CachedTokens,
     /// The prompt's tokens from `score_prompt_from` on.
-    pub scored: Vec<Token>,
+    pub scored: Arc<Tokens>,
     /// Every generated token up to the stop, a stop token included.
-    pub tokens: Vec<Token>,
+    pub tokens: Arc<Tokens>,
     pub finish: Option<Finish>,
     reader: Reader,
-    stop_tokens: Vec<u32>,
-    keeps_stop: bool,
+    /// The stop tokens, unless they are part of the output.
+    unshown: Arc<[u32]>,
     /// Makes the ids of this choice's parts unique.
     nonce: u64,
     reported_tokens: usize,
@@ -52,17 +54,17 @@ pub struct News {
 }
 
 impl Choice {
-    pub fn new(request: &Request, tokenizer: Arc<Tokenizer>, reading: &Reading) -> Self {
+    pub fn new(task: &Task, tokenizer: Arc<Tokenizer>) -> Self {
+        let Task { request, reading, keep, allowance } = task;
         Self {
             name: request.id.clone(),
             prompt_tokens: request.prompt.len(),
             cached: CachedTokens::default(),
-            scored: Vec::new(),
-            tokens: Vec::new(),
+            scored: Arc::new(Tokens::new(Keep::All, allowance.clone())),
+            tokens: Arc::new(Tokens::new(*keep, allowance.clone())),
             finish: None,
             reader: Reader::new(tokenizer, reading),
-            stop_tokens: request.stop_tokens.clone(),
-            keeps_stop: reading.keeps_stop,
+            unshown: if reading.keeps_stop { [].into() } else { request.stop_tokens[..].into() },
             nonce: reply::random(),
             reported_tokens: 0,
         }
@@ -71,14 +73,17 @@ impl Choice {
     pub fn apply(&mut self, event: Event, stopper: &Stopper) -> Result<(), ApiError> {
         match event {
             Event::Started(cached) => self.cached = cached,
-            Event::Scored(tokens) => self.scored.extend(tokens),
+            Event::Scored(tokens) => {
+                let scored = Arc::make_mut(&mut self.scored);
+                tokens.iter().for_each(|token| scored.push(token));
+            }
             // Tokens that were on their way when a stop string was found.
             Event::Token(_) if self.reader.stop_string().is_some() => {}
             Event::Token(token) => {
-                if self.keeps_stop || !self.stop_tokens.contains(&token.id) {
+                if !self.unshown.contains(&token.id) {
                     self.reader.push(token.id)?;
                 }
-                self.tokens.push(token);
+                Arc::make_mut(&mut self.tokens).push_output(&token)?;
                 if self.reader.stop_string().is_some() {
                     stopper.stop(Cause::StopString);
                 }
@@ -110,6 +115,7 @@ impl Choice {
 
     pub fn take_news(&mut self) -> News {
         let start = std::mem::replace(&mut self.reported_tokens, self.tokens.len());
+        Arc::make_mut(&mut self.tokens).forget(start);
         News { deltas: self.reader.take_deltas(), tokens: start..self.tokens.len() }
     }
 
@@ -132,8 +138,12 @@ impl Choice {
     }
 
     /// The `tokens` in `range` that stand for output: all but a stop token that was left out.
-    pub fn shown_tokens(&self, range: Range<usize>) -> impl Iterator<Item = &Token> {
-        self.tokens[range].iter().filter(|t| self.keeps_stop || !self.stop_tokens.contains(&t.id))
+    pub fn shown_tokens(
+        &self,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = Token> + Clone + Send + use<> {
+        let unshown = self.unshown.clone();
+        self.tokens.range(range).filter(move |token| !unshown.contains(&token.id))
     }
 
     pub fn part_id(&self, prefix: &str, part: usize) -> String {
@@ -148,7 +158,7 @@ impl Choice {
     pub fn matched_stop(&self) -> Value {
         match &self.finish {
             Some(Finish::StopString(stop)) => json!(stop),
-            Some(Finish::StopToken | Finish::ToolCalls) => json!(self.tokens.last().map(|t| t.id)),
+            Some(Finish::StopToken | Finish::ToolCalls) => json!(self.tokens.ids().last()),
             _ => Value::Null,
         }
     }

@@ -101,11 +101,6 @@ impl<'a> Field<'a> {
         self.value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(word))
     }
 
-    /// The `type` of an object, in lower case.
-    pub fn kind(&self) -> Result<Option<String>, ApiError> {
-        Ok(self.get("type").text()?.map(str::to_ascii_lowercase))
-    }
-
     /// The fields of an object that are not null. An absent one has none.
     pub fn present_fields(&self) -> Result<Map<String, Value>, ApiError> {
         let fields = self.object()?.into_iter().flatten().filter(|(_, value)| !value.is_null());
@@ -156,6 +151,14 @@ impl<'a> Field<'a> {
         };
         match names.iter().find(|name| !is_empty(&self.value[**name])) {
             Some(name) => Err(self.get(name).invalid("is not supported")),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if any of the named fields switches off what Weir always does.
+    pub fn refuse_false(&self, names: &[&str]) -> Result<(), ApiError> {
+        match names.iter().find(|name| self.value[**name] == false) {
+            Some(name) => Err(self.get(name).invalid("is not supported unless it is true")),
             None => Ok(()),
         }
     }

@@ -7,6 +7,7 @@
 //! one's tokens, and has the writer format the reply or its events.
 
 mod active;
+mod allowance;
 mod anthropic;
 mod call;
 mod choice;
@@ -18,6 +19,7 @@ mod field;
 pub mod fuzz;
 mod http;
 mod json;
+mod lazy;
 pub mod local;
 mod observe;
 mod openai;
@@ -25,11 +27,14 @@ mod options;
 mod reply;
 mod responses;
 mod routes;
+mod sampling;
 mod sglang;
 mod shedding;
 mod submission;
 #[cfg(test)]
 mod tests;
+mod tokens;
+mod unsupported;
 mod workers;
 
 use std::{sync::Arc, time::Duration};
@@ -60,6 +65,8 @@ pub struct Service {
     text: ModelText,
     settings: Settings,
     active: Arc<active::Active>,
+    pool: Arc<allowance::Pool>,
+    responses: Arc<responses::Store>,
     created: u64,
 }
 
@@ -116,6 +123,8 @@ impl Service {
             text,
             settings,
             active,
+            pool: Arc::default(),
+            responses: Arc::default(),
             created,
         }
     }

@@ -2,13 +2,22 @@
 //!
 //! Everything is range-checked here, so that no value can harm the requests beside it.
 
-use std::collections::BTreeMap;
+use std::{ops::Range, sync::Arc};
 
 use super::{
-    Service, call::Call, error::ApiError, field::Field, reply, sglang::pairing, submission::Task,
+    Service,
+    allowance::Allowance,
+    call::Call,
+    error::ApiError,
+    field::Field,
+    reply, sampling,
+    sglang::pairing,
+    submission::Task,
+    tokens::{Keep, Tokens},
+    unsupported,
 };
 use crate::{
-    request::{MAX_TOP_LOGPROBS, Penalties, Request, SamplingParams},
+    request::{Grammar, MAX_TOP_LOGPROBS, Request},
     text::{
         output::{Reading, StopString},
         tokenizer::{EncodeError, Source},
@@ -24,36 +33,10 @@ const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_SALT_BYTES: usize = 1024;
-/// Each choice has its own copy of its prompt, its grammar and its biases. This bounds them together.
-const MAX_COPIED_BYTES: usize = 128 << 20;
 
-/// Below this, dividing logits by the temperature only risks overflow.
-const GREEDY_BELOW: f32 = 1e-5;
-
-/// SGLang's, vLLM's and OpenAI's fields that would change the result, and that Weir does not have.
-const UNSUPPORTED: &[&str] = &[
-    "lora_path",
-    "custom_logit_processor",
-    "custom_params",
-    "return_hidden_states",
-    "return_routed_experts",
-    "return_indexer_topk",
-    "return_sampling_mask",
-    "return_entropy",
-    "return_meta_info",
-    "return_token_ids",
-    "return_prompt_token_ids",
-    "max_thinking_tokens",
-    "session_params",
-    "stop_regex",
-    "structural_tag",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "moderation",
-];
+/// The names that the output budget has.
+const MAX_TOKENS: &[&str] =
+    &["max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict"];
 
 #[derive(Clone)]
 pub struct Options {
@@ -66,29 +49,41 @@ pub struct Options {
     pub default_max_tokens: Option<u32>,
     /// An output budget beyond the context is cut to fit, instead of being refused.
     pub fits_output: bool,
+    pub stream: bool,
+    /// Which of the output's logprobs the reply needs.
+    pub keep: Keep,
+    pub allowance: Arc<Allowance>,
     /// Without one, each choice draws its own.
     seed: Option<u64>,
+    /// The grammar that `allowed_token_ids` asks for.
+    allowed: Option<Grammar>,
+    cut: Option<Cut>,
+}
+
+/// How the client wants a long prompt to be shortened.
+#[derive(Clone, Copy)]
+struct Cut {
+    /// `None` is as many as leave room for the output.
+    tokens: Option<usize>,
+    keeps_end: bool,
 }
 
 impl Options {
-    /// `fields` is where the sampling fields are: the body itself, except in `/generate`.
-    pub fn read(call: &Call, fields: &Field) -> Result<Self, ApiError> {
+    /// `fields` is where the sampling fields are: the body itself, except in `/generate`. The route
+    /// `honours` some fields that the others refuse.
+    pub fn read(call: &Call, fields: &Field, honours: &[&str]) -> Result<Self, ApiError> {
         let (service, body) = (call.service, &call.body);
-        body.refuse(UNSUPPORTED)?;
-        fields.refuse(UNSUPPORTED)?;
-        let max = fields.first_of(&[
-            "max_completion_tokens",
-            "max_tokens",
-            "max_output_tokens",
-            "max_new_tokens",
-        ]);
-        let max_tokens = max.integer(0..=u32::MAX)?;
+        unsupported::check(body, honours)?;
+        unsupported::check(fields, honours)?;
+        // To llama.cpp, -1 asks for the rest of the context.
+        let asked = fields.first_of(MAX_TOKENS).integer(-1..=i64::from(u32::MAX))?;
+        let max_tokens = asked.and_then(|tokens| u32::try_from(tokens).ok());
         let min = fields.first_of(&["min_tokens", "min_new_tokens"]);
         let priority = body.get("priority").integer(i32::MIN..=i32::MAX)?;
         let request = Request {
             id: reply::new_id(),
-            sampling: sampling(service, fields)?,
-            penalties: penalties(service, fields)?,
+            sampling: sampling::params(service, fields)?,
+            penalties: sampling::penalties(service, fields)?,
             min_new_tokens: min.integer(0..=max_tokens.unwrap_or(u32::MAX))?.unwrap_or(0),
             stop_tokens: stop_tokens(service, fields)?,
             cache_salt: cache_salt(body)?,
@@ -99,21 +94,38 @@ impl Options {
         };
         let reading = Reading {
             stops: stop_strings(fields)?.into(),
-            keeps_stop: fields.get("no_stop_trim").is_set()?,
+            keeps_stop: fields.get("no_stop_trim").is_set()?
+                | fields.get("include_stop_str_in_output").is_set()?,
             keeps_special: fields.get("skip_special_tokens").flag()? == Some(false),
             ..Reading::default()
         };
-        let seed = fields.first_of(&["seed", "sampling_seed"]);
-        let seed = seed.integer(i128::from(i64::MIN)..=i128::from(u64::MAX))?;
+        let n = fields.first_of(&["n", "n_cmpl"]).integer(1..=MAX_N)?.unwrap_or(1);
+        let best_of = fields.get("best_of");
+        if best_of.integer(1..=usize::MAX)?.is_some_and(|best_of| best_of > n) {
+            return Err(best_of.invalid("is not supported above `n`"));
+        }
         Ok(Self {
-            seed: seed.map(|seed| seed as u64),
             request,
             reading,
-            n: fields.get("n").integer(1..=MAX_N)?.unwrap_or(1),
+            n,
             max_tokens,
-            default_max_tokens: None,
+            default_max_tokens: asked.map(|_| u32::MAX),
             fits_output: service.settings.auto_truncate,
+            stream: body.get("stream").is_set()?,
+            keep: Keep::None,
+            allowance: service.pool.allowance(),
+            seed: sampling::seed(fields)?,
+            allowed: sampling::allowed_tokens(service, fields)?,
+            cut: cut(fields)?,
         })
+    }
+
+    /// For a dialect whose reply has no place for choices.
+    pub fn require_one_choice(&self) -> Result<(), ApiError> {
+        match self.n {
+            1 => Ok(()),
+            _ => Err(ApiError::invalid("n", "is not supported above 1: Chat has choices")),
+        }
     }
 
     /// Takes the name that the client gave the request, if any. Names reach the log.
@@ -129,43 +141,70 @@ impl Options {
         Ok(())
     }
 
-    /// Takes the number of alternatives to report beside each token.
-    pub fn read_top_logprobs(&mut self, field: &Field) -> Result<(), ApiError> {
-        self.request.sampling.top_logprobs = field.integer(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+    /// Takes a number of alternatives to report beside each token. The worker gives the most that
+    /// any field asks for.
+    pub fn read_top_logprobs(&mut self, field: &Field) -> Result<Option<usize>, ApiError> {
+        let asked = field.integer(0..=MAX_TOP_LOGPROBS)?;
+        let most = &mut self.request.sampling.top_logprobs;
+        *most = asked.unwrap_or(0).max(*most);
+        Ok(asked.map(|top| top as usize))
+    }
+
+    /// The reply is to have the output's logprobs, each once.
+    pub fn report_logprobs(&mut self) {
+        self.keep = if self.stream { Keep::Unwritten } else { Keep::All };
+    }
+
+    /// Has the prompt that `tasks` share scored from the token `from` on, as `param` asks. A whole
+    /// reply takes every choice's scores from the first.
+    pub fn score(&self, tasks: &mut [Task], from: usize, param: &str) -> Result<(), ApiError> {
+        let top = self.request.sampling.top_logprobs as usize;
+        let tokens = (tasks[0].request.prompt.len() - from).saturating_mul(tasks.len());
+        let advice = "score fewer tokens, or ask for fewer alternatives or choices";
+        self.allowance.take(tokens.saturating_mul(Tokens::bytes_each(top)), param, advice)?;
+        let scorers = if self.stream { tasks.len() } else { 1 };
+        for task in &mut tasks[..scorers] {
+            task.request.score_prompt_from = Some(from as u32);
+        }
         Ok(())
     }
 
-    /// Cuts `prompt`, which came from `field`, to fit if that is allowed, and adds `n` tasks for it.
+    /// Cuts `prompt`, which came from `field`, to fit if that is allowed. Adds `n` tasks for it, and
+    /// returns where they are.
     pub fn add_tasks(
         &self,
         service: &Service,
         field: &Field,
         prompt: &mut Vec<u32>,
         tasks: &mut Vec<Task>,
-    ) -> Result<(), ApiError> {
-        if tasks.len() + self.n > MAX_CHOICES {
+    ) -> Result<Range<usize>, ApiError> {
+        let first = tasks.len();
+        if first + self.n > MAX_CHOICES {
             return Err(ApiError::invalid("n", format!("times the prompts exceeds {MAX_CHOICES}")));
         }
-        let max_new_tokens = self.fit(service, field, prompt)?;
-        let copied = tasks.iter().map(|task| copied_bytes(&task.request)).sum::<usize>()
-            + self.n * (copied_bytes(&self.request) + size_of_val(&prompt[..]));
-        if copied > MAX_COPIED_BYTES {
-            let complaint =
-                format!("times the size of the prompts exceeds {MAX_COPIED_BYTES} bytes");
-            return Err(ApiError::invalid("n", complaint));
+        if self.allowed.is_some() && self.request.grammar.is_some() {
+            let complaint = "is not supported with a format, tools or a budget for reasoning";
+            return Err(ApiError::invalid("allowed_token_ids", complaint));
         }
-        for index in 0..self.n {
-            let mut request =
-                Request { prompt: prompt.clone(), max_new_tokens, ..self.request.clone() };
+        let max_new_tokens = self.fit(service, field, prompt)?;
+        let mut model = Request { prompt: prompt.clone(), max_new_tokens, ..self.request.clone() };
+        model.grammar = model.grammar.or_else(|| self.allowed.clone());
+        // A request's first choice copies nothing, and the context bounds it.
+        let copies = self.n - usize::from(first == 0);
+        let param = if self.n > 1 { "n" } else { &field.path };
+        let advice = "each choice has its own copy of its prompt, its grammar and its biases";
+        self.allowance.take(copies * copied_bytes(&model), param, advice)?;
+        for (index, mut request) in std::iter::repeat_n(model, self.n).enumerate() {
             request.min_new_tokens = request.min_new_tokens.min(max_new_tokens);
             request.sampling.seed =
                 self.seed.map_or_else(reply::random, |seed| seed.wrapping_add(index as u64));
             if self.n > 1 {
                 request.id = format!("{}_{index}", request.id);
             }
-            tasks.push(Task { request, reading: self.reading.clone() });
+            let (reading, allowance) = (self.reading.clone(), self.allowance.clone());
+            tasks.push(Task { request, reading, keep: self.keep, allowance });
         }
-        Ok(())
+        Ok(first..tasks.len())
     }
 
     /// Returns the output budget.
@@ -180,6 +219,10 @@ impl Options {
             Some(asked) if !self.fits_output => asked as usize,
             asked => asked.unwrap_or(1).min(1) as usize,
         };
+        if let Some(Cut { tokens, keeps_end }) = self.cut {
+            let kept = tokens.unwrap_or(limit.saturating_sub(needed)).min(prompt.len());
+            prompt.drain(if keeps_end { 0..prompt.len() - kept } else { kept..prompt.len() });
+        }
         if service.settings.auto_truncate {
             prompt.truncate(limit.saturating_sub(needed));
         }
@@ -195,9 +238,20 @@ impl Options {
 }
 
 fn copied_bytes(request: &Request) -> usize {
+    let grammar = request.grammar.as_ref();
+    let prose = grammar.and_then(|grammar| grammar.prose.as_ref());
     size_of_val(&request.prompt[..])
         + size_of_val(&request.penalties.logit_bias[..])
-        + request.grammar.as_ref().map_or(0, |grammar| grammar.lark.len())
+        + grammar.map_or(0, |grammar| grammar.lark.len())
+        + prose.map_or(0, |prose| size_of_val(&prose.barred[..]))
+}
+
+/// vLLM's `truncate_prompt_tokens`.
+fn cut(fields: &Field) -> Result<Option<Cut>, ApiError> {
+    let tokens = fields.get("truncate_prompt_tokens").integer(-1..=i64::from(u32::MAX))?;
+    let keeps_end = fields.get("truncation_side").word(&[("left", true), ("right", false)])?;
+    let keeps_end = keeps_end.unwrap_or(true);
+    Ok(tokens.map(|tokens| Cut { tokens: usize::try_from(tokens).ok(), keeps_end }))
 }
 
 /// Tokenises `text`, which came from `field`. Far past the context's length it gives up.
@@ -231,45 +285,11 @@ pub fn prompt_tokens(
     service: &Service,
     request: &Request,
     prompt: &Field,
+    source: Source,
 ) -> Result<Vec<u32>, ApiError> {
     let Some(text) = prompt.value.as_str() else { return prompt.token_ids(service.text.vocab) };
-    super::shedding::check(service, request, text, Source::Framed)?;
-    encode(service, prompt, text, Source::Framed)
-}
-
-fn sampling(service: &Service, fields: &Field) -> Result<SamplingParams, ApiError> {
-    let defaults = &service.settings.sampling;
-    let temperature = fields.get("temperature").number(0.0..=100.0)?.or(defaults.temperature);
-    let temperature = temperature.unwrap_or(1.0);
-    let top_p = fields.get("top_p").number(0.0..=1.0)?.or(defaults.top_p).unwrap_or(1.0);
-    let top_k = fields.get("top_k").integer(-1..=i64::MAX)?.or(defaults.top_k).unwrap_or(0);
-    let greedy = temperature < GREEDY_BELOW || top_p == 0.0;
-    Ok(SamplingParams {
-        temperature: if greedy { 0.0 } else { temperature },
-        top_k: u32::try_from(top_k).ok().filter(|&k| k < service.text.vocab).unwrap_or(0),
-        top_p: if greedy { 1.0 } else { top_p },
-        min_p: fields.get("min_p").number(0.0..=1.0)?.or(defaults.min_p).unwrap_or(0.0),
-        ..SamplingParams::default()
-    })
-}
-
-fn penalties(service: &Service, fields: &Field) -> Result<Penalties, ApiError> {
-    let vocab = service.text.vocab;
-    let biases = fields.get("logit_bias");
-    let mut logit_bias = BTreeMap::new();
-    for key in biases.object()?.into_iter().flat_map(|biases| biases.keys()) {
-        let id = key.parse::<u32>().ok().filter(|&id| id < vocab);
-        let id =
-            id.ok_or_else(|| biases.invalid(format!("must have token ids below {vocab} as keys")))?;
-        logit_bias.extend(biases.get(key).number(-100.0..=100.0)?.map(|bias| (id, bias)));
-    }
-    let repetition = fields.get("repetition_penalty").number(0.01..=2.0)?;
-    Ok(Penalties {
-        frequency: fields.get("frequency_penalty").number(-2.0..=2.0)?.unwrap_or(0.0),
-        presence: fields.get("presence_penalty").number(-2.0..=2.0)?.unwrap_or(0.0),
-        repetition: repetition.or(service.settings.sampling.repetition_penalty).unwrap_or(1.0),
-        logit_bias: logit_bias.into_iter().collect(),
-    })
+    super::shedding::check(service, request, text, source)?;
+    encode(service, prompt, text, source)
 }
 
 /// If a request has both of SGLang's fields, both go into its cache salt.

@@ -6,6 +6,7 @@ use std::{
     time::SystemTime,
 };
 
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
@@ -18,51 +19,76 @@ use warp::{
     reply::Response,
 };
 
+use super::lazy::{Json, Pieces};
+
 pub fn json(body: &impl Serialize) -> Response {
     warp::reply::json(body).into_response()
+}
+
+/// `body` is JSON already.
+pub fn spelled_json(body: Bytes) -> Response {
+    as_json(Response::new(body.into()))
+}
+
+/// A long body is sent in chunks, as it is spelled.
+pub fn lazy_json(body: Json) -> Response {
+    let mut pieces = Pieces::default();
+    pieces.json(body);
+    match pieces.into_bytes() {
+        Ok(whole) => spelled_json(whole.into()),
+        Err(pieces) => as_json(chunked(stream::iter(pieces))),
+    }
+}
+
+fn as_json(mut response: Response) -> Response {
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
 }
 
 /// Server-sent events that are yet to be written. `warp::sse` leaves out the space after `data:`,
 /// which some clients need.
 #[derive(Default)]
-pub struct Events(pub Vec<u8>);
+pub struct Events(pub Pieces);
 
 impl Events {
-    pub fn data(&mut self, data: &Value) {
-        self.0.extend_from_slice(b"data: ");
-        serde_json::to_writer(&mut self.0, data).expect("JSON can be written to memory");
-        self.0.extend_from_slice(b"\n\n");
+    pub fn data(&mut self, data: impl Into<Json>) {
+        self.0.text("data: ");
+        self.0.json(data.into());
+        self.0.text("\n\n");
     }
 
     /// An event that is named after its data's `type`.
-    pub fn typed(&mut self, data: &Value) {
-        let name = data["type"].as_str().unwrap_or_default();
-        self.0.extend([b"event: ", name.as_bytes(), b"\n"].into_iter().flatten());
+    pub fn typed(&mut self, data: Value) {
+        self.0.text(format!("event: {}\n", data["type"].as_str().unwrap_or_default()));
         self.data(data);
     }
 
     pub fn comment(&mut self) {
-        self.0.extend_from_slice(b": keep-alive\n\n");
+        self.0.text(": keep-alive\n\n");
     }
 
     pub fn done(&mut self) {
-        self.0.extend_from_slice(b"data: [DONE]\n\n");
+        self.0.text("data: [DONE]\n\n");
     }
 }
 
 pub fn event_stream(events: impl Stream<Item = Events> + Send + 'static) -> Response {
-    // warp wants a `Sync` stream. The mutex provides that, and is never locked.
-    let mut events = Mutex::new(events.map(|events| Ok::<_, Infallible>(events.0)).boxed());
-    let body = stream::poll_fn(move |context| {
-        events.get_mut().unwrap_or_else(PoisonError::into_inner).poll_next_unpin(context)
-    });
-    let mut response = warp::reply::stream(body).into_response();
+    let mut response = chunked(events.flat_map(|events| stream::iter(events.0)));
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream; charset=utf-8"));
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
     // Keeps nginx from holding events back.
     headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
     response
+}
+
+fn chunked(chunks: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
+    // warp wants a `Sync` stream. The mutex provides that, and is never locked.
+    let mut chunks = Mutex::new(chunks.map(Ok::<_, Infallible>).boxed());
+    let body = stream::poll_fn(move |context| {
+        chunks.get_mut().unwrap_or_else(PoisonError::into_inner).poll_next_unpin(context)
+    });
+    warp::reply::stream(body).into_response()
 }
 
 pub fn unix_time() -> u64 {

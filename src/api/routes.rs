@@ -59,7 +59,8 @@ pub const ROUTES: &[Route] = &[
     route(POST, &["/v1/messages/count_tokens"], anthropic::count_tokens).shape(Shape::Anthropic),
     route(POST, &["/v1/responses"], responses::create).shape(Shape::Responses),
     route(POST, &["/v1/responses/input_tokens"], responses::count_tokens).shape(Shape::Responses),
-    route(&["GET", "POST"], &["/v1/responses/{id}"], responses::stored).shape(Shape::Responses),
+    route(&["GET", "POST", "DELETE"], &["/v1/responses/{id}"], responses::stored)
+        .shape(Shape::Responses),
     route(&["POST", "PUT"], &["/generate"], sglang::generate),
     route(POST, &["/v1/tokenize", "/tokenize"], sglang::tokenize),
     route(POST, &["/v1/detokenize", "/detokenize"], sglang::detokenize),

@@ -2,14 +2,13 @@
 //!
 //! A client that disconnects drops the future or the stream here, which cancels every generation.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt, StreamExt,
     future::try_join_all,
     stream::{self, BoxStream, SelectAll},
 };
-use serde_json::Value;
 use tokio::{
     task::spawn_blocking,
     time::{Instant, timeout_at},
@@ -19,19 +18,19 @@ use warp::reply::Response;
 use super::{
     Service,
     active::Stopper,
+    allowance::Allowance,
     choice::{ABORTED, Choice, Finish, News},
     error::{ApiError, Kind},
+    lazy::Json,
     reply::{self, Events},
+    tokens::Keep,
 };
 use crate::{
     request::{Cause, Ending, Event, Request},
     text::output::Reading,
 };
 
-/// Events that are ready together go out in one write, up to about this size.
-const WRITE_BYTES: usize = 32 << 10;
-
-/// With logprobs, a whole reply longer than this would hold up the streams on its thread.
+/// A whole reply longer than this could hold up the streams on its thread.
 const LONG_REPLY_TOKENS: usize = 1024;
 
 pub struct Submission {
@@ -42,6 +41,8 @@ pub struct Submission {
 }
 
 pub struct Task {
+    pub keep: Keep,
+    pub allowance: Arc<Allowance>,
     pub request: Request,
     pub reading: Reading,
 }
@@ -55,7 +56,7 @@ pub trait Writer: Send {
     }
 
     /// The reply to a request that does not stream.
-    fn whole(&mut self, choices: &[Choice]) -> Value;
+    fn whole(&mut self, choices: &[Choice]) -> Json;
 
     fn begin(&mut self, _choices: &[Choice], _out: &mut Events) {}
 
@@ -98,9 +99,8 @@ async fn format_whole(
     mut writer: Box<dyn Writer>,
     choices: Vec<Choice>,
 ) -> Result<Response, ApiError> {
-    let tokens: usize =
-        choices.iter().map(|choice| choice.scored.len() + choice.tokens.len()).sum();
-    let mut format = move || reply::json(&writer.whole(&choices));
+    let tokens: usize = choices.iter().map(|choice| choice.tokens.len()).sum();
+    let mut format = move || reply::lazy_json(writer.whole(&choices));
     if tokens <= LONG_REPLY_TOKENS {
         return Ok(format());
     }
@@ -122,8 +122,7 @@ impl Running {
         tasks: Vec<Task>,
         can_report_abort: bool,
     ) -> Result<Self, ApiError> {
-        let choice =
-            |task: &Task| Choice::new(&task.request, service.text.tokenizer.clone(), &task.reading);
+        let choice = |task: &Task| Choice::new(task, service.text.tokenizer.clone());
         let choices: Vec<_> = tasks.iter().map(choice).collect();
         let admissions = tasks.into_iter().map(|task| service.generate.generate(task.request));
         let (mut stoppers, mut events) = (Vec::new(), SelectAll::new());
@@ -159,7 +158,7 @@ impl Streaming {
     /// while nothing is written, so the silence is timed from the last write.
     async fn fill(&mut self, out: &mut Events) -> bool {
         let deadline = Instant::now() + self.keep_alive;
-        while out.0.len() < WRITE_BYTES {
+        while !out.0.is_full() {
             let next = if out.0.is_empty() {
                 timeout_at(deadline, self.running.next()).await.ok()
             } else {

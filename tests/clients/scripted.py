@@ -12,6 +12,7 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
+from openai.types.responses import FunctionToolParam
 from pydantic import BaseModel
 
 URL = os.environ["WEIR_SCRIPTED_URL"]
@@ -93,6 +94,34 @@ def test_openai_sdk_completes_a_responses_tool_loop(openai_sdk):
 
     items += [*response.output, {"type": "function_call_output", "call_id": tool_call.call_id, "output": "wet"}]
     assert openai_sdk.responses.create(**request).output_text == "Rain."
+
+
+def test_openai_sdk_continues_retrieves_and_deletes_a_stored_response(openai_sdk: openai.OpenAI) -> None:
+    responses = openai_sdk.responses
+    tool: FunctionToolParam = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}
+    with responses.stream(model="any", input=WEATHER, tools=[tool]) as stream:
+        first = stream.get_final_response()
+    [call_id] = [item.call_id for item in responses.retrieve(first.id).output if item.type == "function_call"]
+    second = responses.create(
+        model="any",
+        tools=[tool],
+        previous_response_id=first.id,
+        input=[{"type": "function_call_output", "call_id": call_id, "output": "wet"}],
+    )
+    assert second.output_text == responses.retrieve(second.id).output_text == "Rain."
+    responses.delete(second.id)
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(second.id)
+    with pytest.raises(openai.BadRequestError, match="store: false"):
+        responses.create(model="any", previous_response_id=second.id, input="More")
+
+
+def test_vercel_ai_sdk_holds_two_turns_with_a_tool() -> None:
+    prompt = script("Checking." + call("weather", city=CITY), "Rain.")
+    command = ["node", str(Path(__file__).with_name("ai_sdk.mjs")), f"{URL}/v1", prompt]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [{"texts": ["Rain.", "Rain."], "inputs": [{"city": CITY}], "references": 3}] * 2
 
 
 def test_anthropic_sdk_completes_a_tool_loop(anthropic_sdk):

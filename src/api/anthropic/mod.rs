@@ -8,43 +8,50 @@ use self::reply::MessageWriter;
 use super::{
     call::{Action, Call},
     conversation::{
-        Conversation, Thinking, append_block, arguments_text, content_text, read_format,
-        result_text, tool_definition, unsupported_part,
+        Conversation, Thinking,
+        content::{self, append_block},
+        history, read_format, tool_definition,
     },
     error::ApiError,
     field::Field,
     options::Options,
     submission::Submission,
 };
-use crate::text::{
-    chat::{self, Message},
-    grammar::ToolChoice,
-};
+use crate::text::{chat::Message, grammar::ToolChoice};
 
 /// Begins a system block whose nonce changes on every request. Left in, it would defeat the prefix
 /// cache from the first page on.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 /// Adds a message's content to the conversation.
-type ReadContent = fn(&Field, &mut Conversation) -> Result<(), ApiError>;
+type ReadContent = fn(&Field, &mut Conversation);
 
-const ROLES: &[(&str, ReadContent)] =
-    &[("user", read_user), ("assistant", read_assistant), ("system", read_system)];
+const ROLES: &[(&str, ReadContent)] = &[
+    ("user", |parts, conversation| conversation.add_user(parts)),
+    ("assistant", |parts, conversation| {
+        conversation.join(Message::Assistant(history::turn(parts.value)))
+    }),
+    ("system", read_system),
+];
 
 pub fn messages(call: &Call) -> Result<Action, ApiError> {
     let body = &call.body;
-    body.refuse(&["mcp_servers", "container"])?;
-    body.get("n").integer(1..=1)?;
+    body.refuse(&["mcp_servers", "container", "compaction", "thread"])?;
+    body.refuse_false(&["include_reasoning"])?;
+    if content::kind(&body.value["resumption"]) != "disabled" {
+        body.refuse(&["resumption"])?;
+    }
     let conversation = read_conversation(call)?;
-    let mut options = Options::read(call, body)?;
+    let mut options = Options::read(call, body, &[])?;
+    options.require_one_choice()?;
     options.request.id.insert_str(0, "msg_");
     options.read_name(&body.get("rid"))?;
     // Claude Code asks for a large budget on every turn, and compacts only when the prompt is too long.
     options.fits_output = true;
     let model = body.get("model").text()?.unwrap_or(&call.service.settings.served_name);
     let writer = Box::new(MessageWriter::new(&options, model));
-    let stream = body.get("stream").is_set()?;
-    Ok(Action::Run(Submission { tasks: conversation.tasks(options)?, writer, stream }))
+    let tasks = conversation.tasks(&mut options)?;
+    Ok(Action::Run(Submission { tasks, writer, stream: options.stream }))
 }
 
 pub fn count_tokens(call: &Call) -> Result<Action, ApiError> {
@@ -64,12 +71,16 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> 
     let mut thinking = Thinking::read(call, &effort, (!effort.is_absent()).then_some(default))?;
     thinking.enabled.get_or_insert(default);
     let mut conversation = Conversation::new(call, messages.clone(), thinking)?;
-    if messages.items()?.len() > 0 {
-        read_system(&body.get("system"), &mut conversation)?;
+    let system = body.get("system");
+    if !system.value.is_array() && !system.value.is_object() {
+        system.text()?;
     }
-    for message in messages.items()? {
-        let read = message.get("role").required_word(ROLES)?;
-        read(&message.get("content"), &mut conversation)?;
+    if messages.items()?.len() > 0 {
+        read_system(&system, &mut conversation);
+    }
+    for (message, is_last) in history::with_last(messages.items()?) {
+        let read = history::role(&message, is_last, ROLES)?;
+        read(&history::content_of(&message), &mut conversation);
     }
     conversation.chat.continue_last = matches!(
         conversation.chat.messages.last(),
@@ -81,10 +92,10 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> 
     Ok(conversation)
 }
 
-fn read_system(content: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
+fn read_system(parts: &Field, conversation: &mut Conversation) {
     let mut system = String::new();
-    for block in content.one_or_many(usize::MAX)? {
-        let text = content_text(&block)?;
+    for block in content::parts(parts.value) {
+        let text = content::text(block);
         // A proxy may have joined the blocks, so only the header's own line goes.
         let kept = match text.strip_prefix(BILLING_HEADER) {
             Some(header) => header.split_once('\n').map_or("", |(_, rest)| rest.trim_start()),
@@ -95,57 +106,39 @@ fn read_system(content: &Field, conversation: &mut Conversation) -> Result<(), A
     if !system.is_empty() {
         conversation.push(Message::System(system));
     }
-    Ok(())
 }
 
-fn read_user(content: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
-    let mut text: Option<String> = None;
-    for block in content.one_or_many(usize::MAX)? {
-        if block.get("type").is("tool_result") {
-            conversation.chat.messages.extend(text.take().map(Message::User));
-            conversation.push(Message::ToolResult {
-                call_id: block.get("tool_use_id").text()?.unwrap_or_default().into(),
-                content: result_text(&block.get("content"))?,
-            });
-        } else {
-            append_block(text.get_or_insert_default(), &content_text(&block)?);
-        }
+fn read_tool(tool: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
+    let kind = tool.get("type");
+    if !kind.is_absent() && !kind.is("custom") {
+        return Err(kind.invalid("is not supported: only tools with an `input_schema` are"));
     }
-    conversation.chat.messages.extend(text.map(Message::User));
-    Ok(())
+    let (name, description) = (tool.get("name").required_text()?, tool.get("description").text()?);
+    let schema: &Value = tool.get("input_schema").value;
+    conversation.add_tool(tool, tool_definition(name, description, schema), None)
 }
 
-fn read_assistant(content: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
-    let turn = conversation.turn();
-    for block in content.one_or_many(usize::MAX)? {
-        match block.kind()?.as_deref() {
-            None | Some("text") => append_block(&mut turn.content, &content_text(&block)?),
-            Some("thinking") => {
-                append_block(&mut turn.reasoning, &content_text(&block.get("thinking"))?)
-            }
-            // Redacted thinking comes from another provider, and cannot be read.
-            Some("redacted_thinking") => {}
-            Some("tool_use") => turn.calls.push(chat::Call {
-                id: block.get("id").text()?.unwrap_or_default().into(),
-                name: block.get("name").required_text()?.into(),
-                arguments: arguments_text(&block.get("input")),
-            }),
-            Some(_) => return Err(unsupported_part(&block)),
-        }
+/// Follows a block that offers or withdraws a tool in the middle of the conversation.
+fn change_tools(block: &Value, conversation: &mut Conversation) {
+    let (tool, name) = (&block["tool"], block["tool"]["name"].as_str());
+    match (content::kind(block).as_str(), name) {
+        ("tool_addition", Some(name)) => conversation.restore_tool(name),
+        ("tool_addition", None) => conversation
+            .offer_tools(|conversation| read_tool(&Field::root(&tool["definition"]), conversation)),
+        ("tool_removal", Some(name)) => conversation.withdraw_tool(name),
+        ("compaction", _) => content::parts(&block["tool_changes"])
+            .iter()
+            .for_each(|c| change_tools(c, conversation)),
+        _ => {}
     }
-    Ok(())
 }
 
 fn read_tools(body: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
     for tool in body.get("tools").items()? {
-        let kind = tool.get("type");
-        if !kind.is_absent() && !kind.is("custom") {
-            return Err(kind.invalid("is not supported: only tools with an `input_schema` are"));
-        }
-        let (name, description) =
-            (tool.get("name").required_text()?, tool.get("description").text()?);
-        let schema: &Value = tool.get("input_schema").value;
-        conversation.add_tool(&tool, tool_definition(name, description, schema), None)?;
+        read_tool(&tool, conversation)?;
+    }
+    for message in content::parts(&body.value["messages"]) {
+        content::parts(&message["content"]).iter().for_each(|b| change_tools(b, conversation));
     }
     let choice = body.get("tool_choice");
     choice.object()?;
@@ -155,11 +148,11 @@ fn read_tools(body: &Field, conversation: &mut Conversation) -> Result<(), ApiEr
         ("any", Some(&ToolChoice::Required)),
         ("tool", None),
     ];
-    conversation.chat.choice = match choice.get("type").word(&kinds)? {
+    conversation.set_choice(match choice.get("type").word(&kinds)? {
         None => ToolChoice::Auto,
         Some(Some(general)) => general.clone(),
         Some(None) => ToolChoice::Named(choice.get("name").required_text()?.into()),
-    };
+    });
     conversation.parallel_calls = !choice.get("disable_parallel_tool_use").is_set()?;
     Ok(())
 }

@@ -6,6 +6,7 @@ use crate::{
     api::{
         choice::{Choice, Finish, News},
         error::{ApiError, Shape},
+        lazy::Json,
         options::Options,
         reply::Events,
         submission::Writer,
@@ -58,7 +59,7 @@ impl Writer for MessageWriter {
         false
     }
 
-    fn whole(&mut self, choices: &[Choice]) -> Value {
+    fn whole(&mut self, choices: &[Choice]) -> Json {
         let choice = &choices[0];
         let blocks = choice.parts().iter().enumerate().filter_map(|(index, part)| {
             let mut block = empty_block(choice, index);
@@ -73,12 +74,12 @@ impl Writer for MessageWriter {
             }
             Some(block)
         });
-        self.message(choice, blocks.collect())
+        self.message(choice, blocks.collect()).into()
     }
 
     fn begin(&mut self, choices: &[Choice], out: &mut Events) {
         out.typed(
-            &json!({"type": "message_start", "message": self.message(&choices[0], Vec::new())}),
+            json!({"type": "message_start", "message": self.message(&choices[0], Vec::new())}),
         );
     }
 
@@ -89,8 +90,7 @@ impl Writer for MessageWriter {
                     close_block(choice, previous, out);
                 }
                 let block = empty_block(choice, delta.part);
-                out.typed(
-                    &json!({"type": "content_block_start", "index": delta.part, "content_block": block}),
+                out.typed(json!({"type": "content_block_start", "index": delta.part, "content_block": block}),
                 );
             }
             block_delta(delta.part, spell_delta(choice, delta), out);
@@ -98,7 +98,7 @@ impl Writer for MessageWriter {
     }
 
     fn keep_alive(&mut self, out: &mut Events) {
-        out.typed(&json!({"type": "ping"}));
+        out.typed(json!({"type": "ping"}));
     }
 
     fn end(&mut self, choices: &[Choice], out: &mut Events) {
@@ -107,13 +107,13 @@ impl Writer for MessageWriter {
             close_block(choice, last, out);
         }
         out.typed(
-            &json!({"type": "message_delta", "delta": self.stop(choice), "usage": usage(choice)}),
+            json!({"type": "message_delta", "delta": self.stop(choice), "usage": usage(choice)}),
         );
-        out.typed(&json!({"type": "message_stop"}));
+        out.typed(json!({"type": "message_stop"}));
     }
 
     fn fail(&mut self, error: &ApiError, out: &mut Events) {
-        out.typed(&error.body(Shape::Anthropic));
+        out.typed(error.body(Shape::Anthropic));
     }
 }
 
@@ -137,14 +137,14 @@ fn spell_delta(choice: &Choice, delta: &Delta) -> Value {
 }
 
 fn block_delta(part: usize, delta: Value, out: &mut Events) {
-    out.typed(&json!({"type": "content_block_delta", "index": part, "delta": delta}));
+    out.typed(json!({"type": "content_block_delta", "index": part, "delta": delta}));
 }
 
 fn close_block(choice: &Choice, part: usize, out: &mut Events) {
     if choice.parts()[part].kind == PartKind::Reasoning {
         block_delta(part, json!({"type": "signature_delta", "signature": SIGNATURE}), out);
     }
-    out.typed(&json!({"type": "content_block_stop", "index": part}));
+    out.typed(json!({"type": "content_block_stop", "index": part}));
 }
 
 /// Clients add the three kinds of input up to get the size of the context.

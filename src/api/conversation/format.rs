@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::constraints::{self, Constraint};
 use crate::{
     api::{Service, error::ApiError, field::Field},
     request::Grammar,
@@ -29,15 +30,15 @@ pub fn read_format<'a>(
             Some(true) => found.push((schema(&field.clone().required()?)?, field)),
         }
     }
-    let given = |name| Some(fields.get(name)).filter(|f| !f.is_absent() && f.value != "");
-    if let Some(field) = given("json_schema") {
-        found.push((schema(&field)?, field));
-    }
-    if let Some(field) = given("regex") {
-        found.push((Format::Regex(field.required_text()?.into()), field));
-    }
-    if let Some(field) = given("ebnf") {
-        found.push((Format::Ebnf(field.required_text()?.into()), field));
+    for (holds, field) in constraints::given(fields)? {
+        let format = match holds {
+            Constraint::Schema => schema(&field)?,
+            Constraint::AnyObject => field.flag().map(|_| Format::JsonObject)?,
+            Constraint::Regex => Format::Regex(field.required_text()?.into()),
+            Constraint::Choices => Format::Regex(constraints::any_of(&field)?),
+            Constraint::Ebnf => Format::Ebnf(field.required_text()?.into()),
+        };
+        found.push((format, field));
     }
     match &found[..] {
         [] => {}

@@ -1,14 +1,18 @@
 //! What the three chat dialects share: from messages, tools and a format to a prompt and a grammar.
 
-mod content;
+mod constraints;
+pub mod content;
 mod format;
+pub mod history;
+mod reshape;
 mod thinking;
 mod tools;
 
+use std::collections::HashSet;
+
 pub use self::{
-    content::{append_block, arguments_text, content_text, result_text, unsupported_part},
     format::{read_format, text_grammar},
-    thinking::Thinking,
+    thinking::{BUDGETS, Thinking},
     tools::{read_tool_choice, tool_definition},
 };
 use super::{
@@ -21,7 +25,7 @@ use super::{
     submission::Task,
 };
 use crate::text::{
-    chat::{Chat, ChatFormat, Message, Prompt, Turn},
+    chat::{Chat, ChatFormat, Prompt},
     grammar::{Format, Reply, ToolChoice},
     tokenizer::Source,
 };
@@ -37,6 +41,9 @@ pub struct Conversation<'a> {
     reasoning_budget: Option<u32>,
     /// The size of the tools so far, as JSON.
     tools_bytes: usize,
+    withdrawn_tools: HashSet<String>,
+    /// If the last user message has media: how many messages reach to its end, and the media's field.
+    media: Option<(usize, String)>,
 }
 
 impl<'a> Conversation<'a> {
@@ -52,23 +59,9 @@ impl<'a> Conversation<'a> {
             format_path: String::new(),
             reasoning_budget: thinking::budget(&call.body)?,
             tools_bytes: 0,
+            withdrawn_tools: HashSet::new(),
+            media: None,
         })
-    }
-
-    pub fn push(&mut self, message: Message) {
-        self.chat.messages.push(message);
-    }
-
-    /// The assistant's turn at the end of the history, begun if need be. Some dialects send one
-    /// turn as several messages.
-    pub fn turn(&mut self) -> &mut Turn {
-        if !matches!(self.chat.messages.last(), Some(Message::Assistant(_))) {
-            self.push(Message::Assistant(Turn::default()));
-        }
-        match self.chat.messages.last_mut() {
-            Some(Message::Assistant(turn)) => turn,
-            _ => unreachable!("the last message is the assistant's"),
-        }
     }
 
     pub fn set_format(&mut self, format: Option<(Format, Field)>) {
@@ -81,15 +74,20 @@ impl<'a> Conversation<'a> {
         if self.chat.messages.is_empty() {
             return Err(self.messages.invalid("must not be empty"));
         }
-        let prompt = self.format()?.render(&self.chat, &self.service.text.tokenizer);
-        prompt.map_err(|why| self.messages.invalid(format!("was rejected: {why}")))
+        self.check_media()?;
+        let (format, tokenizer) = (self.format()?, &self.service.text.tokenizer);
+        format.render(&self.chat, tokenizer).or_else(|why| {
+            let mut shapes = reshape::shapes(&self.chat);
+            let prompt = shapes.find_map(|chat| format.render(&chat, tokenizer).ok());
+            prompt.ok_or_else(|| self.messages.invalid(format!("was rejected: {why}")))
+        })
     }
 
     pub fn encode(&self) -> Result<Vec<u32>, ApiError> {
         options::encode(self.service, &self.messages, &self.render()?.text, Source::Template)
     }
 
-    pub fn tasks(&self, mut options: Options) -> Result<Vec<Task>, ApiError> {
+    pub fn tasks(&self, options: &mut Options) -> Result<Vec<Task>, ApiError> {
         self.check_tools()?;
         let Prompt { text, in_reasoning, markup } = self.render()?;
         shedding::check(self.service, &options.request, &text, Source::Template)?;

@@ -51,13 +51,26 @@ impl Thinking {
             Value::Object(_) => switch.get("type").word(KINDS)?,
             _ => switch.flag()?,
         };
+        let switch = switch.or(call.body.get("enable_thinking").flag()?);
         let switch =
             variables.first_of(&["thinking", "enable_thinking"]).flag()?.or(switch).or(own);
         Ok(Self { enabled: switch.or(thinking.enabled), ..thinking })
     }
 }
 
-/// The most tokens that reasoning may take.
+/// vLLM's, SGLang's and llama.cpp's names for Anthropic's `thinking.budget_tokens`.
+pub const BUDGETS: &[&str] = &[
+    "thinking_token_budget",
+    "max_thinking_tokens",
+    "reasoning_budget_tokens",
+    "thinking_budget_tokens",
+];
+
+/// The most tokens that reasoning may take. -1 sets no limit.
 pub fn budget(body: &Field) -> Result<Option<u32>, ApiError> {
-    body.get("thinking").get("budget_tokens").integer(0..=u32::MAX)
+    let field = match body.first_of(BUDGETS) {
+        flat if flat.is_absent() => body.get("thinking").get("budget_tokens"),
+        flat => flat,
+    };
+    Ok(field.integer(-1..=i64::from(u32::MAX))?.and_then(|tokens| u32::try_from(tokens).ok()))
 }

@@ -1,6 +1,6 @@
 //! Reads and checks a conversation's tools, and the choice among them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde_json::{Map, Value};
 
@@ -42,6 +42,43 @@ impl Conversation<'_> {
         let strict = field.get("strict").is_set()?;
         self.chat.tools.push(Tool { name: name.into(), definition, strict, input });
         Ok(())
+    }
+
+    /// Has `add` add tools that the history offers. One that is not valid is left out, and one with
+    /// a known name takes that tool's place.
+    pub fn offer_tools(&mut self, add: impl FnOnce(&mut Self) -> Result<(), ApiError>) {
+        let known = self.chat.tools.len();
+        _ = add(self);
+        for tool in self.chat.tools.split_off(known) {
+            self.restore_tool(&tool.name);
+            match self.chat.tools.iter_mut().find(|old| old.name == tool.name) {
+                Some(old) => *old = tool,
+                None => self.chat.tools.push(tool),
+            }
+        }
+    }
+
+    /// The tool can no longer be called. It stays in the prompt, which therefore stays cached.
+    pub fn withdraw_tool(&mut self, name: &str) {
+        self.withdrawn_tools.insert(name.into());
+    }
+
+    pub fn restore_tool(&mut self, name: &str) {
+        self.withdrawn_tools.remove(name);
+    }
+
+    /// Comes after all changes to the tools.
+    pub fn set_choice(&mut self, choice: ToolChoice) {
+        let names = self.chat.tools.iter().map(|tool| &tool.name);
+        let names: BTreeSet<_> =
+            names.filter(|name| !self.withdrawn_tools.contains(*name)).cloned().collect();
+        self.chat.choice = match choice {
+            _ if self.withdrawn_tools.is_empty() => choice,
+            ToolChoice::Auto if names.is_empty() => ToolChoice::None,
+            ToolChoice::Auto => ToolChoice::Among { names, required: false },
+            ToolChoice::Required => ToolChoice::Among { names, required: true },
+            _ => choice,
+        };
     }
 
     pub(super) fn check_tools(&self) -> Result<(), ApiError> {

@@ -1,43 +1,51 @@
 //! Formats a Chat Completions reply.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use super::{Envelope, token_text, with_finish};
+use super::{Envelope, logprobs::Speller, with_finish};
 use crate::{
     api::{
         choice::{Choice, News},
         error::ApiError,
+        lazy::Json,
         reply::Events,
         submission::Writer,
     },
-    text::{
-        output::{Delta, PartKind},
-        tokenizer::Tokenizer,
-    },
+    text::output::{Delta, PartKind},
 };
 
 pub struct ChatWriter {
     pub envelope: Envelope,
-    pub tokenizer: Arc<Tokenizer>,
-    pub logprobs: bool,
-    /// If not, the reasoning is sent in one piece when it ends.
-    pub streams_reasoning: bool,
+    pub logprobs: Option<Speller>,
+    pub prompt_logprobs: Option<Speller>,
+    pub reasoning: Reasoning,
     /// By choice.
     pub calls_begun: Vec<usize>,
 }
 
+/// How the client is sent the reasoning.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reasoning {
+    AsItComes,
+    InOnePiece,
+    NotAtAll,
+}
+
 impl Writer for ChatWriter {
-    fn whole(&mut self, choices: &[Choice]) -> Value {
+    fn whole(&mut self, choices: &[Choice]) -> Json {
         let spell = |(index, choice): (usize, &Choice)| {
+            let mut spelled = json!({"index": index, "message": null, "logprobs": null});
+            spelled["message"] = message(choice, self.reasoning);
             let logprobs = self.logprobs(choice, 0..choice.tokens.len());
-            with_finish(
-                json!({"index": index, "message": message(choice), "logprobs": logprobs}),
-                choice,
-            )
+            Json::from(with_finish(spelled, choice)).with("logprobs", logprobs)
         };
-        self.envelope.whole(choices.iter().enumerate().map(spell).collect(), choices)
+        let whole = self.envelope.whole(choices.iter().enumerate().map(spell).collect(), choices);
+        match &self.prompt_logprobs {
+            Some(speller) => whole.with("prompt_logprobs", speller.prompt(&choices[0].scored)),
+            None => whole,
+        }
     }
 
     fn advance(&mut self, index: usize, choice: &Choice, news: News, out: &mut Events) {
@@ -46,16 +54,18 @@ impl Writer for ChatWriter {
             let role = chunk(index, json!({"role": "assistant", "content": ""}));
             self.envelope.chunk(role, Some(choice), out);
         }
-        let mut logprobs = self.logprobs(choice, news.tokens);
+        let has_logprobs =
+            self.logprobs.is_some() && choice.shown_tokens(news.tokens.clone()).next().is_some();
+        let mut logprobs = Some(self.logprobs(choice, news.tokens));
         let mut deltas = self.held_reasoning(choice, &news.deltas).into_iter().collect::<Vec<_>>();
         deltas.extend(news.deltas.iter().filter_map(|delta| self.delta(index, choice, delta)));
         // A token whose text is held back still has its logprob reported.
-        if deltas.is_empty() && !logprobs["content"][0].is_null() {
+        if deltas.is_empty() && has_logprobs {
             deltas.push(json!({}));
         }
         for delta in deltas {
-            let mut spelled = chunk(index, delta);
-            spelled["logprobs"] = logprobs.take();
+            let logprobs = logprobs.take().unwrap_or(Value::Null.into());
+            let spelled = Json::from(chunk(index, delta)).with("logprobs", logprobs);
             self.envelope.chunk(spelled, Some(choice), out);
         }
         if choice.finish.is_some() {
@@ -82,8 +92,8 @@ impl ChatWriter {
         let text = choice.added(delta);
         Some(match &choice.parts()[delta.part].kind {
             PartKind::Text => json!({"content": text}),
-            PartKind::Reasoning if self.streams_reasoning => json!({"reasoning_content": text}),
-            PartKind::Reasoning => return None,
+            PartKind::Reasoning if self.reasoning != Reasoning::AsItComes => return None,
+            PartKind::Reasoning => json!({"reasoning_content": text}),
             PartKind::Call { name, .. } => {
                 let mut call = match delta.opens {
                     true => call(choice, delta.part, name, text),
@@ -101,23 +111,13 @@ impl ChatWriter {
         let first = choice.parts().first().filter(|part| part.kind == PartKind::Reasoning)?;
         let ends = deltas.iter().any(|delta| delta.opens && delta.part == 1)
             || (choice.finish.is_some() && choice.parts().len() == 1);
-        (ends && !self.streams_reasoning).then(|| json!({"reasoning_content": first.text}))
+        (ends && self.reasoning == Reasoning::InOnePiece)
+            .then(|| json!({"reasoning_content": first.text}))
     }
 
-    fn logprobs(&self, choice: &Choice, tokens: Range<usize>) -> Value {
-        if !self.logprobs {
-            return Value::Null;
-        }
-        let entry = |&(id, logprob): &(u32, f32)| {
-            let (token, bytes) = (token_text(&self.tokenizer, id), self.tokenizer.bytes(id));
-            json!({"token": token, "logprob": logprob, "bytes": bytes})
-        };
-        let content = choice.shown_tokens(tokens).map(|token| {
-            let mut spelled = entry(&(token.id, token.logprob));
-            spelled["top_logprobs"] = token.top.iter().map(entry).collect();
-            spelled
-        });
-        json!({"content": content.collect::<Value>(), "refusal": null})
+    fn logprobs(&self, choice: &Choice, tokens: Range<usize>) -> Json {
+        let spell = |speller: &Speller| speller.chat(choice.shown_tokens(tokens));
+        self.logprobs.as_ref().map_or(Value::Null.into(), spell)
     }
 }
 
@@ -127,7 +127,7 @@ fn chunk(index: usize, delta: Value) -> Value {
     chunk
 }
 
-fn message(choice: &Choice) -> Value {
+fn message(choice: &Choice, sent: Reasoning) -> Value {
     let calls = choice.parts().iter().enumerate().filter_map(|(index, part)| match &part.kind {
         PartKind::Call { name, .. } => Some(call(choice, index, name, &part.text)),
         _ => None,
@@ -135,7 +135,8 @@ fn message(choice: &Choice) -> Value {
     let calls: Vec<_> = calls.collect();
     let content =
         Some(choice.joined(&PartKind::Text)).filter(|t| !t.is_empty() || calls.is_empty());
-    let reasoning = Some(choice.joined(&PartKind::Reasoning)).filter(|text| !text.is_empty());
+    let reasoning = Some(choice.joined(&PartKind::Reasoning))
+        .filter(|text| !text.is_empty() && sent != Reasoning::NotAtAll);
     let mut message = json!({"role": "assistant", "content": content, "refusal": null, "reasoning_content": reasoning});
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();

@@ -1,19 +1,20 @@
 //! Reads a Chat Completions request.
 
-use super::{Envelope, chat_reply::ChatWriter};
+use super::{
+    Envelope,
+    chat_reply::{ChatWriter, Reasoning},
+    logprobs::Speller,
+};
 use crate::{
     api::{
         call::{Action, Call},
-        conversation::{
-            Conversation, Thinking, arguments_text, content_text, read_format, read_tool_choice,
-            result_text,
-        },
+        conversation::{Conversation, Thinking, content, history, read_format, read_tool_choice},
         error::ApiError,
         field::Field,
         options::Options,
         submission::Submission,
     },
-    text::chat::{self, Message, Turn},
+    text::chat::{Message, Turn},
 };
 
 #[derive(Clone, Copy)]
@@ -35,34 +36,49 @@ const ROLES: &[(&str, Role)] = &[
     ("latest_reminder", Role::Reminder),
 ];
 
+/// Whether each of llama.cpp's ways to report reasoning keeps it apart from the content.
+const REASONING_FORMATS: &[(&str, bool)] = &[("auto", true), ("deepseek", true), ("none", false)];
+
 pub fn chat(call: &Call) -> Result<Action, ApiError> {
     let body = &call.body;
     body.refuse(&["audio", "functions", "function_call", "web_search_options", "input_ids"])?;
     if let Some(other) = body.get("modalities").items()?.find(|kind| !kind.is("text")) {
         return Err(other.invalid("is not supported: this model writes only text"));
     }
+    body.refuse_false(&["parse_tool_calls"])?;
+    // A template writes the special tokens itself.
+    body.refuse(&["add_special_tokens"])?;
     let conversation = read_conversation(call)?;
-    let mut options = Options::read(call, body)?;
-    let logprobs = body.get("logprobs").is_set()?;
-    options.read_top_logprobs(&body.get("top_logprobs"))?;
+    let mut options = Options::read(call, body, Speller::FIELDS)?;
+    let top = options.read_top_logprobs(&body.get("top_logprobs"))?.unwrap_or(0);
+    let top = (body.get("logprobs").is_set()? || top > 0).then_some(top);
+    let is_included = body.get("include_reasoning").flag()?.unwrap_or(true);
+    let is_streamed = body.get("stream_reasoning").flag()?.unwrap_or(true);
     let objects = ["chat.completion", "chat.completion.chunk"];
     let writer = ChatWriter {
         envelope: Envelope::read(call, &mut options, "chatcmpl-", objects)?,
-        tokenizer: call.service.text.tokenizer.clone(),
-        logprobs: logprobs || options.request.sampling.top_logprobs > 0,
-        streams_reasoning: body.get("stream_reasoning").flag()?.unwrap_or(true),
+        logprobs: Speller::for_output(call, &mut options, top)?,
+        prompt_logprobs: Speller::for_prompt(call, &mut options)?,
+        reasoning: match (is_included, is_streamed) {
+            (false, _) => Reasoning::NotAtAll,
+            (true, false) => Reasoning::InOnePiece,
+            (true, true) => Reasoning::AsItComes,
+        },
         calls_begun: vec![0; options.n],
     };
-    let separates_reasoning = body.get("separate_reasoning").flag()?.unwrap_or(true);
-    let stream = body.get("stream").is_set()?;
-    let mut tasks = conversation.tasks(options)?;
-    tasks.iter_mut().for_each(|task| task.reading.shows_reasoning = !separates_reasoning);
-    Ok(Action::Run(Submission { tasks, writer: Box::new(writer), stream }))
+    let separates = body.get("reasoning_format").word(REASONING_FORMATS)?;
+    let separates = body.get("separate_reasoning").flag()?.or(separates).unwrap_or(true);
+    options.reading.shows_reasoning = !separates && is_included;
+    let mut tasks = conversation.tasks(&mut options)?;
+    if writer.prompt_logprobs.is_some() {
+        options.score(&mut tasks[..1], 0, "prompt_logprobs")?;
+    }
+    Ok(Action::Run(Submission { tasks, writer: Box::new(writer), stream: options.stream }))
 }
 
 pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> {
     let body = &call.body;
-    body.refuse(&["task"])?;
+    body.refuse(&["task", "chat_template", "documents"])?;
     let messages = body.get("messages").required()?;
     let reasoning = body.get("reasoning");
     reasoning.object()?;
@@ -73,16 +89,19 @@ pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiErr
     let thinking = Thinking::read(call, &effort, reasoning.get("enabled").flag()?)?;
     let mut conversation = Conversation::new(call, messages.clone(), thinking)?;
     let (mut tools, mut is_prefix) = (body.get("tools"), false);
-    for message in messages.items()? {
-        conversation.push(read_message(&message)?);
+    for (message, is_last) in history::with_last(messages.items()?) {
+        read_message(&message, is_last, &mut conversation)?;
         // DeepSeek's encoder has the tools on a system message.
         if tools.is_absent() && !message.value["tools"].is_null() {
             tools = message.get("tools");
         }
         // DeepSeek's own API marks the message, where SGLang marks the request.
-        is_prefix = message.get("prefix").is_set()?;
+        is_prefix = message.value["prefix"] == true;
     }
     conversation.chat.continue_last = body.get("continue_final_message").is_set()? || is_prefix;
+    if body.get("add_generation_prompt").flag()? == Some(false) {
+        conversation.chat.variables.insert("add_generation_prompt".into(), false.into());
+    }
     for tool in tools.items()? {
         tool.get("type").word(&[("function", ())])?;
         let function = tool.get("function").required()?;
@@ -95,41 +114,33 @@ pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiErr
     Ok(conversation)
 }
 
-fn read_message(message: &Field) -> Result<Message, ApiError> {
-    message.object()?;
-    let content = message.get("content");
-    Ok(match message.get("role").required_word(ROLES)? {
-        Role::System => Message::System(content_text(&content)?),
-        Role::User => Message::User(content_text(&content)?),
-        Role::Reminder => Message::Reminder(content_text(&content)?),
-        Role::Tool => Message::ToolResult {
-            call_id: message.get("tool_call_id").text()?.unwrap_or_default().into(),
-            content: result_text(&content)?,
-        },
-        Role::Assistant => Message::Assistant(read_turn(message)?),
-    })
+fn read_message(
+    message: &Field,
+    is_last: bool,
+    conversation: &mut Conversation,
+) -> Result<(), ApiError> {
+    let parts = history::content_of(message);
+    match history::role(message, is_last, ROLES)? {
+        Role::System => conversation.push(Message::System(content::text(parts.value))),
+        Role::User => conversation.add_user(&parts),
+        Role::Reminder => conversation.push(Message::Reminder(content::text(parts.value))),
+        Role::Tool => conversation.push(history::result(message.value, parts.value)),
+        Role::Assistant => conversation.push(Message::Assistant(read_turn(message))),
+    }
+    Ok(())
 }
 
-fn read_turn(message: &Field) -> Result<Turn, ApiError> {
-    let mut calls = Vec::new();
-    for call in message.get("tool_calls").items()? {
-        calls.push(read_call(call.get("id").text()?.unwrap_or_default(), &call.get("function"))?);
+fn read_turn(message: &Field) -> Turn {
+    let mut turn = history::turn(message.first_of(&["content", "refusal"]).value);
+    let reasoning = content::text(message.first_of(&["reasoning_content", "reasoning"]).value);
+    if !reasoning.is_empty() {
+        turn.reasoning = reasoning;
     }
-    let older_call = message.get("function_call");
-    if !older_call.is_absent() {
-        calls.push(read_call("", &older_call)?);
+    let calls = ["tool_calls", "function_call"].map(|name| content::parts(&message.value[name]));
+    let calls: Vec<_> = calls.into_iter().flatten().filter_map(history::call).collect();
+    // A proxy may give the same calls as parts too.
+    if !calls.is_empty() {
+        turn.calls = calls;
     }
-    Ok(Turn {
-        reasoning: content_text(&message.first_of(&["reasoning_content", "reasoning"]))?,
-        content: content_text(&message.first_of(&["content", "refusal"]))?,
-        calls,
-    })
-}
-
-fn read_call(id: &str, function: &Field) -> Result<chat::Call, ApiError> {
-    Ok(chat::Call {
-        id: id.into(),
-        name: function.get("name").required_text()?.into(),
-        arguments: arguments_text(&function.get("arguments")),
-    })
+    turn
 }

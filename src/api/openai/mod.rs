@@ -3,6 +3,8 @@
 mod chat_reply;
 mod chat_request;
 mod completions;
+mod logprobs;
+mod offsets;
 
 use std::{
     slice,
@@ -20,10 +22,11 @@ use super::{
     call::{Action, Call},
     choice::{Choice, Finish},
     error::ApiError,
+    lazy::Json,
     options::Options,
     reply::{self, Events},
 };
-use crate::{request::CachedTokens, text::tokenizer::Tokenizer};
+use crate::request::CachedTokens;
 
 /// Anthropic's API has the same routes for models, so these two give its fields as well.
 pub fn models(call: &Call) -> Result<Action, ApiError> {
@@ -99,31 +102,32 @@ impl Envelope {
         })
     }
 
-    fn wrap(&self, object: &str, spelled: Vec<Value>) -> Value {
-        let mut body =
-            json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
-        body["choices"] = spelled.into();
-        body
+    fn head(&self, object: &str) -> Value {
+        json!({
+            "id": self.id, "object": object, "created": self.created, "model": self.model,
+            "choices": [],
+        })
     }
 
-    fn whole(&self, spelled: Vec<Value>, choices: &[Choice]) -> Value {
-        self.with_usage(self.wrap(self.objects[0], spelled), choices)
+    fn whole(&self, spelled: Vec<Json>, choices: &[Choice]) -> Json {
+        let body = self.with_usage(self.head(self.objects[0]), choices);
+        Json::from(body).with("choices", spelled)
     }
 
     /// `choice` is `None` for a keep-alive.
-    fn chunk(&self, spelled: Value, choice: Option<&Choice>, out: &mut Events) {
-        let mut chunk = self.wrap(self.objects[1], vec![spelled]);
+    fn chunk(&self, spelled: impl Into<Json>, choice: Option<&Choice>, out: &mut Events) {
+        let mut chunk = self.head(self.objects[1]);
         if let Some(choice) = choice.filter(|_| self.continuous_usage) {
             chunk = self.with_usage(chunk, slice::from_ref(choice));
         } else if self.streams_usage {
             chunk["usage"] = Value::Null;
         }
-        out.data(&chunk);
+        out.data(Json::from(chunk).with("choices", vec![spelled.into()]));
     }
 
     fn end(&self, choices: &[Choice], out: &mut Events) {
         if self.streams_usage || self.cache_details {
-            out.data(&self.with_usage(self.wrap(self.objects[1], Vec::new()), choices));
+            out.data(self.with_usage(self.head(self.objects[1]), choices));
         }
         out.done();
     }
@@ -156,7 +160,7 @@ impl Envelope {
 
 /// Ends a stream in the chat shape with an error.
 pub fn fail(error: &ApiError, out: &mut Events) {
-    out.data(&json!({"error": error.object()}));
+    out.data(json!({"error": error.object()}));
     out.done();
 }
 
@@ -172,10 +176,4 @@ fn with_finish(mut spelled: Value, choice: &Choice) -> Value {
         spelled["matched_stop"] = choice.matched_stop();
     }
     spelled
-}
-
-/// A token on its own. Bytes that are part of a character are spelled as OpenAI spells them.
-fn token_text(tokenizer: &Tokenizer, id: u32) -> String {
-    let bytes = tokenizer.bytes(id);
-    str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
 }

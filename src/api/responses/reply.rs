@@ -1,13 +1,20 @@
 //! Formats a Responses reply. Each part of the output is one item.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
-use super::tools::{Tools, custom_input};
+use super::{
+    entry::{self, Entry},
+    store::{Record, Store},
+    tools::{Tools, custom_input},
+};
 use crate::{
     api::{
         call::Call,
         choice::{Choice, Finish, News},
         error::{ApiError, Kind},
+        lazy::Json,
         options::Options,
         reply::{Events, unix_time},
         submission::Writer,
@@ -25,6 +32,17 @@ pub struct ResponseWriter {
     tools: Tools,
     includes_reasoning: bool,
     next_event: u64,
+    /// Until the response has been stored. A request with `store: false` has none.
+    memory: Option<Memory>,
+    /// The items that a stream has begun, each with its text so far.
+    sent: Option<Vec<(Item, Value, String)>>,
+}
+
+/// Where a response is to be stored, and the conversation that it continues.
+pub struct Memory {
+    pub store: Arc<Store>,
+    pub key: String,
+    pub input: Vec<Arc<Entry>>,
 }
 
 /// The kinds of item, which differ mostly in the names of their events.
@@ -57,6 +75,23 @@ impl Item {
             Self::Function | Self::Custom => None,
         }
     }
+
+    fn fill(self, item: &mut Value, text: &str, status: &str) {
+        match self.content(text) {
+            Some(content) => item["content"] = json!([content]),
+            None => item[self.names().2] = text.into(),
+        }
+        item["status"] = status.into();
+    }
+}
+
+/// A client that leaves a stream has the ids of its items, and may name them in its next turn.
+impl Drop for ResponseWriter {
+    fn drop(&mut self) {
+        let mut response = self.base.take();
+        response["status"] = "cancelled".into();
+        self.store_unfinished(response);
+    }
 }
 
 impl Writer for ResponseWriter {
@@ -64,11 +99,12 @@ impl Writer for ResponseWriter {
         false
     }
 
-    fn whole(&mut self, choices: &[Choice]) -> Value {
-        self.finished(&choices[0])
+    fn whole(&mut self, choices: &[Choice]) -> Json {
+        self.finish(&choices[0]).into()
     }
 
-    fn begin(&mut self, _: &[Choice], out: &mut Events) {
+    fn begin(&mut self, choices: &[Choice], out: &mut Events) {
+        self.sent = (self.memory.is_some() && !choices.is_empty()).then(Vec::new);
         for kind in ["created", "in_progress"] {
             self.emit(kind, json!({"response": self.base}), out);
         }
@@ -88,7 +124,7 @@ impl Writer for ResponseWriter {
 
     /// Codex times out between parsed events, so an SSE comment would not keep it alive.
     fn keep_alive(&mut self, out: &mut Events) {
-        out.typed(&json!({"type": "ping"}));
+        out.typed(json!({"type": "ping"}));
     }
 
     fn end(&mut self, choices: &[Choice], out: &mut Events) {
@@ -96,7 +132,8 @@ impl Writer for ResponseWriter {
         if let Some(last) = choice.parts().len().checked_sub(1) {
             self.close_item(choice, last, out);
         }
-        self.emit(status(choice), json!({"response": self.finished(choice)}), out);
+        let response = self.finish(choice);
+        self.emit(status(choice), json!({"response": response}), out);
     }
 
     fn fail(&mut self, error: &ApiError, out: &mut Events) {
@@ -109,12 +146,18 @@ impl Writer for ResponseWriter {
             Kind::Invalid => response["error"]["code"] = "invalid_prompt".into(),
             _ => response["error"]["code"] = "server_error".into(),
         }
+        self.store_unfinished(response.clone());
         self.emit("failed", json!({"response": response}), out);
     }
 }
 
 impl ResponseWriter {
-    pub fn new(call: &Call, options: &Options, tools: Tools) -> Result<Self, ApiError> {
+    pub fn new(
+        call: &Call,
+        options: &Options,
+        tools: Tools,
+        memory: Option<Memory>,
+    ) -> Result<Self, ApiError> {
         let mut base = json!({
             "id": options.request.id,
             "object": "response",
@@ -125,7 +168,7 @@ impl ResponseWriter {
             "incomplete_details": null,
             "output": [],
             "usage": null,
-            "store": false,
+            "store": memory.is_some(),
             "tools": [],
             "tool_choice": "auto",
             "parallel_tool_calls": true,
@@ -140,7 +183,7 @@ impl ResponseWriter {
         });
         let echoed = ["tools", "tool_choice", "parallel_tool_calls", "instructions", "metadata"];
         let sampling = ["temperature", "top_p", "reasoning", "text"];
-        for name in echoed.into_iter().chain(sampling) {
+        for name in echoed.into_iter().chain(sampling).chain(["previous_response_id"]) {
             if !call.body.value[name].is_null() {
                 base[name] = call.body.value[name].clone();
             }
@@ -152,10 +195,11 @@ impl ResponseWriter {
             }
             includes_reasoning |= extra.is("reasoning.encrypted_content");
         }
-        Ok(Self { base, tools, includes_reasoning, next_event: 0 })
+        Ok(Self { base, tools, includes_reasoning, next_event: 0, memory, sent: None })
     }
 
-    fn finished(&self, choice: &Choice) -> Value {
+    /// The whole response. It is stored before the client can know that it has ended.
+    fn finish(&mut self, choice: &Choice) -> Value {
         let mut response = self.base.clone();
         response["status"] = status(choice).into();
         if choice.finish == Some(Finish::Length) {
@@ -172,7 +216,28 @@ impl ResponseWriter {
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens()},
             "total_tokens": choice.prompt_tokens + choice.tokens.len(),
         });
+        self.store(&response);
         response
+    }
+
+    /// Stores what a stream has sent, as the output of `response`.
+    fn store_unfinished(&mut self, mut response: Value) {
+        let Some(sent) = self.sent.take().filter(|_| self.memory.is_some()) else { return };
+        let fill = |(kind, mut item, text): (Item, Value, String)| {
+            kind.fill(&mut item, &text, "incomplete");
+            item
+        };
+        response["output"] = sent.into_iter().map(fill).collect();
+        self.store(&response);
+    }
+
+    fn store(&mut self, response: &Value) {
+        let Some(Memory { store, key, input }) = self.memory.take() else { return };
+        let id = |object: &Value| object["id"].as_str().unwrap_or_default().to_owned();
+        let items = response["output"].as_array().into_iter().flatten();
+        let output = items.filter_map(|item| Some((id(item), entry::of_output(item)?))).collect();
+        let object = response.to_string().into_boxed_str().into_boxed_bytes().into();
+        store.insert(&key, Record { id: id(response), object, input, output });
     }
 
     fn kind(&self, choice: &Choice, part: usize) -> Item {
@@ -195,18 +260,16 @@ impl ResponseWriter {
     fn item(&self, choice: &Choice, part: usize, done: bool) -> Value {
         let kind = self.kind(choice, part);
         let (prefix, _, field) = kind.names();
-        let text = if done { self.text(choice, part) } else { String::new() };
-        let content: Vec<_> = kind.content(&text).into_iter().filter(|_| done).collect();
         let mut item = match &choice.parts()[part].kind {
-            PartKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-            PartKind::Text => json!({"type": "message", "role": "assistant", "content": content}),
+            PartKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": []}),
+            PartKind::Text => json!({"type": "message", "role": "assistant", "content": []}),
             PartKind::Call { name, .. } => {
                 let tool = self.tools.get(name);
                 let mut call = json!({
                     "type": if kind == Item::Custom { "custom_tool_call" } else { "function_call" },
                     "call_id": choice.part_id("call", part),
                     "name": tool.map_or(name, |tool| &tool.name),
-                    field: text,
+                    field: "",
                 });
                 if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_deref()) {
                     call["namespace"] = namespace.into();
@@ -214,18 +277,25 @@ impl ResponseWriter {
                 call
             }
         };
-        if kind == Item::Reasoning && done && self.includes_reasoning {
-            item["encrypted_content"] = format!("{REASONING_PREFIX}{text}").into();
-        }
         item["id"] = choice.part_id(prefix, part).into();
-        item["status"] = if done { item_status(choice, part) } else { "in_progress" }.into();
+        item["status"] = "in_progress".into();
+        if done {
+            let text = self.text(choice, part);
+            kind.fill(&mut item, &text, item_status(choice, part));
+            if kind == Item::Reasoning && self.includes_reasoning {
+                item["encrypted_content"] = format!("{REASONING_PREFIX}{text}").into();
+            }
+        }
         item
     }
 
     fn open_item(&mut self, choice: &Choice, part: usize, out: &mut Events) {
-        let item = self.item(choice, part, false);
+        let (kind, item) = (self.kind(choice, part), self.item(choice, part, false));
+        if let Some(sent) = &mut self.sent {
+            sent.push((kind, item.clone(), String::new()));
+        }
         self.emit("output_item.added", json!({"output_index": part, "item": item}), out);
-        if let Some(content) = self.kind(choice, part).content("") {
+        if let Some(content) = kind.content("") {
             self.emit("content_part.added", self.about(choice, part, "part", content), out);
         }
     }
@@ -236,6 +306,9 @@ impl ResponseWriter {
             Item::Custom => custom_input(&choice.parts()[delta.part].text, delta.bytes.start),
             _ => choice.added(delta).into(),
         };
+        if let Some(sent) = &mut self.sent {
+            sent[delta.part].2.push_str(&text);
+        }
         if !text.is_empty() {
             let event = self.about(choice, delta.part, "delta", text.into());
             self.emit(&format!("{}.delta", kind.names().1), event, out);
@@ -280,7 +353,7 @@ impl ResponseWriter {
         event["type"] = format!("response.{kind}").into();
         event["sequence_number"] = self.next_event.into();
         self.next_event += 1;
-        out.typed(&event);
+        out.typed(event);
     }
 }
 

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{
-        conversation::{Conversation, arguments_text, tool_definition},
+        conversation::{Conversation, tool_definition},
         error::ApiError,
         field::Field,
     },
-    text::{chat::Call, grammar::InputGrammar},
+    text::grammar::InputGrammar,
 };
 
 /// How the arguments of a call to a custom tool begin. Its free text is the one parameter.
@@ -26,19 +26,21 @@ pub struct ClientTool {
     pub custom: bool,
 }
 
-pub fn read(list: &Field, conversation: &mut Conversation) -> Result<Tools, ApiError> {
-    let mut tools = Tools::new();
-    for tool in list.items()? {
-        if tool.get("type").is("namespace") {
-            let namespace = tool.get("name").required_text()?;
-            for member in tool.get("tools").items()? {
-                tools.extend(read_tool(&member, Some(namespace), conversation)?);
-            }
-        } else {
-            tools.extend(read_tool(&tool, None, conversation)?);
-        }
+/// Adds a tool, or those of a namespace.
+pub fn read(
+    tool: &Field,
+    conversation: &mut Conversation,
+    tools: &mut Tools,
+) -> Result<(), ApiError> {
+    if !tool.get("type").is("namespace") {
+        tools.extend(read_tool(tool, None, conversation)?);
+        return Ok(());
     }
-    Ok(tools)
+    let namespace = tool.get("name").required_text()?;
+    for member in tool.get("tools").items()? {
+        tools.extend(read_tool(&member, Some(namespace), conversation)?);
+    }
+    Ok(())
 }
 
 fn read_tool(
@@ -83,28 +85,16 @@ fn custom_parameters(grammar: Option<&InputGrammar>) -> Value {
     json!({"type": "object", "properties": {"input": input}, "required": ["input"]})
 }
 
-fn flat_name(namespace: Option<&str>, name: &str) -> String {
+pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
     match namespace {
         Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
         None => name.into(),
     }
 }
 
-/// The model's name for the tool that a past call, or `tool_choice`, mentions.
+/// The model's name for the tool that `tool_choice`, or a change to the tools, mentions.
 pub fn called_name(mention: &Field) -> Result<String, ApiError> {
     Ok(flat_name(mention.get("namespace").text()?, mention.get("name").required_text()?))
-}
-
-/// Reads a past call of either kind.
-pub fn read_call(item: &Field) -> Result<Call, ApiError> {
-    Ok(Call {
-        id: item.first_of(&["call_id", "id"]).text()?.unwrap_or_default().into(),
-        name: called_name(item)?,
-        arguments: match item.get("input").text()? {
-            Some(input) => json!({"input": input}).to_string(),
-            None => arguments_text(&item.get("arguments")),
-        },
-    })
 }
 
 /// The part of a custom tool's input that `arguments[from..]` adds. The parser never splits an

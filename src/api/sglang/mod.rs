@@ -44,15 +44,6 @@ impl<T> OneOrBatch<T> {
     }
 }
 
-impl From<OneOrBatch<Value>> for Value {
-    fn from(results: OneOrBatch<Value>) -> Self {
-        match results {
-            OneOrBatch::One(result) => result,
-            OneOrBatch::Batch(results) => results.into(),
-        }
-    }
-}
-
 /// As a [`Value`], each token would take eighteen times the memory.
 #[derive(Serialize)]
 struct Tokenized {

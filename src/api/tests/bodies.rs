@@ -100,7 +100,7 @@ fn mutated_bytes_are_refused_or_can_be_run() {
 }
 
 /// Adds the JSON pointer of everything inside `value`, which lies `at` one.
-fn pointers(value: &Value, at: &str, found: &mut Vec<String>) {
+pub fn pointers(value: &Value, at: &str, found: &mut Vec<String>) {
     let items = value.as_array().into_iter().flatten().enumerate();
     let items = items.map(|(index, item)| (index.to_string(), item));
     let fields = value.as_object().into_iter().flatten().map(|(name, field)| (name.clone(), field));

@@ -192,7 +192,7 @@ fn a_request_overrides_the_servers_thinking_default() {
 fn options_reach_the_generator() {
     let served = serve(say(""));
     let extra = json!({
-        "temperature": 0.5, "top_p": 0.25, "top_k": 7, "min_p": 0.125, "seed": -1, "n": 2, "top_logprobs": 3,
+        "temperature": 0.5, "top_p": 0.25, "top_k": 7, "min_p": 0.125, "seed": u64::MAX, "n": 2, "top_logprobs": 3,
         "frequency_penalty": 1, "presence_penalty": -1, "repetition_penalty": 1.5, "logit_bias": {"9": -100},
         "max_completion_tokens": 20.0, "min_tokens": 2, "stop_token_ids": [5], "ignore_eos": true,
         "priority": -3, "cache_salt": "tenant", "rid": "job", "unknown": {"field": 1}, "lora_path": null,
@@ -250,7 +250,7 @@ fn a_bad_value_gets_a_400_that_names_it_and_disturbs_nobody() {
         (CHAT, json!({"messages": [{"role": "robot"}]}), "messages[0].role"),
         (CHAT, json!({"messages": image}), "messages[0].content[0].type"),
         (CHAT, json!({"lora_path": "x"}), "lora_path"),
-        (CHAT, json!({"guided_json": {"type": "object"}}), "guided_json"),
+        (CHAT, json!({"guided_json": "{"}), "guided_json"),
         (RESPONSES, json!({"include": ["message.output_text.logprobs"]}), "include[0]"),
         (CHAT, json!({"tool_choice": "required"}), "tool_choice"),
         (

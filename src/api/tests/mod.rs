@@ -3,10 +3,14 @@
 mod bodies;
 mod clients;
 mod dialects;
+mod fields;
 mod fixture;
 mod guards;
+mod histories;
+mod logprobs;
 mod native;
 mod openapi;
+mod stored;
 mod streams;
 mod vectors;
 

@@ -126,7 +126,7 @@ fn the_joined_stream_equals_the_whole_reply() {
         let calls = writes(&inputs.iter().map(String::as_str).collect::<Vec<_>>());
         *output.lock().unwrap() = format!("{thought}</think>{answer}{calls}");
         let extra = json!({
-            "thinking": true, "max_tokens": max_tokens, "stop": "STOP", "logprobs": true, "echo": true,
+            "thinking": true, "max_tokens": max_tokens, "stop": "STOP", "logprobs": true,
             "stream_options": {"include_usage": true},
         });
         let both = |path, request: Value| (served.events(path, &request).collect::<Vec<_>>(), served.ok(path, &request));
@@ -136,7 +136,9 @@ fn the_joined_stream_equals_the_whole_reply() {
             let (events, whole) = both(path, with_tool(path, extra.clone()));
             assert_agrees(&events, &whole);
         }
-        let (events, whole) = both(COMPLETIONS, ask(COMPLETIONS, extra.clone()));
+        let mut echoing = ask(COMPLETIONS, extra.clone());
+        echoing["echo"] = true.into();
+        let (events, whole) = both(COMPLETIONS, echoing);
         prop_assert_eq!(joined(&events, "/choices/0/text"), joined([&whole], "/choices/0/text"));
         let (events, whole) = both(GENERATE, ask(GENERATE, json!({"sampling_params": extra})));
         prop_assert_eq!(&events[events.len() - 1]["text"], &whole["text"]);

@@ -22,7 +22,7 @@ use self::{
 };
 use super::{
     CallMarkup, Markup,
-    tokenizer::{Decoder, Tokenizer},
+    tokenizer::{Decoder, Kind, Tokenizer},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,6 +87,7 @@ pub struct Reader {
     tokenizer: Arc<Tokenizer>,
     markup: Markup,
     decoder: Decoder,
+    hides_special: bool,
     phrases: Option<PhraseReader>,
     parser: Parser,
     reasoning_tokens: u32,
@@ -100,6 +101,7 @@ impl Reader {
             tokenizer,
             markup: reading.markup,
             decoder: Decoder::new(reading.at_start, !reading.keeps_special),
+            hides_special: !reading.keeps_special,
             phrases: reading
                 .markup
                 .phrases
@@ -123,6 +125,16 @@ impl Reader {
                 if token == open && self.parser.parses_calls() =>
             {
                 Piece::OpenCall
+            }
+            _ if self.hides_special
+                && self.tokenizer.kind(token) == Kind::Special
+                && let Ok(spelling) = str::from_utf8(self.tokenizer.bytes(token))
+                && self.parser.may_stop_at(spelling) =>
+            {
+                let spelling = spelling.to_owned();
+                self.flush_decoder()?;
+                self.parser.push_hidden(&spelling);
+                return Ok(());
             }
             _ => {
                 let mut text = String::new();

@@ -133,6 +133,20 @@ impl Parser {
         Ok(())
     }
 
+    /// Whether a special token that is spelled so could be part of a stop string here.
+    pub fn may_stop_at(&self, spelling: &str) -> bool {
+        self.block.is_none() && !self.in_reasoning() && self.stops.mention(spelling)
+    }
+
+    /// Shows the stop strings a special token that is left out of the text.
+    pub fn push_hidden(&mut self, spelling: &str) {
+        self.release(0);
+        if self.stop_string().is_none() {
+            let text = self.stops.push_hidden(spelling);
+            self.append(PartKind::Text, &text);
+        }
+    }
+
     /// A block that is cut off is dropped up to its first call, and leaves a later one incomplete.
     pub fn finish(&mut self) {
         self.release(0);

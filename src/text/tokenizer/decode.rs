@@ -4,6 +4,7 @@ use super::{Kind, Tokenizer};
 
 /// Holds back the bytes of an unfinished character, so that the pieces it gives, joined, equal the
 /// lossy decoding of all the bytes at once.
+#[derive(Clone)]
 pub struct Decoder {
     unfinished: Vec<u8>,
     at_start: bool,
