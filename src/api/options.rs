@@ -266,7 +266,10 @@ pub fn encode(
         if service.settings.auto_truncate { usize::MAX } else { (2 * context).max(1 << 20) };
     service.text.tokenizer.encode(text, source, limit).map_err(|error| match error {
         EncodeError::TooLong(tokens) => ApiError::overflow(&field.path, tokens, 0, context),
-        EncodeError::Failed(_) => field.invalid(format!("is not valid: {error}")),
+        EncodeError::Unbroken(tokens) if tokens > context && !service.settings.auto_truncate => {
+            ApiError::overflow(&field.path, tokens, 0, context)
+        }
+        _ => field.invalid(format!("is not valid: {error}")),
     })
 }
 

@@ -39,10 +39,12 @@ const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// What serving reads beside the tokenizer, where the model has it.
-const SMALL_FILES: [&str; 5] = [
+const SMALL_FILES: [&str; 7] = [
     "generation_config.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "encoding/encoding_dsv4.py",
     INDEX,
 ];

@@ -14,11 +14,16 @@ use crate::{
     worker::ModelFiles,
 };
 
-const TEMPLATE: &str = "chat_template.jinja";
 /// The template that the operator chose, which unlike the checkpoint's overrides a built-in format.
 const CHOSEN_TEMPLATE: &str = "chosen_template.jinja";
 const MODEL_FILES: [&str; 2] = ["config.json", "generation_config.json"];
-const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", TEMPLATE];
+const TOKENIZER_FILES: [&str; 5] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+];
 
 #[derive(Serialize, Deserialize)]
 pub struct Description {
@@ -69,7 +74,9 @@ impl Description {
         let template = self.files.contains_key(CHOSEN_TEMPLATE).then(|| dir.join(CHOSEN_TEMPLATE));
         let copies = ModelFiles { model_dir: dir.into(), tokenizer_dir: dir.into(), template };
         for (name, path) in text_files(&copies) {
-            self.files.get(name).map(|text| fs::write(path, text)).transpose()?;
+            let Some(text) = self.files.get(name) else { continue };
+            fs::create_dir_all(path.parent().unwrap_or(dir))?;
+            fs::write(path, text)?;
         }
         copies.load_text()
     }

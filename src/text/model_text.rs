@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     Markup,
-    chat::{ChatFormat, Jinja, Release, V4},
+    chat::{ChatFormat, Jinja, Release, V4, special_tokens},
     grammar::Grammars,
     tokenizer::Tokenizer,
 };
@@ -66,7 +66,8 @@ impl ModelText {
             tokenizer.vocab(),
         );
 
-        let named_end = Jinja::token_text(&settings["eos_token"]).and_then(|end| tokenizer.id(end));
+        let special = special_tokens(tokenizer_dir, &settings)?;
+        let named_end = special.get("eos_token").and_then(|end| tokenizer.id(end.as_str()?));
         let listed_ends =
             model.labels.eos_token_id.iter().chain(&ends.eos_token_id).flat_map(TokenIds::iter);
         let mut end_tokens: Vec<u32> =

@@ -2,16 +2,23 @@
 
 mod instructions;
 mod jinja;
+mod template;
 mod template_features;
+mod template_files;
 mod template_messages;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod transformers_tests;
 mod v4;
+
+use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
 pub use self::{
     jinja::Jinja,
+    template_files::special_tokens,
     v4::{Release, V4},
 };
 use super::{
@@ -31,7 +38,7 @@ pub struct Chat {
     pub effort: Effort,
     /// The last message is the assistant's, and the model goes on with it.
     pub continue_last: bool,
-    /// Further variables for a Jinja template. V4 reads `drop_thinking`.
+    /// Further variables for a Jinja template. V4 reads `drop_thinking` and `add_generation_prompt`.
     pub variables: Map<String, Value>,
 }
 
@@ -75,6 +82,21 @@ impl Call {
     }
 }
 
+/// The id and content of each result among `messages`, in the order of `calls`. A prompt that shows no
+/// ids has only that order to pair them by.
+fn results_in_order<'a>(messages: &'a [Message], calls: &[Call]) -> Vec<(&'a str, &'a str)> {
+    let results = messages.iter().filter_map(|message| match message {
+        Message::ToolResult { call_id, content } => Some((call_id.as_str(), content.as_str())),
+        _ => None,
+    });
+    let mut results: Vec<_> = results.collect();
+    if results.len() > 1 {
+        let ranks: HashMap<_, _> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
+        results.sort_by_cached_key(|(id, _)| ranks.get(id).copied().unwrap_or(0));
+    }
+    results
+}
+
 /// How hard a thinking model is told to think.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Effort {
@@ -110,7 +132,7 @@ impl ChatFormat {
     pub fn markup(&self) -> Markup {
         match self {
             Self::V4(format) => format.markup,
-            Self::Jinja(format) => format.features.markup,
+            Self::Jinja(format) => format.features().markup,
         }
     }
 
@@ -120,7 +142,7 @@ impl ChatFormat {
         let reasoning = match self {
             Self::V4(_) => Some("deepseek-v4"),
             _ if markup.end_think.is_none() => markup.phrases.map(|_| "granite"),
-            Self::Jinja(format) if format.features.has_thinking_switch => Some("qwen3"),
+            Self::Jinja(format) if format.features().has_thinking_switch => Some("qwen3"),
             Self::Jinja(_) => Some("deepseek-r1"),
         };
         let calls = markup.calls.map(|calls| match calls {
@@ -136,6 +158,12 @@ impl ChatFormat {
 impl Chat {
     fn asks_to_think(&self) -> bool {
         self.thinking == Some(true)
+    }
+
+    /// Whether the prompt ends by opening a new turn for the assistant.
+    fn adds_generation_prompt(&self) -> bool {
+        let is_declined = self.variables.get("add_generation_prompt") == Some(&Value::Bool(false));
+        self.open_turn().is_none() && !is_declined
     }
 
     /// The turn that the model is to go on with.

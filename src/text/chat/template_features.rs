@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::template::{Error, Text};
 use crate::text::{
     CLOSE_CALL, CallMarkup, END_THINK, GRANITE_CALL, Markup, OPEN_CALL, Phrases, THINK,
     tokenizer::Tokenizer,
@@ -28,8 +29,6 @@ pub struct Features {
     /// The role of a tool's result. Without one, results have to be a user's message.
     pub result_role: Option<&'static str>,
     pub shows_system: bool,
-    /// It takes reasoning out of an assistant's content, by looking for `</think>`.
-    pub splits_reasoning: bool,
     /// It reads `enable_thinking`.
     pub has_thinking_switch: bool,
     /// Granite 3.0 and 3.3 open their calls with their token, and 3.1 with text. Their templates
@@ -38,28 +37,19 @@ pub struct Features {
 }
 
 impl Features {
-    /// `render` gives the template's text for a context, unless it fails.
+    /// `render` runs the template on a context. Fails if no input can be expected to render.
     pub fn probe(
         source: &str,
         tokenizer: &Tokenizer,
-        render: impl Fn(Value) -> Option<String>,
-    ) -> Self {
+        render: impl Fn(Value) -> Result<Text, Error>,
+    ) -> Result<Self, Error> {
+        check(&render)?;
         let shows = |messages: Value, tool: Option<&str>| {
-            let mut context = json!({"messages": messages, "add_generation_prompt": true});
-            if let Some(name) = tool {
-                let properties = json!({"a": {"type": "string", "description": "d"}});
-                let schema = json!({"type": "object", "properties": properties, "required": ["a"]});
-                let function = json!({"name": name, "description": "d", "parameters": schema});
-                context["tools"] = json!([{"type": "function", "function": function}]);
-            }
-            render(context).is_some_and(|text| text.contains(SOUGHT))
+            render(context(messages, tool)).is_ok_and(|text| text.contains(SOUGHT))
         };
         let user = json!({"role": "user", "content": "u"});
         let shows_loop = |argument: &str, role: &str, result: &str| {
-            let function = json!({"name": "f", "arguments": {"a": argument}});
-            let call = json!({"id": "123456789", "type": "function", "function": function});
-            let turn = json!({"role": "assistant", "content": "", "tool_calls": [call]});
-            let result = json!({"role": role, "tool_call_id": call["id"], "content": result});
+            let [turn, result] = tool_loop(argument, role, result);
             shows(json!([user, turn, result]), Some("f"))
         };
 
@@ -68,8 +58,7 @@ impl Features {
         let asks_for = |phrases: &&Phrases| {
             [phrases.think, phrases.end_think, phrases.answer].iter().all(|p| source.contains(p))
         };
-        let splits = |quote| source.contains(&format!("split({quote}{END_THINK}{quote})"));
-        Self {
+        Ok(Self {
             markup: Markup {
                 think: end_think.and(tokenizer.id(THINK)),
                 end_think,
@@ -82,16 +71,59 @@ impl Features {
                 .into_iter()
                 .find(|role| own_calls.is_some() && shows_loop("a", role, SOUGHT)),
             shows_system: shows(json!([{"role": "system", "content": SOUGHT}, user]), None),
-            splits_reasoning: splits('\'') || splits('"'),
             has_thinking_switch: source.contains("enable_thinking"),
             opens_list_with_token: source.contains("available_tools"),
-        }
+        })
     }
 
     /// Whether the template has no call format that Weir knows, so that Weir describes the tools.
     pub fn is_generic(&self) -> bool {
         matches!(self.markup.calls, Some(CallMarkup::Generic(_)))
     }
+}
+
+fn context(messages: Value, tool: Option<&str>) -> Value {
+    let mut context = json!({"messages": messages, "add_generation_prompt": true});
+    if let Some(name) = tool {
+        let properties = json!({"a": {"type": "string", "description": "d"}});
+        let schema = json!({"type": "object", "properties": properties, "required": ["a"]});
+        let function = json!({"name": name, "description": "d", "parameters": schema});
+        context["tools"] = json!([{"type": "function", "function": function}]);
+    }
+    context
+}
+
+/// An assistant's call, and its result in `role`.
+fn tool_loop(argument: &str, role: &str, result: &str) -> [Value; 2] {
+    let function = json!({"name": "f", "arguments": {"a": argument}});
+    let call = json!({"id": "123456789", "type": "function", "function": function});
+    [
+        json!({"role": "assistant", "content": "", "tool_calls": [call]}),
+        json!({"role": role, "tool_call_id": call["id"], "content": result}),
+    ]
+}
+
+/// Fails if the template is at fault in every sample. One that only refuses them may take other input.
+fn check(render: impl Fn(Value) -> Result<Text, Error>) -> Result<(), Error> {
+    let [system, user] = ["system", "user"].map(|role| json!({"role": role, "content": "t"}));
+    let assistant = json!({"role": "assistant", "content": "t", "reasoning_content": "t"});
+    let [turn, result] = tool_loop("a", "tool", "r");
+    let Err(first) = render(context(json!([user]), None)) else { return Ok(()) };
+    let others = [
+        context(json!([system, user]), None),
+        context(json!([user, assistant]), None),
+        context(json!([user, turn, result]), Some("f")),
+    ];
+    let Some(errors) =
+        others.map(|context| render(context).err()).into_iter().collect::<Option<Vec<_>>>()
+    else {
+        return Ok(());
+    };
+    if !first.blames_input && !errors.iter().any(|error| error.blames_input) {
+        return Err(first);
+    }
+    tracing::warn!("the chat template does not render a plain conversation: {first}");
+    Ok(())
 }
 
 /// The calls that a template has its model write, if the tokenizer has the tokens for them.

@@ -1,19 +1,21 @@
 //! A conversation as the `messages` of a template. What the template has no place for, be it tools,
 //! calls or results, is written into the content of messages that it does show.
 
-use std::collections::HashMap;
-
 use deepseek_recipe_core::json::stringify_python_style;
-use serde_json::{Value, json};
+use serde_json::{Value as Json, json};
 
-use super::{Call, Chat, Message, Turn, template_features::Features};
-use crate::text::{
-    CLOSE_CALL, CallMarkup, END_THINK, GRANITE_CALL, OPEN_CALL, THINK, grammar::Tool,
-    tokenizer::Tokenizer,
+use super::{
+    Call, Chat, Message, Turn, results_in_order,
+    template::{Author::Client, Dict, Text, Value},
+    template_features::Features,
 };
+use crate::text::{CLOSE_CALL, CallMarkup, GRANITE_CALL, OPEN_CALL, grammar::Tool};
 
-/// Stands where the prompt must end when the last turn is continued. A noncharacter.
-pub const OPEN_END: char = '\u{FDD1}';
+/// Stands where the prompt must end when the last turn is continued. It is transformers' own tag, whose
+/// space shows whether the template trims the turn.
+pub const OPEN_END: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+const REASONING: &str = "reasoning_content";
 
 const BEFORE_TOOLS: &str = "You can call these tools, whose parameters are given as JSON schemas:";
 const AFTER_TOOLS: &str = "To call tools, write <tool_call> and then a JSON list of calls, like this:\n\
@@ -25,14 +27,9 @@ const AFTER_TOOLS: &str = "To call tools, write <tool_call> and then a JSON list
 const AFTER_RESULT: &str = "Using this result, answer my question.";
 const AFTER_RESULTS: &str = "Using these results, answer my question.";
 
-/// The messages, with all of the client's text quoted. `tools` are those that the model is to see.
-pub fn messages(
-    chat: &Chat,
-    tools: &[Tool],
-    features: &Features,
-    tokenizer: &Tokenizer,
-) -> Vec<Value> {
-    let mut writer = Writer { features, tokenizer, messages: Vec::new(), after_result: false };
+/// `tools` are those that the model is to see.
+pub fn messages(chat: &Chat, tools: &[Tool], features: &Features) -> Value {
+    let mut writer = Writer { features, messages: Vec::new(), after_result: false };
     let is_result = |message: &Message| matches!(message, Message::ToolResult { .. });
     let (mut calls, mut seen): (&[Call], _) = (&[], 0);
     for run in chat.messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
@@ -50,103 +47,117 @@ pub fn messages(
     if features.is_generic() && !tools.is_empty() {
         writer.describe(tools);
     }
-    writer.messages
+    writer.messages.into_iter().map(Entry::into_value).collect()
+}
+
+/// A tool's definition, or a call with its `id`, as OpenAI wraps them.
+pub fn function_entry(id: Option<&str>, function: Value) -> Value {
+    let mut entry: Dict = id.map(|id| ("id".into(), client(id))).into_iter().collect();
+    entry.extend(Value::dict([("type", "function".into()), ("function", function)]));
+    entry.into()
+}
+
+struct Entry {
+    role: &'static str,
+    content: Text,
+    others: Dict,
+}
+
+impl Entry {
+    fn new(role: &'static str, content: &str) -> Self {
+        Self { role, content: Text::new(content, Client), others: Dict::new() }
+    }
+
+    /// The content, ready for more on a line of its own.
+    fn new_line(&mut self) -> &mut Text {
+        let newline = if self.content.is_empty() { "" } else { "\n" };
+        self.content.push_str(newline)
+    }
+
+    fn into_value(self) -> Value {
+        // transformers repeats the reasoning under the name that some templates have for it.
+        let reasoning = self.others.get(&Value::from(REASONING)).cloned();
+        let mut message: Dict =
+            reasoning.map(|text| ("thinking".into(), text)).into_iter().collect();
+        message.extend(Value::dict([("role", self.role.into()), ("content", self.content.into())]));
+        message.extend(self.others);
+        message.into()
+    }
 }
 
 struct Writer<'a> {
     features: &'a Features,
-    tokenizer: &'a Tokenizer,
-    messages: Vec<Value>,
+    messages: Vec<Entry>,
     /// The last message is a result in the user's name. Many templates refuse a second user's message.
     after_result: bool,
 }
 
 impl Writer<'_> {
-    fn push(&mut self, mut message: Value) {
-        quote_strings(&mut message, self.tokenizer);
+    fn push(&mut self, message: Entry) {
         self.messages.push(message);
         self.after_result = false;
     }
 
-    /// Adds quoted text to the last message, on a line of its own.
-    fn append(&mut self, text: &str) {
-        if let Some(Value::String(content)) = self.messages.last_mut().map(|m| &mut m["content"]) {
-            content.push_str(if content.is_empty() { "" } else { "\n" });
-            content.push_str(text);
-        }
-    }
-
-    fn say(&mut self, role: &str, text: &str) {
-        if role == "user" && self.after_result {
-            self.append(&self.tokenizer.quote(text));
-        } else {
-            self.push(json!({"role": role, "content": text}));
+    fn say(&mut self, role: &'static str, text: &str) {
+        match self.messages.last_mut() {
+            Some(last) if role == "user" && self.after_result => {
+                _ = last.new_line().write(text, Client)
+            }
+            _ => self.push(Entry::new(role, text)),
         }
     }
 
     fn turn(&mut self, turn: &Turn, is_open: bool) {
-        let (mut reasoning, mut content) = (turn.reasoning.as_str(), turn.content.as_str());
-        // The template would do this, but cannot see the tags once they are quoted.
-        if self.features.splits_reasoning
-            && reasoning.is_empty()
-            && let Some((before, after)) = content.split_once(END_THINK)
-        {
-            reasoning = before.rsplit(THINK).next().unwrap_or(before).trim_matches('\n');
-            content = after.trim_start_matches('\n');
+        let mut message = Entry::new("assistant", &turn.content);
+        message.content.push_str(if is_open { OPEN_END } else { "" });
+        if !turn.reasoning.is_empty() {
+            message.others.insert(REASONING.into(), client(&turn.reasoning));
         }
-        let content = if is_open { format!("{content}{OPEN_END}") } else { content.into() };
-        let mut message = json!({"role": "assistant", "content": content});
-        if !reasoning.is_empty() {
-            message["reasoning_content"] = reasoning.into();
-        }
-        let has_calls = !turn.calls.is_empty();
-        if has_calls && self.features.shows_calls {
-            let call = |c: &Call| json!({"id": c.id, "type": "function", "function": function(c)});
-            message["tool_calls"] = turn.calls.iter().map(call).collect();
+        if !turn.calls.is_empty() && self.features.shows_calls {
+            let call = |call: &Call| {
+                let arguments = Value::fields(&call.parameters(), Client).into();
+                let function =
+                    Value::dict([("name", client(&call.name)), ("arguments", arguments)]);
+                function_entry(Some(&call.id), function.into())
+            };
+            message.others.insert("tool_calls".into(), turn.calls.iter().map(call).collect());
+        } else if !turn.calls.is_empty() {
+            self.spell(&turn.calls, message.new_line());
         }
         self.push(message);
-        if has_calls && !self.features.shows_calls {
-            self.append(&self.spell(&turn.calls));
-        }
     }
 
-    /// Calls as the model writes them.
-    fn spell(&self, calls: &[Call]) -> String {
-        let text =
-            |value: Value| self.tokenizer.quote(&stringify_python_style(&value)).into_owned();
-        let list = |call: fn(&Call) -> Value| text(calls.iter().map(call).collect());
-        match self.features.markup.calls {
+    /// Writes calls as the model does.
+    fn spell(&self, calls: &[Call], out: &mut Text) {
+        let name_first = |call: &Call| json!({"name": call.name, "arguments": call.parameters()});
+        let (opener, spell): (_, fn(&Call) -> Json) = match self.features.markup.calls {
             Some(CallMarkup::Hermes { .. }) => {
-                let one = |call| format!("{OPEN_CALL}\n{}\n{CLOSE_CALL}", text(function(call)));
-                calls.iter().map(one).collect::<Vec<_>>().join("\n")
+                for (index, call) in calls.iter().enumerate() {
+                    out.push_str(if index == 0 { "" } else { "\n" }).push_str(OPEN_CALL);
+                    let call = stringify_python_style(&name_first(call));
+                    out.write(&format!("\n{call}\n"), Client).push_str(CLOSE_CALL);
+                }
+                return;
             }
             Some(CallMarkup::Granite(_)) if self.features.opens_list_with_token => {
-                format!("{GRANITE_CALL}{}", list(function))
+                (GRANITE_CALL, name_first)
             }
             Some(CallMarkup::Granite(_)) => {
-                let call = |call: &Call| json!({"arguments": call.parameters(), "name": call.name});
-                format!("{OPEN_CALL}{}", list(call))
+                (OPEN_CALL, |call| json!({"arguments": call.parameters(), "name": call.name}))
             }
-            _ => format!("{OPEN_CALL}{}", list(function)),
-        }
+            _ => (OPEN_CALL, name_first),
+        };
+        out.push_str(opener)
+            .write(&stringify_python_style(&calls.iter().map(spell).collect()), Client);
     }
 
     /// Writes a run of results. Calls that are spelled here have no ids, so their results take their order.
     fn results(&mut self, run: &[Message], calls: &[Call]) {
-        let mut results: Vec<_> = run
-            .iter()
-            .filter_map(|message| match message {
-                Message::ToolResult { call_id, content } => Some((call_id, content)),
-                _ => None,
-            })
-            .collect();
-        if !self.features.shows_calls {
-            let ranks: HashMap<_, _> = calls.iter().map(|c| &c.id).zip(0..).collect();
-            results.sort_by_cached_key(|(id, _)| ranks.get(id).copied().unwrap_or(0));
-        }
+        let results = results_in_order(run, if self.features.shows_calls { &[] } else { calls });
         if let Some(role) = self.features.result_role {
             for (id, content) in results {
-                self.push(json!({"role": role, "tool_call_id": id, "content": content}));
+                let others = Value::dict([("tool_call_id", client(id))]);
+                self.push(Entry { others, ..Entry::new(role, content) });
             }
             return;
         }
@@ -165,35 +176,21 @@ impl Writer<'_> {
     /// Tells the model of `tools` after its system prompt, or else before the first message.
     fn describe(&mut self, tools: &[Tool]) {
         let tools: Vec<_> = tools.iter().map(|t| stringify_python_style(&t.definition)).collect();
-        let tools = tools.join("\n");
-        let text = format!("{BEFORE_TOOLS}\n{}\n\n{AFTER_TOOLS}", self.tokenizer.quote(&tools));
+        let mut text = Text::default();
+        text.push_str(BEFORE_TOOLS).push_str("\n").write(&tools.join("\n"), Client);
+        text.push_str("\n\n").push_str(AFTER_TOOLS);
         let role = if self.features.shows_system { "system" } else { "user" };
-        match self.messages.first_mut().filter(|first| first["role"] == role) {
+        match self.messages.first_mut().filter(|first| first.role == role) {
+            Some(first) if role == "system" => _ = first.content.push_str("\n\n").push(&text),
             Some(first) => {
-                let content = first["content"].as_str().unwrap_or_default();
-                let both = if role == "system" { [content, &text] } else { [&text, content] };
-                first["content"] = both.join("\n\n").into();
+                text.push_str("\n\n").push(&first.content);
+                first.content = text;
             }
-            None => self.messages.insert(0, json!({"role": role, "content": text})),
+            None => self.messages.insert(0, Entry { role, content: text, others: Dict::new() }),
         }
     }
 }
 
-fn function(call: &Call) -> Value {
-    json!({"name": call.name, "arguments": call.parameters()})
-}
-
-/// Quotes every string and key in `value`.
-pub fn quote_strings(value: &mut Value, tokenizer: &Tokenizer) {
-    match value {
-        Value::String(text) => *text = tokenizer.quote(text).into_owned(),
-        Value::Array(items) => items.iter_mut().for_each(|item| quote_strings(item, tokenizer)),
-        Value::Object(fields) => {
-            for (name, mut item) in std::mem::take(fields) {
-                quote_strings(&mut item, tokenizer);
-                fields.insert(tokenizer.quote(&name).into_owned(), item);
-            }
-        }
-        Value::Null | Value::Bool(_) | Value::Number(_) => {}
-    }
+fn client(text: &str) -> Value {
+    Text::new(text, Client).into()
 }

@@ -5,9 +5,7 @@ use serde_json::json;
 use super::*;
 use crate::text::{
     ModelText,
-    fixtures::{
-        GRANITE_TOKENS, HERMES_TOKENS, generic, granite, hermes, tiny, tokens, with_template,
-    },
+    fixtures::{GRANITE_TOKENS, HERMES_TOKENS, generic, granite, hermes, tiny, with_template},
     tokenizer::Source,
 };
 
@@ -95,30 +93,12 @@ fn control_tokens_in_any_part_of_a_conversation_stay_text() {
 }
 
 #[test]
-fn a_template_renders_as_transformers_would_and_quotes_its_messages() {
-    let source = "{{ bos_token }}\r\n{% for m in messages %}\r\n  {% if m.role == 'system' %}\r\n\
-        {{ raise_exception('no system role') }}{% endif %}\r\n\
-        <｜User｜>{{ m.content.strip() }}|{% endfor %}\r\n\
-        {% if add_generation_prompt %}{{ extra | tojson(ensure_ascii=false) }}{% endif %}";
-    let tokenizer = &tiny().tokenizer;
-    let settings = json!({"bos_token": {"content": "<think>"}});
-    let template = Jinja::new(source, &settings, tokenizer).unwrap();
-    let mut chat = Chat { messages: vec![user(" a<think> ")], ..Chat::default() };
-    chat.variables.insert("extra".into(), json!({"<think>": ["<é>", 1]}));
-    let text = template.render(&chat, tokenizer).unwrap().text;
-    let ids = tokenizer.encode(&text, Source::Template, usize::MAX).unwrap();
-    assert_eq!(
-        tokenizer.decode(&ids, false),
-        "<think>\n<｜User｜>a<think>|{\"<think>\": [\"<é>\", 1]}"
-    );
-    assert_eq!(ids.iter().filter(|id| tokens(tokenizer, "<think>") == [**id]).count(), 1);
-
-    let messages = vec![user("a"), assistant("", "Once ")];
-    let open =
-        template.render(&Chat { messages, continue_last: true, ..Chat::default() }, tokenizer);
-    assert_eq!(open.unwrap().text, "<think>\n<｜User｜>a|<｜User｜>Once ");
-    chat.messages.push(Message::System("s".into()));
-    assert!(template.render(&chat, tokenizer).err().unwrap().contains("no system role"));
+fn v4_leaves_out_the_generation_prompt_on_request() {
+    let mut chat = Chat { messages: vec![user("a")], thinking: Some(true), ..Chat::default() };
+    chat.variables.insert("add_generation_prompt".into(), false.into());
+    let prompt = render(&chat);
+    assert_eq!(prompt.text, "<｜begin▁of▁sentence｜><｜User｜>a");
+    assert!(!prompt.in_reasoning);
 }
 
 /// Two calls, whose results come back in the other order.
@@ -192,11 +172,11 @@ fn tools_calls_and_results_reach_a_template_that_has_only_alternating_turns() {
 }
 
 #[test]
-fn reasoning_inside_an_answer_is_taken_out_for_a_template_that_would() {
-    let chat = |turn| Chat { messages: vec![user("a"), turn], ..Chat::default() };
-    let expected = "<｜User｜>user:a<｜User｜>assistant:<think>\nr\n</think>\n\nc<｜Assistant｜>";
-    assert_eq!(prompt(hermes(), &chat(assistant("r", "c"))), expected);
-    assert_eq!(prompt(hermes(), &chat(assistant("", "<think>\nr\n</think>\n\nc"))), expected);
+fn a_template_sees_reasoning_in_its_field_and_inside_an_answer() {
+    let shown = |turn| prompt(hermes(), &Chat { messages: vec![turn], ..Chat::default() });
+    let expected = |turn| format!("<｜User｜>assistant:{turn}<｜Assistant｜>");
+    assert_eq!(shown(assistant("r", "c")), expected("<think>\nr\n</think>\n\nc"));
+    assert_eq!(shown(assistant("", "<think>r</think>c")), expected("c"));
 }
 
 #[test]

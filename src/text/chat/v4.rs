@@ -8,13 +8,13 @@
 //! joined by a blank line and a later one joins the user's turn where it stands. Moving that one to
 //! the front, as DeepSeek's crates do, would change the prefix of every turn before it.
 
-use std::collections::HashMap;
-
 use anyhow::Context;
 use deepseek_recipe_core::json::stringify_python_style;
 use serde_json::Value;
 
-use super::{Call, Chat, Effort, Message, Prompt, Turn, instructions::Instructions};
+use super::{
+    Call, Chat, Effort, Message, Prompt, Turn, instructions::Instructions, results_in_order,
+};
 use crate::text::{
     CallMarkup, DSML, END_THINK, Markup, THINK, grammar::Format, tokenizer::Tokenizer,
 };
@@ -66,7 +66,7 @@ impl V4 {
             || chat.variables.get("drop_thinking") == Some(&Value::Bool(false));
         let last_input = messages.iter().rposition(is_input);
         let open_turn = chat.open_turn();
-        let mut ranks = HashMap::new();
+        let mut calls: &[Call] = &[];
         let mut seen = 0;
         for run in messages.chunk_by(|a, b| is_input(a) && is_input(b)) {
             match &run[0] {
@@ -75,19 +75,20 @@ impl V4 {
                     let reasons =
                         chat.asks_to_think() && (keeps_reasoning || last_input < Some(seen));
                     let is_open = open_turn.is_some() && seen + 1 == messages.len();
-                    ranks = turn.calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
+                    calls = &turn.calls;
                     out.turn(turn, reasons, is_open)
                 }
-                _ => out.inputs(run, &ranks),
+                _ => out.inputs(run, calls),
             };
             seen += run.len();
         }
-        if open_turn.is_none() {
+        if chat.adds_generation_prompt() {
             out.markup(ASSISTANT).markup(if chat.asks_to_think() { THINK } else { END_THINK });
         }
         Prompt {
             text: out.text,
-            in_reasoning: chat.asks_to_think() && open_turn.is_none_or(only_reasons),
+            in_reasoning: chat.asks_to_think()
+                && open_turn.map_or(chat.adds_generation_prompt(), only_reasons),
             markup: self.markup,
         }
     }
@@ -147,18 +148,9 @@ impl Writer<'_> {
         self
     }
 
-    /// Writes one user turn. Results carry no id, so they take the order of their calls, whose
-    /// `ranks` are by id.
-    fn inputs(&mut self, run: &[Message], ranks: &HashMap<&str, usize>) -> &mut Self {
-        let mut results: Vec<_> = run
-            .iter()
-            .filter_map(|message| match message {
-                Message::ToolResult { call_id, content } => Some((call_id, content)),
-                _ => None,
-            })
-            .collect();
-        results.sort_by_cached_key(|(id, _)| ranks.get(id.as_str()).copied().unwrap_or(0));
-        let mut results = results.into_iter();
+    /// Writes one user turn, which may hold the results of `calls`.
+    fn inputs(&mut self, run: &[Message], calls: &[Call]) -> &mut Self {
+        let mut results = results_in_order(run, calls).into_iter();
         for (index, message) in run.iter().enumerate() {
             self.markup(if index == 0 { USER } else { "\n\n" });
             if let Message::System(text) | Message::User(text) = message {

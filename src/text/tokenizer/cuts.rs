@@ -1,72 +1,120 @@
 //! Where a text may be cut without changing its tokens, which is learnt by probing the tokenizer.
 
+use std::{ops::RangeInclusive, sync::OnceLock};
+
 use tokenizers::{
-    AddedToken, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Result, Tokenizer,
+    AddedToken, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+    Result, Tokenizer,
 };
 
-/// What ends a word in text without spaces, such as Chinese or a table of numbers.
-const WORD_ENDS: [char; 3] = ['\n', '，', '。'];
+/// What a word may end in. A tokenizer treats each range alike and takes none for symbols, and
+/// normalisation leaves them letters.
+const SCRIPTS: [RangeInclusive<char>; 14] = [
+    '0'..='9',
+    'a'..='z',
+    'A'..='Z',
+    'à'..='ö',
+    'α'..='ω',
+    'а'..='я',
+    'א'..='ת',
+    'ا'..='غ',
+    'क'..='ह',
+    'ก'..='ฮ',
+    'ぁ'..='ゖ',
+    'ァ'..='ヺ',
+    '一'..='龥',
+    '가'..='힣',
+];
 
-#[derive(Clone, Copy)]
+/// What may follow a word. An apostrophe is left out, since it can belong to the word.
+const ENDS: [char; 29] = [
+    ' ', '\n', '\r', '\t', ',', '.', ';', '"', ')', ']', '}', '+', '/', '-', '=', '，', '。', '、',
+    '\u{3000}', '0', '1', '2', '3', '4', '5', '6', '7', '8', '9',
+];
+
 pub struct Cuts {
-    /// At a space between two letters.
-    between_words: bool,
-    /// Between a word or a number and one of [`WORD_ENDS`].
-    after_words: bool,
+    /// Whether a cut is safe between a script and an end. Few pairs are ever asked about.
+    gaps: Box<[[OnceLock<bool>; ENDS.len()]; SCRIPTS.len()]>,
     pub before_controls: bool,
 }
 
 impl Cuts {
-    pub fn probe(tokenizer: &Tokenizer, controls: &[AddedToken]) -> Result<Self> {
-        let splits_words = splits(tokenizer, "ab", " cd")?;
-        let mut splits_ends = true;
-        for word in ["ab", "1", "水"] {
-            for end in WORD_ENDS {
-                splits_ends &= splits(tokenizer, word, &end.to_string())?;
+    pub fn new(tokenizer: &Tokenizer, controls: &[AddedToken]) -> Self {
+        let gaps: [[OnceLock<bool>; _]; _] =
+            std::array::from_fn(|_| std::array::from_fn(|_| OnceLock::new()));
+        let bar = |(script, end): (usize, usize)| _ = gaps[script][end].set(false);
+        let mut before_controls = true;
+        for token in tokenizer.get_added_tokens_decoder().values() {
+            let (first, last) = (token.content.chars().next(), token.content.chars().next_back());
+            // Such a token takes in, or looks at, the character on the far side of a cut.
+            let looks_ahead = token.rstrip || token.single_word;
+            for (script, letters) in SCRIPTS.iter().enumerate() {
+                for (end, &c) in ENDS.iter().enumerate() {
+                    let is_last = last.is_some_and(|last| letters.contains(&last));
+                    if (looks_ahead && is_last) || (token.single_word && first == Some(c)) {
+                        bar((script, end));
+                    }
+                }
             }
+            let pairs = token.content.chars().zip(token.content.chars().skip(1));
+            pairs.filter_map(|(before, after)| classify(before, after)).for_each(bar);
+            before_controls &= !token.lstrip && !token.single_word;
         }
-        let looks_back = |token: &AddedToken| {
-            token.lstrip || token.single_word || (token.normalized && !splits_words)
-        };
-        let in_control =
-            |chars: &[char]| controls.iter().any(|token| token.content.contains(chars));
-        Ok(Self {
-            between_words: splits_words && !in_control(&[' ']),
-            after_words: splits_ends && !in_control(&WORD_ENDS),
-            before_controls: !controls.iter().any(looks_back),
-        })
+        // A normaliser can hide such a token, and then the text around its spelling is one piece.
+        before_controls &=
+            !(controls.iter().any(|token| token.normalized) && normalizes(tokenizer));
+        Self { gaps: Box::new(gaps), before_controls }
     }
 
     /// The first place for a cut in `text` after `start` bytes, leaving control tokens aside.
-    pub fn first_gap(self, text: &str, start: usize) -> Option<usize> {
+    pub fn first_gap(&self, tokenizer: &Tokenizer, text: &str, start: usize) -> Option<usize> {
         let start = text.ceil_char_boundary(start);
         let rest = &text[start..];
         let mut pairs = rest.chars().zip(rest.char_indices().skip(1));
-        let (_, (at, _)) = pairs.find(|&(before, (at, after))| match after {
-            ' ' => {
-                self.between_words
-                    && before.is_ascii_alphabetic()
-                    && rest.as_bytes().get(at + 1).is_some_and(u8::is_ascii_alphabetic)
-            }
-            _ => self.after_words && WORD_ENDS.contains(&after) && is_in_word(before),
+        let (_, (at, _)) = pairs.find(|&(before, (_, after))| {
+            classify(before, after).is_some_and(|(script, end)| {
+                let probe = || splits(tokenizer, *SCRIPTS[script].start(), after).unwrap_or(false);
+                *self.gaps[script][end].get_or_init(probe)
+            })
         })?;
         Some(start + at)
     }
 }
 
-/// An ASCII letter or digit, a hiragana or a common ideograph. No tokenizer takes one for a symbol.
-fn is_in_word(c: char) -> bool {
-    c.is_ascii_alphanumeric() || matches!(c, 'ぁ'..='ゖ' | '一'..='龥')
+/// The places of the two in [`SCRIPTS`] and [`ENDS`]. How a number splits depends on its length.
+fn classify(before: char, after: char) -> Option<(usize, usize)> {
+    if after.is_alphabetic() || (before.is_ascii_digit() && after.is_ascii_digit()) {
+        return None;
+    }
+    let script = SCRIPTS.iter().position(|letters| letters.contains(&before))?;
+    Some((script, ENDS.iter().position(|&end| end == after)?))
 }
 
-/// Whether the tokenizer splits a text between these two words, and reads each as it would alone.
-fn splits(tokenizer: &Tokenizer, left: &str, right: &str) -> Result<bool> {
+/// Whether the normaliser does anything to a sample with a space, a capital and a combining mark.
+fn normalizes(tokenizer: &Tokenizer) -> bool {
+    const SAMPLE: &str = " A>\u{338} é ";
+    let mut text = SAMPLE.into();
+    let outcome = tokenizer.get_normalizer().map(|normalizer| normalizer.normalize(&mut text));
+    outcome.is_some_and(|outcome| outcome.is_err() || text.get() != SAMPLE)
+}
+
+/// Whether the tokenizer splits a text between a word of `letter` and `end`, whatever comes next, and
+/// reads each side as it would alone.
+fn splits(tokenizer: &Tokenizer, letter: char, end: char) -> Result<bool> {
     let ids = |text: &str| tokenizer.encode_fast(text, false).map(|found| found.get_ids().to_vec());
-    let both = format!("{left}{right}");
-    let mut words = PreTokenizedString::from(both.as_str());
-    if let Some(splitter) = tokenizer.get_pre_tokenizer() {
-        splitter.pre_tokenize(&mut words)?;
+    let left = format!("{letter}{letter}");
+    for right in [end.to_string(), format!("{end}{left}"), format!("{end}{end}")] {
+        let both = format!("{left}{right}");
+        let mut words = PreTokenizedString::from(both.as_str());
+        if let Some(splitter) = tokenizer.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut words)?;
+        }
+        let words = words.get_splits(OffsetReferential::Original, OffsetType::None);
+        if !words.iter().any(|(_, (start, _), _)| *start == left.len())
+            || ids(&both)? != [ids(&left)?, ids(&right)?].concat()
+        {
+            return Ok(false);
+        }
     }
-    Ok(words.get_splits(OffsetReferential::Original, OffsetType::None).len() == 2
-        && ids(&both)? == [ids(left)?, ids(right)?].concat())
+    Ok(true)
 }

@@ -6,12 +6,13 @@
 mod cache;
 mod cuts;
 mod decode;
+mod quote;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod unusual_tests;
 
 use std::{
-    borrow::Cow,
-    cell::Cell,
     path::Path,
     sync::{Mutex, MutexGuard, PoisonError},
 };
@@ -22,17 +23,14 @@ use llguidance::toktrie::TokTrie;
 use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer as Inner};
 
 pub use self::decode::Decoder;
-use self::{cache::ChunkCache, cuts::Cuts};
+use self::{cache::ChunkCache, cuts::Cuts, quote::ESCAPE};
 use crate::model::files;
-
-/// In a template's output, makes the next character literal. Unicode reserves it for internal use.
-const ESCAPE: char = '\u{FDD0}';
 
 /// A long text is cut at the first gap between words after this many bytes.
 const CHUNK_BYTES: usize = 4096;
 
-/// Encoding takes 100 bytes of memory for each byte of a chunk, so a text with no place for a cut is
-/// cut here all the same. Its tokens still spell it, but those at the cut may not be the usual ones.
+/// Encoding takes 100 bytes of memory for each byte of a chunk, and a cut just anywhere would change the
+/// tokens, so a longer run with no place for a cut is refused.
 const MAX_CHUNK_BYTES: usize = 1 << 20;
 
 /// A chunk above this size holds one of a few locks, the lanes, which bounds the memory of a burst.
@@ -45,6 +43,8 @@ pub struct Tokenizer {
     pieces: Vec<Piece>,
     /// Finds the spellings of control tokens.
     controls: AhoCorasick,
+    /// The token for what the vocabulary cannot spell, which any text may come to.
+    unknown: Option<u32>,
     cuts: Cuts,
     /// What the tokenizer's file puts before and after a text, such as BOS.
     frame: (Vec<u32>, Vec<u32>),
@@ -89,6 +89,9 @@ pub enum EncodeError {
     /// The count is extrapolated from the part that was encoded.
     #[error("the text has about {0} tokens")]
     TooLong(usize),
+    /// The count is of the whole text, extrapolated from the start of the run.
+    #[error("the text has over {} MiB without a break between words", MAX_CHUNK_BYTES >> 20)]
+    Unbroken(usize),
     #[error("the text cannot be tokenised: {0}")]
     Failed(String),
 }
@@ -113,20 +116,22 @@ impl Tokenizer {
         let mut controls = Vec::new();
         for (id, token) in inner.get_added_tokens_decoder() {
             let piece = pieces.get_mut(id as usize).context("an added token is out of range")?;
-            // Some vocabularies add runs of whitespace, which are text like any other.
-            if token.special || !token.content.trim().is_empty() {
+            if token.special || is_markup(&token.content) {
                 piece.bytes = token.content.as_bytes().into();
                 piece.kind = if token.special { Kind::Special } else { Kind::Control };
                 controls.push(token);
             }
         }
         let steps = file["decoder"]["decoders"].as_array();
+        let model = &file["model"];
+        let unknown = model["unk_token"].as_str().and_then(|token| inner.token_to_id(token));
         Ok(Self {
+            unknown: unknown.or(model["unk_id"].as_u64().map(|id| id as u32)),
             pads_start: steps.is_some_and(|steps| steps.iter().any(|step| step["type"] == "Strip")),
             controls: AhoCorasick::builder()
                 .match_kind(MatchKind::LeftmostLongest)
                 .build(controls.iter().map(|token| &token.content))?,
-            cuts: Cuts::probe(&inner, &controls).map_err(|error| anyhow!(error))?,
+            cuts: Cuts::new(&inner, &controls),
             frame: probe_frame(&inner).map_err(|error| anyhow!(error))?,
             cache: ChunkCache::default(),
             pieces,
@@ -161,26 +166,6 @@ impl Tokenizer {
         }
     }
 
-    /// Protects a user's text for a [`Source::Template`], so that all of it stays text.
-    pub fn quote<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if !text.contains(ESCAPE) && !self.controls.is_match(text) {
-            return Cow::Borrowed(text);
-        }
-        let text = text.replace(ESCAPE, &format!("{ESCAPE}{ESCAPE}"));
-        let mut quoted = String::with_capacity(text.len());
-        let mut rest = text.as_str();
-        // The search resumes inside each match, because spellings can overlap.
-        while let Some(found) = self.controls.find(rest) {
-            let (head, tail) = rest.split_at(rest.ceil_char_boundary(found.start() + 1));
-            quoted.push_str(head);
-            if head.len() < found.end() {
-                quoted.push(ESCAPE);
-            }
-            rest = tail;
-        }
-        Cow::Owned(quoted + rest)
-    }
-
     /// Encodes `text`, giving up once it is seen to have more than `limit` tokens.
     pub fn encode(
         &self,
@@ -195,10 +180,19 @@ impl Tokenizer {
                 let estimate = ids.len() as u64 * text.len() as u64 / done_bytes as u64;
                 return Err(EncodeError::TooLong(estimate as usize));
             }
-            let escaped = source.escapes(chunk);
-            self.cache
-                .extend(&mut ids, chunk, escaped, || self.encode_chunk(chunk, escaped))
-                .map_err(|error| EncodeError::Failed(error.to_string()))?;
+            let failed = |error: tokenizers::Error| EncodeError::Failed(error.to_string());
+            if chunk.len() > MAX_CHUNK_BYTES {
+                let start = &chunk[..chunk.floor_char_boundary(CHUNK_BYTES)];
+                let tokens = self.encode_chunk(start, false).map_err(failed)?.len() as u64;
+                let rest = tokens * (text.len() - done_bytes) as u64 / start.len() as u64;
+                return Err(EncodeError::Unbroken(ids.len() + rest as usize));
+            }
+            let (escaped, known) = (source.escapes(chunk), ids.len());
+            let encode = || self.encode_chunk(chunk, escaped);
+            self.cache.extend(&mut ids, chunk, escaped, encode).map_err(failed)?;
+            if source == Source::Template {
+                self.check_controls(chunk, &ids[known..])?;
+            }
             done_bytes += chunk.len();
         }
         Ok(match source {
@@ -230,8 +224,7 @@ impl Tokenizer {
         std::iter::from_fn(move || {
             while ends.next_if_eq(&start).is_some() {}
             let segment = &text[start..*ends.peek()?];
-            let segment = &segment[..segment.floor_char_boundary(MAX_CHUNK_BYTES)];
-            let gap = self.cuts.first_gap(segment, CHUNK_BYTES);
+            let gap = self.cuts.first_gap(&self.inner, segment, CHUNK_BYTES);
             let chunk = &segment[..gap.unwrap_or(segment.len())];
             start += chunk.len();
             Some(chunk)
@@ -244,14 +237,7 @@ impl Tokenizer {
         let mut text = added.extract_and_normalize(self.inner.get_normalizer(), chunk);
         if escaped {
             // Control tokens have been picked out by now, so what the escapes broke up is text.
-            text.normalize(|part| {
-                let literal = Cell::new(false);
-                part.filter(|c| {
-                    literal.set(c == ESCAPE && !literal.get());
-                    !literal.get()
-                });
-                Ok(())
-            })?;
+            text.normalize(quote::remove_escapes)?;
         }
         if let Some(splitter) = self.inner.get_pre_tokenizer() {
             splitter.pre_tokenize(&mut text)?;
@@ -259,6 +245,12 @@ impl Tokenizer {
         text.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
         Ok(text.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
     }
+}
+
+/// Some vocabularies add words, symbols or runs of whitespace, which are text like any other.
+fn is_markup(added: &str) -> bool {
+    added.chars().nth(1).is_some()
+        && !added.chars().all(|c| c.is_alphanumeric() || c.is_whitespace())
 }
 
 /// Takes a free lane, or else waits for one that is chosen by the chunk.

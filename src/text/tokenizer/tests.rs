@@ -70,7 +70,7 @@ fn texts(most_pieces: usize) -> impl Strategy<Value = String> {
     pieces.prop_map(|pieces| pieces.concat())
 }
 
-fn whole(tokenizer: &Tokenizer, text: &str, framed: bool) -> Vec<u32> {
+pub fn whole(tokenizer: &Tokenizer, text: &str, framed: bool) -> Vec<u32> {
     tokenizer.inner.encode_fast(text, framed).unwrap().get_ids().to_vec()
 }
 
@@ -92,9 +92,8 @@ fn chunked_encoding_and_decoding_equal_the_librarys() {
 fn a_long_text_is_cut_without_changing_its_tokens() {
     let Some(flash) = flash() else { return };
     let text = [include_str!("mod.rs"), include_str!("tests.rs")].concat();
-    assert!(
-        flash.tokenizer.chunks(&text).filter(|chunk| chunk.starts_with([' ', '\n'])).count() >= 2
-    );
+    let at_gaps = flash.tokenizer.chunks(&text).skip(1).filter(|c| !c.starts_with(['<', '｜']));
+    assert!(at_gaps.count() >= 2);
     assert_eq!(tokens(&flash.tokenizer, &text), whole(&flash.tokenizer, &text, false));
 }
 
@@ -106,18 +105,11 @@ fn no_gap_changes_the_tokens_and_chinese_and_numbers_have_gaps() {
         assert!(tokenizer.chunks(&text).all(|chunk| chunk.len() < CHUNK_BYTES + 32));
     }
     proptest!(|(text in texts(12))| {
-        for gap in (0..text.len()).filter_map(|start| tokenizer.cuts.first_gap(&text, start)) {
+        for gap in (0..text.len()).filter_map(|start| tokenizer.cuts.first_gap(&tokenizer.inner, &text, start)) {
             let halves = [&text[..gap], &text[gap..]].map(|half| whole(tokenizer, half, false));
             prop_assert_eq!(halves.concat(), whole(tokenizer, &text, false));
         }
     });
-}
-
-#[test]
-fn a_text_without_gaps_is_still_cut_between_characters() {
-    let text = "中".repeat(MAX_CHUNK_BYTES / 2);
-    let lengths: Vec<_> = tiny().tokenizer.chunks(&text).map(str::len).collect();
-    assert_eq!(lengths, [MAX_CHUNK_BYTES - 1, MAX_CHUNK_BYTES / 2 + 1]);
 }
 
 #[test]
