@@ -327,6 +327,17 @@ fn auto_truncation_cuts_the_prompt_and_the_budget() {
 }
 
 #[test]
+fn a_run_that_cannot_be_cut_is_an_overflow_or_else_is_refused_as_such() {
+    let body = json!({"prompt": "~".repeat((1 << 20) + 1)});
+    for (context_tokens, cause) in [(20, "maximum context length"), (1 << 21, "without a break")] {
+        let served = Setup { context_tokens, ..Setup::default() }.serve(|_| say(""));
+        let reply = served.post(COMPLETIONS, &body);
+        assert_eq!(reply.status(), 400);
+        assert!(reply.body()["message"].as_str().unwrap().contains(cause), "{}", reply.body());
+    }
+}
+
+#[test]
 fn overload_is_a_503_with_retry_after_even_for_a_stream() {
     let retry_after = Some(Duration::from_millis(2500));
     let served =

@@ -153,10 +153,12 @@ fn a_template_that_refuses_only_some_input_loads() {
 }
 
 #[test]
-fn a_count_from_the_client_cannot_exhaust_memory() {
+fn a_count_or_a_text_from_the_client_cannot_exhaust_memory() {
     let mut chat = asking(&["a"]);
     chat.variables.insert("n".into(), json!(1u64 << 40));
-    for expression in ["'a' * n", "[1] * n", "range(n)", "1 | tojson(indent=n)", "'a'.center(n)"] {
+    chat.variables.insert("s".into(), ",".repeat((1 << 20) + 1).into());
+    let repeats = ["'a' * n", "[1] * n", "range(n)", "1 | tojson(indent=n)", "'a'.center(n)"];
+    for expression in repeats.into_iter().chain(["s | list", "s.split(',')"]) {
         let template = load(&format!("{{{{ {expression} if n }}}}").into(), json!({})).unwrap();
         assert!(read(&template, &chat).unwrap_err().contains("is longer than"), "{expression}");
     }

@@ -18,8 +18,8 @@ pub fn find(name: &str) -> Option<Filter> {
             _ => Ok(value.items()?.len().into()),
         },
         "list" => |value, _| Ok(Value::Seq(Kind::List, value.items()?)),
-        "first" => |value, _| Ok(value.items()?.first().cloned().unwrap_or(UNDEFINED)),
-        "last" => |value, _| Ok(value.items()?.last().cloned().unwrap_or(UNDEFINED)),
+        "first" => |value, _| end(value, 0),
+        "last" => |value, _| end(value, -1),
         "reverse" => |value, _| match value {
             Value::Str(_) => operators::slice(value, &UNDEFINED, &UNDEFINED, &Value::Int(-1)),
             _ => Ok(generator(value.items()?.iter().rev().cloned().collect())),
@@ -66,6 +66,13 @@ pub fn find(name: &str) -> Option<Filter> {
         "slice" => columns,
         _ => return None,
     })
+}
+
+fn end(value: &Value, index: i128) -> Result<Value> {
+    match value {
+        Value::Str(_) => operators::item(value, &Value::Int(index)),
+        _ => operators::item(&Value::Seq(Kind::List, value.items()?), &Value::Int(index)),
+    }
 }
 
 fn generator(items: Vec<Value>) -> Value {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Author, Dict, Error, Result, Text, Value, format, functions, operators,
-    text::is_space,
+    text::{bounded, is_space},
     value::{Args, Kind},
 };
 
@@ -105,7 +105,8 @@ pub fn of_string(name: &str) -> Option<Method<Text>> {
         "rsplit" => |text, args| split(text, args, true),
         "splitlines" => |text, args| {
             let [keeps_ends] = args.bind(["keepends"])?;
-            Ok(lines(text, keeps_ends.is_true()).map(|line| text.part(line).into()).collect())
+            let lines = bounded(lines(text, keeps_ends.is_true()))?;
+            Ok(lines.into_iter().map(|line| text.part(line).into()).collect())
         },
         "partition" => |text, args| partition(text, args, false),
         "rpartition" => |text, args| partition(text, args, true),
@@ -171,11 +172,11 @@ fn strip(text: &Text, args: Args, start: bool, end: bool) -> Result<Value> {
 fn split(text: &Text, args: Args, from_end: bool) -> Result<Value> {
     let [separator, most] = args.bind(["sep", "maxsplit"])?;
     let most = usize::try_from(most.int_or(-1)?).map_or(usize::MAX, |most| most.saturating_add(1));
-    let mut parts: Vec<_> = match separator.optional_str()? {
+    let mut parts = match separator.optional_str()? {
         Some("") => return Err(Error::new("a separator cannot be empty")),
-        Some(separator) if from_end => text.rsplitn(most, separator).collect(),
-        Some(separator) => text.splitn(most, separator).collect(),
-        None => words(text, most, from_end),
+        Some(separator) if from_end => bounded(text.rsplitn(most, separator))?,
+        Some(separator) => bounded(text.splitn(most, separator))?,
+        None => bounded(words(text, most, from_end))?,
     };
     if from_end {
         parts.reverse();
@@ -184,26 +185,22 @@ fn split(text: &Text, args: Args, from_end: bool) -> Result<Value> {
 }
 
 /// At most `most` words, the last of which is all that is left.
-fn words(mut rest: &str, most: usize, from_end: bool) -> Vec<&str> {
-    let mut words = Vec::new();
-    loop {
-        rest = if from_end {
+fn words(mut rest: &str, most: usize, from_end: bool) -> impl Iterator<Item = &str> {
+    (1..=most).map_while(move |count| {
+        let trimmed = if from_end {
             rest.trim_end_matches(is_space)
         } else {
             rest.trim_start_matches(is_space)
         };
-        if rest.is_empty() {
-            return words;
-        }
+        let split = match from_end {
+            _ if count == most => None,
+            true => trimmed.rsplit_once(is_space).map(|(rest, word)| (word, rest)),
+            false => trimmed.split_once(is_space),
+        };
         let word;
-        (word, rest) = match from_end {
-            _ if words.len() + 1 == most => None,
-            true => rest.rsplit_once(is_space).map(|(rest, word)| (word, rest)),
-            false => rest.split_once(is_space),
-        }
-        .unwrap_or((rest, ""));
-        words.push(word);
-    }
+        (word, rest) = split.unwrap_or((trimmed, ""));
+        (!word.is_empty()).then_some(word)
+    })
 }
 
 pub fn lines(mut rest: &str, keeps_ends: bool) -> impl Iterator<Item = &str> {

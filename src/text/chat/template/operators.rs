@@ -7,7 +7,7 @@ use minijinja::machinery::ast::CompareOpKind;
 use super::{
     Error, Result, Text, Value, format, methods,
     scope::Context,
-    text::repetitions,
+    text::{bounded, repetitions},
     value::{Args, Kind, Missing, Object, lock},
 };
 
@@ -67,7 +67,7 @@ pub fn slice(whole: &Value, start: &Value, stop: &Value, step: &Value) -> Result
     match whole {
         Value::Str(text) if step == 1 => Ok(text.part(substring(text, start, stop)?).into()),
         Value::Str(text) => {
-            let (letters, mut part) = (text.letters().collect::<Vec<_>>(), Text::default());
+            let (letters, mut part) = (bounded(text.letters())?, Text::default());
             for at in indices(letters.len(), start, stop, step)? {
                 part.push_part(text, letters[at]);
             }

@@ -4,8 +4,8 @@ use std::ops::{Deref, Range};
 
 use super::{Error, Result};
 
-/// The longest string or list that repetition may make. A client can choose the count.
-const MAX_REPEATED: usize = 1 << 20;
+/// The longest string or list that repeating or splitting may make, since a client can choose the size.
+const MAX_LENGTH: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Author {
@@ -153,6 +153,15 @@ impl Deref for Text {
     }
 }
 
+/// Collects the parts of a string.
+pub fn bounded<'a>(parts: impl Iterator<Item = &'a str>) -> Result<Vec<&'a str>> {
+    let parts: Vec<_> = parts.take(MAX_LENGTH + 1).collect();
+    if parts.len() > MAX_LENGTH {
+        return Err(Error::new(format!("a list of a string's parts is longer than {MAX_LENGTH}")));
+    }
+    Ok(parts)
+}
+
 /// Python counts the four separator controls as whitespace too.
 pub fn is_space(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\x1c'..='\x1f')
@@ -162,7 +171,7 @@ pub fn is_space(c: char) -> bool {
 pub fn repetitions(length: usize, count: i128) -> Result<usize> {
     match count.max(0).saturating_mul(length as i128) {
         0 => Ok(0),
-        total if total <= MAX_REPEATED as i128 => Ok(count as usize),
-        _ => Err(Error::new(format!("a repetition is longer than {MAX_REPEATED}"))),
+        total if total <= MAX_LENGTH as i128 => Ok(count as usize),
+        _ => Err(Error::new(format!("a repetition is longer than {MAX_LENGTH}"))),
     }
 }

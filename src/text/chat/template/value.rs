@@ -8,7 +8,7 @@ use std::{
 
 use indexmap::IndexMap;
 
-use super::{Author, Error, Result, Text, scope::Context};
+use super::{Author, Error, Result, Text, scope::Context, text::bounded};
 
 pub type Dict = IndexMap<Value, Value>;
 type Attributes = Box<dyn Fn(&str) -> Option<Value> + Send + Sync>;
@@ -154,7 +154,9 @@ impl Value {
     pub(super) fn items(&self) -> Result<Arc<[Self]>> {
         Ok(match self {
             Self::Undefined(_) | Self::None => Arc::default(),
-            Self::Str(text) => text.letters().map(|letter| text.part(letter).into()).collect(),
+            Self::Str(text) => {
+                bounded(text.letters())?.into_iter().map(|c| text.part(c).into()).collect()
+            }
             Self::Seq(_, items) => items.clone(),
             Self::Dict(dict) => dict.keys().cloned().collect(),
             _ => return Err(self.is_not("iterable")),
