@@ -168,6 +168,7 @@ pub struct ScheduledSequence {
 #[derive(Clone, Debug)]
 pub enum Input {
     /// Tokens that the host knows, at least one, from `position` on. Position 0 starts afresh.
+    /// Straight after a `Continue`, `position` may be that of its first row, which replaces it.
     Known {
         position: u32,
         tokens: Vec<u32>,

@@ -6,6 +6,10 @@ pub mod api {
     pub use crate::api::{Guards, Server, Service, Settings};
 }
 
+pub mod cpu_time {
+    pub use crate::cpu_time::thread_time;
+}
+
 pub mod doctor {
     pub use crate::doctor::examine;
 }

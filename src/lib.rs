@@ -98,6 +98,9 @@ mod setting;
 mod folders;
 
 #[cfg(not(target_arch = "wasm32"))]
+mod cpu_time;
+
+#[cfg(not(target_arch = "wasm32"))]
 mod https;
 
 mod json;

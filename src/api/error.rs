@@ -168,7 +168,7 @@ impl ApiError {
 impl From<Ending> for ApiError {
     fn from(ending: Ending) -> Self {
         let kind = match ending.cause {
-            Cause::Invalid => Kind::Invalid,
+            Cause::Invalid | Cause::GrammarFailed => Kind::Invalid,
             Cause::Overloaded | Cause::ShuttingDown | Cause::WorkerLost => Kind::Unavailable,
             _ => Kind::Internal,
         };

@@ -1,6 +1,6 @@
 //! Carries out the scheduler's actions on the worker's event loop, for one request at a time.
 
-use std::future::poll_fn;
+use std::{future::poll_fn, time::Duration};
 
 use anyhow::{Result, bail};
 
@@ -67,6 +67,11 @@ impl Driver {
                     self.runner.submit(ticket, work);
                 }
                 Action::ProcessLogits(logits_updates) => self.runner.process_logits(logits_updates),
+                // A slow grammar holds up no one else here.
+                Action::ComputeMasks(job) => {
+                    self.scheduler.handle_masks(now(), job.run(), Duration::ZERO);
+                    self.scheduler.advance(now());
+                }
                 Action::Send(_, event) => send(event),
                 Action::End(_, last, _) => ending = Some(last),
                 // A browser has no disk tier and no peers.

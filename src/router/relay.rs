@@ -1,7 +1,10 @@
 //! One request's life at the router: finding it a worker, passing on its events, and moving it when
 //! the worker is lost. An earlier attempt has always been stopped before the next begins.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+#[cfg(test)]
+mod tests;
+
+use std::{borrow::Cow, mem::replace, sync::Arc, time::Duration};
 
 use futures_channel::oneshot;
 use futures_util::{FutureExt, StreamExt, future::join_all, stream};
@@ -25,6 +28,9 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
 /// The pause between a request's attempts to fail over.
 const RESUME_PAUSE: Duration = Duration::from_millis(500);
 
+/// A request with a grammar that has had no answer for this long may be costing its worker dear.
+const SLOW_PREPARATION: Duration = Duration::from_millis(50);
+
 /// A worker, and the prompt tokens that it lacks.
 type Offer = (WorkerId, u64);
 
@@ -35,6 +41,8 @@ pub struct Relay {
     keys: Vec<PageKey>,
     attempt: Option<Attempt>,
     lost_workers: u32,
+    /// It was running on a worker that was lost, and has had no token since.
+    is_suspect: bool,
 }
 
 struct Attempt {
@@ -57,7 +65,14 @@ impl Relay {
     pub async fn start(router: Arc<Router>, request: Request) -> Result<Generation, Ending> {
         router.state().fleet.earn_retry_credit();
         let progress = Progress::new(request);
-        let mut relay = Self { router, progress, keys: Vec::new(), attempt: None, lost_workers: 0 };
+        let mut relay = Self {
+            router,
+            progress,
+            keys: Vec::new(),
+            attempt: None,
+            lost_workers: 0,
+            is_suspect: false,
+        };
         relay.place().await?;
         let (stop, stopped) = oneshot::channel();
         let events = stream::unfold(Some((relay, stopped.fuse())), async |state| {
@@ -88,7 +103,9 @@ impl Relay {
             let fault = match attempt.exchange.next().await {
                 Some((Answer::Event(Event::End(end)), _)) if end.cause.blames_worker() => end,
                 Some((Answer::Event(event), _)) => {
-                    attempt.prefilling.take_if(|_| matches!(event, Event::Token(_)));
+                    if matches!(event, Event::Token(_)) {
+                        (attempt.prefilling, self.is_suspect) = (None, false);
+                    }
                     if self.progress.note(&event) {
                         return event;
                     }
@@ -107,6 +124,13 @@ impl Relay {
     async fn resume(&mut self, fault: Ending) -> Result<(), Ending> {
         self.progress.owed_ending().map_or(Ok(()), Err)?;
         self.count_loss(&fault)?;
+        // Any of a lost worker's requests may be the cause. One that is there again when the next
+        // is lost, and has got no further, is too likely to be.
+        if fault.cause != Cause::ShuttingDown && replace(&mut self.is_suspect, true) {
+            let detail = "two workers in a row were lost while running this request, so it was \
+                          not sent to a third";
+            return Err(Ending::new(Cause::WorkerLost, detail));
+        }
         let request = &mut self.progress.request;
         let (cause, generated_tokens) = (fault.cause.name(), request.generated.len());
         tracing::warn!(id = request.id, cause, generated_tokens, "moving a request");
@@ -187,11 +211,7 @@ impl Relay {
         let prefilling = self.claim(prefiller, Load { requests: 0, prefill_tokens });
         let order = Order::Generate(Box::new(Cow::Borrowed(&self.progress.request)));
         let mut exchange = connection.order(order, Arc::default()).await;
-        match exchange.next().await {
-            Some((Answer::Admitted, _)) => {}
-            Some((Answer::Refused(ending), _)) => return Err(ending),
-            _ => return Err(lost()),
-        }
+        self.await_admission(decoder, &mut exchange).await?;
         let mut state = self.router.state();
         state.fleet.remember(Duty::Decode, &self.keys, decoder);
         remote.inspect(|&(id, _)| state.fleet.remember(Duty::Prefill, &self.keys, id));
@@ -202,6 +222,33 @@ impl Relay {
         self.attempt =
             Some(Attempt { exchange, _decoding: decoding, prefilling: Some(prefilling) });
         Ok(())
+    }
+
+    /// A worker that dies while it compiles a request's grammar was probably killed by it. Orders
+    /// are read in turn, so an answer to a later probe shows that the worker had begun on this one.
+    async fn await_admission(&self, id: WorkerId, exchange: &mut Exchange) -> Result<(), Ending> {
+        let mut was_compiling = false;
+        let watch = async {
+            if self.progress.request.grammar.is_some() {
+                sleep(SLOW_PREPARATION).await;
+                was_compiling = self.probe(id, Arc::default()).await.is_some();
+            }
+            std::future::pending().await
+        };
+        let answer = tokio::select! {
+            answer = exchange.next() => answer,
+            never = watch => never,
+        };
+        match answer {
+            Some((Answer::Admitted, _)) => Ok(()),
+            Some((Answer::Refused(ending), _)) => Err(ending),
+            _ if was_compiling => Err(Ending::new(
+                Cause::Invalid,
+                "a worker was lost while it compiled this request's schema or grammar, so the \
+                 request was not sent to another",
+            )),
+            _ => Err(lost()),
+        }
     }
 
     fn claim(&self, id: WorkerId, load: Load) -> Claim {

@@ -87,6 +87,8 @@ impl Scheduler {
             }
             // The transfer has ended here, and the peer has yet to hear of it.
             (_, None) => {}
+            (Incoming::Due, Some(Location::Queued(place))) => self.handle_due(place),
+            (Incoming::Due, Some(Location::Running(_))) => {}
             (Incoming::End(ending), Some(location)) => {
                 self.handle_kv_transfer_end(location, ending);
                 self.queue.needs_review = true;

@@ -61,11 +61,15 @@ impl LogitsProcessor {
         self.frequency != 0.0 || self.presence != 0.0 || self.repetition != 1.0
     }
 
+    pub fn has_grammar(&self) -> bool {
+        self.constraint.is_some()
+    }
+
     /// Whether any later sample may need its logits processed.
     pub fn is_active(&self) -> bool {
         self.penalises()
             || !self.edits.is_empty()
-            || self.constraint.is_some()
+            || self.has_grammar()
             || self.stops_barred_for > 0
     }
 
@@ -124,7 +128,7 @@ impl LogitsProcessor {
     pub fn next(&mut self, stop_tokens: &[u32], vocab: u32) -> Result<LogitsUpdate, String> {
         let mut allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?.flatten();
         if allowed.as_deref().is_some_and(allows_nothing) {
-            return Err("the grammar allows no token here".into());
+            return Err("it allows no token here".into());
         }
         if self.stops_barred_for > 0 {
             let mut mask = allowed.clone().unwrap_or_else(|| every_token(vocab));

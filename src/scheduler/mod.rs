@@ -20,7 +20,7 @@
 //!
 //! [`Scheduler`] coordinates parts that do not know of it: `admission`, the `queue`, the `slots`,
 //! `batching`, the executor's `pipeline`, the [`prefix_cache`] and [`kv_transfer`]. Its own methods
-//! follow a request through `requests`, `start`, `step` and `disaggregation`.
+//! follow a request through `requests`, `start`, `step`, `preemption` and `disaggregation`.
 
 mod admission;
 mod batching;
@@ -28,12 +28,16 @@ mod disaggregation;
 mod gauges;
 pub mod kv_transfer;
 mod logits_processor;
+mod masks;
 mod pipeline;
+mod preemption;
 pub mod prefix_cache;
 mod queue;
 mod requests;
+mod room;
 mod running;
 mod sequence;
+mod shares;
 mod slots;
 mod start;
 mod stats;
@@ -50,6 +54,7 @@ pub use self::{
     admission::Limits,
     gauges::Gauges,
     kv_transfer::KvTransferConfig,
+    masks::{MaskJob, MaskResult},
     sequence::{Record, Sequence},
     stats::Totals,
 };
@@ -99,6 +104,8 @@ pub struct RequestId(u64);
 pub enum Action {
     Submit(Ticket, Work),
     ProcessLogits(Vec<LogitsUpdate>),
+    /// Run the job, best on another thread, and give its result to [`Scheduler::handle_masks`].
+    ComputeMasks(MaskJob),
     Disk(DiskOp),
     SendToPeer(PeerId, Message, Bytes),
     /// Close the link, after what has been sent.
@@ -192,7 +199,7 @@ impl Scheduler {
                 self.submit_piece_copies();
             }
             if self.out_of_pages {
-                self.preempt_one();
+                self.preempt_for_pages();
             }
             if !self.queue.needs_review {
                 break;
@@ -202,7 +209,9 @@ impl Scheduler {
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.cache.next_deadline().into_iter().chain(self.peers.next_heartbeat()).min()
+        let claims = (self.queue.len() > 0).then_some(self.queue.claims_due_at);
+        let (cache, peers) = (self.cache.next_deadline(), self.peers.next_heartbeat());
+        [cache, peers, claims, self.mask_deadline()].into_iter().flatten().min()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {

@@ -78,8 +78,8 @@ impl Pipeline {
         Action::Submit(ticket, Work::Step(step))
     }
 
-    /// Submits a snapshot or a restore. Returns `None` if [`Self::poll_logits_due`] will give the
-    /// action instead.
+    /// Submits a snapshot or a restore. Returns `None` if [`Self::handle_logits_processed`] will
+    /// give the action instead.
     #[must_use]
     pub fn submit_ordered(&mut self, work: Work, ordered: Ordered) -> Option<Action> {
         let ticket = self.new_ticket();
@@ -100,11 +100,17 @@ impl Pipeline {
         Action::Submit(self.new_ticket(), work)
     }
 
-    /// The step that waits for its logits updates, once the step before it has finished, and the
-    /// actions that must follow those updates.
-    pub fn poll_logits_due(&mut self) -> Option<(&PlannedStep, Vec<Action>)> {
-        let deferred = self.deferred.take_if(|_| self.steps_in_flight == 1)?;
-        Some((self.steps().next().expect("a step is in flight"), deferred))
+    /// The step that waits for its logits updates, once the step before it has finished, and when
+    /// its forward pass began.
+    pub fn step_awaiting_logits(&self) -> Option<(&PlannedStep, Duration)> {
+        let is_due = self.deferred.is_some() && self.steps_in_flight == 1;
+        let step = self.steps().next().filter(|_| is_due)?;
+        Some((step, step.submitted_at.max(self.last_step_at)))
+    }
+
+    /// That step has its updates. Returns the actions that must follow them.
+    pub fn handle_logits_processed(&mut self) -> Vec<Action> {
+        self.deferred.take().expect("a step waits for its logits updates")
     }
 
     /// If this returns a step, [`Self::handle_step_done`] must follow.

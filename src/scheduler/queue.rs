@@ -1,11 +1,12 @@
 //! Admitted requests that hold no device memory, in the order in which they are served.
 //!
 //! Higher priority goes first. Within a priority, clients take turns: each has at most one request
-//! in a round, so a flood from one delays another's request by a single place.
+//! in a round, so a flood from one delays another's request by a single place. A request with a
+//! [`Claim`] goes before all that have none.
 
 use std::{
     cmp::Reverse,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::{Bound, Index},
     time::Duration,
 };
@@ -45,6 +46,17 @@ pub struct Leader {
     pub slot: SlotId,
 }
 
+/// Why a request starts before its place would let it, in the order in which claims are met.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Claim {
+    /// Another client holds more than its share of the slots, and must give one up.
+    Share,
+    /// Its wait budget is running out, and running sequences must make room.
+    Deadline,
+    /// The same for a stream whose state has been evicted. It preempts nothing.
+    NextFree,
+}
+
 pub struct Waiting {
     pub sequence: Sequence,
     /// An estimate, made on entry, of the tokens that it will have to compute.
@@ -52,17 +64,28 @@ pub struct Waiting {
     pub leader: Option<Leader>,
     /// When it first found too little memory.
     pub blocked_since: Option<Duration>,
+    claim: Option<(Claim, Duration)>,
+}
+
+impl Waiting {
+    pub fn has_claim(&self) -> bool {
+        self.claim.is_some()
+    }
 }
 
 #[derive(Default)]
 pub struct Queue {
     waiting: BTreeMap<Place, Waiting>,
+    /// With each, the deadline that orders it.
+    claims: BTreeSet<(Claim, Duration, Place)>,
     /// The round being served.
     round: u64,
     uncached_tokens: u64,
     last_id: u64,
     /// Whether anything has happened that could let a waiting request start.
     pub needs_review: bool,
+    /// When claims are to be reviewed, even if nothing has happened.
+    pub claims_due_at: Duration,
 }
 
 impl Queue {
@@ -95,9 +118,25 @@ impl Queue {
 
     pub fn insert(&mut self, place: Place, sequence: Sequence, uncached_tokens: u32) {
         self.uncached_tokens += u64::from(uncached_tokens);
-        let waiting = Waiting { sequence, uncached_tokens, leader: None, blocked_since: None };
+        let waiting =
+            Waiting { sequence, uncached_tokens, leader: None, blocked_since: None, claim: None };
         self.waiting.insert(place, waiting);
         self.needs_review = true;
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = (Place, Claim)> {
+        self.claims.iter().map(|&(claim, _, place)| (place, claim))
+    }
+
+    /// A request keeps its first claim until it leaves the queue.
+    pub fn claim(&mut self, place: Place, claim: Claim, deadline: Duration) {
+        let waiting = self.waiting.get_mut(&place).expect("a place in the queue");
+        if waiting.claim.is_none() {
+            waiting.claim = Some((claim, deadline));
+            waiting.sequence.wait.is_claimed = true;
+            self.claims.insert((claim, deadline, place));
+            self.needs_review = true;
+        }
     }
 
     /// The place behind `place`, or the first.
@@ -120,6 +159,9 @@ impl Queue {
         }
         let waiting = self.waiting.remove(&place).expect("a place in the queue");
         self.uncached_tokens -= u64::from(waiting.uncached_tokens);
+        if let Some((claim, deadline)) = waiting.claim {
+            self.claims.remove(&(claim, deadline, place));
+        }
         waiting.sequence
     }
 }

@@ -1,10 +1,11 @@
-//! How a request enters the scheduler, and how it leaves: by ending, or by preemption back to the
-//! queue.
+//! How a request enters the scheduler, and how it leaves its slot: for good, or for the queue.
 
 use std::time::Duration;
 
 use super::{
     Action, RequestId, Scheduler,
+    admission::Wait,
+    batching::lanes::Lane,
     kv_transfer::protocol::PeerId,
     prefix_cache::Fate,
     queue::Place,
@@ -36,8 +37,10 @@ impl Scheduler {
         let is_long = uncached_tokens > self.config.kv_transfer.local_prefill_tokens;
         let prefill = prefill.filter(|_| is_long && sequence.can_be_prefilled_remotely());
         let local_tokens = if prefill.is_some() { 0 } else { uncached_tokens };
-        let (snapshot, cost) = (load.snapshot(place), load.cost(&sequence, local_tokens));
-        self.admission.try_admit(now, &snapshot, &cost)?;
+        let snapshot = load.snapshot(place).for_client(sequence.client);
+        let cost = load.cost(&sequence, local_tokens);
+        let lane = self.admission.try_admit(now, &snapshot, &cost)?;
+        sequence.wait = Wait::new(now, lane, local_tokens);
         match prefill {
             Some(peer) => self.open_kv_transfer(peer, &mut sequence),
             None => self.actions.push_back(Action::Admitted(id)),
@@ -92,20 +95,6 @@ impl Scheduler {
         self.actions.push_back(Action::End(id, ending, Box::new(record)));
     }
 
-    /// Makes room by sending the most junior sequence back to the queue. Its state goes to the
-    /// prefix cache, from which it resumes like any other hit. The most senior sequence always
-    /// advances, because one sequence fits the pool.
-    pub(super) fn preempt_one(&mut self) {
-        if self.slots.iter().any(|(_, running)| !running.is_active()) {
-            return; // Memory is about to come free.
-        }
-        let Some((slot, _)) = self.slots.iter().max_by_key(|(_, r)| r.seniority()) else { return };
-        self.slots[slot].stage = Stage::Preempting;
-        self.slots[slot].sequence.record.times_preempted += 1;
-        self.stats.totals.preemptions += 1;
-        self.release_if_done(slot);
-    }
-
     pub(super) fn work_ended(&mut self, slot: SlotId) {
         self.slots[slot].in_flight -= 1;
         self.release_if_done(slot);
@@ -119,19 +108,42 @@ impl Scheduler {
             Stage::Preempting => Fate::Preempted,
             Stage::Ended(fate) => fate,
         };
+        let has_had_token = self.slots[slot].has_had_token();
         let Running { mut sequence, lease, .. } = self.slots.remove(slot);
         self.cache.release(lease, sequence.keys(), fate);
         if fate == Fate::Preempted {
             self.preempt_kv_transfer(&mut sequence);
+            if has_had_token {
+                self.restart_wait(&mut sequence);
+            }
             self.requeue(Place::resuming(&sequence), sequence);
         }
         self.queue.needs_review = true;
     }
 
+    /// A stream that pauses has a wait budget of its own for that.
+    fn restart_wait(&self, sequence: &mut Sequence) {
+        let load = self.load();
+        let cost = load.cost(sequence, load.uncached_tokens(sequence));
+        let lane = self.admission.lane_for(&load.forecast(), &cost);
+        sequence.wait = Wait::new(self.now, lane, cost.prefill_tokens);
+    }
+
+    /// A sequence with far more rows than expected joins the line. An evicted stream goes to its end,
+    /// because admission has promised the time before that to others.
+    pub(super) fn handle_estimate(&self, sequence: &mut Sequence, rows: u32) {
+        if sequence.wait.is_outgrown_by(rows, self.layout.step_rows) {
+            let backlog = self.admission.prefill_time(self.load().queued_tokens());
+            let since = if sequence.is_stream() { self.now + backlog } else { sequence.wait.since };
+            sequence.wait = Wait { since, lane: Lane::Line, own_rows: rows, ..sequence.wait };
+        }
+    }
+
     /// Queues an admitted sequence, with a new estimate of the tokens that it will compute here.
-    pub(super) fn requeue(&mut self, place: Place, sequence: Sequence) {
+    pub(super) fn requeue(&mut self, place: Place, mut sequence: Sequence) {
         let is_remote = sequence.is_prefilled_remotely();
         let uncached_tokens = if is_remote { 0 } else { self.load().uncached_tokens(&sequence) };
+        self.handle_estimate(&mut sequence, uncached_tokens);
         self.queue.insert(place, sequence, uncached_tokens);
     }
 }

@@ -34,6 +34,16 @@ pub enum Stage {
     Ended(Fate),
 }
 
+/// What the device holds as a decoding sequence's next token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cursor {
+    Valid,
+    /// The step in flight samples it without its mask, which was late.
+    Spoiling,
+    /// That step has finished, and its row must be computed again from the last true token.
+    Spoilt,
+}
+
 pub struct Running {
     pub sequence: Sequence,
     pub lease: Lease,
@@ -53,6 +63,7 @@ pub struct Running {
     /// Some of that work restores the slot from a snapshot.
     pub is_restoring: bool,
     pub drafts: Drafts,
+    pub cursor: Cursor,
 }
 
 impl Running {
@@ -96,6 +107,7 @@ impl Running {
             in_flight: 0,
             is_restoring: false,
             drafts: Drafts::default(),
+            cursor: Cursor::Valid,
         }
     }
 
@@ -105,6 +117,11 @@ impl Running {
 
     pub fn is_ended(&self) -> bool {
         matches!(self.stage, Stage::Ended(_))
+    }
+
+    /// Whether it has generated a token since it got its slot.
+    pub fn has_had_token(&self) -> bool {
+        self.computed >= self.prefill_end && self.sequence.is_stream()
     }
 
     /// Prompt rows that it will still compute, those in flight included.
@@ -129,7 +146,7 @@ impl Running {
             .filter(|_| rows >= self.prefill_end && !self.sequence.record.is_remote_prefill)
     }
 
-    /// The least goes first, and the greatest is preempted first.
+    /// The least goes first.
     pub fn seniority(&self) -> (Reverse<i32>, RequestId) {
         (Reverse(self.sequence.priority), self.sequence.id)
     }
@@ -179,6 +196,13 @@ impl Running {
         DraftCounts { rounds: 1, verified: verified.into(), accepted: accepted.into() }
     }
 
+    /// Takes back all rows of a step that sampled without its mask.
+    pub fn discard_step(&mut self) {
+        self.planned = self.computed;
+        self.drafts.available = 0;
+        self.cursor = Cursor::Spoilt;
+    }
+
     /// Appends a step's tokens and passes each to `send`, up to a stop. Fails if the grammar does.
     pub fn commit_samples(
         &mut self,
@@ -192,9 +216,8 @@ impl Running {
                 return Err(why);
             }
             self.sequence.record.first_token_at.get_or_insert(now);
-            let pushed = self.sequence.push(token.id);
+            self.sequence.push(token.id);
             send(token);
-            pushed?;
             if self.sequence.stop_cause().is_some() {
                 break;
             }

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use super::{
     RequestId,
+    admission::Wait,
     kv_transfer::KvTransfer,
     logits_processor::{Compile, LogitsProcessor},
+    masks::{MaskJob, Masks},
     prefix_cache::{KeyChain, PageKey},
     validate,
 };
 use crate::{
-    executor::{Layout, LogitsUpdate},
+    executor::Layout,
     request::{CachedTokens, Cause, Ending, Request, SamplingParams},
 };
 
@@ -29,7 +31,8 @@ pub struct Sequence {
     pub(super) limit: u32,
     /// Sorted.
     stop_tokens: Vec<u32>,
-    logits_processor: LogitsProcessor,
+    pub(super) masks: Masks,
+    pub(super) wait: Wait,
     /// The first prompt token whose logprob is still owed, or the prompt's length if none is.
     pub(super) next_scored: u32,
     pub(super) kv_transfer: Option<Box<KvTransfer>>,
@@ -87,8 +90,9 @@ impl Sequence {
             chain,
             page_tokens: layout.page_tokens,
             limit: prompt_tokens.saturating_add(request.max_new_tokens).min(layout.context_tokens),
+            masks: Masks::new(logits_processor, &stop_tokens, layout.vocab),
             stop_tokens,
-            logits_processor,
+            wait: Wait::default(),
             next_scored: score_from.map_or(prompt_tokens, |from| from.clamp(1, prompt_tokens)),
             kv_transfer: None,
             record: Record {
@@ -110,6 +114,11 @@ impl Sequence {
 
     pub(super) fn keys(&self) -> &[PageKey] {
         self.chain.keys()
+    }
+
+    /// Whether this worker has sent it a token.
+    pub(super) fn is_stream(&self) -> bool {
+        self.record.first_token_at.is_some()
     }
 
     pub(super) fn owes_scores(&self) -> bool {
@@ -156,24 +165,21 @@ impl Sequence {
         }
     }
 
-    /// Adds a sampled token. Fails if the grammar cannot go on.
-    pub(super) fn push(&mut self, token: u32) -> Result<(), String> {
+    /// Adds a sampled token.
+    pub(super) fn push(&mut self, token: u32) {
         self.tokens.push(token);
         self.chain.extend(&self.tokens);
         self.record.generated_tokens += 1;
-        if self.stop_cause().is_some() { Ok(()) } else { self.logits_processor.advance(token) }
     }
 
-    pub(super) fn processes_logits(&self) -> bool {
-        self.logits_processor.is_active()
-    }
-
-    /// See [`LogitsProcessor::rows`].
-    pub(super) fn logits_updates(
+    /// Starts on the masks that follow its last `samples` tokens, and each of `drafts`.
+    pub(super) fn prepare_masks(
         &mut self,
+        now: Duration,
+        samples: usize,
         drafts: &[u32],
-        vocab: u32,
-    ) -> (Vec<LogitsUpdate>, Option<String>) {
-        self.logits_processor.rows(drafts, &self.stop_tokens, vocab)
+    ) -> Option<MaskJob> {
+        let tokens = &self.tokens[self.tokens.len() - samples..];
+        self.masks.handle_samples(now, (self.id, self.client), tokens, drafts)
     }
 }

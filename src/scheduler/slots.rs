@@ -7,6 +7,7 @@ use super::{
     queue::Leader,
     running::Running,
     sequence::Sequence,
+    shares::Shares,
 };
 use crate::executor::SlotId;
 
@@ -87,6 +88,12 @@ impl Slots {
             }
         }
         (fork_pages, best.filter(|_| cache.is_enabled()))
+    }
+
+    /// How many slots each client holds, leaving out sequences that are about to give theirs up.
+    pub fn shares(&self) -> Shares {
+        let active = self.iter().filter(|(_, running)| running.is_active());
+        Shares::of(active.map(|(_, running)| running.sequence.client))
     }
 
     pub fn select(&self, wanted: impl Fn(&Running) -> bool) -> Vec<SlotId> {

@@ -28,9 +28,30 @@ enum Attempt {
 
 impl Scheduler {
     pub(super) fn start_waiting(&mut self) {
-        if !take(&mut self.queue.needs_review) {
-            return;
+        let has_news = take(&mut self.queue.needs_review);
+        if has_news && self.start_claimants() {
+            self.start_in_order();
         }
+        if self.queue.len() > 0 && (has_news || self.now >= self.queue.claims_due_at) {
+            self.review_claims();
+        }
+    }
+
+    /// Returns whether others may start too, which they may not while a claimant lacks memory.
+    fn start_claimants(&mut self) -> bool {
+        for place in self.queue.claims().map(|(place, _)| place).collect::<Vec<_>>() {
+            if self.slots.free() == 0 {
+                return false;
+            }
+            if let Attempt::LacksMemory = self.try_start(place) {
+                self.queue.get_mut(place).blocked_since.get_or_insert(self.now);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn start_in_order(&mut self) {
         let (mut cursor, mut passed) = (None, 0);
         while self.slots.free() > 0 && passed < MAX_PASSED {
             let Some(place) = self.queue.after(cursor) else { break };
@@ -69,7 +90,12 @@ impl Scheduler {
         if !self.load().has_memory_for(sequence, hit.held_pages as u32) {
             return Attempt::LacksMemory;
         }
-        let (sequence, interval) = (self.queue.remove(place), self.config.snapshot_interval_tokens);
+        let (mut sequence, interval) =
+            (self.queue.remove(place), self.config.snapshot_interval_tokens);
+        if !sequence.is_prefilled_remotely() {
+            let rows = sequence.len() - hit.tokens.total();
+            self.handle_estimate(&mut sequence, rows);
+        }
         self.slots.insert(Running::new(sequence, hit, fork_pages, interval, &mut self.cache));
         Attempt::Settled
     }

@@ -1,10 +1,14 @@
 //! Submitting a step, and committing ordered work when it has finished.
 
+use std::time::Duration;
+
 use super::{
     Action, Scheduler,
     batching::{Batch, BatchPlanner, PlannedStep, StepPart},
+    masks::MaskResult,
     pipeline::Ordered,
     prefix_cache::{Fate, Purpose},
+    running::Cursor,
 };
 use crate::{
     executor::{Done, Output, SlotId, SnapshotId, Work},
@@ -17,9 +21,11 @@ impl Scheduler {
         if !self.pipeline.has_room_for_step() {
             return false;
         }
+        let has_prompts = self.slots.iter().any(|(_, running)| running.wants_prefill_rows());
+        let forecast = has_prompts.then(|| self.load().forecast());
         let planner = BatchPlanner::new(&self.layout, &mut self.slots, &mut self.cache);
         let Batch { step, parts, prefill_rows, snapshots, out_of_pages, skipped_snapshot } =
-            planner.plan(self.now, &self.admission);
+            planner.plan(&self.admission, forecast.as_ref());
         self.out_of_pages |= out_of_pages;
         self.queue.needs_review |= skipped_snapshot;
         if parts.is_empty() {
@@ -41,16 +47,34 @@ impl Scheduler {
         self.actions.extend(self.pipeline.submit_ordered(work, ordered));
     }
 
-    /// Runs the logits processors for the last step as soon as the tokens before it are known,
-    /// which is during its forward pass.
+    /// Takes the result of an [`Action::ComputeMasks`], and the CPU time that it used.
+    pub fn handle_masks(&mut self, now: Duration, result: MaskResult, cpu_time: Duration) {
+        let running = self.slots.iter().find(|(_, running)| running.sequence.id == result.id);
+        let sequence = match running.map(|(slot, _)| slot) {
+            Some(slot) => &mut self.slots[slot].sequence,
+            None => match self.queue.find(result.id) {
+                Some(place) => &mut self.queue.get_mut(place).sequence,
+                None => return,
+            },
+        };
+        sequence.masks.handle_result(now, result, cpu_time, self.admission.mask_budget());
+    }
+
+    /// When the last step stops waiting for masks, if it is waiting for any.
+    pub(super) fn mask_deadline(&self) -> Option<Duration> {
+        let (step, began_at) = self.pipeline.step_awaiting_logits()?;
+        step.awaits_masks(&self.slots).then(|| began_at + self.admission.mask_budget())
+    }
+
+    /// Gives the last step its logits updates as soon as they are known, which is during its
+    /// forward pass.
     pub(super) fn process_logits_if_due(&mut self) {
-        let Some((step, deferred)) = self.pipeline.poll_logits_due() else { return };
-        let (updates, failures) = step.logits_updates(&mut self.slots, self.layout.vocab);
-        self.actions.push_back(Action::ProcessLogits(updates));
-        self.actions.extend(deferred);
-        for (slot, why) in failures {
-            self.end(slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
+        let Some((step, _)) = self.pipeline.step_awaiting_logits() else { return };
+        if self.mask_deadline().is_some_and(|deadline| self.now < deadline) {
+            return;
         }
+        self.actions.push_back(Action::ProcessLogits(step.take_logits_updates(&mut self.slots)));
+        self.actions.extend(self.pipeline.handle_logits_processed());
     }
 
     pub(super) fn commit(&mut self, work: Ordered, done: Done) {
@@ -81,6 +105,10 @@ impl Scheduler {
             if output.non_finite {
                 let detail = "the model's logits for this request were not finite";
                 self.end(part.slot, Ending::new(Cause::NonFiniteLogits, detail), Fate::Poisoned);
+            } else if self.slots[part.slot].cursor == Cursor::Spoiling {
+                self.slots[part.slot].discard_step();
+                self.work_ended(part.slot);
+                continue;
             } else if !self.slots[part.slot].is_ended() {
                 self.slots[part.slot].drafts.latest = output.drafts;
                 self.deliver(part, output.tokens);
@@ -114,15 +142,19 @@ impl Scheduler {
         if self.layout.decode_rows > 1 && running.computed >= running.prefill_end {
             self.stats.drafts += running.commit_drafts(part.drafts, samples.len() as u32 - 1);
         }
+        let sampled = samples.len();
         let send = |token| self.actions.push_back(Action::Send(id, Event::Token(token)));
         if let Err(why) = running.commit_samples(self.now, samples, send) {
-            self.end(part.slot, Ending::new(Cause::GrammarFailed, why), Fate::Finished);
+            let detail = format!("the grammar cannot go on: {why}");
+            self.end(part.slot, Ending::new(Cause::GrammarFailed, detail), Fate::Finished);
         } else if let Some(cause) = running.cause_to_end_at(part.end) {
             self.end(part.slot, Ending::new(cause, ""), Fate::Finished);
-        } else if part.samples
-            && let Some(delivered) = running.sequence.kv_transfer.take()
-        {
-            self.close_kv_transfer(*delivered, Ending::new(Cause::Length, ""));
+        } else if part.samples {
+            let job = running.sequence.prepare_masks(self.now, sampled, &running.drafts.latest);
+            self.actions.extend(job.map(Action::ComputeMasks));
+            if let Some(delivered) = running.sequence.kv_transfer.take() {
+                self.close_kv_transfer(*delivered, Ending::new(Cause::Length, ""));
+            }
         }
     }
 }

@@ -217,10 +217,7 @@ mod tests {
         let tally = burst.run(Limits::USUAL);
         assert!(burst.saturation(&tally) >= 0.95 && tally.timed_out == 0, "{tally:?}");
         assert!(tally.idle_after < Duration::from_secs(2), "{tally:?}");
-        assert!(
-            tally.longest_wait_seconds < 2.0 * Limits::USUAL.queue_wait.as_secs_f64(),
-            "{tally:?}"
-        );
+        assert!(tally.longest_wait_seconds <= Limits::USUAL.queue_wait.as_secs_f64(), "{tally:?}");
         assert!(kv_transfer_cost() < 0.05);
     }
 }

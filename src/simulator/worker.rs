@@ -3,14 +3,17 @@
 //! Give it news ([`Worker::try_admit`], [`Worker::finish`], [`Worker::receive`]), then call
 //! [`Worker::react`].
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use super::{CostModel, FakeExecutor, Model, Queue, Transcript, disk::Disk};
 use crate::{
     executor::Layout,
     request::{Ending, Request},
     scheduler::{
-        Action, Config, Record, RequestId, Scheduler, Sequence,
+        Action, Config, MaskJob, Record, RequestId, Scheduler, Sequence,
         kv_transfer::protocol::{Message, PeerId},
         prefix_cache::Bytes,
     },
@@ -37,6 +40,8 @@ pub struct Worker<M> {
     pub endings: Vec<(RequestId, Ending, Record)>,
     /// Frames for other workers.
     pub outbox: Vec<(PeerId, Frame)>,
+    /// If set, mask jobs wait here until a test finishes them. If not, they take no time.
+    pub mask_jobs: Option<VecDeque<MaskJob>>,
     /// When the running work of each [`Queue`] ends.
     due: [Option<Duration>; 2],
     /// Whether to check after every reaction that all memory has exactly one owner.
@@ -58,6 +63,7 @@ impl<M: Model> Worker<M> {
             clients: BTreeMap::new(),
             endings: Vec::new(),
             outbox: Vec::new(),
+            mask_jobs: None,
             due: [None; 2],
             #[cfg(any(test, fuzzing))]
             audits: false,
@@ -110,6 +116,13 @@ impl<M: Model> Worker<M> {
         done.map(|done| self.scheduler.handle_disk_done(done)).is_some()
     }
 
+    /// Finishes the oldest mask job. False if there is none.
+    #[cfg(test)]
+    pub fn finish_masks(&mut self) -> bool {
+        let job = self.mask_jobs.as_mut().and_then(VecDeque::pop_front);
+        job.map(|job| self.scheduler.handle_masks(self.now, job.run(), Duration::ZERO)).is_some()
+    }
+
     /// Lets the scheduler decide, and carries out its actions. False if it had none.
     pub fn react(&mut self) -> bool {
         self.scheduler.advance(self.now);
@@ -132,6 +145,13 @@ impl<M: Model> Worker<M> {
                 self.executor.submit(ticket, work);
             }
             Action::ProcessLogits(logits_updates) => self.executor.process_logits(logits_updates),
+            Action::ComputeMasks(job) => match &mut self.mask_jobs {
+                Some(jobs) => jobs.push_back(job),
+                None => {
+                    self.scheduler.handle_masks(self.now, job.run(), Duration::ZERO);
+                    self.scheduler.advance(self.now);
+                }
+            },
             Action::Disk(op) => self.disk.start(op),
             Action::SendToPeer(peer, message, bytes) => {
                 self.outbox.push((peer, Frame::Message(message, bytes)))

@@ -13,12 +13,15 @@ use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::runtime::Handle;
 
-use super::{client::Client, engine::Shared, peers::Peers, store::Store, watchdog::Pending};
+use super::{
+    client::Client, engine::Shared, mask_threads::MaskThreads, peers::Peers, store::Store,
+    watchdog::Pending,
+};
 use crate::{
     executor::{ExecError, Executor, Ticket},
     request::{Cause, Ending, Event, Generation},
     scheduler::{
-        Action, RequestId, Scheduler, Sequence,
+        Action, MaskResult, RequestId, Scheduler, Sequence,
         kv_transfer::protocol::{Message, PeerId},
         prefix_cache::{DiskDone, PageKey},
     },
@@ -49,6 +52,8 @@ pub enum Command {
     /// Asks how many of these pages, from the first on, are cached.
     Probe(Vec<PageKey>, oneshot::Sender<usize>),
     Disk(DiskDone),
+    /// With the CPU time that they took.
+    Masks(MaskResult, Duration),
     /// The channel closes when the engine has stopped.
     Shutdown(oneshot::Sender<()>),
 }
@@ -67,6 +72,7 @@ pub struct Driver {
     executor: Box<dyn Executor + Send>,
     store: Option<Store>,
     peers: Peers,
+    mask_threads: MaskThreads,
     inbox: mpsc::UnboundedReceiver<Command>,
     shared: Arc<Shared>,
     phase: Phase,
@@ -98,6 +104,7 @@ impl Driver {
         executor: Box<dyn Executor + Send>,
         store: Option<Store>,
         peers: Peers,
+        mask_threads: MaskThreads,
         inbox: mpsc::UnboundedReceiver<Command>,
         shared: Arc<Shared>,
     ) -> Self {
@@ -106,6 +113,7 @@ impl Driver {
             executor,
             store,
             peers,
+            mask_threads,
             inbox,
             shared,
             phase: Phase::Serving,
@@ -221,6 +229,9 @@ impl Driver {
                 self.last_progress = Instant::now();
                 self.scheduler.handle_disk_done(done);
             }
+            Command::Masks(result, cpu_time) => {
+                self.scheduler.handle_masks(self.now(), result, cpu_time)
+            }
             Command::Shutdown(done) => {
                 self.shutdowns.push(done);
                 if self.phase == Phase::Serving {
@@ -293,6 +304,7 @@ impl Driver {
                 Action::ProcessLogits(logits_updates) => {
                     self.executor.process_logits(logits_updates)
                 }
+                Action::ComputeMasks(job) => self.mask_threads.submit(job),
                 Action::Disk(op) => self.store.as_ref().expect("a disk tier has a store").start(op),
                 Action::SendToPeer(peer, message, payload) => {
                     self.peers.send(peer, message, payload)

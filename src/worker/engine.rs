@@ -1,6 +1,6 @@
 //! [`Generate`] over one worker. One thread drives the scheduler with an executor and a clock;
-//! others do the disk's reads and writes, one watches that work keeps finishing, and a task carries
-//! each link to another worker.
+//! others compute grammars' masks and do the disk's reads and writes, one watches that work keeps
+//! finishing, and a task carries each link to another worker.
 
 use std::{
     path::PathBuf,
@@ -16,6 +16,7 @@ use tokio::{runtime::Handle, sync::watch};
 
 use super::{
     driver::{Command, Driver},
+    mask_threads::MaskThreads,
     memory,
     peers::Peers,
     store::Store,
@@ -176,7 +177,9 @@ impl Engine {
         shared.board().status = scheduler.status();
         watchdog::spawn(Arc::downgrade(&shared), &config)?;
         let peers = Peers::new(node, commands.clone());
-        let driver = Driver::new(scheduler, executor, store, peers, inbox, shared.clone());
+        let mask_threads = MaskThreads::start(&commands)?;
+        let driver =
+            Driver::new(scheduler, executor, store, peers, mask_threads, inbox, shared.clone());
         thread::Builder::new().name("weir-scheduler".into()).spawn(|| driver.run())?;
         Ok(Self { layout, grammars, commands, shared })
     }

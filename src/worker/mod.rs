@@ -10,6 +10,7 @@ mod driver;
 pub mod engine;
 mod files;
 mod loading;
+mod mask_threads;
 mod memory;
 mod numa;
 pub mod pcie;

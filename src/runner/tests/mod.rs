@@ -14,5 +14,6 @@ mod loading;
 mod oracle;
 mod quantization;
 mod ranks;
+mod repeating;
 mod speculation;
 mod state;

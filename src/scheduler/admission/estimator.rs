@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Admission, LoadSnapshot, RequestCost};
+use super::{Admission, Forecast, LoadSnapshot, RequestCost, forecast::Prompt};
 use crate::{
     executor::Layout,
     request::Shedding,
@@ -12,6 +12,7 @@ use crate::{
         queue::{Place, Queue},
         running::Running,
         sequence::Sequence,
+        shares::Shares,
         slots::Slots,
     },
 };
@@ -69,6 +70,30 @@ impl LoadEstimator<'_> {
         self.cost(sequence, 0).pages - shared_pages + promised <= self.cache.available_pages()
     }
 
+    fn prompts(&self) -> impl Iterator<Item = Prompt<'_>> {
+        let running = self.slots.iter().map(|(_, running)| Prompt {
+            sequence: &running.sequence,
+            rows: running.prefill_left().min(running.rows_to_plan()),
+        });
+        let queued = self.queue.iter().map(|(_, waiting)| Prompt {
+            sequence: &waiting.sequence,
+            rows: waiting.uncached_tokens,
+        });
+        running.filter(|prompt| prompt.rows > 0).chain(queued)
+    }
+
+    pub fn forecast(&self) -> Forecast {
+        // Steps that have been submitted run even if their requests have ended.
+        let mut steps = self.pipeline.steps();
+        let seconds = |rows: u32| self.admission.prefill_seconds(rows.into());
+        let running = steps.next().map_or(0.0, |step| {
+            let age = self.pipeline.age_of(self.now, step).as_secs_f64();
+            (seconds(step.prefill_rows) - age).max(0.0)
+        });
+        let in_flight = running + seconds(steps.map(|step| step.prefill_rows).sum());
+        Forecast::new(self.admission, self.now, in_flight, self.prompts().collect())
+    }
+
     /// The load that a request would find at `place` in the queue.
     pub fn snapshot(&self, place: Place) -> LoadSnapshot {
         let active = self.slots.iter().filter(|(_, running)| !running.is_ended());
@@ -78,12 +103,11 @@ impl LoadEstimator<'_> {
                 ..self.cost(&running.sequence, running.prefill_left().min(running.rows_to_plan()))
             })
             .collect();
-        let ahead = self.queue.iter().take_while(|(other, _)| **other < place);
-        let oldest_step = self.pipeline.steps().next();
+        let ahead = self.queue.iter().filter(|(other, w)| **other < place || w.has_claim());
+        let prompts = self.prompts().filter(|prompt| prompt.rows > 0);
         LoadSnapshot {
-            rows_in_flight: self.pipeline.steps().map(|step| step.prefill_rows).sum(),
-            running_step: oldest_step
-                .map(|step| (step.prefill_rows, self.pipeline.age_of(self.now, step))),
+            forecast: self.forecast(),
+            flooder: Shares::of(prompts.map(|prompt| prompt.sequence.client)).majority(),
             free_slots: self.layout.slots as usize - running.len(),
             running,
             ahead: ahead.map(|(_, w)| self.cost(&w.sequence, w.uncached_tokens)).collect(),
@@ -96,8 +120,7 @@ impl LoadEstimator<'_> {
 
     /// What a prompt too long to pass any other would wait, if it came now and went last.
     pub fn predicted_wait(&self) -> Duration {
-        let cost = RequestCost { prefill_tokens: u32::MAX, pages: 1, ..RequestCost::default() };
-        self.admission.predict(&self.snapshot(Place::last()), &cost)
+        self.admission.predict(&self.snapshot(Place::last()))
     }
 
     /// The prompts that admission is sure to refuse, so that they need not be tokenised. That

@@ -1,19 +1,23 @@
 //! Admission control: the bounds on the queue, and the queueing delay that measured steps predict.
 //!
 //! A request's wait is the part of its time to first token (TTFT) that goes to other requests' work.
-//! The wait budget is the longest predicted wait that is admitted.
+//! It is admitted if its wait is predicted to be within the wait budget, and later requests may
+//! delay it only by what the `forecast` says that it can spare.
 
 mod estimator;
+mod forecast;
 mod load;
 
 use std::time::Duration;
 
 pub use self::{
     estimator::LoadEstimator,
+    forecast::{Forecast, Turn, Wait},
     load::{LoadSnapshot, RequestCost},
 };
 use super::{
-    batching::lanes::{NARROW_LANE, PASSING_RATIO, WIDE_LANE},
+    batching::lanes::{Lane, MIN_RATIO, NARROW_RATIO},
+    sequence::Sequence,
     stats::FadingRatio,
 };
 use crate::{
@@ -25,7 +29,15 @@ use crate::{
 const MIN_RETRY: Duration = Duration::from_secs(1);
 /// Retries are spread over no longer than this. Some SDKs ignore a `Retry-After` of a minute.
 const MAX_SPREAD_SECONDS: f64 = 30.0;
-/// By this factor a request may exceed a bound that another client's flood has filled.
+/// Waits are planned to end at this share of the budget. The rest covers what no forecast counts:
+/// the last KV transfer, the narrowest passing lane, and the time between reviews.
+const PLANNED_SHARE: f64 = 0.91;
+const PLANNED_SHARE_WITHOUT_ROOM: f64 = 0.8;
+const REVIEWS_PER_BUDGET: u32 = 128;
+/// A step waits for masks for this share of a decode step, which its forward pass takes anyway.
+const MASK_SHARE: f64 = 0.75;
+const MIN_MASK_BUDGET: Duration = Duration::from_millis(1);
+/// By this factor a request may exceed a queue bound that another client's flood has filled.
 const ALLOWANCE: f64 = 1.25;
 /// Every row that joins a prompt's last step adds to its TTFT. This is the share of the wait budget
 /// that later prompts may add to a step, and the rows that they may always add, for efficiency.
@@ -43,7 +55,7 @@ pub struct Limits {
     pub queued_requests: usize,
     /// Prompt tokens still to be computed for admitted requests.
     pub queued_tokens: u64,
-    /// The longest predicted wait that is admitted.
+    /// The wait budget.
     pub queue_wait: Duration,
 }
 
@@ -65,8 +77,6 @@ pub struct Admission {
     /// What each prefill row adds to that.
     seconds_per_row: FadingRatio,
     output_tokens: FadingRatio,
-    /// The share of admitted rows that belong to prompts that pass others.
-    passing_share: FadingRatio,
     /// When the last client to be refused will have been served, if it returns as it was told to.
     retries_booked_until: f64,
 }
@@ -79,7 +89,6 @@ impl Admission {
             seconds_per_step: FadingRatio::default(),
             seconds_per_row: FadingRatio::default(),
             output_tokens: FadingRatio::default(),
-            passing_share: FadingRatio::default(),
             retries_booked_until: 0.0,
         }
     }
@@ -112,6 +121,20 @@ impl Admission {
         tokens * (self.seconds_per_row.get().unwrap_or(0.0) + per_step / self.step_rows)
     }
 
+    pub fn prefill_time(&self, tokens: u64) -> Duration {
+        Duration::from_secs_f64(self.prefill_seconds(tokens as f64))
+    }
+
+    /// A prompt's last step is often cut short for it, which costs the time of one more step.
+    fn prompt_seconds(&self, rows: u32) -> f64 {
+        let seconds = self.prefill_seconds(rows.into());
+        seconds + self.decode_seconds(1.0).min(seconds)
+    }
+
+    pub fn turn(&self, sequence: &Sequence) -> Turn {
+        (sequence.wait.since + self.prefill_time(sequence.wait.own_rows.into()), sequence.id)
+    }
+
     fn budget(&self) -> f64 {
         self.limits.queue_wait.as_secs_f64()
     }
@@ -122,75 +145,115 @@ impl Admission {
         if per_row > 0.0 { self.budget() / per_row } else { f64::INFINITY }
     }
 
-    /// The factor by which prompts that have yet to arrive are likely to slow the line.
-    fn stretch(&self) -> f64 {
-        let share = self.passing_share.get().unwrap_or(0.0).min(f64::from(WIDE_LANE).recip());
-        (1.0 - share).recip()
+    /// The longest wait that is planned for.
+    fn planned_wait(&self) -> f64 {
+        self.budget() * PLANNED_SHARE
     }
 
-    /// The most rows that a step gives to prompts other than its most senior.
+    /// How often waiting requests must be looked at, so that none is found to be due too late.
+    pub fn review_interval(&self) -> Duration {
+        let interval = self.limits.queue_wait / REVIEWS_PER_BUDGET;
+        interval.clamp(Duration::from_millis(1), Duration::from_millis(250))
+    }
+
+    /// How long a step waits for its grammars' masks.
+    pub fn mask_budget(&self) -> Duration {
+        Duration::from_secs_f64(self.decode_seconds(MASK_SHARE)).max(MIN_MASK_BUDGET)
+    }
+
+    /// The most rows that a step gives to prompts other than its first.
     pub fn shared_rows(&self) -> u32 {
         ((self.budget_rows() * SHARED_STEP) as u32).max(MIN_SHARED_ROWS)
-    }
-
-    /// Whether an admitted prompt has no wait left to spare for later ones.
-    pub fn is_late(&self, since_arrival: Duration, own_rows_done: u32, rows_ahead: u64) -> bool {
-        let waited = since_arrival.as_secs_f64() - self.prefill_seconds(own_rows_done.into());
-        // The narrow lane may add to all that is still ahead.
-        let to_come = rows_ahead as f64 * f64::from(NARROW_LANE) / f64::from(NARROW_LANE - 1);
-        waited + self.prefill_seconds(to_come) >= self.budget()
-    }
-
-    /// The seconds that other requests add to a request's TTFT, if `departures` of them must end
-    /// before it starts.
-    fn wait_seconds(&self, load: &LoadSnapshot, cost: &RequestCost, departures: usize) -> f64 {
-        let others = (load.running.len() + load.ahead.len()).max(1) as f64;
-        let leaving = departures as f64 / others;
-        let rows = leaving * load.rows_in_line(i32::MIN)
-            + (1.0 - leaving) * load.rows_before(cost, self.stretch());
-        let output: f64 = load.others().map(|other| f64::from(other.output_tokens)).sum();
-        // Those that start before it decode side by side.
-        let batch = (others - departures as f64 + 1.0).max(load.running.len() as f64);
-        self.seconds_left(load, rows) + self.decode_seconds(leaving * output / batch)
-    }
-
-    /// The time for `rows`, which begin with those of the step that is running.
-    fn seconds_left(&self, load: &LoadSnapshot, rows: f64) -> f64 {
-        let (step_rows, elapsed) = load.running_step.unwrap_or_default();
-        let done = elapsed.as_secs_f64().min(self.prefill_seconds(step_rows.into()));
-        (self.prefill_seconds(rows) - done).max(0.0)
     }
 
     fn decode_seconds(&self, steps: f64) -> f64 {
         steps * self.seconds_per_step.get().unwrap_or(0.0)
     }
 
-    pub fn predict(&self, load: &LoadSnapshot, cost: &RequestCost) -> Duration {
-        let seconds = self.wait_seconds(load, cost, load.departures_needed(cost));
+    /// The passing lane, if a prompt may take it and it is quick enough even at its narrowest.
+    pub fn lane_for(&self, forecast: &Forecast, cost: &RequestCost) -> Lane {
+        let rows = cost.prefill_tokens;
+        let is_quick = match self.seconds_per_row.get() {
+            Some(_) => self.passing_seconds(forecast, rows) <= self.planned_wait(),
+            None => {
+                (forecast.passing_rows + u64::from(rows)) as f64
+                    <= UNTIMED_TOKENS as f64 * NARROW_RATIO
+            }
+        };
+        match is_quick && rows <= forecast.longest_to_pass(cost.priority) {
+            true => Lane::Passing,
+            false => Lane::Line,
+        }
+    }
+
+    /// The most that other prompts add to the TTFT of one that takes the passing lane.
+    fn passing_seconds(&self, forecast: &Forecast, rows: u32) -> f64 {
+        let own = self.prompt_seconds(rows);
+        let has_slack = forecast.has_slack_for(self, own);
+        let ratio = if has_slack { forecast.narrow_ratio } else { MIN_RATIO };
+        let in_line = (forecast.passing_seconds + own) / ratio;
+        forecast.seconds_in_flight + forecast.passing_seconds + in_line
+    }
+
+    /// The same for one that joins the line. That includes time for later prompts to pass it, or half
+    /// as much unless it `reserves` in full. Its own length does not count, or a burst would never let
+    /// a long prompt in.
+    fn line_seconds(&self, forecast: &Forecast, reserves: bool) -> f64 {
+        let reserve = forecast.line_seconds * NARROW_RATIO * if reserves { 1.0 } else { 0.5 };
+        forecast.seconds_in_flight + forecast.line_seconds + forecast.passing_seconds + reserve
+    }
+
+    /// The wait of a request that other prompts delay by `prefill_wait`, if `departures` requests
+    /// must end before it starts. It includes the margin that plans leave.
+    fn wait_seconds(&self, load: &LoadSnapshot, prefill_wait: f64, departures: usize) -> f64 {
+        let others = (load.running.len() + load.ahead.len()).max(1) as f64;
+        let leaving = departures as f64 / others;
+        let all_prompts = self.line_seconds(&load.forecast, false);
+        let prefill = prefill_wait + leaving * (all_prompts - prefill_wait).max(0.0);
+        let output: f64 = load.others().map(|other| f64::from(other.output_tokens)).sum();
+        // Those that start before it decode side by side.
+        let batch = (others - departures as f64 + 1.0).max(load.running.len() as f64);
+        let decode = self.decode_seconds(leaving * output / batch);
+        // One that waits too long for room preempts others, which then repeat some of their rows.
+        let share = if departures > 0 { PLANNED_SHARE_WITHOUT_ROOM } else { PLANNED_SHARE };
+        (prefill + decode) / share
+    }
+
+    /// The wait of a request that joins the line.
+    pub fn predict(&self, load: &LoadSnapshot) -> Duration {
+        let departures = load.departures_needed(&RequestCost { pages: 1, ..Default::default() });
+        let prefill_wait = self.line_seconds(&load.forecast, true);
+        let seconds = self.wait_seconds(load, prefill_wait, departures);
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
-    /// Refuses a request that would exceed a limit, and says when it would not.
+    /// Gives a request its lane, or refuses one that would exceed a limit and says when it would not.
     pub fn try_admit(
         &mut self,
         now: Duration,
         load: &LoadSnapshot,
         cost: &RequestCost,
-    ) -> Result<(), Ending> {
-        let departures = load.departures_needed(cost);
-        let wait = self.wait_seconds(load, cost, departures);
-        // Without an allowance, one client's flood would get every other client refused.
+    ) -> Result<Lane, Ending> {
+        // Without allowances, one client's flood would get every other client refused.
+        let (forecast, rows) = (&load.forecast, cost.prefill_tokens);
         let outranks_queue = load.ahead.len() * 2 < load.queued_requests;
-        let meets_flood = load.flooder(cost.priority).is_some_and(|client| client != cost.client);
-        let [room, extra_wait] =
+        let meets_flood = load.flooder.is_some_and(|client| client != cost.client);
+        let [room, flood_room] =
             [outranks_queue, meets_flood].map(|is| if is { ALLOWANCE } else { 1.0 });
+        let reserves = !meets_flood && !forecast.is_outranked_by(cost.priority);
 
-        let excess_wait = wait - self.budget() * extra_wait;
+        let (lane, departures) = (self.lane_for(forecast, cost), load.departures_needed(cost));
+        let prefill_wait = match lane {
+            Lane::Line => self.line_seconds(forecast, reserves),
+            Lane::Passing => self.passing_seconds(forecast, rows),
+        };
+        let wait = self.wait_seconds(load, prefill_wait, departures);
+        let excess_wait = wait - self.budget();
         let max_requests = (self.limits.queued_requests as f64 * room).ceil() as usize;
         let queued = departures + load.queued_requests - load.ahead.len();
         let excess_requests = if departures > 0 { queued.saturating_sub(max_requests) } else { 0 };
         // Its own tokens do not count, so that no prompt is too long to be admitted.
-        let max_tokens = self.limits.queued_tokens as f64 * room.max(extra_wait);
+        let max_tokens = self.limits.queued_tokens as f64 * room.max(flood_room);
         let excess_tokens = load.queued_tokens as f64 - max_tokens;
 
         let detail = if excess_wait > 0.0 {
@@ -217,14 +280,7 @@ impl Admission {
         {
             "the worker has a long backlog and has yet to measure its speed".into()
         } else {
-            let rows = f64::from(cost.prefill_tokens);
-            let passing_rows = if load.lets_pass(cost) { rows } else { 0.0 };
-            self.passing_share.add(
-                passing_rows,
-                rows,
-                4.0 * self.budget_rows().max(self.step_rows),
-            );
-            return Ok(());
+            return Ok(lane);
         };
         let until_short_enough = wait * excess_requests as f64 / departures.max(1) as f64;
         let mut retry =
@@ -255,16 +311,18 @@ impl Admission {
 
     /// Whether [`Self::shedding`] could find anything, which is quicker to learn.
     pub fn may_shed(&self, queued_tokens: u64) -> bool {
-        queued_tokens as f64 * self.stretch() > self.budget_rows()
+        2.0 * self.prefill_seconds(queued_tokens as f64) > self.planned_wait()
     }
 
     /// The prompts of priority 0 that [`Self::try_admit`] is sure to refuse for their wait.
     pub fn shedding(&self, load: &LoadSnapshot) -> Option<Shedding> {
-        let excess = self.seconds_left(load, load.rows_in_line(0) * self.stretch()) - self.budget();
-        let in_lane = self.budget_rows() / f64::from(NARROW_LANE - 1);
+        let forecast = &load.forecast;
+        let excess = |reserves| self.line_seconds(forecast, reserves) - self.planned_wait();
+        let (excess, beside_flood) = (excess(!forecast.is_outranked_by(0)), excess(false));
+        let in_lane = self.budget_rows() * forecast.narrow_ratio;
         (excess > 0.0).then(|| Shedding {
-            above_tokens: (load.longest_ahead(0) / PASSING_RATIO).min(in_lane as u32),
-            only_client: load.flooder(0).filter(|_| excess <= self.budget() * (ALLOWANCE - 1.0)),
+            above_tokens: forecast.longest_to_pass(0).min(in_lane as u32),
+            only_client: load.flooder.filter(|_| beside_flood <= 0.0),
             retry_after: Duration::from_secs_f64(excess).max(MIN_RETRY),
             spread: Duration::from_secs_f64(self.spread()),
         })

@@ -1,58 +1,73 @@
 //! Chunked prefill: dividing a step's rows between prompts, by the rules in [`lanes`].
 
-use std::{cmp::Reverse, time::Duration};
+use std::cmp::Reverse;
 
-use super::{Budget, lanes};
+use super::{
+    Budget,
+    lanes::{self, Lane},
+};
 use crate::{
     executor::SlotId,
-    scheduler::{admission::Admission, running::Running, slots::Slots},
+    scheduler::{
+        admission::{Admission, Forecast},
+        running::Running,
+        slots::Slots,
+    },
 };
 
-/// The prompts that have rows left to plan.
+/// The prompts that have rows left to plan. In both lists those that are late come first, by deadline.
 pub struct ChunkedPrefill<'a> {
     slots: &'a Slots,
     admission: &'a Admission,
-    /// By seniority. The most senior prompt is always here.
+    forecast: &'a Forecast,
+    /// Then by priority and arrival. A passing prompt that is late stands here too.
     line: Vec<SlotId>,
-    /// By priority, then shortest first.
+    /// Then by priority, and shortest first.
     passing: Vec<SlotId>,
-    /// A prompt in the line has used up its wait budget, counting the rows before it.
-    is_late: bool,
 }
 
 impl<'a> ChunkedPrefill<'a> {
-    pub fn new(now: Duration, slots: &'a Slots, admission: &'a Admission) -> Self {
-        let mut prompts = slots.select(Running::wants_prefill_rows);
-        prompts.sort_by_key(|&slot| slots[slot].seniority());
-        let (mut line, mut passing, mut is_late) = (Vec::new(), Vec::new(), false);
-        let (mut longest_ahead, mut rows_ahead) = (0, 0);
-        for slot in prompts {
-            let running = &slots[slot];
-            if lanes::passes(running.rows_to_plan(), longest_ahead) {
-                passing.push(slot);
-            } else {
-                let record = &running.sequence.record;
-                let own_rows_done = running.computed.saturating_sub(record.cached.total());
-                let since_arrival = now.saturating_sub(record.arrived_at);
-                is_late |= admission.is_late(since_arrival, own_rows_done, rows_ahead);
-                line.push(slot);
+    pub fn new(slots: &'a Slots, admission: &'a Admission, forecast: &'a Forecast) -> Self {
+        let (mut line, mut passing) = (Vec::new(), Vec::new());
+        for slot in slots.select(Running::wants_prefill_rows) {
+            let (running, sequence) = (&slots[slot], &slots[slot].sequence);
+            let (lane, turn) = (sequence.wait.lane, admission.turn(sequence));
+            let priority = Reverse(sequence.priority);
+            if forecast.is_late(sequence, turn) {
+                line.push((None, turn, slot));
+            } else if lane == Lane::Line {
+                line.push((Some(priority), (sequence.wait.since, turn.1), slot));
             }
-            longest_ahead = longest_ahead.max(running.rows_to_plan());
-            rows_ahead += u64::from(running.prefill_end - running.computed);
+            if lane == Lane::Passing {
+                let preference = (priority, running.rows_to_plan());
+                passing.push((
+                    (!forecast.is_late(sequence, turn)).then_some(preference),
+                    turn,
+                    slot,
+                ));
+            }
         }
-        passing.sort_by_key(|&slot| {
-            (Reverse(slots[slot].sequence.priority), slots[slot].rows_to_plan())
-        });
-        Self { slots, admission, line, passing, is_late }
+        line.sort_unstable();
+        passing.sort_unstable();
+        let line = line.into_iter().map(|(.., slot)| slot).collect();
+        let passing = passing.into_iter().map(|(.., slot)| slot).collect();
+        Self { slots, admission, forecast, line, passing }
+    }
+
+    fn ratio(&self) -> f64 {
+        match self.forecast.has_late_prompts() {
+            true => self.forecast.narrow_ratio,
+            false => lanes::WIDE_RATIO,
+        }
     }
 
     /// Where each prompt's chunk should end, in a step that has `budget` left.
     pub(super) fn divide(&self, mut budget: Budget) -> Vec<(SlotId, u32)> {
-        let Some(&senior) = self.line.first() else { return Vec::new() };
-        budget.rows = self.step_rows_behind(&self.slots[senior], budget.rows);
-        let lane = if self.is_late { lanes::NARROW_LANE } else { lanes::WIDE_LANE };
-        let share =
-            Budget { rows: budget.rows - budget.rows / lane, outputs: budget.outputs.div_ceil(2) };
+        let Some(&first) = self.line.first().or(self.passing.first()) else { return Vec::new() };
+        budget.rows = budget.rows.min(self.forecast.max_step_rows);
+        budget.rows = self.step_rows_behind(&self.slots[first], budget.rows);
+        let rows = budget.rows - lanes::passing_rows(budget.rows, self.ratio());
+        let share = Budget { rows, outputs: budget.outputs.div_ceil(2) };
         let reserved = self.fill(&self.line, share, &mut Vec::new());
         let mut chunks = Vec::new();
         let passed = self.fill(&self.passing, budget - reserved, &mut chunks);
@@ -60,26 +75,32 @@ impl<'a> ChunkedPrefill<'a> {
         chunks
     }
 
-    /// How many of `rows` the step may use without adding too much to the TTFT of its most senior
-    /// prompt.
-    fn step_rows_behind(&self, senior: &Running, rows: u32) -> u32 {
-        let own = senior.chunk_end(Budget { rows, outputs: rows }) - senior.planned;
+    /// How many of `rows` the step may use without adding too much to the TTFT of its first prompt.
+    fn step_rows_behind(&self, first: &Running, rows: u32) -> u32 {
+        let own = first.chunk_end(Budget { rows, outputs: rows }) - first.planned;
         // A long prompt's chunk stops at every snapshot boundary. Filling the rest of those steps
         // would open a second lane.
-        let others = if self.is_late && senior.rows_to_plan() > rows {
-            own.div_ceil(lanes::NARROW_LANE - 1)
+        let others = if self.forecast.has_late_prompts()
+            && first.rows_to_plan() > own + first.sequence.page_tokens
+        {
+            (f64::from(own) * self.ratio()).ceil() as u32
         } else {
             self.admission.shared_rows()
         };
         rows.min(own.saturating_add(others))
     }
 
-    /// Gives each prompt in turn all that it can use of `budget`, and returns what they have used.
+    /// Gives each prompt in turn all that it can use of `budget`, beyond its chunk so far, and
+    /// returns what they have used.
     fn fill(&self, prompts: &[SlotId], budget: Budget, chunks: &mut Vec<(SlotId, u32)>) -> Budget {
         let mut left = budget;
         for &slot in prompts {
-            let end = self.slots[slot].chunk_end(left);
-            left = left - self.slots[slot].chunk_cost(end);
+            let running = &self.slots[slot];
+            if let Some(index) = chunks.iter().position(|&(other, _)| other == slot) {
+                left = left + running.chunk_cost(chunks.remove(index).1);
+            }
+            let end = running.chunk_end(left);
+            left = left - running.chunk_cost(end);
             chunks.push((slot, end));
         }
         budget - left

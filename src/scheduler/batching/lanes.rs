@@ -1,18 +1,30 @@
 //! How prompts share a step's rows. Chunked prefill follows these rules, and admission predicts
 //! by them.
 //!
-//! Prompts stand in one line, by priority and then by arrival, so a prompt's wait is known when it
-//! is admitted. One that is far shorter than a prompt before it may pass instead, in a lane that
-//! has half of each step. The lane narrows when a prompt in the line would otherwise wait longer
-//! than the budget, and it never closes.
+//! Prompts stand in one line. One that is far shorter than a prompt in the line, or has a higher
+//! priority, may be admitted to a passing lane instead, which has half of each step. That lane
+//! narrows when a prompt in the line has no slack to spare, and it never closes.
 
-/// A prompt passes those that have at least this many times its own rows left.
+/// A prompt may pass those that have at least this many times its own rows left.
 pub const PASSING_RATIO: u32 = 4;
-/// The passing lane has one row in this many.
-pub const WIDE_LANE: u32 = 2;
-pub const NARROW_LANE: u32 = 8;
 
-/// Whether a prompt of `rows` passes, if the longest before it has `longest_ahead` left.
-pub fn passes(rows: u32, longest_ahead: u32) -> bool {
-    rows <= longest_ahead / PASSING_RATIO
+/// The passing lane's rows for each row of the line, while the line has slack to spare.
+pub const WIDE_RATIO: f64 = 1.0;
+/// What admission sets aside for it.
+pub const NARROW_RATIO: f64 = 1.0 / 7.0;
+/// What it keeps even when the line has used that up.
+pub const MIN_RATIO: f64 = 1.0 / 63.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Lane {
+    #[default]
+    Line,
+    Passing,
+}
+
+/// How many of a step's `rows` the passing lane has at `ratio`.
+pub fn passing_rows(rows: u32, ratio: f64) -> u32 {
+    let share = f64::from(rows) * ratio / (1.0 + ratio);
+    // One of very few rows would be far more than its share.
+    (if rows < 8 { share.floor() } else { share.ceil() }) as u32
 }

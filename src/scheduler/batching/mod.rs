@@ -9,14 +9,14 @@ pub mod drafts;
 pub mod lanes;
 mod planned_step;
 
-use std::{ops::Sub, time::Duration};
+use std::ops::{Add, Sub};
 
 use self::chunked_prefill::ChunkedPrefill;
 pub use self::planned_step::{PlannedStep, StepPart};
 use super::{
-    admission::Admission,
+    admission::{Admission, Forecast},
     prefix_cache::{PrefixCache, Purpose, Shortage},
-    running::{Running, Stage},
+    running::{Cursor, Running, Stage},
     slots::Slots,
 };
 use crate::executor::{Input, Layout, ScheduledSequence, SlotId, SnapshotId, Step};
@@ -42,6 +42,14 @@ struct Budget {
     outputs: u32,
 }
 
+impl Add for Budget {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        Self { rows: self.rows + more.rows, outputs: self.outputs + more.outputs }
+    }
+}
+
 impl Sub for Budget {
     type Output = Self;
 
@@ -56,6 +64,8 @@ impl Running {
         self.stage == Stage::Computing
             && self.planned >= self.prefill_end
             && self.planned + 1 < self.sequence.limit
+            && self.cursor != Cursor::Spoiling
+            && self.sequence.masks.keep_up()
     }
 
     /// Where its next decoding rows end, if it is worth `drafts`.
@@ -63,8 +73,11 @@ impl Running {
         (self.planned + 1 + drafts.min(self.drafts.available)).min(self.sequence.limit - 1)
     }
 
-    fn wants_prefill_rows(&self) -> bool {
-        self.stage == Stage::Computing && self.planned < self.prefill_end
+    /// Only decoding rows can be computed again, so a prompt waits for its masks.
+    pub(super) fn wants_prefill_rows(&self) -> bool {
+        self.stage == Stage::Computing
+            && self.planned < self.prefill_end
+            && !self.sequence.masks.are_being_computed()
     }
 
     /// The first row whose logits are wanted. Every later row's are too.
@@ -107,12 +120,13 @@ impl<'a> BatchPlanner<'a> {
         Self { layout, slots, cache, batch: Batch::default(), left }
     }
 
-    pub fn plan(mut self, now: Duration, admission: &Admission) -> Batch {
+    /// There must be a `forecast` if any sequence wants prefill rows.
+    pub fn plan(mut self, admission: &Admission, forecast: Option<&Forecast>) -> Batch {
         self.add_decoding();
         let for_prefill = self.left;
-        let chunks = ChunkedPrefill::new(now, self.slots, admission).divide(for_prefill);
-        for (slot, end) in chunks {
-            self.add_rows(slot, end);
+        if let Some(forecast) = forecast {
+            let chunks = ChunkedPrefill::new(self.slots, admission, forecast).divide(for_prefill);
+            chunks.into_iter().for_each(|(slot, end)| self.add_rows(slot, end));
         }
         Batch { prefill_rows: for_prefill.rows - self.left.rows, ..self.batch }
     }
@@ -140,7 +154,15 @@ impl<'a> BatchPlanner<'a> {
         let sequence = &running.sequence;
         let is_decoding = running.planned >= running.prefill_end;
         let drafts = if is_decoding { end - running.planned - 1 } else { 0 };
-        let (input, scores, samples) = if is_decoding {
+        let (input, scores, samples) = if running.cursor == Cursor::Spoilt {
+            let (position, tokens) =
+                (running.planned, sequence.tokens()[end as usize - 1..].into());
+            (
+                Input::Known { position, tokens, score: Vec::new(), sample: true, next: None },
+                0,
+                true,
+            )
+        } else if is_decoding {
             (Input::Continue { drafts }, 0, true)
         } else {
             let sample = end == sequence.len();
@@ -158,7 +180,7 @@ impl<'a> BatchPlanner<'a> {
         };
         self.left.rows -= end - running.planned;
         self.left.outputs -= scores + u32::from(samples) + drafts;
-        self.batch.step.waits_for_logits_updates |= samples && sequence.processes_logits();
+        self.batch.step.waits_for_logits_updates |= samples && sequence.masks.are_needed();
         self.batch.step.sequences.push(ScheduledSequence {
             slot,
             first_page: running.pages_sent as u32,
@@ -170,6 +192,7 @@ impl<'a> BatchPlanner<'a> {
         self.batch.snapshots.extend(snapshot.map(|(id, purpose)| (slot, id, purpose)));
         running.pages_sent = running.lease.table().len();
         running.drafts.available = if samples { self.batch.step.drafts } else { 0 };
+        running.cursor = Cursor::Valid;
         running.planned = end;
         running.in_flight += 1;
     }

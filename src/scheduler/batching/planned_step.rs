@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     executor::{LogitsUpdate, Output, SlotId},
-    scheduler::slots::Slots,
+    scheduler::{masks::Rows, running::Cursor, slots::Slots},
 };
 
 pub struct PlannedStep {
@@ -26,27 +26,29 @@ pub struct StepPart {
 }
 
 impl PlannedStep {
-    /// Runs the logits processor of each sequence that samples. Also returns the sequences whose
-    /// grammar allows no next token, each with the reason.
-    pub fn logits_updates(
-        &self,
-        slots: &mut Slots,
-        vocab: u32,
-    ) -> (Vec<LogitsUpdate>, Vec<(SlotId, String)>) {
-        let (mut updates, mut failures) = (Vec::new(), Vec::new());
+    /// Whether a sequence that samples has masks that are still being computed.
+    pub fn awaits_masks(&self, slots: &Slots) -> bool {
+        let mut sampling = self.parts.iter().filter(|part| part.samples).map(|p| &slots[p.slot]);
+        sampling.any(|running| !running.is_ended() && running.sequence.masks.are_being_computed())
+    }
+
+    /// Takes the logits updates of each sequence that samples. One whose masks are late gets none.
+    pub fn take_logits_updates(&self, slots: &mut Slots) -> Vec<LogitsUpdate> {
+        let mut all = Vec::new();
         for (index, part) in (0..).zip(&self.parts) {
             let running = &mut slots[part.slot];
-            if part.samples && !running.is_ended() && running.sequence.processes_logits() {
-                let drafts = &running.drafts.latest[..part.drafts as usize];
-                let (rows, failure) = running.sequence.logits_updates(drafts, vocab);
-                match failure {
-                    Some(why) if rows.is_empty() => failures.push((part.slot, why)),
-                    _ => running.drafts.dead_end = failure.map(|why| (rows.len(), why)),
-                }
-                updates.extend(rows.into_iter().map(|row| LogitsUpdate { sequence: index, ..row }));
+            if !part.samples || running.is_ended() {
+                continue;
             }
+            let Some(Rows { updates, dead_end }) = running.sequence.masks.take_rows() else {
+                running.cursor = Cursor::Spoiling;
+                continue;
+            };
+            running.drafts.dead_end = dead_end.map(|why| (updates.len(), why));
+            let sampled = updates.into_iter().take(1 + part.drafts as usize);
+            all.extend(sampled.map(|update| LogitsUpdate { sequence: index, ..update }));
         }
-        (updates, failures)
+        all
     }
 
     pub fn sampled_tokens(&self, outputs: &[Output]) -> usize {

@@ -30,6 +30,7 @@ pub enum Incoming {
     Handshake(Message),
     /// Its bytes count against the link's window until [`Peers::acknowledge`].
     Piece(Piece, Bytes),
+    Due,
     End(Ending),
 }
 
@@ -151,6 +152,7 @@ impl Peers {
                 }
                 Some((id, Incoming::Piece(piece, Arc::new(payload))))
             }
+            Message::Due(id) => Some((id, Incoming::Due)),
             Message::End(id, ending) => Some((id, Incoming::End(ending))),
         })
     }

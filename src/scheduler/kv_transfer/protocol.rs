@@ -5,6 +5,7 @@
 //!   Hello ─────────────────────────────▶ ◀── Hello         once for a link
 //!   Open(tokens) ──────────────────────▶
 //!         ◀─────────────────────────── Accepted, or End    the request is now admitted or refused
+//!         ◀─────────────────────────── Due                 if it is late, and has had no Start
 //!   Start(pages it has) ───────────────▶                   once it has a slot and memory
 //!         ◀─────────────────────────── Fetch               if the decode worker has more cached
 //!   Piece … Piece(Last) ───────────────▶
@@ -16,7 +17,7 @@
 //! so sampling and logits processing never leave the decode worker. Either side may send `End` at
 //! any time. The link delivers messages whole and in order, or closes, which ends all its transfers.
 //!
-//! The names of variants and fields are sent on the wire, so they must not change.
+//! The names of variants and fields are sent on the wire, so changing one raises `VERSION`.
 
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +28,7 @@ use crate::{
 };
 
 /// Raised whenever the meaning of a message changes.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// One link to another worker. A worker that reconnects is a new peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -42,7 +43,6 @@ pub struct RemotePrefillId(pub u64);
 pub enum Message {
     Hello(Terms),
     /// This worker's device is idle or making progress. Sent each second while transfers are open.
-    #[serde(rename = "Beat")]
     Heartbeat,
     /// This worker has imported or dropped this many bytes of pieces, so as many more may come.
     Taken {
@@ -51,14 +51,14 @@ pub enum Message {
     /// The payload is the tokens, as little-endian `u32`.
     Open(RemotePrefillId, Opening),
     Accepted(RemotePrefillId),
+    /// The request will miss its wait budget unless the decode worker makes room for it now.
+    Due(RemotePrefillId),
     Start {
-        #[serde(rename = "job")]
         id: RemotePrefillId,
         pages: u32,
     },
     /// Asks for the decode worker's pages from `first_page` on.
     Fetch {
-        #[serde(rename = "job")]
         id: RemotePrefillId,
         first_page: u32,
     },

@@ -105,7 +105,7 @@ fn overload(slots: u32, prompt_tokens: usize, reply: u32, service: Duration) {
         client.record.first_token_at.unwrap() - client.record.arrived_at
     });
     let longest = waits.max().unwrap().as_secs_f64() / budget.as_secs_f64();
-    assert!((0.7..1.3).contains(&longest), "the longest wait was {longest} of the budget");
+    assert!((0.7..1.0).contains(&longest), "the longest wait was {longest} of the budget");
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn warmed_up(step_rows: u32) -> ToyWorker {
 }
 
 /// The seconds until a request's first token, without those of its own rows.
-fn wait_of(sim: &ToyWorker, id: RequestId) -> f64 {
+pub fn wait_of(sim: &ToyWorker, id: RequestId) -> f64 {
     let record = &sim.clients[&id].record;
     let rows = f64::from(record.prompt_tokens);
     let own =
@@ -140,16 +140,17 @@ fn wait_of(sim: &ToyWorker, id: RequestId) -> f64 {
 fn offer(sim: &mut ToyWorker, lengths: &[usize]) -> Vec<RequestId> {
     let start = sim.now;
     let arrive = |(arrival, &length): (u32, &usize)| {
-        run_to(sim, start + Duration::from_millis(100) * arrival);
+        sim.run_in_time_to(start + Duration::from_millis(100) * arrival);
         sim.try_send(request(prompt(arrival.into(), length), 1)).ok()
     };
     let admitted = (0..120).zip(lengths.iter().cycle()).filter_map(arrive).collect();
+    sim.run_in_time_to(sim.now + Duration::from_secs(10));
     sim.drain();
     admitted
 }
 
 #[test]
-fn later_arrivals_do_not_stretch_a_wait_much_beyond_the_budget() {
+fn later_arrivals_do_not_stretch_a_wait_beyond_the_budget() {
     // Prompts of half the budget, in small steps and in steps that could hold several; then a mix.
     for (step_rows, lengths) in
         [(64, &[1500][..]), (4096, &[1500]), (64, &[1500, 40, 300, 700, 90])]
@@ -157,7 +158,7 @@ fn later_arrivals_do_not_stretch_a_wait_much_beyond_the_budget() {
         let mut sim = warmed_up(step_rows);
         let admitted = offer(&mut sim, lengths);
         let longest = admitted.iter().map(|&id| wait_of(&sim, id)).fold(0.0, f64::max);
-        assert!((2.0..3.75).contains(&longest), "{longest} s for {lengths:?} in {step_rows} rows");
+        assert!((2.0..3.0).contains(&longest), "{longest} s for {lengths:?} in {step_rows} rows");
     }
 }
 
@@ -190,6 +191,8 @@ fn a_flood_of_long_prompts_from_one_client_leaves_room_for_another_and_sheds_onl
     let on_topic = |topic, client| Request { client, ..request(prompt(topic, 500), 1) };
     assert_eq!(sim.scheduler.status().shedding, None);
     assert!((0..20).any(|topic| sim.try_send(on_topic(topic, 7)).is_err()));
+    // As the line shortens, there is room for others before there is any for the flood.
+    sim.run_until(|sim| sim.scheduler.status().shedding.unwrap().only_client.is_some());
     let shedding = sim.scheduler.status().shedding.unwrap();
     assert_eq!((shedding.above_tokens, shedding.only_client), (125, Some(7)));
     assert!(sim.try_send(Request { client: 7, ..request(prompt(30, 126), 1) }).is_err());

@@ -5,7 +5,9 @@
 
 mod admission;
 mod caching;
+mod fairness;
 mod kv_transfer;
+mod masks;
 mod random;
 mod scheduling;
 mod speculation;
@@ -20,7 +22,7 @@ use crate::{
     executor::Layout,
     request::{Cause, Ending, Request},
     simulator::{
-        CostModel, Queue, Transcript, Worker,
+        CostModel, Model, Queue, Transcript, Worker,
         toy::{self, ToyModel, prompt, request},
     },
 };
@@ -40,6 +42,26 @@ fn toy_worker(layout: Layout, config: Config) -> ToyWorker {
     let mut worker = Worker::new(layout, config, cost);
     worker.audits = true;
     worker
+}
+
+impl<M: Model> Worker<M> {
+    /// Lets everything happen that is due by `end`, and nothing that is due later.
+    fn run_in_time_to(&mut self, end: Duration) {
+        loop {
+            while self.finish(Queue::Copies) {
+                self.react();
+            }
+            let step_ends = self.due(Queue::Ordered);
+            let deadline = self.scheduler.next_deadline();
+            self.now = step_ends.into_iter().chain(deadline).fold(end, Duration::min);
+            if step_ends == Some(self.now) {
+                self.finish(Queue::Ordered);
+            } else if self.now == end {
+                return;
+            }
+            self.react();
+        }
+    }
 }
 
 /// A scenario picks each event, and the worker reacts to it at once.
@@ -83,6 +105,10 @@ impl ToyWorker {
     /// Finishes one piece of work, the quickest first.
     fn work(&mut self) -> bool {
         if self.finish_disk() {
+            self.react();
+            return true;
+        }
+        if self.finish_masks() {
             self.react();
             return true;
         }

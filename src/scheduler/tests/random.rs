@@ -10,7 +10,7 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Queue, ToyWorker, prompt, request,
+    Queue, STEP_TIME, ToyWorker, prompt, request,
     toy::{self, END_TOKEN, VOCAB},
     toy_worker,
 };
@@ -18,7 +18,7 @@ use crate::{
     executor::Layout,
     request::{Cause, Grammar, Request},
     scheduler::{
-        Config,
+        Config, Limits,
         prefix_cache::{CacheConfig, WritePolicy},
     },
 };
@@ -32,6 +32,7 @@ struct Coverage {
     preempted: u32,
     accepted_drafts: u32,
     accepted_processed_drafts: u32,
+    repeated_steps: u32,
     device_hits: u32,
     host_hits: u32,
     disk_hits: u32,
@@ -61,7 +62,9 @@ pub fn random_config(random: &mut Rng) -> Config {
         write_policy: random.choice(policies).unwrap(),
         disk_bytes: if tiers > 5 { 1 << random.u32(14..21) } else { 0 },
     };
-    Config { cache, snapshot_interval_tokens: random.u32(1..40), ..Config::default() }
+    let queue_wait = random.choice([Duration::MAX, Duration::from_millis(600)]).unwrap();
+    let limits = Limits { queue_wait, ..Limits::NONE };
+    Config { limits, cache, snapshot_interval_tokens: random.u32(1..40), ..Config::default() }
 }
 
 /// A new conversation, or a repeat, an edit, a next turn or a resumption of an earlier one.
@@ -93,7 +96,7 @@ pub(super) fn random_request(random: &mut Rng, sim: &ToyWorker) -> Request {
         4 => request.penalties.logit_bias = vec![(END_TOKEN, 0.5)],
         5 => request.min_new_tokens = random.u32(..20),
         6 => request.cache_salt = "tenant".into(),
-        7 => request.grammar = Some(Grammar::from_lark("start: /[A-Z]{3}[0-9]{0,9}/")),
+        7..10 => request.grammar = Some(Grammar::from_lark("start: /[A-Z]{3}[0-9]{0,9}/")),
         _ => {}
     }
     request
@@ -122,11 +125,13 @@ fn run_traffic(random: &mut Rng, sim: &mut ToyWorker, may_corrupt: bool) {
     // In some runs the copies or the disk are far slower than steps, and in some far quicker.
     let mut pace = || random.choice([1, 8, 60]).unwrap();
     let (copy_pace, read_pace, write_pace) = (pace(), pace(), pace());
+    let mask_pace = pace();
     let arrival_pace = random.u8(1..12);
+    sim.mask_jobs = Some(Default::default());
     for _ in 0..150 {
         if random.u8(..64) < arrival_pace {
             let request = random_request(random, sim);
-            sim.send(request);
+            _ = sim.try_send(request);
         }
         if random.u8(..16) == 0 {
             inject_fault(random, sim, may_corrupt);
@@ -140,8 +145,12 @@ fn run_traffic(random: &mut Rng, sim: &mut ToyWorker, may_corrupt: bool) {
             let done = sim.disk.finish_write();
             sim.report_disk(done);
         }
-        if random.u8(..4) > 0 {
-            sim.run(Queue::Ordered);
+        while random.u8(..64) < mask_pace && sim.finish_masks() {
+            sim.react();
+        }
+        if random.u8(..4) > 0 && !sim.run(Queue::Ordered) {
+            sim.now += STEP_TIME;
+            sim.react();
         }
     }
 }
@@ -170,6 +179,7 @@ fn run(seed: u64, coverage: &mut Coverage) {
         coverage.accepted_drafts += sim.scheduler.status().drafts.accepted.min(1) as u32;
         coverage.accepted_processed_drafts +=
             u32::from(sim.executor.model.has_accepted_processed_draft);
+        coverage.repeated_steps += sim.executor.model.repeated_steps.min(1);
         if random.u8(..4) > 0 { sim.restart() } else { sim.crash() }
     }
 }
@@ -193,7 +203,7 @@ fn run_seeds(seeds: Range<u64>) {
     println!("{seen:?}");
     let endings = [seen.completed, seen.cancelled, seen.non_finite, seen.preempted];
     let hits = [seen.device_hits, seen.host_hits, seen.disk_hits];
-    let drafts = [seen.accepted_drafts, seen.accepted_processed_drafts];
+    let drafts = [seen.accepted_drafts, seen.accepted_processed_drafts, seen.repeated_steps];
     assert!(
         endings.iter().chain(&hits).chain(&drafts).all(|&count| count >= least),
         "too rare: {seen:?}"

@@ -23,6 +23,8 @@ struct Slot {
     rolling: u64,
     /// The rolling state at the latest positions that rows have reached, drafts included.
     ring: BTreeMap<u32, u64>,
+    /// Where its last step began, if that step decoded and nothing has replaced its state since.
+    continued_from: Option<u32>,
     /// The last sample, and its drafts.
     cursor: Vec<u32>,
     /// Its form while it is being exported or imported.
@@ -64,6 +66,8 @@ pub struct ToyModel {
     /// Corrupts the first sequence of the next step.
     pub inject_nan: bool,
     pub has_accepted_processed_draft: bool,
+    /// How many decode steps have been replaced.
+    pub repeated_steps: u32,
 }
 
 impl ToyModel {
@@ -111,6 +115,7 @@ impl Model for ToyModel {
             slots,
             inject_nan: false,
             has_accepted_processed_draft: false,
+            repeated_steps: 0,
         }
     }
 
@@ -121,15 +126,23 @@ impl Model for ToyModel {
         drafts: u32,
     ) -> Output {
         let slot = &mut self.slots[sequence.slot.0 as usize];
-        let previous_end = slot.position;
+        let mut previous_end = slot.position;
         let rows = slot.enter(sequence);
         let cursor = std::mem::take(&mut slot.cursor);
         let (tokens, score, samples) = match &sequence.input {
             Input::Known { tokens, score, sample, .. } => {
+                // The rows of the slot's last step may be computed again.
+                let repeats = rows.start < previous_end && slot.continued_from == Some(rows.start);
+                if repeats {
+                    (previous_end, slot.rolling) = (rows.start, slot.ring[&rows.start]);
+                    self.repeated_steps += 1;
+                }
+                slot.continued_from = None;
                 slot.ring.clear();
                 (&tokens[..], score.as_slice(), usize::from(*sample))
             }
             Input::Continue { .. } => {
+                slot.continued_from = Some(rows.start);
                 let tokens = cursor.get(..rows.len()).expect("a sample and drafts to go on from");
                 (tokens, &[][..], rows.len())
             }
@@ -191,6 +204,7 @@ impl Model for ToyModel {
         let saved = self.words(Part::Snapshot(from)).clone();
         assert_eq!(saved[1], u64::from(tokens), "a snapshot of another position");
         (self.slot(slot).rolling, self.slot(slot).position) = (saved[0], tokens);
+        self.slot(slot).continued_from = None;
     }
 
     fn export(&mut self, part: Part, bytes: &mut [u8]) {
@@ -209,6 +223,7 @@ impl Model for ToyModel {
         if let Part::Slot { slot, .. } = part {
             let slot = self.slot(slot);
             (slot.rolling, slot.position) = (slot.exported[0], slot.exported[1] as u32);
+            slot.continued_from = None;
         }
     }
 

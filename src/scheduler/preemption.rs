@@ -1,0 +1,136 @@
+//! Preemption: sending a running sequence back to the queue, because the pool is full or because a
+//! queued request has a [`Claim`] to its room. Its state goes to the prefix cache, from which it
+//! resumes like any other hit.
+
+use std::{cmp::Reverse, time::Duration};
+
+use super::{
+    Scheduler,
+    kv_transfer::protocol::Message,
+    queue::{Claim, Place},
+    room::Room,
+    running::Stage,
+    shares::Shares,
+};
+use crate::executor::SlotId;
+
+/// A victim's pages may be evicted to make room, and then cost a prefill. So a claim to a share of
+/// the memory first waits this long for a request to end.
+const SHARE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A preempted stream whose state is still cached has no more than this many pages to recompute.
+const CHEAP_PAGES: u32 = 2;
+/// One review tries to find room for no more than this many clients in vain.
+const MAX_FAILURES: usize = 8;
+
+impl Scheduler {
+    /// Frees pages for the sequences that are running. The earliest of the highest priority is the
+    /// last to go, and it always advances, because one sequence fits the pool.
+    pub(super) fn preempt_for_pages(&mut self) {
+        if self.slots.iter().any(|(_, running)| !running.is_active()) {
+            return; // Memory is about to come free.
+        }
+        let shares = self.slots.shares();
+        let victim = self.slots.iter().max_by_key(|(_, running)| {
+            let sequence = &running.sequence;
+            let is_owed_token = sequence.wait.is_claimed && !running.has_had_token();
+            let held = shares.held_by(sequence.client);
+            (!is_owed_token, Reverse(sequence.priority), held, sequence.id)
+        });
+        if let Some((slot, _)) = victim {
+            self.preempt(slot);
+        }
+    }
+
+    fn preempt(&mut self, slot: SlotId) {
+        self.slots[slot].stage = Stage::Preempting;
+        self.slots[slot].sequence.record.times_preempted += 1;
+        self.slots[slot].sequence.wait.times_preempted += 1;
+        self.stats.totals.preemptions += 1;
+        self.release_if_done(slot);
+    }
+
+    /// Gives queued requests the claims that they have earned, and preempts to meet them.
+    pub(super) fn review_claims(&mut self) {
+        self.queue.claims_due_at = self.now + self.admission.review_interval();
+        self.claim_for_deadlines();
+        let (mut room, mut failed) = (Room::new(&self.load()), Vec::new());
+        let claimed = self.queue.claims().map(|(place, claim)| (place, Some(claim)));
+        let unclaimed = self.queue.iter().filter(|(_, waiting)| !waiting.has_claim());
+        let places: Vec<_> = claimed.chain(unclaimed.map(|(&place, _)| (place, None))).collect();
+        let most_held = room.shares.largest().map_or(0, |(_, held)| held);
+        for (place, claim) in places {
+            let waiting = &self.queue[place];
+            let client = waiting.sequence.client;
+            let may_claim = Shares::is_unfair(most_held, room.shares.held_by(client));
+            let is_held_up = waiting.sequence.awaits_peer()
+                || waiting.leader.is_some_and(|leader| self.slots.is_leading(&leader));
+            if is_held_up || failed.contains(&client) || claim.is_none() && !may_claim {
+                continue;
+            }
+            match self.find_room(&room, place, claim) {
+                Some(left) => {
+                    room = left;
+                    self.claim(place, claim.unwrap_or(Claim::Share));
+                }
+                // It takes no room from others, so its client may still claim its share.
+                None if claim == Some(Claim::NextFree) => {}
+                None if failed.len() == MAX_FAILURES => break,
+                None => failed.push(client),
+            }
+        }
+        room.victims.into_iter().for_each(|slot| self.preempt(slot));
+    }
+
+    /// The room that is left if the request at `place` gets its own, by `claim` or else by its
+    /// client's share.
+    fn find_room(&mut self, room: &Room, place: Place, claim: Option<Claim>) -> Option<Room> {
+        if claim == Some(Claim::NextFree) {
+            return None;
+        }
+        let sequence = &self.queue[place].sequence;
+        let shared_pages = self.cache.find(sequence.reusable_keys()).held_pages as u32;
+        let load = self.load();
+        let pages = load.cost(sequence, 0).pages - shared_pages;
+        let left = room.give(&load, sequence, pages, claim.unwrap_or(Claim::Share))?;
+        if claim.is_some() {
+            return Some(left);
+        }
+        let is_cheap = room.has_pages(pages) && self.cache.is_enabled();
+        let has_waited = self.now >= sequence.wait.since + SHARE_TIMEOUT;
+        // Room that is free already may be what an earlier claim is gathering.
+        let takes_free_room = left.victims.len() == room.victims.len();
+        let delays_deadline = takes_free_room && self.queue.claims().any(|(_, c)| c > Claim::Share);
+        ((is_cheap || has_waited) && !delays_deadline).then_some(left)
+    }
+
+    fn claim(&mut self, place: Place, claim: Claim) {
+        let (deadline, _) = self.admission.turn(&self.queue[place].sequence);
+        self.queue.claim(place, claim, deadline);
+    }
+
+    fn claim_for_deadlines(&mut self) {
+        let mut due = self.load().forecast().due;
+        due.sort_unstable();
+        let due = self.queue.iter().filter(|(_, waiting)| {
+            !waiting.has_claim() && due.binary_search(&waiting.sequence.id).is_ok()
+        });
+        for place in due.map(|(&place, _)| place).collect::<Vec<_>>() {
+            self.handle_due(place);
+        }
+    }
+
+    /// The request at `place` will miss its wait budget unless it starts now.
+    pub(super) fn handle_due(&mut self, place: Place) {
+        let sequence = &self.queue[place].sequence;
+        let offered = sequence.kv_transfer.as_ref().filter(|t| t.awaits_peer() && !t.is_receiver());
+        if let Some(route) = offered.map(|transfer| transfer.route()) {
+            self.peers.send(route.peer, Message::Due(route.id));
+            self.flush_peer_messages();
+        }
+        // Streams that took turns in a full pool would recompute each other's state without end.
+        let sequence = &self.queue[place].sequence;
+        let is_evicted = sequence.is_stream()
+            && self.load().uncached_tokens(sequence) > CHEAP_PAGES * sequence.page_tokens;
+        self.claim(place, if is_evicted { Claim::NextFree } else { Claim::Deadline });
+    }
+}

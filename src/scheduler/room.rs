@@ -1,0 +1,119 @@
+//! Choosing the running sequences that make room for a queued one.
+
+use std::cmp::Reverse;
+
+use super::{
+    admission::LoadEstimator,
+    prefix_cache::common_pages,
+    queue::Claim,
+    running::{Running, Stage},
+    sequence::Sequence,
+    shares::Shares,
+};
+use crate::executor::SlotId;
+
+/// A prompt gives way to earlier deadlines only so often, since each time may cost it rows.
+const MAX_RESTARTS: u32 = 2;
+
+/// The slots and pages that will be free once the sequences that are leaving have left, and those
+/// that have been given room have started.
+#[derive(Clone)]
+pub struct Room {
+    slots: usize,
+    pages: i64,
+    pub shares: Shares,
+    /// The sequences that must be preempted for that.
+    pub victims: Vec<SlotId>,
+}
+
+impl Room {
+    pub fn new(load: &LoadEstimator<'_>) -> Self {
+        let (slots, pages) = (load.slots.free(), load.cache.available_pages().into());
+        let mut room = Self { slots, pages, shares: load.slots.shares(), victims: Vec::new() };
+        for (slot, running) in load.slots.iter() {
+            if running.is_active() {
+                room.pages -= i64::from(load.pages_to_come(running));
+            } else {
+                room.slots += 1;
+                room.pages += room.unshared_pages(load, slot);
+            }
+        }
+        room
+    }
+
+    pub fn has_pages(&self, pages: u32) -> bool {
+        self.pages >= pages.into()
+    }
+
+    /// The room that is left once `sequence` has a slot and `pages`, if its claim can get them.
+    pub fn give(
+        &self,
+        load: &LoadEstimator<'_>,
+        sequence: &Sequence,
+        pages: u32,
+        claim: Claim,
+    ) -> Option<Self> {
+        let mut room = self.clone();
+        while room.slots == 0 || !room.has_pages(pages) {
+            let candidates = load.slots.iter().filter(|(slot, running)| {
+                !room.victims.contains(slot) && room.must_yield(load, running, sequence, claim)
+            });
+            // Of the largest client's, the one that has had its slot for the most tokens.
+            let (slot, victim) = candidates.max_by_key(|(_, running)| {
+                let Sequence { client, priority, id, .. } = running.sequence;
+                let decoded = running.computed.saturating_sub(running.prefill_end);
+                (room.shares.held_by(client), Reverse(priority), decoded, id)
+            })?;
+            room.slots += 1;
+            room.pages += room.unshared_pages(load, slot) + i64::from(load.pages_to_come(victim));
+            room.shares.remove(victim.sequence.client);
+            room.victims.push(slot);
+        }
+        room.slots -= 1;
+        room.pages -= i64::from(pages);
+        room.shares.add(sequence.client);
+        Some(room)
+    }
+
+    /// A victim has had a token since it last waited, or has a later deadline, so all make progress.
+    fn must_yield(
+        &self,
+        load: &LoadEstimator<'_>,
+        running: &Running,
+        claimant: &Sequence,
+        claim: Claim,
+    ) -> bool {
+        let other = &running.sequence;
+        let [theirs, ours] = [other, claimant].map(|one| self.shares.held_by(one.client));
+        let is_decoding = running.stage == Stage::Computing && running.has_had_token();
+        match claim {
+            Claim::Share => {
+                let may_take = ours == 0 || claimant.priority >= other.priority;
+                is_decoding && may_take && Shares::is_unfair(theirs, ours)
+            }
+            // A client's own backlog costs no other client its share.
+            Claim::Deadline => {
+                // A prompt loses the rows since its last snapshot, which no stream's turn is worth.
+                let is_behind = running.prefill_left() > 0
+                    && !claimant.is_stream()
+                    && (other.is_stream() || other.wait.times_preempted < MAX_RESTARTS)
+                    && load.admission.turn(other) > load.admission.turn(claimant);
+                (is_decoding || is_behind) && (other.client == claimant.client || theirs > ours)
+            }
+            Claim::NextFree => false,
+        }
+    }
+
+    /// The pages of the sequence in `slot` that no sequence that stays has too.
+    fn unshared_pages(&self, load: &LoadEstimator<'_>, slot: SlotId) -> i64 {
+        let running = &load.slots[slot];
+        let staying = load.slots.iter().filter(|(other, running)| {
+            *other != slot && running.is_active() && !self.victims.contains(other)
+        });
+        let common = staying.map(|(_, other)| {
+            let pages = common_pages(running.sequence.keys(), other.sequence.keys());
+            pages.min(other.lease.published_pages())
+        });
+        running.lease.secured_pages().saturating_sub(common.max().unwrap_or(0)) as i64
+    }
+}
