@@ -3,10 +3,16 @@
 use std::{env, fs, path::Path, process::Command};
 
 fn main() {
-    // Without any such line, Cargo would run this again whenever a file of the package changes.
-    println!("cargo::rerun-if-env-changed=WEIR_BUILD_COMMIT");
     // A container's build has the sources without their history.
     let given = env::var("WEIR_BUILD_COMMIT").ok().filter(|commit| !commit.is_empty());
+    // With no `rerun-if` line, Cargo runs this again whenever the package changes. That is right for
+    // one that Cargo has fetched or packed, whose files it does not watch.
+    if !Path::new(".cargo-ok").exists() && !Path::new(".cargo_vcs_info.json").exists() {
+        println!("cargo::rerun-if-env-changed=WEIR_BUILD_COMMIT");
+        if given.is_none() {
+            watch_git();
+        }
+    }
     if let Some(commit) = given.or_else(from_package).or_else(from_git) {
         println!("cargo::rustc-env=WEIR_COMMIT={}", commit.chars().take(12).collect::<String>());
     }
@@ -23,10 +29,12 @@ fn from_git() -> Option<String> {
     if !Path::new(".git").exists() {
         return None;
     }
-    let commit = git(&["rev-parse", "--verify", "HEAD"])?;
-    // Only this worktree's files are watched, so a commit in another one rebuilds nothing. The
-    // reflog notices a commit to a branch whose ref is packed. A missing file would always count
-    // as changed.
+    git(&["rev-parse", "--verify", "HEAD"])
+}
+
+/// Only this worktree's files are watched, so a commit in another one rebuilds nothing. The reflog
+/// notices a commit to a branch whose ref is packed. A missing file would always count as changed.
+fn watch_git() {
     let branch = git(&["symbolic-ref", "HEAD"]);
     for name in ["HEAD", "logs/HEAD"].into_iter().chain(branch.as_deref()) {
         let path = git(&["rev-parse", "--git-path", name]);
@@ -34,7 +42,6 @@ fn from_git() -> Option<String> {
             println!("cargo::rerun-if-changed={path}");
         }
     }
-    Some(commit)
 }
 
 fn git(arguments: &[&str]) -> Option<String> {

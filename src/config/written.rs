@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use serde::{Deserialize, Deserializer, Serializer, de::Error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::Value;
 
-use super::{Kind, Section};
+use super::{Field, Kind, Section};
 
 /// The table's `version`, which is also that of a table without one.
 pub const VERSION: &str = "1";
@@ -85,22 +85,22 @@ pub fn with_home(path: &str) -> String {
     expanded.map_or_else(|| path.into(), |path| path.display().to_string())
 }
 
+/// The table of the settings whose values are `wanted`.
+fn table<S: Section>(config: &S, wanted: impl Fn(&Field<S>, &Value) -> bool) -> Value {
+    let values = S::fields().into_iter().map(|setting| (setting.get(config), setting));
+    let kept = values.filter(|(value, setting)| wanted(setting, value));
+    kept.map(|(value, setting)| (setting.about.name, value)).collect()
+}
+
 /// The table of the settings that are not defaults. A later release can read it even if it has
 /// dropped a setting or changed a default.
 pub fn without_defaults<S: Section>(config: &S) -> Value {
     let usual = S::default();
-    let chosen =
-        S::fields().into_iter().filter(|setting| setting.get(config) != setting.get(&usual));
-    chosen
-        .map(|setting| (setting.get(config), setting.about.name))
-        .map(|(value, name)| (name, value))
-        .collect()
+    table(config, |setting, value| *value != setting.get(&usual))
 }
 
 pub fn serialize<S: Section, To: Serializer>(config: &S, to: To) -> Result<To::Ok, To::Error> {
-    let values = S::fields().into_iter().map(|setting| (setting.get(config), setting.about.name));
-    let set: Vec<_> = values.filter(|(value, _)| !value.is_null()).collect();
-    to.collect_map(set.iter().map(|(value, name)| (name, value)))
+    table(config, |_, value| !value.is_null()).serialize(to)
 }
 
 pub fn deserialize<'de, S: Section, D: Deserializer<'de>>(from: D) -> Result<S, D::Error> {

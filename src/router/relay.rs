@@ -236,8 +236,9 @@ impl Relay {
             std::future::pending().await
         };
         let answer = tokio::select! {
-            answer = exchange.next() => answer,
+            biased;
             never = watch => never,
+            answer = exchange.next() => answer,
         };
         match answer {
             Some((Answer::Admitted, _)) => Ok(()),

@@ -7,6 +7,7 @@ use pollster::block_on;
 use serde::Serialize;
 
 use super::plan::bytes_read;
+use super::ranks::side_by_side;
 use super::synthetic::{StagedStep, StepCase};
 use super::table::without_collectives;
 use super::{Runner, RunnerBuilder, Settings};
@@ -199,19 +200,4 @@ fn least_read(op: &Op, context: u32, device: &mut dyn Backend) -> Result<u64> {
         _ => 0,
     };
     Ok(bytes_read(op, sequences, context))
-}
-
-/// Does `work` for each rank on a thread of its own. A rank that fails closes its device, which
-/// ends the others' collectives.
-fn side_by_side<T: Send>(
-    ranks: Vec<T>,
-    work: impl Fn(T) -> Result<Runner> + Sync,
-) -> Result<Vec<Runner>> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = ranks.into_iter().map(|rank| scope.spawn(|| work(rank))).collect();
-        let join = |thread: std::thread::ScopedJoinHandle<_>| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        threads.into_iter().map(join).collect()
-    })
 }

@@ -49,16 +49,9 @@ impl Ranks {
         source: &Source,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
-        let runners = std::thread::scope(|scope| {
-            let build = |builder: RunnerBuilder| {
-                let failure = format!("rank {} failed to start", builder.rank);
-                scope.spawn(move || builder.build(source, progress).context(failure))
-            };
-            let builders: Vec<_> = builders.into_iter().map(build).collect();
-            let join = |builder: std::thread::ScopedJoinHandle<_>| {
-                builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            };
-            builders.into_iter().map(join).collect::<Result<Vec<Runner>>>()
+        let runners = side_by_side(builders, |builder| {
+            let failure = format!("rank {} failed to start", builder.rank);
+            builder.build(source, progress).context(failure)
         })?;
         let mut ranks = Self::spawn(runners)?;
         progress::begin("running the first steps");
@@ -101,6 +94,21 @@ impl Ranks {
             let _ = to.unbounded_send(command);
         }
     }
+}
+
+/// Does `work` for each rank on a thread of its own. A rank that fails closes its device, which
+/// ends the others' collectives.
+pub(super) fn side_by_side<T: Send>(
+    ranks: Vec<T>,
+    work: impl Fn(T) -> Result<Runner> + Sync,
+) -> Result<Vec<Runner>> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = ranks.into_iter().map(|rank| scope.spawn(|| work(rank))).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<_>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(join).collect()
+    })
 }
 
 /// A rank's thread. It ends when its commands do, or with its device's error.

@@ -43,13 +43,15 @@ fn pressure(sample: &Sample, prefill_speed: Option<f64>) -> Option<Pressure<'_>>
     let load = &sample.load;
     let behind_largest = load.queued_tokens.saturating_sub(load.largest_prefill.into());
     let is_held_up = 2 * (load.receiving + load.delivering) >= load.running.max(1);
+    // With every slot taken, requests are preempted to share the slots.
+    let is_full = load.running >= load.max_running;
     let (fault, wait_ms) = if prefill_share(sample) >= 0.7 && behind_largest > 0 {
         (Fault::PrefillBacklog, (behind_largest as f64 / prefill_speed?) as Millis)
     } else if is_held_up {
         return None;
-    } else if load.waiting_for_memory > 0 || sample.done.preemptions > 0 {
+    } else if load.waiting_for_memory > 0 || sample.done.preemptions > 0 && !is_full {
         (Fault::KvPoolExhausted, load.longest_wait_ms)
-    } else if load.running >= load.max_running && load.queued > load.waiting_for_peer {
+    } else if is_full && load.queued > load.waiting_for_peer {
         (Fault::SlotsExhausted, load.longest_wait_ms)
     } else {
         return None;

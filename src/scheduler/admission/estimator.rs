@@ -97,12 +97,22 @@ impl LoadEstimator<'_> {
     /// The load that a request would find at `place` in the queue.
     pub fn snapshot(&self, place: Place) -> LoadSnapshot {
         let active = self.slots.iter().filter(|(_, running)| !running.is_ended());
+        // Replies that have outlasted the usual are expected to go on for as long again, and the
+        // queued ones to be like them.
+        let lasting = |sequence: &Sequence, cost: RequestCost, generated: u32| RequestCost {
+            output_tokens: cost.output_tokens.max(sequence.likely_output(generated)),
+            ..cost
+        };
         let running: Vec<_> = active
-            .map(|(_, running)| RequestCost {
-                pages: self.pages_to_come(running),
-                ..self.cost(&running.sequence, running.prefill_left().min(running.rows_to_plan()))
+            .map(|(_, running)| {
+                let sequence = &running.sequence;
+                let cost = self.cost(sequence, running.prefill_left().min(running.rows_to_plan()));
+                let cost = RequestCost { pages: self.pages_to_come(running), ..cost };
+                lasting(sequence, cost, sequence.record.generated_tokens)
             })
             .collect();
+        let outputs = running.iter().map(|cost| u64::from(cost.output_tokens));
+        let usual = (outputs.sum::<u64>() / running.len().max(1) as u64) as u32;
         let ahead = self.queue.iter().filter(|(other, w)| **other < place || w.has_claim());
         let prompts = self.prompts().filter(|prompt| prompt.rows > 0);
         LoadSnapshot {
@@ -110,7 +120,11 @@ impl LoadEstimator<'_> {
             flooder: Shares::of(prompts.map(|prompt| prompt.sequence.client)).majority(),
             free_slots: self.layout.slots as usize - running.len(),
             running,
-            ahead: ahead.map(|(_, w)| self.cost(&w.sequence, w.uncached_tokens)).collect(),
+            ahead: ahead
+                .map(|(_, w)| {
+                    lasting(&w.sequence, self.cost(&w.sequence, w.uncached_tokens), usual)
+                })
+                .collect(),
             queued_requests: self.queue.len(),
             queued_tokens: self.queued_tokens(),
             pool_pages: self.layout.pages,

@@ -36,8 +36,8 @@ impl LoadSnapshot {
         self.running.iter().chain(&self.ahead)
     }
 
-    /// The load for a request of `client`, which gets a slot at once if another client holds more
-    /// than its share.
+    /// The load for a request of `client`, which need not wait for the replies of another client
+    /// that holds more than its share.
     pub fn for_client(mut self, client: u64) -> Self {
         let shares = Shares::of(self.running.iter().map(|other| other.client));
         if let Some((largest, held)) = shares.largest() {
@@ -45,6 +45,9 @@ impl LoadSnapshot {
             if Shares::is_unfair(held, shares.held_by(client) + sooner) {
                 self.ahead.retain(|other| other.client != largest);
                 self.free_slots = self.free_slots.max(sooner + 1);
+                let surplus = held - shares.held_by(client) - sooner - 1;
+                let yielding = self.running.iter_mut().filter(|other| other.client == largest);
+                yielding.take(surplus).for_each(|other| other.output_tokens = 0);
             }
         }
         self

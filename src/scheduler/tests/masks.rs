@@ -19,10 +19,11 @@ fn two_streams(decode_rows: u32) -> (ToyWorker, [RequestId; 2]) {
     (sim, ids)
 }
 
-/// Finishes a step, after the deadline for its masks if it waits for any.
+/// Finishes any step, after the deadline for its masks if it waits for any.
 fn step_without_masks(sim: &mut ToyWorker) {
     while !sim.run(Queue::Ordered) {
-        sim.now = sim.scheduler.next_deadline().expect("a step waits for masks");
+        let Some(deadline) = sim.scheduler.next_deadline() else { return };
+        sim.now = deadline;
         sim.react();
     }
 }
