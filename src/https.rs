@@ -1,17 +1,21 @@
-//! TLS for Weir's HTTP clients.
+//! TLS for Weir's HTTP clients, and the cryptography that they share with its server.
 
 use std::sync::Arc;
 
-use ureq::tls::{RootCerts, TlsConfig};
+use rustls::crypto::CryptoProvider;
+use ureq::tls::{RootCerts, TlsConfig, TlsConfigBuilder};
 
-/// Trusts what the system trusts, so that a company's own certificate authority works.
 #[expect(
     deprecated,
     reason = "DeepSeek's prompt crate builds ring anyway, and one provider is enough"
 )]
-pub fn tls_config() -> TlsConfig {
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// Trusts what the system trusts, so that a company's own certificate authority works.
+pub fn tls_config() -> TlsConfigBuilder {
     TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .unversioned_rustls_crypto_provider(provider())
         .root_certs(RootCerts::PlatformVerifier)
-        .build()
 }

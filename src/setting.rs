@@ -33,6 +33,7 @@ pub enum Setting {
     PeerSecret,
     Port,
     Quantization,
+    RecorderSize,
     SpeculativeAlgorithm,
     StartupWatchdogTimeout,
     StateDir,

@@ -164,7 +164,7 @@ fn stream_all(
     });
     let body = body.to_string();
     let request = format!(
-        "POST {route} HTTP/1.1\r\nhost: bench\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+        "POST {route} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
         body.len(),
     );
     let started = Instant::now();

@@ -15,8 +15,15 @@ use crate::request::Cause;
 /// Clients choose names and may repeat them, so entries are keyed by a counter.
 #[derive(Default)]
 pub struct Active {
-    entries: Mutex<HashMap<u64, (String, Sender<Cause>)>>,
+    entries: Mutex<HashMap<u64, Entry>>,
     next_key: AtomicU64,
+}
+
+struct Entry {
+    /// The name of the API key that sent it.
+    owner: String,
+    name: String,
+    stop: Sender<Cause>,
 }
 
 /// One request's entry. Dropping it cancels the request.
@@ -26,28 +33,30 @@ pub struct Stopper {
 }
 
 impl Active {
-    pub fn add(self: &Arc<Self>, name: String, stop: Sender<Cause>) -> Stopper {
+    pub fn add(self: &Arc<Self>, owner: String, name: String, stop: Sender<Cause>) -> Stopper {
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
-        self.lock().insert(key, (name, stop));
+        self.lock().insert(key, Entry { owner, name, stop });
         Stopper { active: self.clone(), key }
     }
 
-    /// Aborts every request whose name `matches`.
-    pub fn abort(&self, matches: impl Fn(&str) -> bool) {
-        for (_, (_, stop)) in self.lock().extract_if(|_, (name, _)| matches(name)) {
+    /// Aborts every request whose name `matches`, among those of `owner` if one is given.
+    pub fn abort(&self, owner: Option<&str>, matches: impl Fn(&str) -> bool) {
+        let is_meant =
+            |entry: &Entry| owner.is_none_or(|o| o == entry.owner) && matches(&entry.name);
+        for (_, Entry { stop, .. }) in self.lock().extract_if(|_, entry| is_meant(entry)) {
             // The request may have just ended by itself.
             _ = stop.send(Cause::Aborted);
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, (String, Sender<Cause>)>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<u64, Entry>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Stopper {
     pub fn stop(&self, cause: Cause) {
-        if let Some((_, stop)) = self.active.lock().remove(&self.key) {
+        if let Some(Entry { stop, .. }) = self.active.lock().remove(&self.key) {
             _ = stop.send(cause);
         }
     }

@@ -4,7 +4,7 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use warp::reply::Response;
 
-use super::{Service, error::ApiError, field::Field, reply, submission::Submission};
+use super::{Service, error::ApiError, field::Field, keys::Key, reply, submission::Submission};
 
 /// A request that has passed the guards.
 pub struct Call<'a> {
@@ -14,9 +14,10 @@ pub struct Call<'a> {
     /// An empty object if there is none.
     pub body: Field<'a>,
     pub query: &'a [(String, String)],
-    /// Tells conversations, or else keys, apart.
+    /// Tells senders apart: keys, or else conversations, or else hosts.
     pub client: u64,
-    pub key_name: &'a str,
+    /// `None` for a caller in this process.
+    pub key: Option<&'a Key>,
 }
 
 pub enum Action {
@@ -35,13 +36,17 @@ impl Action {
 impl<'a> Call<'a> {
     /// A `POST` from this process, which needs no key.
     pub fn local(service: &'a Service, path: &'a str, body: Field<'a>) -> Self {
-        Self { service, method: "POST", path, body, query: &[], client: 0, key_name: "" }
+        Self { service, method: "POST", path, body, query: &[], client: 0, key: None }
     }
 
     /// The name of the caller's key, or nothing if the server asks for none.
-    #[allow(dead_code)]
     pub fn key_name(&self) -> &str {
-        self.key_name
+        self.key.map_or("", |key| &key.name)
+    }
+
+    /// The name of the only key whose requests the caller may see or end. An admin has none.
+    pub fn confined_to(&self) -> Option<&str> {
+        self.key.is_some_and(|key| !key.is_admin).then(|| self.key_name())
     }
 
     pub fn query(&self, name: &str) -> Option<&str> {

@@ -55,7 +55,7 @@ pub struct News {
 
 impl Choice {
     pub fn new(task: &Task, tokenizer: Arc<Tokenizer>) -> Self {
-        let Task { request, reading, keep, allowance } = task;
+        let Task { request, reading, keep, allowance, .. } = task;
         Self {
             name: request.id.clone(),
             prompt_tokens: request.prompt.len(),

@@ -38,7 +38,7 @@ impl LocalReply {
         let unreadable = || ApiError::new(Kind::Internal, "The request could not be read.");
         let action = tokio::task::spawn_blocking(read).await.map_err(|_| unreadable())??;
         let Action::Run(submission) = action else { return Err(unreadable()) };
-        Running::admit(&service, submission.tasks, true).await.map(Self)
+        Running::admit(&service, &Arc::default(), submission.tasks, true).await.map(Self)
     }
 
     /// Waits for the next event. Do not call it again after an error, or once the choice has its

@@ -19,6 +19,7 @@ mod field;
 pub mod fuzz;
 mod http;
 mod json;
+pub mod keys;
 mod lazy;
 pub mod local;
 mod observe;
@@ -45,7 +46,7 @@ pub use self::{
     choice::{Choice, Finish, News},
     conversation::Thinking,
     error::{ApiError, Kind as ErrorKind},
-    http::{Guards, Server},
+    http::{Guards, Pool, Server},
     sglang::pairing::BOOTSTRAP_PORT,
 };
 use crate::{

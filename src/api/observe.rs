@@ -1,4 +1,4 @@
-//! The observability routes: metrics, its live state, and its records.
+//! The observability routes: metrics, its live state, its records, and usage.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use super::{
     reply,
 };
 use crate::{
-    doctor::{Timeline, examine},
+    doctor::{Timeline, Usage, examine},
     router::Router,
     telemetry::{
         MAX_LIVE_SECONDS, Recorder, Window,
@@ -24,6 +24,8 @@ use crate::{
 
 /// Reading records takes memory and a core, so such requests run one at a time.
 static READING: Semaphore = Semaphore::const_new(1);
+/// Likewise, and apart from those, since every user may ask for usage.
+static COUNTING: Semaphore = Semaphore::const_new(1);
 
 /// The process that answers.
 struct Source {
@@ -101,6 +103,23 @@ pub fn doctor(call: &Call) -> Result<Action, ApiError> {
     let report = Source::of(call)
         .examine(window.clone(), move |runs| Ok(reply::json(&json!(examine(runs, &window)))));
     later(report)
+}
+
+/// Only the process that answered a client counts its usage, so a router asks no worker.
+pub fn usage(call: &Call) -> Result<Action, ApiError> {
+    let (mut window, is_up_to_now) = (window(call)?, call.query("until").is_none());
+    let (recorder, only) = (call.service.recorder.clone(), call.confined_to().map(String::from));
+    later(async move {
+        let turn = COUNTING.acquire().await;
+        let count = move || {
+            let (_turn, folder) = (turn, recorder.flushed_folder()?);
+            if is_up_to_now {
+                window.until = record::now();
+            }
+            Usage::read(&[folder], Some(recorder.instance()), &window, only.as_deref())
+        };
+        Ok(reply::json(&spawn_blocking(count).await.map_err(failed)?.map_err(failed)?))
+    })
 }
 
 pub fn request(call: &Call) -> Result<Action, ApiError> {

@@ -202,7 +202,7 @@ impl Options {
                 request.id = format!("{}_{index}", request.id);
             }
             let (reading, allowance) = (self.reading.clone(), self.allowance.clone());
-            tasks.push(Task { request, reading, keep: self.keep, allowance });
+            tasks.push(Task { request, reading, keep: self.keep, allowance, is_first: index == 0 });
         }
         Ok(first..tasks.len())
     }

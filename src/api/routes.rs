@@ -7,6 +7,7 @@ use super::{
     call::{Action, Call},
     console,
     error::{ApiError, Shape},
+    keys::Access,
     observe, openai, responses, sglang, workers,
 };
 
@@ -20,13 +21,6 @@ pub struct Route {
     pub shape: Shape,
     /// For `POST` it runs on a blocking thread, so it may take its time.
     pub handler: fn(&Call) -> Result<Action, ApiError>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Open,
-    User,
-    Admin,
 }
 
 const GET: &[&str] = &["GET"];
@@ -69,16 +63,17 @@ pub const ROUTES: &[Route] = &[
     route(GET, &["/v1/loads"], sglang::loads),
     route(GET, &["/get_load"], sglang::legacy_load),
     route(GET, &["/health", "/health_generate", "/ready", "/readiness"], sglang::health)
-        .access(Access::Open),
-    route(POST, &["/abort_request"], sglang::abort).access(Access::Admin),
+        .access(Access::Probe),
+    route(POST, &["/abort_request"], sglang::abort).access(Access::Own),
     route(&["GET", "POST"], &["/flush_cache"], sglang::flush_cache).access(Access::Admin),
-    route(GET, &["/liveness"], |_| Ok(Action::Reply(Response::default()))).access(Access::Open),
+    route(GET, &["/liveness"], |_| Ok(Action::Reply(Response::default()))).access(Access::Probe),
     route(&["GET", "POST"], &["/workers"], workers::list_or_add).access(Access::Admin),
     route(&["DELETE"], &["/workers/{id}"], workers::remove).access(Access::Admin),
     route(GET, &["/metrics"], observe::metrics).access(Access::Open),
     route(GET, &["/observe/live"], observe::live).access(Access::Admin),
     route(GET, &["/observe/doctor"], observe::doctor).access(Access::Admin),
     route(GET, &["/observe/requests/{id}"], observe::request).access(Access::Admin),
+    route(GET, &["/observe/usage"], observe::usage).access(Access::Own),
     route(GET, &["/openapi.json"], openapi).access(Access::Open),
     route(GET, &["/"], console::page).access(Access::Open),
     route(GET, &["/console.js"], console::script).access(Access::Open),

@@ -10,7 +10,7 @@ use futures_util::{
     stream::{self, BoxStream, SelectAll},
 };
 use tokio::{
-    task::spawn_blocking,
+    task::{spawn_blocking, unconstrained},
     time::{Instant, timeout_at},
 };
 use warp::reply::Response;
@@ -21,6 +21,7 @@ use super::{
     allowance::Allowance,
     choice::{ABORTED, Choice, Finish, News},
     error::{ApiError, Kind},
+    keys::{Account, Key},
     lazy::Json,
     reply::{self, Events},
     tokens::Keep,
@@ -45,6 +46,8 @@ pub struct Task {
     pub allowance: Arc<Allowance>,
     pub request: Request,
     pub reading: Reading,
+    /// Whether it is its prompt's first choice, which is the one that counts the prompt as used.
+    pub is_first: bool,
 }
 
 /// A dialect's way of formatting results. A stream is `begin`, any number of `advance` and
@@ -73,14 +76,14 @@ pub trait Writer: Send {
 
 impl Submission {
     /// The HTTP status is sent only once every task is admitted, so that a refusal can set it.
-    pub async fn run(self, service: &Service) -> Result<Response, ApiError> {
+    pub async fn run(self, service: &Service, key: &Arc<Key>) -> Result<Response, ApiError> {
         let Self { tasks, mut writer, stream } = self;
-        let mut running = Running::admit(service, tasks, writer.can_report_abort()).await?;
+        let mut running = Running::admit(service, key, tasks, writer.can_report_abort()).await?;
         if !stream {
             while running.unfinished > 0 {
                 running.next().await?;
             }
-            return format_whole(writer, running.choices).await;
+            return format_whole(writer, std::mem::take(&mut running.choices)).await;
         }
         let mut first = Events::default();
         writer.begin(&running.choices, &mut first);
@@ -114,23 +117,32 @@ pub struct Running {
     events: SelectAll<BoxStream<'static, (usize, Event)>>,
     unfinished: usize,
     can_report_abort: bool,
+    account: Account,
 }
 
 impl Running {
+    /// Every generation begins here, so this is where its key's rules apply.
     pub async fn admit(
         service: &Service,
-        tasks: Vec<Task>,
+        key: &Arc<Key>,
+        mut tasks: Vec<Task>,
         can_report_abort: bool,
     ) -> Result<Self, ApiError> {
+        let counted =
+            |task: &Task| if task.is_first { task.request.prompt.len() as u64 } else { 0 };
+        let account = Account::open(key, &service.recorder, tasks.iter().map(counted).collect())?;
+        tasks.iter_mut().for_each(|task| key.apply(&mut task.request));
         let choice = |task: &Task| Choice::new(task, service.text.tokenizer.clone());
         let choices: Vec<_> = tasks.iter().map(choice).collect();
         let admissions = tasks.into_iter().map(|task| service.generate.generate(task.request));
         let (mut stoppers, mut events) = (Vec::new(), SelectAll::new());
         for (index, generation) in try_join_all(admissions).await?.into_iter().enumerate() {
-            stoppers.push(service.active.add(choices[index].name.clone(), generation.stop));
+            let (owner, name) = (key.name.clone(), choices[index].name.clone());
+            stoppers.push(service.active.add(owner, name, generation.stop));
             events.push(generation.events.map(move |event| (index, event)).boxed());
         }
-        Ok(Self { unfinished: choices.len(), choices, stoppers, events, can_report_abort })
+        account.admitted();
+        Ok(Self { unfinished: choices.len(), choices, stoppers, events, can_report_abort, account })
     }
 
     /// Applies the next event and returns the index of its choice. Safe to cancel.
@@ -138,12 +150,27 @@ impl Running {
         let lost = || Ending::new(Cause::DeviceFault, "The worker stopped without an answer.");
         let (index, event) = self.events.next().await.ok_or_else(lost)?;
         let choice = &mut self.choices[index];
+        let earlier_tokens = choice.tokens.len();
+        self.account.see(index, &event);
         choice.apply(event, &self.stoppers[index])?;
+        // As the reply counts them: without those that were on their way at a stop string.
+        self.account.generated((choice.tokens.len() - earlier_tokens) as u64);
         if choice.finish == Some(Finish::Aborted) && !self.can_report_abort {
             return Err(Ending::new(Cause::Aborted, ABORTED).into());
         }
         self.unfinished -= usize::from(choice.finish.is_some());
         Ok(index)
+    }
+}
+
+/// A client that has stopped reading has still used the tokens that wait for it.
+impl Drop for Running {
+    fn drop(&mut self) {
+        while let Some((index, event)) = unconstrained(self.events.next()).now_or_never().flatten()
+        {
+            self.account.see(index, &event);
+            self.account.generated(matches!(event, Event::Token(_)).into());
+        }
     }
 }
 

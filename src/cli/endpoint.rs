@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::loadgen::endpoint::Endpoint;
+use crate::loadgen::endpoint::{Endpoint, Untrusted};
 
 pub const USUAL_URL: &str = "http://127.0.0.1:30000";
 
@@ -17,10 +17,26 @@ pub struct EndpointFlags {
     /// The server's key, if it has one
     #[arg(long, value_name = "KEY", env = "WEIR_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
+
+    /// Take any TLS certificate, such as a self-signed one
+    #[arg(long)]
+    insecure: bool,
 }
 
 impl EndpointFlags {
     pub fn client(&self, timeout: Option<Duration>) -> Endpoint {
-        Endpoint::new(&self.url, self.api_key.as_deref(), timeout)
+        Endpoint::new(&self.url, self.api_key.as_deref(), timeout, !self.insecure)
+    }
+}
+
+/// What to add to `error`, if one of these flags can help.
+pub fn advice(error: &anyhow::Error) -> &'static str {
+    match error.chain().find(|cause| cause.is::<Untrusted>()) {
+        // What `openssl req -x509` makes by default. Trusting it would not help.
+        Some(cause) if cause.to_string().contains("CaUsedAsEndEntity") => {
+            " (pass --insecure, or give the server a certificate that says CA:FALSE)"
+        }
+        Some(_) => " (name its authority in SSL_CERT_FILE, or pass --insecure)",
+        None => "",
     }
 }

@@ -72,6 +72,7 @@ fn flag<S: Section>(field: Field<S>) -> Arg {
     }
     arg = match about.list_values {
         Some(most) => arg.action(ArgAction::Append).num_args(1..=most).value_delimiter(','),
+        None if about.repeats => arg.action(ArgAction::Append),
         None => arg.action(ArgAction::Set),
     };
     let default: Value = field.effective(&S::default());

@@ -8,8 +8,9 @@ use crate::config::{LogConfig, LogFormat};
 
 pub fn start(config: &LogConfig) {
     // Libraries are heard only when they fail: their other lines mean nothing to an operator.
-    let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| EnvFilter::new(format!("error,weir={}", config.log_level.name())));
+    // A certificate that fails is reported by the command itself.
+    let usual = format!("error,rustls_platform_verifier=off,weir={}", config.log_level.name());
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(usual));
     let log = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr)

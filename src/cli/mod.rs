@@ -8,8 +8,10 @@ mod endpoint;
 mod findings;
 mod flags;
 mod interrupt;
+mod key;
 mod logging;
 mod plan;
+mod records;
 mod report;
 mod selftest;
 mod serve;
@@ -17,6 +19,7 @@ mod sglang;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::{
     ffi::OsString,
@@ -80,6 +83,12 @@ enum Command {
     /// Say whether a server is stuck, what has happened to it, why, and what to change
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::DoctorFlags),
+    /// Show the requests and the tokens of each API key
+    #[command(after_help = usage::EXAMPLES)]
+    Usage(records::RecordFlags),
+    /// Make an API key, and its entry for a keys file
+    #[command(after_help = key::EXAMPLES)]
+    Key(key::KeyFlags),
     /// Work out a model's memory, capacity and speed limits from its config alone
     #[command(after_help = plan::EXAMPLES)]
     Plan(plan::PlanFlags),
@@ -115,7 +124,7 @@ pub fn main() -> ExitCode {
         // The reader has seen enough, as `head` does.
         Err(Err(error)) if is_closed_output(&error) => ExitCode::from(CLOSED_PIPE),
         Err(Err(error)) => {
-            _ = writeln!(io::stderr(), "error: {error:#}");
+            _ = writeln!(io::stderr(), "error: {error:#}{}", endpoint::advice(&error));
             ExitCode::FAILURE
         }
     }
@@ -148,6 +157,8 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Router(flags) => serve::router(&flags),
         Command::Chat(flags) => chat::run(&flags),
         Command::Doctor(flags) => return doctor::run(&flags),
+        Command::Usage(flags) => usage::run(&flags),
+        Command::Key(flags) => key::run(&flags),
         Command::Plan(flags) => plan::run(&flags),
         Command::Selftest(flags) => selftest::run(flags),
         Command::Bench(bench) => bench.run(),

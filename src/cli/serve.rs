@@ -8,7 +8,8 @@ use super::{
     sources::{ServerFlags, Sourced},
 };
 use crate::{
-    config::{LogConfig, LogLevel, RouterConfig, Section, WorkerConfig},
+    api::Guards,
+    config::{HttpConfig, LogConfig, LogLevel, RouterConfig, Section, WorkerConfig},
     server, supervisor,
     worker::Start,
 };
@@ -18,7 +19,7 @@ pub type ServeFlags = ServerFlags<WorkerConfig>;
 pub const UP_EXAMPLES: &str = "\
 Every flag can also be set as a variable (WEIR_MODEL_PATH) or in the file of --config. The two sizes of \
 the cache are for both workers together, and other flags for each. SIGHUP replaces the workers one at a \
-time.
+time. With --api-keys-file it rereads that, and replaces them only if the program or a setting has changed.
 
 Examples:
   weir up --model-path HuggingFaceTB/SmolLM2-135M-Instruct
@@ -65,7 +66,7 @@ pub fn serve(flags: &ServeFlags, how: Start) -> anyhow::Result<()> {
     let sourced = load_worker(flags, "serve");
     report(&sourced, &sourced.config.log)?;
     if sourced.is_dry_run {
-        sourced.print()
+        dry_run(&sourced, &sourced.config.http)
     } else {
         server::worker::run(&sourced.config, sourced.public_values(), how)
     }
@@ -91,7 +92,7 @@ pub fn up(flags: ServeFlags) -> anyhow::Result<()> {
     let sourced = load();
     report(&sourced, &sourced.config.log)?;
     if sourced.is_dry_run {
-        return sourced.print();
+        return dry_run(&sourced, &sourced.config.http);
     }
     supervisor::run(&sourced.config, sourced.public_values(), move || {
         let Sourced { config, findings, .. } = load();
@@ -104,10 +105,16 @@ pub fn router(flags: &ServerFlags<RouterConfig>) -> anyhow::Result<()> {
     sourced.add_checks(sourced.config.checks());
     report(&sourced, &sourced.config.log)?;
     if sourced.is_dry_run {
-        sourced.print()
+        dry_run(&sourced, &sourced.config.http)
     } else {
         server::router::run(&sourced.config, sourced.public_values())
     }
+}
+
+/// It also tries the keys file and the certificate, so that they can be checked before a SIGHUP.
+fn dry_run<C: Section>(sourced: &Sourced<C>, http: &HttpConfig) -> anyhow::Result<()> {
+    Guards::new(http)?;
+    sourced.print()
 }
 
 fn load_worker(flags: &ServeFlags, command: &str) -> Sourced<WorkerConfig> {

@@ -171,7 +171,7 @@ fn known_flags<C>(fields: &[Field<C>], role: Role) -> Vec<Flag<'_>> {
             Kind::Switch => 0..=0,
             _ => 1..=about.list_values.unwrap_or(1),
         },
-        is_list: about.list_values.is_some(),
+        is_list: about.list_values.is_some() || about.repeats,
     });
     let once = |spellings, values| Flag { spellings, values, is_list: false };
     let foreign = role.flags().into_iter().map(|f| once(f.spellings.clone(), f.values.clone()));
@@ -193,7 +193,7 @@ impl<C: Section> Sourced<C> {
         let (about, name) = (&field.about, &field.about.name);
         let problem = match field.set(&mut self.config, &texts) {
             Ok(()) => None,
-            Err(_) if about.list_values.is_none() && texts.len() > 1 => {
+            Err(_) if about.list_values.is_none() && !about.repeats && texts.len() > 1 => {
                 Some(format!("`{name}` takes one value"))
             }
             // SGLang has more choices for most of these.

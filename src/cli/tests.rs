@@ -37,7 +37,8 @@ fn every_command_explains_each_flag_and_has_examples_that_parse() {
         let examples: Vec<_> = help.lines().filter(|line| line.starts_with("  weir ")).collect();
         assert!(!examples.is_empty(), "`{words}` has no example");
         for example in examples {
-            let args = example.split_whitespace().take_while(|word| !["#", ">"].contains(word));
+            let args =
+                example.split_whitespace().take_while(|word| !["#", ">", ">>"].contains(word));
             let parsed = parser().try_get_matches_from(args);
             assert!(parsed.is_ok(), "{example}: {}", parsed.err().unwrap());
         }

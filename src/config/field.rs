@@ -52,6 +52,8 @@ pub struct About {
     pub kind: Kind,
     /// For a list, the most values that may follow one use of its flag.
     pub list_values: Option<usize>,
+    /// Its flag may be repeated, and its value then has a line for each use.
+    pub repeats: bool,
     pub is_required: bool,
     /// Two workers that differ in it may be unable to continue each other's requests.
     pub is_identity: bool,
@@ -106,7 +108,14 @@ impl<S: 'static> Field<S> {
         let is_list = self.about.list_values.is_some();
         let items: Vec<_> =
             texts.iter().flat_map(|text| text.split(move |c| is_list && c == ',')).collect();
-        (self.set)(config, &items).map_err(|why| Invalid {
+        let set = match self.about.repeats && items.len() > 1 {
+            true if items.iter().any(|item| item.trim().is_empty()) => {
+                Err("one of them is empty".into())
+            }
+            true => (self.set)(config, &[&items.join("\n")]),
+            false => (self.set)(config, &items),
+        };
+        set.map_err(|why| Invalid {
             text: if self.about.kind == Kind::Secret { "...".into() } else { items.join(",") },
             name: self.about.name.clone(),
             placeholder: self.about.placeholder,
@@ -154,6 +163,7 @@ impl<S: 'static, H: Holder> Declaration<S, H> {
             short_name: None,
             kind: H::Item::KIND,
             list_values: H::IS_LIST.then_some(usize::MAX),
+            repeats: false,
             is_required: false,
             is_identity: false,
             assumed: Value::Null,
@@ -193,6 +203,12 @@ impl<S: 'static, H: Holder> Declaration<S, H> {
 
     pub fn list_values(mut self, most: usize) -> Self {
         self.about.list_values = Some(most);
+        self
+    }
+
+    /// For secrets, which unlike the items of a list may hold commas.
+    pub fn repeats(mut self) -> Self {
+        self.about.repeats = true;
         self
     }
 

@@ -23,13 +23,31 @@ section! {
         #[setting(value = "PORT")]
         port: u16 = 30000,
 
-        /// Require this key of clients; WEIR_API_KEY keeps it off the command line
-        #[setting(value = "KEY")]
+        /// Require this key of clients. Repeat it for several, or give one a line in WEIR_API_KEY,
+        /// which keeps them off the command line
+        #[setting(value = "KEY", repeats)]
         api_key: Option<Secret> = None,
 
         /// Require this key instead to flush the cache, abort requests, change workers and read records
-        #[setting(value = "KEY")]
+        #[setting(value = "KEY", repeats)]
         admin_api_key: Option<Secret> = None,
+
+        /// A TOML file of named keys with their limits, reread on SIGHUP; see `weir key --help`
+        #[setting(value = "FILE")]
+        api_keys_file: Option<PathBuf> = None,
+
+        /// Serve HTTPS with this certificate chain, in PEM form; reread on SIGHUP
+        #[setting(value = "FILE", alias = "tls-cert-path")]
+        ssl_certfile: Option<PathBuf> = None,
+
+        /// The certificate's private key, in PEM form [default: in the same file]
+        #[setting(value = "FILE", alias = "tls-key-path")]
+        ssl_keyfile: Option<PathBuf> = None,
+
+        /// Names by which the server may be called besides local ones, such as a proxy's,
+        /// *.example.com or * [default: none on loopback, and any elsewhere]
+        #[setting(value = "NAME", parse = host_pattern)]
+        allowed_hosts: Vec<String> = Vec::new(),
 
         /// Origins whose web pages may call the API, or *
         #[setting(value = "ORIGIN")]
@@ -39,7 +57,7 @@ section! {
         #[setting(value = "BYTES", parse = bytes)]
         max_payload_size: u32 = 32 << 20,
 
-        /// The most open connections; the excess gets 503
+        /// The most connections with a request in flight; the excess gets 503, and idle ones make room
         #[setting(value = "N", parse = in_range(1..=u32::MAX))]
         max_connections: u32 = 4096,
 
@@ -160,12 +178,34 @@ pub(super) fn spelling_of<T: FromStr>(text: &str) -> Result<String, T::Err> {
     text.parse::<T>().map(|_| text.into())
 }
 
+/// A name as it stands in a `Host` header, or its end after a `*`.
+fn host_pattern(text: &str) -> Result<String, &'static str> {
+    let text = text.trim();
+    let name = if text == "*" { "any" } else { text.strip_prefix("*.").unwrap_or(text) };
+    let is_name = !name.contains(['*', '@']) && name.parse::<hyper::http::uri::Authority>().is_ok();
+    is_name.then(|| text.into()).ok_or("expected a name such as llm.example.com, without a scheme")
+}
+
+impl Secret {
+    /// The keys of a flag that repeats, which are one a line.
+    pub(crate) fn each(&self) -> impl Iterator<Item = &str> {
+        self.expose().lines().map(str::trim).filter(|key| !key.is_empty())
+    }
+}
+
 impl HttpConfig {
+    /// Whether it has several users' keys, or a file that can add them.
+    pub(crate) fn is_for_team(&self) -> bool {
+        self.api_keys_file.is_some() || self.api_key.iter().flat_map(Secret::each).count() > 1
+    }
+
     /// An empty key is a secret that failed to load, not a wish for an open server.
     pub(super) fn check(&self) -> anyhow::Result<()> {
         let is_empty = |key: &Option<Secret>| key.as_ref().is_some_and(|k| k.expose().is_empty());
         ensure!(!is_empty(&self.api_key), "--api-key is empty");
         ensure!(!is_empty(&self.admin_api_key), "--admin-api-key is empty");
+        let lacks_certificate = self.ssl_keyfile.is_some() && self.ssl_certfile.is_none();
+        ensure!(!lacks_certificate, "--ssl-keyfile needs --ssl-certfile");
         Ok(())
     }
 }

@@ -238,7 +238,7 @@ impl<'a> Subject<'a> {
 
     /// Whether `weir up` started it, and so gave it half of each cache.
     pub fn is_supervised(&self) -> bool {
-        self.run.process.settings.get("supervised").is_some_and(|value| value == true)
+        self.run.process.is_supervised()
     }
 }
 

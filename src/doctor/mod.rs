@@ -2,7 +2,9 @@
 //!
 //! `case` puts the records on one clock. Each file of `signs` finds the intervals that show one
 //! kind of trouble, without asking why. `incidents` then joins each sign to an earlier one that can
-//! have caused it; a sign that nothing explains is a first cause. Nothing here reads a clock.
+//! have caused it; a sign that nothing explains is a first cause. None of that reads a clock.
+//!
+//! `usage` adds up the same records by API key.
 
 mod cache;
 mod case;
@@ -15,6 +17,7 @@ mod skew;
 #[cfg(test)]
 mod tests;
 mod timeline;
+mod usage;
 pub mod words;
 
 use self::{
@@ -26,6 +29,7 @@ use self::{
 pub use self::{
     report::{Incident, Report, State},
     timeline::Timeline,
+    usage::Usage,
 };
 use crate::request::Health;
 use crate::telemetry::{JSON_VERSION, Window, record::Run};

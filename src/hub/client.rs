@@ -69,7 +69,7 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repo: &'a str) -> Self {
         let config = Agent::config_builder()
-            .tls_config(crate::https::tls_config())
+            .tls_config(crate::https::tls_config().build())
             .user_agent(concat!("weir/", env!("CARGO_PKG_VERSION")))
             .accept_encoding("identity")
             .http_status_as_error(false)

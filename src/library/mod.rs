@@ -176,7 +176,8 @@ impl Worker {
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let (http, engine) = (&self.config.http, &self.loaded.engine);
-        let mut front = Front::on(listener, http).map_err(|why| Error::Failed(why.to_string()))?;
+        let mut front =
+            Front::on(listener, http).map_err(|why| Error::Failed(format!("{why:#}")))?;
         self.loaded.serve_on(&front);
         let serving = async {
             stop.await;

@@ -41,6 +41,14 @@ impl Rejection {
     }
 }
 
+/// A server whose certificate does not pass.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot trust {url}: {why}")]
+pub struct Untrusted {
+    url: String,
+    why: std::io::Error,
+}
+
 pub struct Endpoint {
     agent: Agent,
     /// Without `/v1`.
@@ -50,14 +58,19 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// `timeout` bounds each call, to the end of its reply.
-    pub fn new(url: &str, api_key: Option<&str>, timeout: Option<Duration>) -> Self {
+    pub fn new(
+        url: &str,
+        api_key: Option<&str>,
+        timeout: Option<Duration>,
+        verifies_tls: bool,
+    ) -> Self {
         let base = url.trim().trim_end_matches('/').trim_end_matches("/v1");
         let scheme = if base.contains("://") { "" } else { "http://" };
         let config = Agent::config_builder()
             .http_status_as_error(false)
             // The server is the user's own, usually on loopback, where a proxy cannot reach it.
             .proxy(None)
-            .tls_config(crate::https::tls_config())
+            .tls_config(crate::https::tls_config().disable_verification(!verifies_tls).build())
             .max_idle_connections(IDLE_CONNECTIONS)
             .max_idle_connections_per_host(IDLE_CONNECTIONS)
             .timeout_connect(Some(CONNECT_TIMEOUT))
@@ -106,6 +119,9 @@ impl Endpoint {
         };
         let response = match response.context("the server's URL or key is not valid")? {
             Err(ureq::Error::Timeout(_)) => bail!("{} did not answer in time", self.base),
+            Err(ureq::Error::Io(error)) if is_about_certificate(&error) => {
+                bail!(Untrusted { url: self.base.clone(), why: error })
+            }
             Err(ureq::Error::Io(error)) => {
                 bail!("cannot reach {} (is the server running?): {error}", self.base)
             }
@@ -117,6 +133,11 @@ impl Endpoint {
         }
         Ok(BufReader::new(body))
     }
+}
+
+fn is_about_certificate(error: &std::io::Error) -> bool {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(_)))
 }
 
 /// The JSON in one line of a stream, if it has any.

@@ -27,6 +27,7 @@ pub struct Front {
     pub server: Arc<Server>,
     /// Where it listens. The first is its main address.
     pub addresses: Vec<SocketAddr>,
+    scheme: &'static str,
     grace_period: Duration,
     closed: watch::Sender<()>,
     listeners: JoinSet<()>,
@@ -35,21 +36,22 @@ pub struct Front {
 impl Front {
     /// Listens where `http` says.
     pub async fn open(http: &HttpConfig) -> anyhow::Result<Self> {
-        Ok(Self::on(bind(&http.host, http.port).await?, http)?)
+        Self::on(bind(&http.host, http.port).await?, http)
     }
 
-    pub fn on(listener: TcpListener, http: &HttpConfig) -> io::Result<Self> {
+    pub fn on(listener: TcpListener, http: &HttpConfig) -> anyhow::Result<Self> {
         let mut front = Self {
-            server: Server::new(Guards::new(http)),
+            server: Server::new(Guards::new(http)?),
             addresses: Vec::new(),
+            scheme: if http.ssl_certfile.is_some() { "https" } else { "http" },
             grace_period: http.shutdown_grace_period_secs,
             closed: watch::Sender::new(()),
             listeners: JoinSet::new(),
         };
         front.add(listener)?;
         let address = front.addresses[0];
-        tracing::debug!("listening at http://{address}");
-        if http.api_key.is_none() && !address.ip().is_loopback() {
+        tracing::debug!("listening at {}://{address}", front.scheme);
+        if http.api_key.is_none() && http.api_keys_file.is_none() && !address.ip().is_loopback() {
             let setting = Setting::ApiKey;
             tracing::warn!("anyone who can reach {address} can use this server: see {setting}");
         }
@@ -71,8 +73,8 @@ impl Front {
 
     pub fn announce_ready(&self, behind: Arc<dyn Generate>) {
         systemd::ready(behind);
-        tracing::info!("the console is at http://{}/", self.addresses[0]);
-        tracing::info!("ready at http://{}", self.addresses[0]);
+        tracing::info!("the console is at {}://{}/", self.scheme, self.addresses[0]);
+        tracing::info!("ready at {}://{}", self.scheme, self.addresses[0]);
     }
 
     /// Says that the process is stopping, and returns how long requests have.

@@ -6,6 +6,7 @@ mod front;
 mod loaded;
 pub mod parent;
 mod recording;
+pub mod reread;
 pub mod router;
 pub mod signals;
 pub mod systemd;

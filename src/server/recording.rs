@@ -9,7 +9,7 @@ use crate::{
     config::{RecorderConfig, units::MEGABYTE},
     setting::Setting,
     telemetry::{
-        Recorder,
+        Recorder, host_name,
         journal::Folder,
         record::{Process, run_name},
     },
@@ -38,6 +38,7 @@ impl Recording {
             pid: std::process::id(),
             settings,
             changes: Vec::new(),
+            records_usage: true,
         };
         let bytes = (config.recorder_size * MEGABYTE) as u64;
         let recorder = Recorder::start(process, folder(config)?.map(|folder| (folder, bytes)))?;
@@ -49,12 +50,6 @@ impl Recording {
             recorder.stop(error.map(|error| format!("{error:#}")));
         }
     }
-}
-
-fn host_name() -> String {
-    let kernels = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
-    let name = kernels.or_else(|| std::env::var("HOSTNAME").ok());
-    name.map_or("localhost".into(), |name| name.trim().into())
 }
 
 /// A folder that was asked for must work. Without the usual one, serving still can.

@@ -6,7 +6,13 @@ use anyhow::Context;
 use serde_json::{Map, Value};
 use tokio::time::{sleep, timeout};
 
-use super::{Front, Recording, Trust, description::Description, signals::StopSignals, until};
+use super::{
+    Front, Recording, Trust,
+    description::Description,
+    reread,
+    signals::{StopSignals, stop_self},
+    until,
+};
 use crate::{
     api::{self, Service},
     config::{HttpConfig, PublicValues, RecorderConfig, RouterConfig},
@@ -36,6 +42,7 @@ pub fn run(config: &RouterConfig, settings: PublicValues) -> anyhow::Result<()> 
         let routes = router::Config::new(routing);
         let mut server =
             RouterServer::open(routes, http, trust, recorder, recording, settings).await?;
+        reread::on_hangups(&server.front.server, http, stop_self)?;
         match routing.dns_discovery_interval {
             Some(interval) => drop(tokio::spawn(server.router.clone().discover(workers, interval))),
             None => {

@@ -35,10 +35,16 @@ impl StopSignals {
     }
 }
 
+/// Has this process stop as if it had been asked to.
+pub fn stop_self() {
+    // SAFETY: `raise` touches no memory.
+    unsafe { libc::raise(libc::SIGTERM) };
+}
+
 /// What a SIGHUP means.
 #[derive(PartialEq)]
 pub enum Hangup {
-    /// Someone has sent it, to have the workers replaced.
+    /// Someone has sent it, to have files reread or the workers replaced.
     Sent,
     TerminalClosed,
 }

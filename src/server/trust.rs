@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
-use tokio::sync::Semaphore;
 
 use crate::{
-    api::Server,
+    api::{Pool, Server},
     config::PeerConfig,
     setting::Setting,
     transport::{AllowList, Folder, Node, Purpose, Secret},
@@ -53,12 +52,16 @@ impl Trust {
 }
 
 pub fn accept_links(server: &Server, node: Arc<Node>, worker: Arc<RpcServer>) {
-    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    let handshakes = Pool::new(MAX_HANDSHAKES);
     server.accept_links(Box::new(move |stream, from| {
-        let Ok(place) = handshakes.clone().try_acquire_owned() else { return };
+        let Some(place) = handshakes.take(from.ip(), 1) else { return };
         let (node, worker) = (node.clone(), worker.clone());
         tokio::spawn(async move {
-            let accepted = node.accept(stream, &from.to_string()).await;
+            let peer = from.to_string();
+            let accepted = tokio::select! {
+                accepted = node.accept(stream, &peer) => accepted,
+                () = place.evicted() => return,
+            };
             drop(place);
             match accepted {
                 Ok((Purpose::Requests, link)) => {

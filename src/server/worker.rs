@@ -3,7 +3,11 @@
 use anyhow::{Context, anyhow};
 use tokio::time::sleep;
 
-use super::{Front, Loaded, Recording, Trust, parent, signals::StopSignals, systemd};
+use super::{
+    Front, Loaded, Recording, Trust, parent, reread,
+    signals::{StopSignals, stop_self},
+    systemd,
+};
 use crate::{
     api::BOOTSTRAP_PORT,
     config::{PublicValues, WorkerConfig},
@@ -33,6 +37,7 @@ async fn serve(
     let (trust, mut signals) = (Trust::new(&config.peers)?, StopSignals::new()?);
     preflight::check_disk_cache(&config.cache)?;
     let mut front = Front::open(&config.http).await?;
+    reread::on_hangups(&front.server, &config.http, stop_self)?;
     if config.disaggregation.is_prefill() && !is_supervised {
         listen_on_bootstrap_port(&mut front, config).await?;
     }

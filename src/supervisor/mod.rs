@@ -1,8 +1,10 @@
 //! `weir up`: a router in this process, and a prefill and a decode worker as its children.
 //!
 //! `shares` divides the host between the two, `restart` keeps each running, and `child` is one run
-//! of a worker's process, which is handed its config on standard input.
+//! of a worker's process, which is handed its config on standard input. `changes` says whether a
+//! SIGHUP concerns them.
 
+mod changes;
 mod child;
 mod restart;
 mod shares;
@@ -13,16 +15,18 @@ use futures_util::future::try_join_all;
 use tokio::sync::watch;
 
 use self::{
+    changes::Changes,
     child::SpawnArgs,
     restart::Supervisor,
     shares::{Devices, Share},
 };
 use crate::{
+    api,
     config::{Backend, DisaggregationMode, PublicValues, Secret, WorkerConfig},
     model, progress,
     router::{self, Role},
     server::{
-        self, Trust,
+        self, Trust, reread,
         router::RouterServer,
         signals::{Hangup, Hangups, StopSignals},
         systemd,
@@ -55,6 +59,8 @@ pub fn run(
         let routes = router::Config { supervises: true, ..router::Config::default() };
         let server =
             RouterServer::open(routes, http, trust, &config.recorder, recording, settings).await?;
+        // `supervise` itself stops when the terminal closes.
+        reread::on_hangups(&server.front.server, http, || ())?;
         let (whole, instance) = (config.clone(), server.router.recorder.instance().to_owned());
         let assigning = tokio::task::spawn_blocking(move || assign(&whole, instance, secret));
         let assignments = tokio::select! {
@@ -75,7 +81,8 @@ pub fn run(
             Supervisor::new(spawn_args, role, server.router.clone(), stop_timeout)
         };
         let supervisors: Vec<_> = ROLES.into_iter().zip(assignments).map(supervisor).collect();
-        supervise(server, &supervisors, timeout, signals, hangups).await
+        let changes = Changes::new(program.clone(), config, reload.clone());
+        supervise(server, &supervisors, timeout, signals, hangups, changes).await
     })
 }
 
@@ -89,6 +96,7 @@ async fn supervise(
     startup_timeout: Duration,
     mut signals: StopSignals,
     mut hangups: Hangups,
+    mut changes: Changes,
 ) -> anyhow::Result<()> {
     let (stop, stopped) = watch::channel(());
     let mut running =
@@ -101,7 +109,9 @@ async fn supervise(
         }
         server.start().await?;
         while hangups.next().await == Hangup::Sent {
-            replace_in_turn(supervisors).await;
+            if changes.concern_workers() {
+                replace_in_turn(supervisors).await;
+            }
         }
         anyhow::Ok(())
     };
@@ -151,6 +161,7 @@ struct Assignment {
     instance: String,
     /// The peer secret, if the worker could not find it by itself.
     secret: Option<Secret>,
+    is_for_team: bool,
     share: Share,
 }
 
@@ -159,6 +170,14 @@ impl Assignment {
         config.model.model_path = self.model_dir.clone();
         config.model.served_model_name = Some(self.served_name.clone());
         (config.http.host, config.http.port) = ("127.0.0.1".into(), 0);
+        (config.http.ssl_certfile, config.http.ssl_keyfile) = (None, None);
+        // Only the router holds a team to its limits and knows who has been revoked, so a worker's
+        // own API gets a key that no one has.
+        if self.is_for_team {
+            config.http.api_key = Some(Secret::new(&api::keys::generate()));
+            config.http.admin_api_key = None;
+        }
+        config.http.api_keys_file = None;
         config.device.backend = self.backend;
         config.disaggregation.disaggregation_mode = Some(self.mode);
         config.recorder.instance_name = Some(self.instance.clone());
@@ -187,6 +206,7 @@ fn assign(
             backend,
             instance: instance.clone(),
             secret: secret.clone(),
+            is_for_team: config.http.is_for_team(),
             share,
         };
         let shares = shares::divide(config, Devices { gpus, shards });

@@ -23,6 +23,8 @@ use crate::folders;
 /// Its name carries the format's version.
 const FOLDER: &str = "recorder-v1";
 const EXTENSION: &str = ".json-seq";
+/// With a time after it, names an empty file. Records up to that time have been removed.
+const PRUNED: &str = "pruned-until-";
 const SEPARATOR: u8 = 0x1e;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The most that one reading takes in, newest first.
@@ -37,6 +39,7 @@ pub fn encode(Entry { at, event }: &Entry, out: &mut Vec<u8>) {
     match event {
         Event::Sample(_) => drop_blanks(&mut json["sample"], true),
         Event::Ended(_) => drop_blanks(&mut json["ended"], false),
+        Event::Used(_) => drop_blanks(&mut json["used"], true),
         _ => {}
     }
     seal(&format!("{at},{json}]"), out);
@@ -48,7 +51,7 @@ pub fn seal(rest: &str, out: &mut Vec<u8>) {
     _ = writeln!(out, "[\"{:08x}\",{rest}", crc32fast::hash(rest.as_bytes()));
 }
 
-/// Leaving out empty fields halves the size of the two common records.
+/// Leaving out empty fields halves the size of the common records.
 /// An ending keeps its times of zero.
 fn drop_blanks(value: &mut Value, zeros_too: bool) {
     match value {
@@ -92,7 +95,7 @@ pub struct Part {
     instance_hash: String,
     pub run: String,
     bytes: u64,
-    modified_at: Millis,
+    pub modified_at: Millis,
 }
 
 impl Part {
@@ -117,6 +120,37 @@ impl Part {
         file.seek(SeekFrom::Start(offset))?;
         file.take(MAX_RECORD_BYTES as u64).read_to_end(&mut bytes)?;
         Ok(bytes)
+    }
+
+    /// When its process started, and what that was.
+    pub fn start(&self) -> Option<(Millis, Process)> {
+        let Entry { at, event } = decode(&self.read_from(0).ok()?).next()??;
+        if let Event::Start(process) = event { Some((at, *process)) } else { None }
+    }
+
+    /// A copy has a later time of modification, if any, so this leaves out nothing that is wanted.
+    pub fn reaches(&self, window: &Window) -> bool {
+        let (since, until) = window.with_margins();
+        self.modified_at >= since && self.first_at <= until
+    }
+
+    /// Its records of these `kinds`, with `None` for a damaged one. The others are not parsed, so
+    /// that a whole folder takes a second.
+    pub fn entries_of(&self, kinds: &[&str]) -> io::Result<Vec<Option<Entry>>> {
+        let bytes = match fs::read(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            bytes => bytes?,
+        };
+        let is_wanted = |piece: &&[u8]| {
+            // After the quoted checksum and the time.
+            let kind = piece.split(|&byte| byte == b'"').nth(3);
+            kinds.iter().any(|wanted| kind == Some(wanted.as_bytes()))
+        };
+        let (whole, tail) = split_tail(&bytes);
+        let whole = pieces(whole).filter(is_wanted).map(decode_one);
+        Ok(whole
+            .chain(pieces(tail).filter(is_wanted).map(decode_one).filter(Option::is_some))
+            .collect())
     }
 
     pub fn is_of_instance(&self, instance: &str) -> bool {
@@ -159,17 +193,35 @@ impl Folder {
     pub fn predecessor(&self, process: &Process) -> Option<Process> {
         let is_same =
             |part: &Part| part.role == process.role && part.is_of_instance(&process.instance);
-        let head = self.parts().ok()?.into_iter().rfind(is_same)?.read_from(0).ok()?;
-        let Event::Start(previous) = decode(&head).next()??.event else { return None };
-        Some(*previous)
+        Some(self.parts().ok()?.into_iter().rfind(is_same)?.start()?.1)
+    }
+
+    /// The time of the last record that has been removed to make room, if any has.
+    pub fn pruned_until(&self) -> io::Result<Option<Millis>> {
+        Ok(self.prunings()?.max())
+    }
+
+    fn prunings(&self) -> io::Result<impl Iterator<Item = Millis>> {
+        let time =
+            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(PRUNED)?.parse().ok();
+        Ok(fs::read_dir(&self.0)?.flatten().filter_map(time))
+    }
+
+    /// The time is in the name, so processes that prune at once cannot set it back.
+    fn mark_pruned(&self, until: Millis) -> io::Result<()> {
+        let path = |time: Millis| self.0.join(format!("{PRUNED}{time}"));
+        File::create(path(until))?;
+        self.prunings()?
+            .filter(|&time| time < until)
+            .for_each(|time| _ = fs::remove_file(path(time)));
+        Ok(())
     }
 
     /// The runs of the `wanted` files that reach into `window`, in order of their first files.
     pub fn read(&self, window: &Window, wanted: impl Fn(&Part) -> bool) -> io::Result<Vec<Run>> {
-        let (since, until) = window.with_margins();
+        let (since, _) = window.with_margins();
         let mut parts = self.parts()?;
-        // A copy has a later time of modification, if any, so this skips nothing that is wanted.
-        parts.retain(|part| wanted(part) && part.modified_at >= since && part.first_at <= until);
+        parts.retain(|part| wanted(part) && part.reaches(window));
         let mut unread: u64 = parts.iter().map(|part| part.bytes).sum();
         let mut runs = BTreeMap::new();
         for part in parts {
@@ -204,16 +256,20 @@ impl Folder {
                 // Another process may have removed it already.
                 _ = fs::remove_file(&part.path);
                 total -= part.bytes;
+                self.mark_pruned(part.modified_at)?;
             }
         }
         Ok(())
     }
 }
 
+/// The last record may be being written, or have been when the process was killed.
+fn split_tail(bytes: &[u8]) -> (&[u8], &[u8]) {
+    bytes.split_at(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1))
+}
+
 fn add_records(run: &mut Run, bytes: &[u8], window: &Window) {
-    // The last record may be being written, or have been when the process was killed.
-    let last = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-    let (whole, tail) = bytes.split_at(last);
+    let (whole, tail) = split_tail(bytes);
     for entry in decode(whole).chain(decode(tail).filter(Option::is_some)) {
         match entry {
             Some(entry) if window.wants(&entry) => run.add(entry),

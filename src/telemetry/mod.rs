@@ -15,6 +15,7 @@ mod recorder;
 pub mod reuse;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod watched;
 mod writer;
 
@@ -27,3 +28,9 @@ pub use self::{
 
 /// Of the JSON that `/observe` and `weir doctor` give.
 pub const JSON_VERSION: u32 = 1;
+
+pub fn host_name() -> String {
+    let kernels = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
+    let name = kernels.or_else(|| std::env::var("HOSTNAME").ok());
+    name.map_or("localhost".into(), |name| name.trim().into())
+}

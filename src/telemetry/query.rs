@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Recorder,
+    journal::Folder,
     record::{self, Entry, Event, Millis, Run, SECOND, millis, unix_millis},
 };
 
@@ -25,11 +26,12 @@ pub struct Window {
 }
 
 impl Window {
-    /// Each end is a time in RFC 3339, or a span before `now` such as `90s` or `2h 30m`.
+    /// Each end is a time in RFC 3339, a date, or a span before `now` such as `90s` or `2h 30m`.
     pub fn parse(now: Millis, since: Option<&str>, until: Option<&str>) -> Result<Self, String> {
         let moment = |name: &str, text: &str| {
             let ago = humantime::parse_duration(text).map(|ago: Duration| now - millis(ago));
-            ago.or_else(|_| humantime::parse_rfc3339_weak(text).map(unix_millis)).map_err(|_| {
+            let at = |text: &str| humantime::parse_rfc3339_weak(text).map(unix_millis);
+            ago.or_else(|_| at(text)).or_else(|_| at(&format!("{text}T00:00:00Z"))).map_err(|_| {
                 format!(
                     "{name} must be a span such as 15m, or a UTC time such as 2026-01-31T09:30:00Z"
                 )
@@ -59,7 +61,7 @@ impl Window {
             (Event::Stage(stage), Some(name)) => is_named(&stage.id, name),
             (Event::Ended(ended), Some(name)) => is_named(&ended.request.id, name),
             (event, Some(_)) => matches!(event, Event::Clock(_) | Event::Link(_)),
-            (event, None) => !matches!(event, Event::Stage(_)),
+            (event, None) => !matches!(event, Event::Stage(_) | Event::Used(_)),
         };
         is_wanted && (since..=until).contains(&entry.at)
     }
@@ -93,12 +95,15 @@ impl Recorder {
         answer.expect("answers are plain data")
     }
 
+    /// This process's folder, once it holds all that has happened so far.
+    pub fn flushed_folder(&self) -> io::Result<Folder> {
+        self.flush();
+        self.folder.clone().ok_or_else(|| io::Error::other("the flight recorder is off"))
+    }
+
     /// What this process's folder has of its own instance, and of the workers that it has used.
     pub fn records(&self, window: &Window) -> io::Result<Vec<Run>> {
-        let Some(folder) = &self.folder else {
-            return Err(io::Error::other("the flight recorder is off"));
-        };
-        self.flush();
+        let folder = self.flushed_folder()?;
         let instance = &self.process.instance;
         let mut runs = folder.read(window, |part| part.is_of_instance(instance))?;
         let named = runs.iter().flat_map(|run| {

@@ -67,6 +67,7 @@ pub enum Event {
     /// A supervised worker's process ended unexpectedly.
     Exited(Exit),
     Xid(Xid),
+    Used(Used),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,6 +85,8 @@ pub struct Process {
     pub settings: Map<String, Value>,
     /// How those, and the version, differ from its previous start.
     pub changes: Vec<Change>,
+    /// The first release did not, which is not the same as serving no one.
+    pub records_usage: bool,
 }
 
 impl Process {
@@ -93,6 +96,11 @@ impl Process {
 
     pub fn is_router(&self) -> bool {
         self.role == ROUTER
+    }
+
+    /// Whether it is a worker of `weir up`.
+    pub fn is_supervised(&self) -> bool {
+        self.settings.get("supervised") == Some(&Value::Bool(true))
     }
 }
 
@@ -415,6 +423,38 @@ pub struct Xid {
     pub uuid: String,
     /// 0 if the driver did not say.
     pub code: u64,
+}
+
+/// What clients have used since the run's previous such record, by the names of their keys.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Used {
+    /// Counts from 1 in each run, so that a lost record shows.
+    pub number: u64,
+    pub keys: BTreeMap<String, Counts>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    /// Those that were admitted, whatever their number of choices.
+    pub requests: u64,
+    /// Those that the key's own limits refused.
+    pub throttled_requests: u64,
+    /// With the cached ones.
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub output_tokens: u64,
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, more: Self) {
+        self.requests += more.requests;
+        self.throttled_requests += more.throttled_requests;
+        self.prompt_tokens += more.prompt_tokens;
+        self.cached_tokens += more.cached_tokens;
+        self.output_tokens += more.output_tokens;
+    }
 }
 
 /// What could be read of one run of one process.

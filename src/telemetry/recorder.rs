@@ -22,6 +22,7 @@ use super::{
         self, Capacity, Change, Ended, Entry, Event, Failure, FailureKind, Link, LinkChange,
         Millis, Passage, Process, Sample, Stage, StageKind, Stop,
     },
+    usage::Ledger,
     writer::{self, Message},
 };
 use crate::{
@@ -44,6 +45,7 @@ pub struct Recorder {
     pub(super) metrics: Metrics,
     epoch: Instant,
     state: Mutex<State>,
+    ledger: Mutex<Ledger>,
     writer: SyncSender<Message>,
 }
 
@@ -80,8 +82,11 @@ impl Recorder {
     fn new(process: Process, folder: Option<Folder>) -> (Arc<Self>, Receiver<Message>) {
         let (writer, inbox) = sync_channel(MAX_UNWRITTEN);
         let (started_at, epoch, metrics) = (record::now(), Instant::now(), Metrics::new());
-        let state = Mutex::default();
-        (Arc::new(Self { process, started_at, folder, metrics, epoch, state, writer }), inbox)
+        let (state, ledger) = Default::default();
+        (
+            Arc::new(Self { process, started_at, folder, metrics, epoch, state, ledger, writer }),
+            inbox,
+        )
     }
 
     pub fn instance(&self) -> &str {
@@ -90,6 +95,10 @@ impl Recorder {
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn uptime(&self) -> Duration {

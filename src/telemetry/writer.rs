@@ -97,7 +97,17 @@ impl Writer {
                 self.add(&Entry { at, event: Event::Ended(ended) });
             }
             Message::Ended(..) => {}
-            Message::Flush(done) => self.flushes.push(done),
+            Message::Flush(done) => {
+                self.add_usage(recorder);
+                self.flushes.push(done);
+            }
+        }
+    }
+
+    fn add_usage(&mut self, recorder: &Recorder) {
+        let records = recorder.ledger().take_records();
+        for used in records {
+            self.add(&Entry { at: record::now(), event: Event::Used(used) });
         }
     }
 
@@ -121,6 +131,7 @@ impl Writer {
         bursts.summarise();
         self.pulse.heartbeat(&sample);
         self.add(&Entry { at, event: Event::Sample(Box::new(sample)) });
+        self.add_usage(recorder);
     }
 
     fn write(&mut self) {

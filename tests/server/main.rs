@@ -17,3 +17,5 @@ mod serve;
 mod skip;
 #[cfg(unix)]
 mod start;
+#[cfg(unix)]
+mod team;

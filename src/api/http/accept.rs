@@ -1,8 +1,15 @@
 //! The accept loop. `warp::serve` sets neither `TCP_NODELAY`, nor timeouts, nor a limit on
 //! connections.
 
-use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
+use futures_util::TryFutureExt;
 use hyper::{
     server::conn::http1,
     service::{Service, service_fn},
@@ -12,21 +19,36 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
-    io::AsyncWriteExt,
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
-    sync::{Semaphore, watch},
+    sync::watch,
     time::{sleep, timeout},
 };
 use tokio_io_timeout::TimeoutWriter;
 
-use super::{Remote, Server};
-use crate::api::error::{ApiError, Kind, Shape};
+use super::{Server, busy, pool::Lease, tls};
 
 /// The most bytes in a request's line and headers.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
-/// How many connections over the limit may be receiving their refusal at once.
-const MAX_REFUSALS: usize = 256;
+/// Connections beyond the limit, which are never all busy. They leave room for probes, links and
+/// refusals.
+pub const SPARE_CONNECTIONS: usize = 256;
+
+trait Stream: AsyncRead + AsyncWrite + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Send> Stream for S {}
+
+/// The connection that a request came on.
+#[derive(Clone)]
+pub struct Remote {
+    pub address: SocketAddr,
+    pub place: Arc<Lease>,
+    /// Whether the server listens on loopback alone.
+    pub is_on_loopback: bool,
+    /// The server has a certificate, and the client has not used it.
+    pub lacks_tls: bool,
+}
 
 impl Server {
     /// Accepts connections until `stop`, and then waits for the requests in flight.
@@ -36,42 +58,71 @@ impl Server {
         http.timer(TokioTimer::new())
             .header_read_timeout(self.guards.header_timeout)
             .max_buf_size(MAX_HEAD_BYTES);
-        let places = Arc::new(Semaphore::new(self.guards.max_connections));
-        let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
+        let is_on_loopback =
+            listener.local_addr().is_ok_and(|at| at.ip().to_canonical().is_loopback());
         // Each connection holds a receiver.
         let stopping = watch::Sender::new(());
         tokio::pin!(stop);
         loop {
-            let (socket, from) = tokio::select! {
+            let (socket, address) = tokio::select! {
                 socket = accept(&listener) => socket,
                 () = &mut stop => break,
             };
-            if let Ok(place) = places.clone().try_acquire_owned() {
-                let (service, mut stopping) = (service.clone(), stopping.subscribe());
+            let Some(place) = self.connections.take(address.ip(), 1).map(Arc::new) else {
+                continue;
+            };
+            let (server, http, service) = (self.clone(), http.clone(), service.clone());
+            let (mut stopping, own_place) = (stopping.subscribe(), place.clone());
+            let serve = async move {
+                let opened = tokio::select! {
+                    opened = timeout(server.guards.header_timeout, server.open(socket)) => opened,
+                    _ = stopping.changed() => return,
+                };
+                let Ok(Ok((stream, lacks_tls))) = opened else { return };
+                let remote = Remote { address, place, is_on_loopback, lacks_tls };
                 let service = service_fn(move |mut request| {
-                    request.extensions_mut().insert(Remote(from));
-                    service.call(request)
+                    request.extensions_mut().insert(remote.clone());
+                    service.call(request).map_ok(busy::until_sent)
                 });
-                let mut socket = TimeoutWriter::new(socket);
-                socket.set_timeout(Some(self.guards.write_timeout));
-                let connection = http.serve_connection(TokioIo::new(Box::pin(socket)), service);
-                tokio::spawn(async move {
-                    let mut connection = pin!(connection.with_upgrades());
-                    tokio::select! {
-                        _ = connection.as_mut() => return,
-                        _ = stopping.changed() => connection.as_mut().graceful_shutdown(),
-                    }
-                    drop((connection.await, place));
-                });
-            } else if let Ok(place) = refusals.clone().try_acquire_owned() {
-                tokio::spawn(async {
-                    (timeout(Duration::from_secs(1), refuse(socket)).await, place)
-                });
-            }
+                let connection = http.serve_connection(TokioIo::new(stream), service);
+                let mut connection = pin!(connection.with_upgrades());
+                tokio::select! {
+                    _ = connection.as_mut() => return,
+                    _ = stopping.changed() => connection.as_mut().graceful_shutdown(),
+                }
+                _ = connection.await;
+            };
+            tokio::spawn(async move {
+                tokio::select! {
+                    () = serve => {}
+                    () = own_place.evicted() => {}
+                }
+            });
         }
         drop(listener);
         stopping.send_replace(());
         stopping.closed().await;
+    }
+
+    /// The stream to speak HTTP on, and whether it lacks the TLS that the server has. A link
+    /// encrypts itself, so it comes to the same port without.
+    async fn open(&self, socket: TcpStream) -> io::Result<(Pin<Box<dyn Stream>>, bool)> {
+        let mut first = [0];
+        if self.guards.tls.is_some() {
+            socket.peek(&mut first).await?;
+        }
+        let mut socket = TimeoutWriter::new(socket);
+        socket.set_timeout(Some(self.guards.write_timeout));
+        let socket = Box::pin(socket);
+        match &self.guards.tls {
+            Some(tls) if first == [tls::HANDSHAKE] => {
+                let stream = tls.acceptor().accept(socket).await;
+                let stream =
+                    stream.inspect_err(|why| tracing::debug!("a TLS handshake failed: {why}"));
+                Ok((Box::pin(stream?), false))
+            }
+            tls => Ok((socket, tls.is_some())),
+        }
     }
 }
 
@@ -90,17 +141,4 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
             }
         }
     }
-}
-
-async fn refuse(mut socket: TcpStream) -> std::io::Result<u64> {
-    let error = ApiError::new(Kind::Unavailable, "The server has too many connections.");
-    let body = error.body(Shape::Chat).to_string();
-    let response = format!(
-        "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n\
-         content-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len(),
-    );
-    socket.write_all(response.as_bytes()).await?;
-    // Closing with the request unread would reset the connection, and could lose the reply.
-    tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
 }

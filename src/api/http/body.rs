@@ -1,16 +1,16 @@
 //! Reads a request's body within limits on size, time and memory.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
-};
+use tokio::time::timeout;
 use warp::http::{HeaderMap, header};
 
-use super::Guards;
+use super::{
+    Guards,
+    pool::{Lease, Pool},
+};
 use crate::api::error::{ApiError, Kind};
 
 /// All bodies together may be this many times the limit on one.
@@ -21,7 +21,7 @@ pub type Body = BoxStream<'static, Result<Bytes, warp::Error>>;
 /// A body, with its share of the budget.
 pub struct Held {
     bytes: Vec<u8>,
-    permit: OwnedSemaphorePermit,
+    _lease: Lease,
 }
 
 impl Held {
@@ -30,15 +30,16 @@ impl Held {
     }
 }
 
-pub fn budget(guards: &Guards) -> Semaphore {
-    Semaphore::new(guards.max_body_bytes.max(1 << 20).div_ceil(1024) * BUDGET_BODIES)
+pub fn budget(guards: &Guards) -> Arc<Pool> {
+    Pool::new(guards.max_body_bytes.max(1 << 20).saturating_mul(BUDGET_BODIES))
 }
 
 pub async fn read(
     body: &mut Body,
     headers: &HeaderMap,
     guards: &Guards,
-    budget: &Arc<Semaphore>,
+    budget: &Arc<Pool>,
+    from: IpAddr,
 ) -> Result<Held, ApiError> {
     let check_size = |bytes: usize| {
         let message = || format!("The body exceeds the limit of {} bytes.", guards.max_body_bytes);
@@ -46,32 +47,35 @@ pub async fn read(
             .then_some(())
             .ok_or_else(|| ApiError::new(Kind::TooLarge, message()))
     };
-    let reserve = |kibibytes: usize| {
-        let busy =
-            |_| ApiError::new(Kind::Unavailable, "The server is receiving too much at once.");
-        budget.clone().try_acquire_many_owned(kibibytes as u32).map_err(busy)
-    };
+    let busy = || ApiError::new(Kind::Unavailable, "The server is receiving too much at once.");
     let encoding = headers.get(header::CONTENT_ENCODING);
     if encoding.is_some_and(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity")) {
         return Err(ApiError::invalid("Content-Encoding", "is not supported: send plain JSON"));
     }
     let declared = headers.get(header::CONTENT_LENGTH).and_then(|n| n.to_str().ok()?.parse().ok());
     check_size(declared.unwrap_or(0))?;
+    let lease = budget.take(from, 0).ok_or_else(busy)?;
     let collect = async {
-        let mut held = Held { bytes: Vec::new(), permit: reserve(0)? };
+        let mut bytes = Vec::new();
         while let Some(chunk) = body.next().await {
             let chunk = chunk.map_err(|_| ApiError::new(Kind::Invalid, "The body was cut off."))?;
-            let size = held.bytes.len() + chunk.len();
-            check_size(size)?;
-            held.permit.merge(reserve(size.div_ceil(1024) - held.permit.num_permits())?);
-            held.bytes.extend_from_slice(&chunk);
+            check_size(bytes.len() + chunk.len())?;
+            if !lease.grow(chunk.len()) {
+                return Err(busy());
+            }
+            bytes.extend_from_slice(&chunk);
         }
-        Ok(held)
+        Ok(bytes)
     };
-    timeout(guards.body_timeout, collect).await.unwrap_or_else(|_| {
+    let late = |_| {
         let message = format!("The body did not arrive within {:?}.", guards.body_timeout);
-        Err(ApiError::new(Kind::Timeout, message))
-    })
+        ApiError::new(Kind::Timeout, message)
+    };
+    let bytes = tokio::select! {
+        bytes = timeout(guards.body_timeout, collect) => bytes.map_err(late)??,
+        () = lease.evicted() => return Err(busy()),
+    };
+    lease.keep().then_some(Held { bytes, _lease: lease }).ok_or_else(busy)
 }
 
 /// Reads on for a moment after a refusal. Many clients look for a reply only once they have sent

@@ -1,14 +1,17 @@
 //! Who may call, from where, and within what limits.
 
-use std::time::Duration;
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use warp::http::{HeaderMap, HeaderValue, header};
 
-use crate::api::{
-    error::{ApiError, Kind},
-    routes::Access,
+use super::{hosts::Hosts, pool::host_of, tls::Tls};
+use crate::{
+    api::{
+        error::{ApiError, Kind},
+        keys::{Access, Digest, Key, Keyring},
+    },
+    config::HttpConfig,
 };
-use crate::config::{HttpConfig, Secret};
 
 /// Headers by which agents name a conversation, the narrowest first.
 const CONVERSATION_HEADERS: [&str; 6] = [
@@ -22,9 +25,9 @@ const CONVERSATION_HEADERS: [&str; 6] = [
 
 #[derive(Clone)]
 pub struct Guards {
-    pub api_key: Option<Key>,
-    /// Opens every route. Where it is set, the other key does not open the operator's routes.
-    pub admin_key: Option<Key>,
+    pub keys: Arc<Keyring>,
+    pub tls: Option<Arc<Tls>>,
+    pub hosts: Hosts,
     /// Origins whose pages may call the API, or `*`.
     pub cors_origins: Vec<String>,
     pub max_body_bytes: usize,
@@ -36,53 +39,26 @@ pub struct Guards {
     pub write_timeout: Duration,
 }
 
-/// A secret, held as its hash: it cannot be printed, and hashes compare in constant time.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Key(blake3::Hash);
-
-impl Key {
-    pub fn new(secret: impl AsRef<[u8]>) -> Self {
-        Self(blake3::hash(secret.as_ref()))
-    }
-}
-
 impl Default for Guards {
     fn default() -> Self {
-        Self::new(&HttpConfig::default())
+        Self::new(&HttpConfig::default()).expect("the defaults name no file")
     }
 }
 
 impl Guards {
-    pub fn new(http: &HttpConfig) -> Self {
-        let key = |secret: &Secret| Key::new(secret.expose());
-        Self {
-            api_key: http.api_key.as_ref().map(key),
-            admin_key: http.admin_api_key.as_ref().map(key),
+    /// Reads the files that `http` names.
+    pub fn new(http: &HttpConfig) -> anyhow::Result<Self> {
+        Ok(Self {
+            keys: Arc::new(Keyring::new(http)?),
+            tls: Tls::new(http)?.map(Arc::new),
+            hosts: Hosts::new(http),
             cors_origins: http.cors_allowed_origins.clone(),
             max_body_bytes: http.max_payload_size as usize,
             max_connections: http.max_connections as usize,
             header_timeout: http.header_timeout,
             body_timeout: http.body_timeout,
             write_timeout: http.write_timeout,
-        }
-    }
-
-    pub(super) fn check_key(&self, access: Access, headers: &HeaderMap) -> Result<(), ApiError> {
-        let needed = match access {
-            Access::Open => None,
-            Access::User => self.api_key.as_ref(),
-            Access::Admin => self.admin_key.as_ref().or(self.api_key.as_ref()),
-        };
-        let Some(needed) = needed else { return Ok(()) };
-        if offered_keys(headers).any(|key| key == *needed || Some(&key) == self.admin_key.as_ref())
-        {
-            return Ok(());
-        }
-        let which =
-            if Some(needed) == self.admin_key.as_ref() { "admin API key" } else { "API key" };
-        let message =
-            format!("Send the {which} as `Authorization: Bearer KEY` or `x-api-key: KEY`.");
-        Err(ApiError::new(Kind::Unauthorized, message))
+        })
     }
 
     /// Withholding CORS headers only hides the reply from a foreign page. Its request must not run
@@ -92,7 +68,10 @@ impl Guards {
         let foreign = match text("origin") {
             Some(origin) => origin.split_once("://").map(|(_, host)| host) != text("host"),
             // A link or an image sends no origin, and `GET /flush_cache` has an effect.
-            None => access == Access::Admin && text("sec-fetch-site") == Some("cross-site"),
+            None => {
+                matches!(access, Access::Admin | Access::Own)
+                    && text("sec-fetch-site") == Some("cross-site")
+            }
         };
         if foreign && self.allowed_origin(headers).is_none() {
             let message = "Pages of this origin may not call the API: see --cors-allowed-origins.";
@@ -121,22 +100,29 @@ impl Guards {
     }
 }
 
-/// An opaque name for the sender: its key and its conversation, as far as it gives them.
-pub fn client(headers: &HeaderMap) -> u64 {
+/// An opaque name for the sender, by which the scheduler is fair. One of several keys is one sender,
+/// however many conversations it names. Otherwise a sender is a conversation, or else a host.
+pub fn client(key: &Key, headers: &HeaderMap, from: IpAddr) -> u64 {
     let mut hasher = blake3::Hasher::new();
-    offered_keys(headers).for_each(|key| _ = hasher.update(key.0.as_bytes()));
-    if let Some(conversation) = CONVERSATION_HEADERS.iter().find_map(|name| headers.get(*name)) {
-        hasher.update(conversation.as_bytes());
+    if key.is_one_of_several() {
+        hasher.update(key.name.as_bytes());
+    } else {
+        offered_keys(headers).iter().for_each(|key| _ = hasher.update(&key.0));
+        match CONVERSATION_HEADERS.iter().find_map(|name| headers.get(*name)) {
+            Some(conversation) => hasher.update(conversation.as_bytes()),
+            None => hasher.update(format!("\n{}", host_of(from)).as_bytes()),
+        };
     }
     let mut name = [0; 8];
     hasher.finalize_xof().fill(&mut name);
     u64::from_le_bytes(name)
 }
 
-fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = Key> {
+pub fn offered_keys(headers: &HeaderMap) -> Vec<Digest> {
     let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, secret) = value.as_bytes().split_at_checked("Bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"Bearer ").then_some(secret.trim_ascii())
     });
-    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).map(Key::new)
+    let secrets = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+    secrets.filter(|secret| !secret.is_empty()).map(Digest::of).collect()
 }

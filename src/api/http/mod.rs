@@ -2,7 +2,11 @@
 
 mod accept;
 mod body;
+mod busy;
 mod guards;
+mod hosts;
+mod pool;
+mod tls;
 mod upgrade;
 
 use std::sync::{Arc, OnceLock};
@@ -17,31 +21,31 @@ use warp::{
     reply::Response,
 };
 
-pub use self::guards::Guards;
-#[cfg(test)]
-pub use self::guards::Key;
-use self::{
-    body::Body,
-    upgrade::{LinkHandler, Remote},
-};
+use self::{accept::Remote, body::Body, upgrade::LinkHandler};
+pub use self::{guards::Guards, pool::Pool};
 use super::{
     Service,
     call::{Action, Call},
     error::{ApiError, Kind, Shape},
     field::Field,
     json,
-    routes::{self, Access, Route},
+    keys::{Access, Key},
+    routes::{self, Route},
     sglang::pairing,
     submission::Submission,
 };
+use crate::{telemetry::record::Counts, text::tokenizer::with_cache_scope};
 
 /// Answers 503 until it is given a [`Service`], so it can listen while the model loads.
 pub struct Server {
     guards: Guards,
     service: OnceLock<Arc<Service>>,
     link_handler: OnceLock<Arc<LinkHandler>>,
-    /// One permit for each KiB of the request bodies that may be held at once.
-    body_budget: Arc<Semaphore>,
+    connections: Arc<Pool>,
+    /// One permit for each connection that the server may work for at once.
+    busy: Arc<Semaphore>,
+    /// The bytes of the request bodies that may be held at once.
+    body_budget: Arc<Pool>,
 }
 
 struct Head {
@@ -55,17 +59,39 @@ struct Head {
 
 impl Server {
     pub fn new(guards: Guards) -> Arc<Self> {
-        let body_budget = Arc::new(body::budget(&guards));
         Arc::new(Self {
-            guards,
             service: OnceLock::new(),
             link_handler: OnceLock::new(),
-            body_budget,
+            connections: Pool::new(guards.max_connections + accept::SPARE_CONNECTIONS),
+            busy: Arc::new(Semaphore::new(guards.max_connections)),
+            body_budget: body::budget(&guards),
+            guards,
         })
     }
 
     pub fn start_serving(&self, service: impl Into<Arc<Service>>) {
         assert!(self.service.set(service.into()).is_ok(), "a server has one service");
+        self.list_keys();
+    }
+
+    /// Reads the keys file again, and returns how many keys there are now. Blocks.
+    pub fn reread_keys(&self) -> anyhow::Result<usize> {
+        self.guards.keys.reread()?;
+        self.list_keys();
+        Ok(self.guards.keys.names().len())
+    }
+
+    /// Reads the certificate and its key again, if there is one. Blocks.
+    pub fn reread_certificate(&self) -> anyhow::Result<()> {
+        self.guards.tls.as_ref().map_or(Ok(()), |tls| tls.reread())
+    }
+
+    /// A series that appears with its first event hides that event from `rate`.
+    fn list_keys(&self) {
+        if let Some(service) = self.service.get() {
+            let names = self.guards.keys.names();
+            names.iter().for_each(|name| service.recorder.used(name, Counts::default()));
+        }
     }
 
     fn service(&self) -> Result<&Arc<Service>, ApiError> {
@@ -95,6 +121,7 @@ impl Server {
     }
 
     async fn answer(self: Arc<Self>, head: Head, mut body: Body) -> Response {
+        head.remote.place.wait();
         let route = routes::find(head.path.as_str());
         let mut response = self.dispatch(route, &head, &mut body).await.unwrap_or_else(|error| {
             body::discard(body);
@@ -107,7 +134,7 @@ impl Server {
         });
         self.guards.add_cors_headers(&head.headers, response.headers_mut());
         if let (Some(route), Some(service)) = (route, self.service.get())
-            && route.access != Access::Open
+            && !route.access.is_open()
             && let Some(method) = route.methods.iter().find(|&&method| method == head.method)
         {
             service.recorder.answered(route.paths[0], method, response.status().as_u16());
@@ -124,7 +151,16 @@ impl Server {
         if let Some(connection) = &head.upgrade
             && upgrade::is_asked(head.path.as_str(), &head.headers)
         {
-            return self.upgrade(connection.clone(), head.remote);
+            return self.upgrade(connection.clone(), head.remote.address);
+        }
+        if head.remote.lacks_tls && route.is_none_or(|route| route.access != Access::Probe) {
+            let message = "This server speaks TLS: begin its URL with https://.";
+            return Err(ApiError::new(Kind::Invalid, message));
+        }
+        let offered = guards::offered_keys(&head.headers);
+        // A rebinding page has no key, and a proxy that passes on its clients' needs no listing.
+        if !self.guards.keys.knows_any(&offered) {
+            self.guards.hosts.check(&head.headers, head.remote.is_on_loopback)?;
         }
         let missing = "There is no such route. /openapi.json lists them all.";
         let route = route.ok_or_else(|| ApiError::new(Kind::NotFound, missing))?;
@@ -137,30 +173,56 @@ impl Server {
             let message = format!("This route takes {}.", route.methods.join(" or "));
             return Err(ApiError::new(Kind::WrongMethod, message));
         }
-        self.guards.check_key(route.access, &head.headers)?;
-        let service = self.service()?;
+        let key = self.guards.keys.check(route.access, &offered)?;
+        self.serve(route, method, key, head, body).await
+    }
 
-        let (query, client) = (head.query.clone(), guards::client(&head.headers));
-        let (verb, path) = (method.clone(), head.path.as_str().to_owned());
+    /// Answers a request that has passed the guards.
+    async fn serve(
+        &self,
+        route: &'static Route,
+        method: &Method,
+        key: Arc<Key>,
+        head: &Head,
+        body: &mut Body,
+    ) -> Result<Response, ApiError> {
+        let (service, from) = (self.service()?, head.remote.address.ip());
+        let (query, client) = (head.query.clone(), guards::client(&key, &head.headers, from));
+        let (verb, path, caller) = (method.clone(), head.path.as_str().to_owned(), key.clone());
         let handle = move |service: &Service, bytes: &[u8]| {
-            let json = json::parse(bytes)?;
+            let mut json = json::parse(bytes)?;
+            caller.cap_priority(&mut json.object);
             let (method, body) = (verb.as_str(), Field::root(&json.object));
-            let (path, query) = (path.as_str(), query.as_slice());
-            handle(route, &Call { service, method, path, body, query, client, key_name: "" })
+            let (path, query, key) = (path.as_str(), query.as_slice(), Some(&*caller));
+            let call = Call { service, method, path, body, query, client, key };
+            with_cache_scope(&caller.cache_scope, || handle(route, &call))
         };
-        let (action, throttles) = if method == Method::GET {
-            handle(service, &[])?
-        } else {
-            let held = body::read(body, &head.headers, &self.guards, &self.body_budget).await?;
-            let service = service.clone();
-            // Parsing and tokenising a long prompt takes a second, which no stream should wait for.
-            let handled = tokio::task::spawn_blocking(move || handle(&service, held.bytes())).await;
-            handled
-                .map_err(|_| ApiError::new(Kind::Internal, "The request could not be read."))??
+        let held = match method == Method::GET {
+            true => None,
+            false => {
+                Some(body::read(body, &head.headers, &self.guards, &self.body_budget, from).await?)
+            }
+        };
+        // Otherwise anyone could take every place, without a key, and fail the probes.
+        let busy = (!route.access.is_open()).then(|| self.occupy(&head.remote)).transpose()?;
+        let (action, throttles) = match held {
+            None => handle(service, &[])?,
+            Some(held) => {
+                let service = service.clone();
+                // Parsing and tokenising a long prompt takes a second, which no stream should wait for.
+                let handled = tokio::task::spawn_blocking(move || handle(&service, held.bytes()));
+                let unread = |_| ApiError::new(Kind::Internal, "The request could not be read.");
+                handled.await.map_err(unread)??
+            }
         };
         match action {
             Action::Reply(response) => Ok(response),
-            Action::Run(submission) => Ok(run(submission, service, route.shape, throttles).await),
+            Action::Run(submission) => {
+                let mut response = run(submission, service, &key, route.shape, throttles).await;
+                // The reply's body takes it over.
+                response.extensions_mut().insert(busy.map(Arc::new));
+                Ok(response)
+            }
             Action::Later(response) => response.await,
         }
     }
@@ -177,10 +239,16 @@ fn handle(route: &Route, call: &Call) -> Result<(Action, bool), ApiError> {
 }
 
 /// The reply names its request in the headers that the SDKs read, also if that failed.
-async fn run(submission: Submission, service: &Service, shape: Shape, throttles: bool) -> Response {
+async fn run(
+    submission: Submission,
+    service: &Service,
+    key: &Arc<Key>,
+    shape: Shape,
+    throttles: bool,
+) -> Response {
     let name = HeaderValue::from_str(&submission.tasks[0].request.id);
     let failure = |error: ApiError| error.throttled_if(throttles).response(shape);
-    let mut response = submission.run(service).await.unwrap_or_else(failure);
+    let mut response = submission.run(service, key).await.unwrap_or_else(failure);
     if let Ok(name) = name {
         response.headers_mut().insert("x-request-id", name.clone());
         response.headers_mut().insert("request-id", name);

@@ -17,10 +17,6 @@ use crate::{
 
 pub type LinkHandler = Box<dyn Fn(TokioIo<Upgraded>, SocketAddr) + Send + Sync>;
 
-/// Where a request came from.
-#[derive(Clone, Copy)]
-pub struct Remote(pub SocketAddr);
-
 pub fn is_asked(path: &str, headers: &HeaderMap) -> bool {
     path == transport::PATH
         && headers.get(header::UPGRADE).is_some_and(|name| name == transport::PROTOCOL)
@@ -32,11 +28,15 @@ impl Server {
         assert!(self.link_handler.set(handler.into()).is_ok(), "a server has one link handler");
     }
 
-    pub(super) fn upgrade(&self, upgrade: OnUpgrade, from: Remote) -> Result<Response, ApiError> {
+    pub(super) fn upgrade(
+        &self,
+        upgrade: OnUpgrade,
+        from: SocketAddr,
+    ) -> Result<Response, ApiError> {
         self.service()?;
         let no_worker = || ApiError::new(Kind::NotFound, "This server is not a worker.");
         let handler = self.link_handler.get().ok_or_else(no_worker)?.clone();
-        tokio::spawn(async move { upgrade.await.map(|io| handler(TokioIo::new(io), from.0)) });
+        tokio::spawn(async move { upgrade.await.map(|io| handler(TokioIo::new(io), from)) });
         let mut response = Response::default();
         *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
         response.headers_mut().extend([

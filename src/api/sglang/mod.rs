@@ -96,7 +96,7 @@ pub fn abort(call: &Call) -> Result<Action, ApiError> {
         indices.is_some_and(|indices| indices.split('_').all(|index| index.parse::<u16>().is_ok()))
     };
     let is_named = |name: &str| name == rid || name.strip_prefix(rid).is_some_and(are_indices);
-    call.service.active.abort(|name| all || is_named(name));
+    call.service.active.abort(call.confined_to(), |name| all || is_named(name));
     Ok(Action::Reply(Response::default()))
 }
 

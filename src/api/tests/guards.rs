@@ -1,6 +1,7 @@
 //! Keys, origins, and the limits on connections and bodies.
 
 use std::{
+    io::{ErrorKind, Write},
     sync::{
         Arc, Barrier,
         atomic::{AtomicBool, Ordering},
@@ -12,15 +13,10 @@ use serde_json::json;
 
 use super::fixture::*;
 use crate::{
-    api::{
-        Guards,
-        http::Key,
-        routes::{Access, ROUTES},
-    },
+    api::{Guards, keys::Access, routes::ROUTES},
+    config::{HttpConfig, Secret},
     request::Shedding,
 };
-
-const HEALTH: &str = "GET /health HTTP/1.1\r\nhost: x\r\n\r\n";
 
 fn guarded(guards: Guards) -> Served {
     Setup { guards, ..Setup::default() }.serve(|_| say(""))
@@ -28,10 +24,10 @@ fn guarded(guards: Guards) -> Served {
 
 #[test]
 fn each_route_opens_only_to_its_keys() {
-    let keys = |api: bool, admin: bool| Guards {
-        api_key: api.then(|| Key::new("user")),
-        admin_key: admin.then(|| Key::new("admin")),
-        ..Guards::default()
+    let keys = |api: bool, admin: bool| {
+        let api_key = api.then(|| Secret::new("user"));
+        let admin_api_key = admin.then(|| Secret::new("admin"));
+        Guards::new(&HttpConfig { api_key, admin_api_key, ..HttpConfig::default() }).unwrap()
     };
     let offers = [
         ("x-other", "user"),
@@ -53,7 +49,7 @@ fn each_route_opens_only_to_its_keys() {
             let is_admin = ["/flush_cache", "/abort_request"].contains(&route.paths[0])
                 || ["/workers", "/observe/"].iter().any(|start| route.paths[0].starts_with(start));
             assert_eq!(
-                (route.access == Access::Open, route.access == Access::Admin),
+                (route.access.is_open(), matches!(route.access, Access::Admin | Access::Own)),
                 (is_open, is_admin)
             );
             let path = route.paths[0].replace("{id}", "x");
@@ -99,8 +95,9 @@ fn a_foreign_page_is_refused_unless_its_origin_is_allowed() {
 fn a_body_past_the_limit_gets_413_whether_or_not_it_declares_its_length() {
     let served = guarded(Guards { max_body_bytes: 100, ..Guards::default() });
     let chunked = |body: &str| {
-        let head =
-            format!("POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n");
+        let head = format!(
+            "POST {COMPLETIONS} HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n"
+        );
         served.status_line(&format!("{head}{:x}\r\n{body}\r\n0\r\n\r\n", body.len()))
     };
     assert_eq!(chunked(&format!("{:100}", r#"{"prompt": "a"}"#)), "HTTP/1.1 200");
@@ -130,7 +127,7 @@ fn json_that_is_too_deep_too_many_or_broken_is_refused() {
 #[test]
 fn slow_headers_and_slow_bodies_time_out() {
     let soon = Duration::from_millis(50);
-    let half_a_head = format!("POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n");
+    let half_a_head = format!("POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n");
     assert_eq!(
         guarded(Guards { header_timeout: soon, ..Guards::default() }).status_line(&half_a_head),
         ""
@@ -144,13 +141,15 @@ fn a_client_that_never_reads_loses_its_connection() {
     let guards = Guards {
         write_timeout: Duration::from_millis(50),
         header_timeout: Duration::from_secs(3600),
-        max_connections: 1,
         ..Guards::default()
     };
     let served = guarded(guards);
     // Far more than the sockets' buffers hold.
-    let _deaf = served.connect(&"GET /openapi.json HTTP/1.1\r\nhost: x\r\n\r\n".repeat(1000));
-    eventually(|| served.status_line(HEALTH) == "HTTP/1.1 200");
+    let mut deaf =
+        served.connect(&"GET /openapi.json HTTP/1.1\r\nhost: localhost\r\n\r\n".repeat(1000));
+    // Writing fails once the server has closed the connection.
+    deaf.set_nonblocking(true).unwrap();
+    eventually(|| deaf.write(b"\n").is_err_and(|error| error.kind() != ErrorKind::WouldBlock));
 }
 
 #[test]
@@ -178,15 +177,6 @@ fn under_overload_only_long_new_text_is_refused_before_it_is_tokenised() {
     for (path, body) in [bodies("Hello", 0), bodies(&text, 1), bodies(&text, 0)].concat() {
         served.ok(path, &body);
     }
-}
-
-#[test]
-fn connections_past_the_limit_get_503_until_one_closes() {
-    let served = guarded(Guards { max_connections: 2, ..Guards::default() });
-    let held = [served.connect(""), served.connect("")];
-    assert_eq!(served.status_line(HEALTH), "HTTP/1.1 503");
-    drop(held);
-    eventually(|| served.status_line(HEALTH) == "HTTP/1.1 200");
 }
 
 /// The server has one thread for its connections, so reading a prompt on it would hold up the rest.

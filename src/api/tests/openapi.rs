@@ -9,7 +9,7 @@ use super::fixture::*;
 use crate::api::{
     call::Call,
     field::Field,
-    routes::{self, Access, OPENAPI, ROUTES},
+    routes::{self, OPENAPI, ROUTES},
 };
 
 thread_local! {
@@ -57,7 +57,7 @@ fn the_description_has_exactly_the_servers_routes() {
     let mut served = BTreeSet::new();
     for route in ROUTES {
         for path in route.paths {
-            let is_open = route.access == Access::Open;
+            let is_open = route.access.is_open();
             served.extend(route.methods.iter().map(|method| (*path, method.to_string(), is_open)));
         }
     }

@@ -292,8 +292,10 @@ fn a_client_that_leaves_cancels_its_requests() {
     let served = serve(Act::Stall("a".into()));
     for (done, stream) in [(0, true), (2, false)] {
         let body = ask(CHAT, json!({"n": 2, "stream": stream})).to_string();
-        let head =
-            format!("POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n", body.len());
+        let head = format!(
+            "POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
         let socket = served.connect(&(head + &body));
         eventually(|| served.requests().len() == done + 2);
         assert_eq!(served.causes().len(), done);

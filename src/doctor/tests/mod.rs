@@ -2,6 +2,7 @@
 
 mod deployment;
 mod scenario;
+mod usage;
 
 use std::{collections::BTreeMap, ops::Range, time::Instant};
 

@@ -1,7 +1,7 @@
 //! `/metrics`: SGLang's names where the concept exists, and `weir_*` for the rest.
 //!
 //! A worker's series count its own requests, so sums over workers count each once. A router's have
-//! other names. Every label's values come from a closed list, or name a GPU or a worker.
+//! other names. Every label's values come from a closed list, or name a GPU, a worker or an API key.
 
 mod page;
 

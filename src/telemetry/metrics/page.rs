@@ -1,10 +1,14 @@
 //! The name and the meaning of every series. `docs/guide/operations.md` lists the same ones.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use prometheus_client::{
     encoding::prometheus_text::encode,
-    metrics::{counter::ConstCounter, family::Family, gauge::ConstGauge},
+    metrics::{
+        counter::{ConstCounter, Counter},
+        family::Family,
+        gauge::ConstGauge,
+    },
     registry::{Metric, Registry},
 };
 
@@ -14,7 +18,7 @@ use crate::{
     scheduler::{Gauges, Totals},
     telemetry::{
         Recorder,
-        record::{Capacity, GpuReading, Process, Sample},
+        record::{Capacity, Counts, GpuReading, Process, Sample},
     },
 };
 
@@ -36,6 +40,11 @@ impl Recorder {
 
         let mut page = Page::new(&self.process);
         page.process(self, &now, &last);
+        let usage = self.ledger().totals.clone();
+        // The workers of `weir up` share their router's page, and have no clients.
+        if !self.process.is_supervised() {
+            page.usage(&usage);
+        }
         if self.process.is_router() {
             page.router(&self.metrics, workers);
         } else {
@@ -95,6 +104,20 @@ impl Page {
         self.gauge("weir_resident_memory_bytes", "Host memory in use", last.resident_bytes as f64);
         self.add("sglang:http_requests", "HTTP requests, without probes and scrapes", &metrics.http_requests);
         self.add("sglang:http_responses", "The same by status", &metrics.http_responses);
+    }
+
+    #[rustfmt::skip]
+    fn usage(&mut self, keys: &BTreeMap<String, Counts>) {
+        let mut add = |name: &str, help: &str, count: fn(&Counts) -> u64| {
+            let family = Family::<Labels, Counter>::default();
+            keys.iter().for_each(|(key, counts)| _ = family.get_or_create(&vec![("key", key.clone())]).inc_by(count(counts)));
+            self.0.register(name, help, family);
+        };
+        add("weir_key_requests", "Admitted requests of this process's own clients, by the name of their API key", |c| c.requests);
+        add("weir_key_throttled_requests", "Requests that the key's own limits refused", |c| c.throttled_requests);
+        add("weir_key_prompt_tokens", "The key's prompt tokens, cached or not", |c| c.prompt_tokens);
+        add("weir_key_cached_tokens", "Those that were cached", |c| c.cached_tokens);
+        add("weir_key_output_tokens", "The key's output tokens", |c| c.output_tokens);
     }
 
     #[rustfmt::skip]

@@ -1,6 +1,7 @@
 //! The token ids of recently encoded chunks of text.
 
 use std::{
+    cell::Cell,
     collections::HashMap,
     mem,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -13,6 +14,23 @@ const GENERATION_BYTES: usize = 64 << 20;
 const ENTRY_BYTES: usize = 96;
 
 type Key = (blake3::Hash, bool);
+
+thread_local! {
+    static SCOPE: Cell<[u8; 32]> = const { Cell::new([0; 32]) };
+}
+
+/// Whatever `work` encodes on this thread shares no cached chunk with another `scope`. A hit is
+/// quicker and escapes load shedding, so it would tell one client what another has sent.
+pub fn with_cache_scope<T>(scope: &str, work: impl FnOnce() -> T) -> T {
+    let outer = SCOPE.replace(blake3::hash(scope.as_bytes()).into());
+    let result = work();
+    SCOPE.set(outer);
+    result
+}
+
+fn key_of(chunk: &str, escaped: bool) -> Key {
+    (blake3::keyed_hash(&SCOPE.get(), chunk.as_bytes()), escaped)
+}
 
 /// When the young generation is full it replaces the old one, and a hit in the old one moves to the
 /// young one. That approximates least-recently-used eviction without a list.
@@ -35,7 +53,7 @@ impl ChunkCache {
         escaped: bool,
         encode: impl FnOnce() -> Result<Vec<u32>, E>,
     ) -> Result<(), E> {
-        let key = (blake3::hash(chunk.as_bytes()), escaped);
+        let key = key_of(chunk, escaped);
         let known = self.lock().get(key);
         if let Some(known) = known {
             ids.extend_from_slice(&known);
@@ -48,7 +66,7 @@ impl ChunkCache {
     }
 
     pub fn contains(&self, chunk: &str, escaped: bool) -> bool {
-        let (key, generations) = ((blake3::hash(chunk.as_bytes()), escaped), self.lock());
+        let (key, generations) = (key_of(chunk, escaped), self.lock());
         generations.young.contains_key(&key) || generations.old.contains_key(&key)
     }
 

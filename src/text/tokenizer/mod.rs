@@ -22,8 +22,8 @@ use anyhow::{Context, anyhow};
 use llguidance::toktrie::TokTrie;
 use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer as Inner};
 
-pub use self::decode::Decoder;
 use self::{cache::ChunkCache, cuts::Cuts, quote::ESCAPE};
+pub use self::{cache::with_cache_scope, decode::Decoder};
 use crate::model::files;
 
 /// A long text is cut at the first gap between words after this many bytes.

@@ -34,7 +34,7 @@ export function KeyButton({ isNeeded }: { isNeeded: boolean }) {
           <h2>API key</h2>
           <p class="muted">
             Chat takes the server's <code>--api-key</code>. If it has an <code>--admin-api-key</code>, the other views
-            need that one.
+            need that one. One of several keys also shows its own usage.
           </p>
           <Field label="Key" hint="It is kept until this tab closes.">
             <input

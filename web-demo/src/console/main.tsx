@@ -10,6 +10,7 @@ import { Cluster } from "./Cluster";
 import { complete } from "./completions";
 import { Incidents } from "./Incidents";
 import { KeyButton } from "./KeyButton";
+import { Usage } from "./Usage";
 
 import "./console.css";
 
@@ -36,6 +37,7 @@ function Console() {
     },
     { id: "cluster", title: "Cluster", render: (isShown) => isShown && <Cluster /> },
     { id: "incidents", title: "Incidents", render: (isShown, request) => isShown && <Incidents request={request} /> },
+    { id: "usage", title: "Usage", render: (isShown) => isShown && <Usage /> },
   ];
   return (
     <Shell views={views}>

@@ -94,3 +94,18 @@ export const shortName = (process: string) => process.replace(/@.*/, "");
 
 export const timelineRoute = (id: string) => `observe/requests/${encodeURIComponent(id)}`;
 export const timelineLink = (id: string) => `#incidents/${encodeURIComponent(id)}`;
+
+export interface Counts {
+  requests: number;
+  throttled_requests: number;
+  prompt_tokens: number;
+  cached_tokens: number;
+  output_tokens: number;
+}
+
+export interface UsageReport {
+  recorded_since: number;
+  keys: Record<string, Counts>;
+  total: Counts;
+  gaps: string[];
+}
