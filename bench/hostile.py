@@ -25,7 +25,7 @@ BODY_BYTES = 32 * MIB
 class Client:
     port: int
     worker: str
-    # How often each status, and each error's message, has been seen.
+    # How often each status, each error's message and a reply's end have been seen.
     outcomes: collections.Counter[str] = field(default_factory=collections.Counter)
 
     @contextlib.asynccontextmanager
@@ -49,6 +49,8 @@ class Client:
         while data := await reader.read(MIB):
             if error := re.search(rb'"message": ?"([^"]*)', data[-1000:]):
                 self.outcomes[re.sub(r"\d+", "N", error[1].decode(errors="replace"))[:100]] += 1
+            if re.search(rb'"finish_reason": ?"', data[-1000:]):
+                self.outcomes["finished"] += 1
 
     async def call(self, line: str, body: Any = None, host: str = "127.0.0.1") -> None:
         text = b"" if body is None else json.dumps(body).encode()
@@ -62,9 +64,9 @@ class Client:
 
 
 async def slow_grammar(client: Client) -> None:
-    """The grammar is ambiguous, so a mask's cost grows with the cube of the text so far."""
+    """The grammar is ambiguous, so each mask costs more than the last, and no model comes upon its ending."""
     while True:
-        await client.complete(ebnf='root ::= s "\\x01"\ns ::= s s | [a-z ]', max_tokens=4000, stream=True)
+        await client.complete(ebnf='root ::= s "qxzj."\ns ::= s s | [a-z ]', max_tokens=4000, stream=True)
 
 
 async def large_enum(client: Client) -> None:

@@ -43,7 +43,7 @@ class Neighbour:
     behaviour: hostile.Behaviour
     # How an outcome that it must see begins. Without one, it may only have sent malformed requests.
     expects: str | None = None
-    forbids: str | None = None
+    forbids: tuple[str, ...] = ()
     needs_device: bool = False
     # The stated limits that apply to it, in each process.
     router_bytes: int = 0
@@ -53,14 +53,14 @@ class Neighbour:
 NEIGHBOURS = {
     neighbour.behaviour.__name__.replace("_", "-"): neighbour
     for neighbour in [
-        # A simulated device that broke the grammar would end each request before its masks grew slow.
-        Neighbour(hostile.slow_grammar, "200", "Parser Error: token", worker_bytes=REQUEST_BYTES),
+        # A request that finished, or whose device broke the grammar, would end before its masks grew slow.
+        Neighbour(hostile.slow_grammar, "200", ("finished", "Parser Error: token"), worker_bytes=REQUEST_BYTES),
         Neighbour(hostile.large_enum, "200", router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
-        Neighbour(hostile.every_slot, None, "400", True, router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
-        Neighbour(hostile.prompt_logprobs, "200", None, True, router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
+        Neighbour(hostile.every_slot, None, ("400",), True, router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
+        Neighbour(hostile.prompt_logprobs, "200", (), True, router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
         Neighbour(hostile.idle_connections, "connected", router_bytes=CONNECTIONS_BYTES),
         Neighbour(hostile.half_sent_bodies, "connected", router_bytes=BODIES_BYTES + CONNECTIONS_BYTES),
-        Neighbour(hostile.rebinding_page, "4", "200"),
+        Neighbour(hostile.rebinding_page, "4", ("200",)),
     ]
 }
 
@@ -179,8 +179,9 @@ def misses(neighbour: Neighbour, result: Result) -> Iterator[str]:
         yield f"probes failed, most often {why}"
     if neighbour.expects and not any(outcome.startswith(neighbour.expects) for outcome in result.outcomes):
         yield f"the neighbour never saw {neighbour.expects}"
-    if neighbour.forbids and any(outcome.startswith(neighbour.forbids) for outcome in result.outcomes):
-        yield f"the neighbour got {neighbour.forbids}"
+    for outcome in result.outcomes:
+        if outcome.startswith(neighbour.forbids):
+            yield f"the neighbour got {outcome}"
 
 
 def report(name: str, result: Result) -> None:
