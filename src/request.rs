@@ -105,12 +105,15 @@ pub struct Grammar {
     pub prose: Option<Prose>,
     /// In llguidance's Lark dialect. Empty if the prose has no end.
     pub lark: String,
+    /// The same for the choices of one request, which then share the memory of the compiled grammar.
+    #[serde(default)]
+    pub family: Option<u64>,
 }
 
 #[cfg(test)]
 impl Grammar {
     pub fn from_lark(lark: impl Into<String>) -> Self {
-        Self { prose: None, lark: lark.into() }
+        Self { prose: None, lark: lark.into(), family: None }
     }
 }
 

@@ -15,6 +15,8 @@ type Items = Box<dyn Iterator<Item = Json> + Send>;
 
 pub enum Json {
     Value(Value),
+    /// Text that is JSON already.
+    Spelled(String),
     Object(Vec<(String, Json)>),
     List(Items),
     Later(Box<dyn FnOnce() -> Value + Send>),
@@ -109,6 +111,7 @@ impl Pieces {
             match step {
                 Step::Text(text) => self.bytes.extend_from_slice(text.as_bytes()),
                 Step::Json(Json::Value(value)) => self.write(&value),
+                Step::Json(Json::Spelled(text)) => self.bytes.extend_from_slice(text.as_bytes()),
                 Step::Json(Json::Later(value)) => self.write(&value()),
                 Step::Json(Json::Object(fields)) => {
                     self.bytes.push(b'{');

@@ -55,6 +55,13 @@ impl Tool {
         let function = json!({"name": name, "description": description, "parameters": parameters});
         Self(json!({"type": "function", "function": function}))
     }
+
+    /// Makes every call valid under the schema. One that cannot be enforced fails the request.
+    #[must_use]
+    pub fn strict(mut self) -> Self {
+        self.0["function"]["strict"] = true.into();
+        self
+    }
 }
 
 /// A call that the model has made.

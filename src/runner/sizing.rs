@@ -129,7 +129,7 @@ impl Settings {
             Some(tokens) => tokens.div_ceil(page_tokens),
             None => usual.min(room).min(u64::from(slots.max(16)) * context_pages),
         };
-        let room_tokens = room * page_tokens;
+        let room_tokens = room.saturating_mul(page_tokens);
         ensure!(
             pages <= room,
             "{} is too large: this device has room for {room_tokens} tokens{}",

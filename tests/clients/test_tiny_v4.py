@@ -1,12 +1,19 @@
 """The whole server on the random-weight V4 checkpoint. Every reply is checked against /openapi.json."""
 
+import datetime
+import decimal
 import json
 import re
 import urllib.error
 import urllib.request
+import uuid
 from pathlib import Path
+from typing import Annotated, Literal
 
+import anthropic
 import jsonschema
+import openai
+import pydantic
 import pytest
 
 MODEL = Path(__file__).resolve().parents[1] / "data/tiny-v4"
@@ -30,7 +37,12 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 31}},
 }
-FREE_TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+FREE_TEXT = {
+    "type": "object",
+    "properties": {"text": {"type": "string"}},
+    "required": ["text"],
+    "additionalProperties": False,
+}
 DSML = 375
 
 
@@ -98,19 +110,19 @@ def test_echo_scores_a_prompt_without_generating(api):
 
 def test_forced_tool_calls_are_valid_in_every_dialect(api):
     common = {"seed": 1, "max_tokens": 1000, "parallel_tool_calls": False}
-    tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}]
     chat = api("/v1/chat/completions", messages=QUESTION, tools=tools, tool_choice="required", n=4, **common)
     assert {choice["finish_reason"] for choice in chat["choices"]} == {"tool_calls"}
     calls = [call for choice in chat["choices"] for call in choice["message"]["tool_calls"]]
     arguments = [json.loads(call["function"]["arguments"]) for call in calls]
 
-    tools = [{"name": "weather", "input_schema": SCHEMA}]
+    tools = [{"name": "weather", "input_schema": SCHEMA, "strict": True}]
     choice = {"type": "tool", "name": "weather", "disable_parallel_tool_use": True}
     message = api("/v1/messages", messages=QUESTION, tools=tools, tool_choice=choice, **common)
     assert message["stop_reason"] == "tool_use"
     arguments += [block["input"] for block in message["content"]]
 
-    tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
+    tools = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": True}]
     response = api("/v1/responses", input="Hi", tools=tools, tool_choice="required", **common)
     [item] = response["output"]
     for value in [*arguments, json.loads(item["arguments"])]:
@@ -118,7 +130,7 @@ def test_forced_tool_calls_are_valid_in_every_dialect(api):
 
 
 def test_a_call_that_opens_by_chance_is_valid_too(api):
-    tools = [{"type": "function", "function": {"name": "note", "parameters": FREE_TEXT}}]
+    tools = [{"type": "function", "function": {"name": "note", "parameters": FREE_TEXT, "strict": True}}]
     request = {"tools": tools, "parallel_tool_calls": False, "logit_bias": {str(DSML): 5}, "thinking": True}
     choices = api("/v1/chat/completions", messages=QUESTION, seed=1, n=4, max_tokens=1000, **request)["choices"]
     assert {choice["finish_reason"] for choice in choices} == {"tool_calls"}
@@ -137,6 +149,45 @@ def test_schemas_regexes_and_grammars_hold(api):
     assert all(re.fullmatch("[0-9]{3}é|no", answer) for answer in answers(regex=r"\d{3}é|no"))
     for answer in answers(ebnf='root ::= "(" root ")" | [xy]'):
         assert re.fullmatch(r"\(*[xy]\)*", answer) and answer.count("(") == answer.count(")")
+
+
+class Move(pydantic.BaseModel):
+    kind: Literal["move"]
+    steps: int = pydantic.Field(ge=-20, lt=20, multiple_of=5)
+
+
+class Wait(pydantic.BaseModel):
+    kind: Literal["wait"]
+    until: datetime.date | None
+
+
+class Plan(pydantic.BaseModel):
+    action: Annotated[Move | Wait, pydantic.Field(discriminator="kind")]
+    pair: tuple[bool, Annotated[str, pydantic.Field(pattern="^a|b$", max_length=2)]]
+
+
+class Record(pydantic.BaseModel):
+    id: uuid.UUID
+    at: datetime.datetime
+    took: datetime.timedelta
+    price: decimal.Decimal
+    link: pydantic.HttpUrl
+    plans: list[Plan] = pydantic.Field(min_length=1)
+    parent: "Record | None" = pydantic.Field(description="Its own kind.")
+
+
+def test_the_sdks_strict_schemas_are_accepted_and_hold(api):
+    def answers(schema, **limits):
+        strict = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema, "strict": True}}
+        return api("/v1/chat/completions", messages=QUESTION, seed=1, response_format=strict, **limits)["choices"]
+
+    from_openai = openai.pydantic_function_tool(Record)["function"]["parameters"]
+    for schema in [Record.model_json_schema(), from_openai, anthropic.transform_schema(Record)]:
+        assert answers(schema, max_tokens=1)[0]["message"]["content"].startswith("{")
+
+    schema = openai.pydantic_function_tool(Plan)["function"]["parameters"]
+    for choice in answers(schema, n=4, max_tokens=1000):
+        jsonschema.validate(json.loads(choice["message"]["content"]), schema, format_checker=jsonschema.FormatChecker())
 
 
 def test_reasoning_ends_at_its_budget_and_the_answer_follows(api):

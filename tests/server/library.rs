@@ -48,7 +48,7 @@ async fn a_tool_call_comes_whole_and_its_result_can_be_sent_back() {
         "required": ["unit"],
         "additionalProperties": false,
     });
-    options.tools = vec![Tool::new("weather", "", schema)];
+    options.tools = vec![Tool::new("weather", "", schema).strict()];
     (options.require_tool_call, options.seed, options.max_tokens) = (true, Some(1), Some(200));
     let mut messages = vec![Message::user("Hi")];
     let mut reply = worker.chat(&messages, &options).await.unwrap();

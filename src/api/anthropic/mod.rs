@@ -10,7 +10,7 @@ use super::{
     conversation::{
         Conversation, Thinking,
         content::{self, append_block},
-        history, read_format, tool_definition,
+        history, read_strict_format, tool_definition,
     },
     error::ApiError,
     field::Field,
@@ -88,7 +88,8 @@ fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiError> 
     );
     read_tools(body, &mut conversation)?;
     let format = Some(output.get("format")).filter(|format| !format.is_absent());
-    conversation.set_format(read_format(Some(&format.unwrap_or(body.get("output_format"))), body)?);
+    conversation
+        .set_format(read_strict_format(&format.unwrap_or(body.get("output_format")), body)?);
     Ok(conversation)
 }
 

@@ -42,13 +42,13 @@ impl MessageWriter {
         json!({"stop_reason": reason, "stop_sequence": sequence})
     }
 
-    fn message(&self, choice: &Choice, content: Vec<Value>) -> Value {
+    fn message(&self, choice: &Choice) -> Value {
         let mut message = self.stop(choice);
         message["id"] = self.id.as_str().into();
         message["type"] = "message".into();
         message["role"] = "assistant".into();
         message["model"] = self.model.as_str().into();
-        message["content"] = content.into();
+        message["content"] = json!([]);
         message["usage"] = usage(choice);
         message
     }
@@ -70,17 +70,19 @@ impl Writer for MessageWriter {
                     block["signature"] = SIGNATURE.into();
                 }
                 // A call that was cut off has no input that could stand for it, so it is left out.
-                PartKind::Call { .. } => block["input"] = serde_json::from_str(&part.text).ok()?,
+                PartKind::Call { complete: false, .. } => return None,
+                // As a `Value`, a number would keep only what a double can hold.
+                PartKind::Call { .. } => {
+                    return Some(Json::from(block).with("input", Json::Spelled(part.text.clone())));
+                }
             }
-            Some(block)
+            Some(block.into())
         });
-        self.message(choice, blocks.collect()).into()
+        Json::from(self.message(choice)).with("content", blocks.collect::<Vec<Json>>())
     }
 
     fn begin(&mut self, choices: &[Choice], out: &mut Events) {
-        out.typed(
-            json!({"type": "message_start", "message": self.message(&choices[0], Vec::new())}),
-        );
+        out.typed(json!({"type": "message_start", "message": self.message(&choices[0])}));
     }
 
     fn advance(&mut self, _: usize, choice: &Choice, news: News, out: &mut Events) {

@@ -17,22 +17,46 @@ pub fn read_format<'a>(
     typed: Option<&Field<'a>>,
     fields: &Field<'a>,
 ) -> Result<Option<(Format, Field<'a>)>, ApiError> {
+    read(typed, false, fields)
+}
+
+/// For a dialect that has no `strict`, and promises that an answer is valid under its schema.
+pub fn read_strict_format<'a>(
+    typed: &Field<'a>,
+    fields: &Field<'a>,
+) -> Result<Option<(Format, Field<'a>)>, ApiError> {
+    read(Some(typed), true, fields)
+}
+
+fn read<'a>(
+    typed: Option<&Field<'a>>,
+    is_strict: bool,
+    fields: &Field<'a>,
+) -> Result<Option<(Format, Field<'a>)>, ApiError> {
     let mut found = Vec::new();
     if let Some(typed) = typed
         && typed.object()?.is_some()
     {
         let kinds = [("text", None), ("json_object", Some(false)), ("json_schema", Some(true))];
         let nested = typed.get("json_schema");
-        let field = if nested.is_absent() { typed } else { &nested }.get("schema");
+        let holder = if nested.is_absent() { typed } else { &nested };
+        let field = holder.get("schema");
         match typed.get("type").required_word(&kinds)? {
             None => {}
-            Some(false) => found.push((Format::JsonObject, typed.clone())),
-            Some(true) => found.push((schema(&field.clone().required()?)?, field)),
+            Some(false) if field.is_absent() => found.push((Format::JsonObject, typed.clone())),
+            // llama.cpp's clients send a schema with `json_object`.
+            Some(_) => {
+                let schema = schema(&field.clone().required()?)?;
+                let is_strict =
+                    is_strict || holder.get("strict").is_set()? || typed.get("strict").is_set()?;
+                let format = if is_strict { Format::StrictJsonSchema } else { Format::JsonSchema };
+                found.push((format(schema), field));
+            }
         }
     }
     for (holds, field) in constraints::given(fields)? {
         let format = match holds {
-            Constraint::Schema => schema(&field)?,
+            Constraint::Schema => Format::JsonSchema(schema(&field)?),
             Constraint::AnyObject => field.flag().map(|_| Format::JsonObject)?,
             Constraint::Regex => Format::Regex(field.required_text()?.into()),
             Constraint::Choices => Format::Regex(constraints::any_of(&field)?),
@@ -51,13 +75,12 @@ pub fn read_format<'a>(
 }
 
 /// A JSON schema, which SGLang's clients send inside a string.
-fn schema(field: &Field) -> Result<Format, ApiError> {
+fn schema(field: &Field) -> Result<Value, ApiError> {
     let schema = match field.value {
         Value::String(text) => serde_json::from_str(crate::bom::strip(text)).ok(),
         other => Some(other.clone()),
     };
-    let schema = schema.filter(Value::is_object);
-    schema.map(Format::JsonSchema).ok_or_else(|| field.invalid("must be a JSON schema object"))
+    schema.filter(Value::is_object).ok_or_else(|| field.invalid("must be a JSON schema object"))
 }
 
 /// The grammar for a format that constrains raw text, outside any chat.

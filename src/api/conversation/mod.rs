@@ -11,7 +11,7 @@ mod tools;
 use std::collections::HashSet;
 
 pub use self::{
-    format::{read_format, text_grammar},
+    format::{read_format, read_strict_format, text_grammar},
     thinking::{BUDGETS, Thinking},
     tools::{read_tool_choice, tool_definition},
 };

@@ -56,9 +56,12 @@ fn read_tool(
     };
     let (name, description) = (tool.get("name").required_text()?, tool.get("description").text()?);
     let flat_name = flat_name(namespace, name);
-    let input = if custom { read_grammar(&tool.get("format"))? } else { None };
-    let parameters =
-        if custom { &custom_parameters(input.as_ref()) } else { tool.get("parameters").value };
+    let input = custom.then(|| read_grammar(&tool.get("format"))).transpose()?;
+    let parameters = if let Some(input) = &input {
+        &custom_parameters(input)
+    } else {
+        tool.get("parameters").value
+    };
     conversation.add_tool(tool, tool_definition(&flat_name, description, parameters), input)?;
     Ok(Some((
         flat_name,
@@ -66,20 +69,20 @@ fn read_tool(
     )))
 }
 
-fn read_grammar(format: &Field) -> Result<Option<InputGrammar>, ApiError> {
+fn read_grammar(format: &Field) -> Result<InputGrammar, ApiError> {
     if format.get("type").word(&[("text", false), ("grammar", true)])? != Some(true) {
-        return Ok(None);
+        return Ok(InputGrammar::Free);
     }
     let is_lark = format.get("syntax").required_word(&[("lark", true), ("regex", false)])?;
     let source = format.get("definition").required_text()?.into();
-    Ok(Some(if is_lark { InputGrammar::Lark(source) } else { InputGrammar::Regex(source) }))
+    Ok(if is_lark { InputGrammar::Lark(source) } else { InputGrammar::Regex(source) })
 }
 
-fn custom_parameters(grammar: Option<&InputGrammar>) -> Value {
+fn custom_parameters(grammar: &InputGrammar) -> Value {
     let description = match grammar {
-        Some(InputGrammar::Lark(rules)) => format!("Text that follows this lark grammar:\n{rules}"),
-        Some(InputGrammar::Regex(regex)) => format!("Text that matches this regex:\n{regex}"),
-        None => "The tool's input, as free text.".into(),
+        InputGrammar::Lark(rules) => format!("Text that follows this lark grammar:\n{rules}"),
+        InputGrammar::Regex(regex) => format!("Text that matches this regex:\n{regex}"),
+        InputGrammar::Free => "The tool's input, as free text.".into(),
     };
     let input = json!({"type": "string", "description": description});
     json!({"type": "object", "properties": {"input": input}, "required": ["input"]})

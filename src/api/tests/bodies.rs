@@ -20,6 +20,7 @@ fn asked(path: &str, body: impl AsRef<[u8]>) -> Vec<Request> {
     let mut asked = requests(path, body.as_ref()).unwrap();
     for request in &mut asked {
         (request.id, request.sampling.seed) = Default::default();
+        request.grammar.iter_mut().for_each(|grammar| grammar.family = None);
     }
     asked
 }

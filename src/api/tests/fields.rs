@@ -84,9 +84,10 @@ fn another_servers_name_for_a_field_asks_for_the_same() {
     let asked = |path, fields: &Value| {
         let mut asked =
             requests(path, sampling(path, fields.clone()).to_string().as_bytes()).unwrap();
-        asked
-            .iter_mut()
-            .for_each(|request| (request.id, request.sampling.seed) = Default::default());
+        for request in &mut asked {
+            (request.id, request.sampling.seed) = Default::default();
+            request.grammar.iter_mut().for_each(|grammar| grammar.family = None);
+        }
         asked
     };
     let (schema, gbnf) = (json!({"type": "integer"}), "root ::= \"a\"");

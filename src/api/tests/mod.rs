@@ -5,6 +5,7 @@ mod clients;
 mod dialects;
 mod fields;
 mod fixture;
+mod formats;
 mod guards;
 mod histories;
 mod logprobs;

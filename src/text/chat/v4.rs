@@ -112,7 +112,7 @@ impl V4 {
             out.markup(&texts.before_tools).text(&tools.join("\n")).markup(&texts.after_tools);
         }
         match &chat.format {
-            Some(Format::JsonSchema(schema)) => {
+            Some(Format::JsonSchema(schema) | Format::StrictJsonSchema(schema)) => {
                 out.markup(&texts.before_schema).text(&stringify_python_style(schema));
             }
             Some(Format::JsonObject) => _ = out.markup(&texts.json_object),

@@ -1,8 +1,10 @@
 //! Follows one sequence through its prose and its grammar.
 
+use std::sync::Arc;
+
 use llguidance::{Matcher, toktrie::SimpleVob};
 
-use super::first_line;
+use super::{families::Family, first_line};
 use crate::request::{Prose, Reasoning};
 
 /// One sequence's place in its grammar.
@@ -14,6 +16,8 @@ pub struct Constraint {
     tail: Vec<u8>,
     /// Absent if the prose has no end.
     matcher: Option<Matcher>,
+    /// Keeps the lexers for the request's later choices.
+    _family: Arc<Family>,
     vocab: u32,
 }
 
@@ -21,6 +25,7 @@ impl Constraint {
     pub(super) fn new(
         prose: Option<Prose>,
         matcher: Option<Matcher>,
+        family: Arc<Family>,
         vocab: u32,
     ) -> Result<Self, String> {
         if let Some(Prose { until, barred, reasoning, .. }) = &prose {
@@ -29,7 +34,7 @@ impl Constraint {
                 return Err("it names a token that the model does not have".into());
             }
         }
-        Ok(Self { prose, tail: Vec::new(), matcher, vocab })
+        Ok(Self { prose, tail: Vec::new(), matcher, _family: family, vocab })
     }
 
     /// Bit `id % 32` of word `id / 32` is set if token `id` may come next, and `None` allows all.
@@ -70,6 +75,12 @@ impl Constraint {
             true => Ok(()),
             false => Err("a token follows the end of the grammar".into()),
         }
+    }
+
+    /// Fails this constraint, and every other that shares its lexer.
+    #[cfg(test)]
+    pub(super) fn break_lexer(&mut self) {
+        self.matcher.as_mut().unwrap().test_trigger_lexer_error().unwrap_err();
     }
 
     /// Says whether `token` has been dealt with. If not, it is the grammar's.

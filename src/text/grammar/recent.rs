@@ -1,9 +1,13 @@
-//! An LRU cache keyed by a grammar's text.
+//! An LRU cache in which callers that want the same value at once share the work of making it.
 
 use std::{
     collections::VecDeque,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
+
+use blake3::Hash;
+
+use super::lock;
 
 const MAX_ENTRIES: usize = 32;
 
@@ -11,7 +15,14 @@ const MAX_ENTRIES: usize = 32;
 const MAX_GRAMMAR_BYTES: usize = 2 << 20;
 
 /// The most recently used entry is the first.
-pub struct Recent<V>(Mutex<VecDeque<(String, V)>>);
+pub struct Recent<V>(Mutex<VecDeque<Entry<V>>>);
+
+struct Entry<V> {
+    key: Hash,
+    grammar_bytes: usize,
+    /// Locked while the value is made, and shared with those who wait for it.
+    value: Arc<Mutex<Option<V>>>,
+}
 
 impl<V> Default for Recent<V> {
     fn default() -> Self {
@@ -19,49 +30,84 @@ impl<V> Default for Recent<V> {
     }
 }
 
-impl<V> Recent<V> {
-    pub fn get(&self, grammar: &str, copy: impl FnOnce(&V) -> V) -> Option<V> {
-        let mut entries = self.lock();
-        let place = entries.iter().position(|(known, _)| known == grammar)?;
-        let entry = entries.remove(place)?;
-        let value = copy(&entry.1);
-        entries.push_front(entry);
-        Some(value)
-    }
-
-    pub fn insert(&self, grammar: &str, value: V) {
-        let mut entries = self.lock();
-        entries.retain(|(known, _)| known != grammar);
-        let mut bytes = grammar.len();
-        let fitting = entries.iter().take(MAX_ENTRIES - 1).take_while(|(known, _)| {
-            bytes += known.len();
-            bytes <= MAX_GRAMMAR_BYTES
+impl<V: Clone> Recent<V> {
+    /// `make` gives the value and the size of its grammar.
+    pub fn get_or_make(&self, key: Hash, make: impl FnOnce() -> (V, usize)) -> V {
+        let shared = {
+            let mut entries = lock(&self.0);
+            let known = entries.iter().position(|entry| entry.key == key);
+            let new = || Entry { key, grammar_bytes: 0, value: Arc::default() };
+            let entry = known.and_then(|place| entries.remove(place)).unwrap_or_else(new);
+            let shared = entry.value.clone();
+            entries.push_front(entry);
+            shared
+        };
+        let mut value = lock(&shared);
+        let made = value.get_or_insert_with(|| {
+            let (value, grammar_bytes) = make();
+            self.make_room(key, grammar_bytes);
+            value
         });
-        let fitting = fitting.count();
-        entries.truncate(fitting);
-        entries.push_front((grammar.into(), value));
+        made.clone()
     }
 
-    fn lock(&self) -> MutexGuard<'_, VecDeque<(String, V)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn make_room(&self, key: Hash, grammar_bytes: usize) {
+        let (mut count, mut bytes) = (1, grammar_bytes);
+        lock(&self.0).retain_mut(|entry| {
+            if entry.key == key {
+                entry.grammar_bytes = grammar_bytes;
+                return true;
+            }
+            let is_awaited = Arc::strong_count(&entry.value) > 1;
+            (count, bytes) = (count + 1, bytes + entry.grammar_bytes);
+            is_awaited || (count <= MAX_ENTRIES && bytes <= MAX_GRAMMAR_BYTES)
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        sync::atomic::{AtomicUsize, Ordering::SeqCst},
+        thread,
+    };
+
     use super::*;
+
+    fn key(number: usize) -> Hash {
+        blake3::hash(&number.to_le_bytes())
+    }
 
     #[test]
     fn the_least_recently_used_go_when_there_are_too_many_entries_or_bytes() {
         let recent = Recent::default();
-        let get = |grammar: &str| recent.get(grammar, usize::clone);
+        let is_kept = |number| recent.get_or_make(key(number), || (false, 1));
         for number in 0..=MAX_ENTRIES {
-            recent.insert(&number.to_string(), number);
-            assert_eq!(get("0"), Some(0));
+            recent.get_or_make(key(number), || (true, 1));
+            assert!(is_kept(0));
         }
-        assert_eq!([get("1"), get("2")], [None, Some(2)]);
-        let large = "x".repeat(MAX_GRAMMAR_BYTES + 1);
-        recent.insert(&large, 7);
-        assert_eq!([get("0"), get(&large)], [None, Some(7)]);
+        assert_eq!([is_kept(2), is_kept(1)], [true, false]);
+        recent.get_or_make(key(99), || (true, MAX_GRAMMAR_BYTES + 1));
+        assert_eq!([is_kept(99), is_kept(0)], [true, false]);
+    }
+
+    #[test]
+    fn callers_that_come_together_share_one_making_even_through_a_flood_of_others() {
+        const CALLERS: usize = 8;
+        let (recent, makings) = (Recent::default(), AtomicUsize::new(0));
+        let callers = || lock(&recent.0).front().map(|entry| Arc::strong_count(&entry.value) - 1);
+        let make = || {
+            while makings.load(SeqCst) == 0 && callers() != Some(CALLERS) {
+                thread::yield_now();
+            }
+            (1..=2 * MAX_ENTRIES).for_each(|other| _ = recent.get_or_make(key(other), || (9, 1)));
+            (makings.fetch_add(1, SeqCst), 1)
+        };
+        thread::scope(|scope| {
+            for _ in 0..CALLERS {
+                scope.spawn(|| assert_eq!(recent.get_or_make(key(0), make), 0));
+            }
+        });
+        assert_eq!(recent.get_or_make(key(0), make), 0);
     }
 }

@@ -1,13 +1,20 @@
 //! The grammar of a whole reply: reasoning, then an answer or tool calls.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher, RandomState},
+};
 
-use llguidance::regex_to_lark;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{
-    Compiles, Grammars, dsml, ebnf, json_calls, json_rule,
-    limits::{self, Limits},
+    Grammars, InputGrammar, Tool, dsml, ebnf,
+    json::Json,
+    json_calls,
+    limits::{self, Fuel},
+    rules::Rules,
+    schema::Graph,
+    tool::whole_matches,
 };
 use crate::{
     request::{Grammar, Prose, Reasoning},
@@ -18,40 +25,34 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
     JsonObject,
+    /// Every valid value is allowed, so a keyword that cannot be enforced is not.
     JsonSchema(Value),
+    /// Exactly the valid values are allowed, or the schema is an error.
+    StrictJsonSchema(Value),
     Regex(String),
     /// In the GBNF dialect, starting at the rule `root`.
     Ebnf(String),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tool {
-    pub name: String,
-    /// What the model is shown: `name`, `description` and `parameters`, a JSON schema.
-    pub definition: Value,
-    /// A schema that cannot be enforced in full is an error, instead of being enforced in part.
-    pub strict: bool,
-    /// What the text must follow, for a tool whose one parameter is free text.
-    pub input: Option<InputGrammar>,
-}
-
-impl Tool {
-    fn check(&self, limits: &mut Limits) -> Result<(), String> {
-        if let Some(InputGrammar::Regex(source) | InputGrammar::Lark(source)) = &self.input {
-            limits.check_pattern(source)?;
-        }
-        limits.check_schema(&self.definition["parameters"])
+impl Format {
+    /// Defines `answer`.
+    fn define(&self, rules: &mut Rules) -> Result<(), String> {
+        let answer = match self {
+            Self::JsonObject => return Self::JsonSchema(json!({"type": "object"})).define(rules),
+            Self::JsonSchema(schema) | Self::StrictJsonSchema(schema) => {
+                let graph = &Graph::new(schema, false, &mut rules.terms)?;
+                let strict = matches!(self, Self::StrictJsonSchema(_));
+                Json { graph, id: "answer", strict }.define(rules)?
+            }
+            Self::Regex(regex) => {
+                let term = whole_matches(regex, &mut rules.terms)?;
+                rules.lexeme(term)
+            }
+            Self::Ebnf(source) => ebnf::define(source, rules)?,
+        };
+        rules.define("answer", &[answer]);
+        rules.check()
     }
-
-    fn fault(&self, why: &str) -> Fault {
-        Fault::Tools(format!("the schema of `{}`: {why}", self.name))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum InputGrammar {
-    Regex(String),
-    Lark(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -82,7 +83,7 @@ pub struct Reply<'a> {
 }
 
 /// The part of a [`Reply`] that cannot be enforced, and why.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Fault {
     Format(String),
     Tools(String),
@@ -107,23 +108,35 @@ impl Reply<'_> {
     /// The grammar, known to compile, or `None` if the reply is free.
     pub fn grammar(&self, grammars: &Grammars) -> Result<Option<Grammar>, Fault> {
         let prose = self.prose(&grammars.end_tokens);
-        let mut limits = Limits::default();
-        let answer = self.format.map(|format| answer_rules(format, &mut limits));
-        let answer = answer.transpose().map_err(Fault::Format)?;
-        for tool in self.callable() {
-            tool.check(&mut limits).map_err(|why| tool.fault(&why))?;
-        }
-        let lark = match (self.calls(), answer) {
-            (Some(calls), answer) => self.with_calls(calls, answer.as_deref(), grammars)?,
-            (None, Some(answer)) => {
-                let lark = self.start_rule() + &answer;
-                grammars.matcher(&lark).map_err(Fault::Format)?;
-                lark
-            }
-            (None, None) if prose.is_none() => return Ok(None),
-            (None, None) => String::new(),
+        let lark = if self.format.is_some() || self.calls().is_some() {
+            let inputs = self.inputs();
+            grammars.replies.get_or_make(blake3::hash(inputs.as_bytes()), || {
+                let lark = self.enforceable_rules(inputs.len(), grammars);
+                let bytes = lark.as_ref().map_or(0, String::len);
+                (lark, bytes)
+            })?
+        } else if prose.is_some() {
+            String::new()
+        } else {
+            return Ok(None);
         };
-        Ok(Some(Grammar { prose, lark }))
+        Ok(Some(Grammar { prose, lark, family: Some(RandomState::new().hash_one(())) }))
+    }
+
+    /// All that the rules depend on.
+    fn inputs(&self) -> String {
+        let Self { format, choice, parallel_calls, markup, .. } = self;
+        let (start, calls) = (self.start_rule(), markup.calls);
+        let mut inputs = format!("{start}{calls:?}{choice:?}{parallel_calls}");
+        inputs += &match format {
+            Some(Format::JsonSchema(schema)) => format!("loose{schema}"),
+            Some(Format::StrictJsonSchema(schema)) => format!("strict{schema}"),
+            other => format!("{other:?}"),
+        };
+        for tool @ Tool { name, strict, input, .. } in self.callable() {
+            inputs += &format!("{name:?}{strict}{input:?}{}", tool.enforced_schema());
+        }
+        inputs
     }
 
     fn callable(&self) -> impl Iterator<Item = &Tool> {
@@ -177,10 +190,10 @@ impl Reply<'_> {
         is_watched.then(|| Prose { until: None, until_texts: Vec::new(), barred, reasoning })
     }
 
-    /// The `start` rule, over `answer` and `calls`.
+    /// The body of the `start` rule, over `answer` and `calls`.
     fn start_rule(&self) -> String {
         if self.answers_freely() {
-            return "start: calls\n".into();
+            return "calls".into();
         }
         let calls = self.calls().map(|calls| match calls {
             CallMarkup::Dsml(_) => r#""\n\n<" calls"#,
@@ -192,101 +205,105 @@ impl Reply<'_> {
             let padding = if self.markup.pads_reasoning { r"/\n{1,2}/?" } else { "" };
             format!("(<[{end}]> {padding}){}", if start.is_some() { "?" } else { "" })
         });
-        format!("start: {} ({})\n", end_think.unwrap_or_default(), forms.join(" | "))
+        format!("{} ({})", end_think.unwrap_or_default(), forms.join(" | "))
     }
 
-    /// All the rules, for a reply that may have calls.
-    fn with_calls(
+    /// A schema that is not strict, and is too large to enforce, keeps only its type.
+    fn enforceable_rules(&self, bytes: usize, grammars: &Grammars) -> Result<String, Fault> {
+        match (self.compiled_rules(bytes, grammars), self.format) {
+            (Err(Fault::Format(why)), Some(Format::JsonSchema(schema)))
+                if why.starts_with(limits::TOO_COMPLEX) =>
+            {
+                let outline = schema.get("type").map_or(json!({}), |name| json!({"type": name}));
+                let format = Some(&Format::JsonSchema(outline));
+                Reply { format, ..*self }.compiled_rules(bytes, grammars)
+            }
+            (rules, _) => rules,
+        }
+    }
+
+    fn compiled_rules(&self, bytes: usize, grammars: &Grammars) -> Result<String, Fault> {
+        let usable_larks = self.callable().map(|tool| self.is_lark_usable(tool, grammars));
+        let usable_larks = usable_larks.collect::<Result<Vec<_>, _>>()?;
+        let rules = grammars.lanes.run(bytes, |fuel| self.rules(&usable_larks, fuel));
+        let rules = rules.map_err(|why| self.fault(why))??;
+        grammars.compiled(&rules).map_err(|why| self.fault(why))?;
+        Ok(rules)
+    }
+
+    /// For a failure of the rules as a whole. Tools that are not strict add little to them.
+    fn fault(&self, why: String) -> Fault {
+        let is_strict = self.calls().is_some() && self.callable().any(|tool| tool.strict);
+        if self.format.is_none() || is_strict { Fault::Tools(why) } else { Fault::Format(why) }
+    }
+
+    /// A client's Lark grammar can be nested only where its text is written as it is.
+    fn is_lark_usable(&self, tool: &Tool, grammars: &Grammars) -> Result<bool, Fault> {
+        let (Some(CallMarkup::Dsml(_)), Some(InputGrammar::Lark(source))) =
+            (self.calls(), &tool.input)
+        else {
+            return Ok(false);
+        };
+        let operators = source.matches(limits::OPERATORS).count();
+        let compiled = Fuel::new(u64::MAX)
+            .spend_on_operators(operators)
+            .and_then(|()| grammars.compiled(&format!("start: {}\n", dsml::nested(source))));
+        match compiled {
+            Err(why) if tool.strict => Err(tool_fault(tool, &why)),
+            compiled => Ok(compiled.is_ok()),
+        }
+    }
+
+    fn rules(&self, usable_larks: &[bool], fuel: Fuel) -> Result<String, Fault> {
+        let mut rules = Rules::new(fuel);
+        rules.define("start", &[self.start_rule()]);
+        self.format.map(|format| format.define(&mut rules)).transpose().map_err(Fault::Format)?;
+        if let Some(calls) = self.calls() {
+            self.define_calls(calls, usable_larks, &mut rules)?;
+        }
+        rules.finish().map_err(|why| self.fault(why))
+    }
+
+    fn define_calls(
         &self,
         calls: CallMarkup,
-        answer: Option<&str>,
-        grammars: &Grammars,
-    ) -> Result<String, Fault> {
-        let name_may_follow = matches!(calls, CallMarkup::Granite(_)) && self.has_few_parameters();
-        let tool_rules = |tool: &Tool, id: &str, compiles: Option<Compiles>| match calls {
-            CallMarkup::Dsml(dsml) => dsml::tool_rules(tool, id, dsml, compiles),
-            _ => json_calls::tool_rules(tool, id, name_may_follow, compiles),
-        };
-        let exact = self.rules(calls, answer, |tool, id| tool_rules(tool, id, None))?;
-        let strictness: Vec<_> = self.callable().map(|tool| tool.strict).collect();
-        let key = format!("{strictness:?}{exact}");
-        if let Some(relaxed) = grammars.relaxed.get(&key, String::clone) {
-            return Ok(relaxed);
-        }
-        let Err(failure) = grammars.matcher(&exact) else { return Ok(exact) };
-
-        // Trying the parts one by one finds those that do not compile.
-        if let Some(answer) = answer {
-            grammars.build_matcher(&format!("start: answer\n{answer}")).map_err(Fault::Format)?;
-        }
-        let compiles = |lark: &str| grammars.build_matcher(lark).is_ok();
-        let relaxed = self.rules(calls, answer, |tool, id| {
-            let rules = tool_rules(tool, id, None)?;
-            match grammars.build_matcher(&format!("start: {id}\n{rules}")) {
-                Ok(_) => Ok(rules),
-                Err(why) if tool.strict => Err(why),
-                Err(_) => tool_rules(tool, id, Some(&compiles)),
+        usable_larks: &[bool],
+        rules: &mut Rules,
+    ) -> Result<(), Fault> {
+        let parallel = self.parallel_calls && !matches!(self.choice, ToolChoice::Named(_));
+        match calls {
+            CallMarkup::Dsml(dsml) => dsml::define_block(dsml, parallel, rules),
+            CallMarkup::Hermes { open, close } => {
+                json_calls::define_hermes(open, close, parallel, rules);
             }
-        })?;
-        if relaxed == exact {
-            return Err(Fault::Tools(failure));
+            CallMarkup::Granite(_) | CallMarkup::Generic(_) => {
+                json_calls::define_list(calls.opener(), calls.text_openers(), parallel, rules);
+            }
         }
-        grammars.matcher(&relaxed).map_err(Fault::Tools)?;
-        grammars.relaxed.insert(&key, relaxed.clone());
-        Ok(relaxed)
+        let name_may_follow = matches!(calls, CallMarkup::Granite(_)) && self.has_few_parameters();
+        let mut ids = Vec::new();
+        for (index, tool) in self.callable().enumerate() {
+            let id = format!("tool{index}");
+            let defined = match calls {
+                CallMarkup::Dsml(_) => dsml::define_tool(tool, &id, usable_larks[index], rules),
+                _ => json_calls::define_tool(tool, &id, name_may_follow, rules),
+            };
+            defined.and_then(|()| rules.check()).map_err(|why| tool_fault(tool, &why))?;
+            ids.push(id);
+        }
+        rules.define("tool", &ids);
+        Ok(())
     }
 
     /// Until a call has a name, the parser holds the parameters of every tool.
     fn has_few_parameters(&self) -> bool {
         let properties = |tool: &Tool| {
-            tool.definition["parameters"]["properties"].as_object().map_or(0, Map::len)
+            tool.enforced_schema()["properties"].as_object().map_or(0, |names| names.len())
         };
         self.callable().map(|tool| 1 + properties(tool)).sum::<usize>() <= limits::MAX_MEMBERS
     }
-
-    /// Joins the rules, of which `write` gives those that define a name as a call of a tool.
-    fn rules(
-        &self,
-        calls: CallMarkup,
-        answer: Option<&str>,
-        write: impl Fn(&Tool, &str) -> Result<String, String>,
-    ) -> Result<String, Fault> {
-        let mut rules = self.start_rule() + answer.unwrap_or_default();
-        let parallel = self.parallel_calls && !matches!(self.choice, ToolChoice::Named(_));
-        rules += &match calls {
-            CallMarkup::Dsml(dsml) => dsml::block_rules(dsml, parallel),
-            CallMarkup::Hermes { open, close } => json_calls::hermes_rules(open, close, parallel),
-            CallMarkup::Granite(_) | CallMarkup::Generic(_) => {
-                json_calls::list_rules(calls.opener(), calls.text_openers(), parallel)
-            }
-        };
-        let mut ids = Vec::new();
-        for (index, tool) in self.callable().enumerate() {
-            let fault = |why: String| tool.fault(&why);
-            ids.push(format!("tool{index}"));
-            rules += &write(tool, &ids[index]).map_err(fault)?;
-            limits::check_rules(&rules).map_err(fault)?;
-        }
-        Ok(format!("{rules}tool: {}\n", ids.join(" | ")))
-    }
 }
 
-/// Rules that define `answer`.
-fn answer_rules(format: &Format, limits: &mut Limits) -> Result<String, String> {
-    // Whitespace is bounded, or a model that is unsure of the next field pads for ever.
-    let options = json!({"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "coerce_one_of": true});
-    Ok(match format {
-        Format::JsonObject => {
-            format!("answer: {}\n", json_rule(&json!({"type": "object"}), options))
-        }
-        Format::JsonSchema(schema) => {
-            limits.check_schema(schema)?;
-            format!("answer: {}\n", json_rule(schema, options))
-        }
-        Format::Regex(regex) => {
-            limits.check_pattern(regex)?;
-            format!("answer: /(?:{})/\n", regex_to_lark(regex, "dw"))
-        }
-        Format::Ebnf(source) => ebnf::to_lark(source, "answer", limits)?,
-    })
+fn tool_fault(tool: &Tool, why: &str) -> Fault {
+    Fault::Tools(format!("the schema of `{}`: {why}", tool.name))
 }

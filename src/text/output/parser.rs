@@ -117,6 +117,10 @@ impl Parser {
         self.in_reasoning && !self.shows_reasoning
     }
 
+    pub fn in_block(&self) -> bool {
+        self.block.is_some()
+    }
+
     pub fn parses_calls(&self) -> bool {
         self.parses_calls
     }

@@ -51,8 +51,13 @@ impl PhraseReader {
                 Place::Reasoning => match rest.split_once(end_think) {
                     Some((reasoning, after)) => {
                         parser.push(Piece::Text(reasoning))?;
-                        parser.push(Piece::EndThink)?;
-                        (Place::BeforeAnswer, after)
+                        // In a call that the reasoning has run into, the phrase is part of a value.
+                        if parser.in_block() {
+                            (Place::Plain, &rest[reasoning.len()..])
+                        } else {
+                            parser.push(Piece::EndThink)?;
+                            (Place::BeforeAnswer, after)
+                        }
                     }
                     None => break overlap(rest, end_think),
                 },

@@ -321,3 +321,17 @@ fn an_answer_with_a_format_may_quote_the_opener_of_calls() {
     assert_eq!(parts_with(&reading, answer), [text(answer)]);
     assert_eq!(parts_with(&reading, LIST), [call("f", "{}")]);
 }
+
+#[test]
+fn a_calls_values_arrive_as_they_were_written() {
+    let string = r#""a  </think>  <response><tool_call>[{\"b\":1}] \/\u00E9""#;
+    let arguments =
+        format!(r#"{{"z": 123456789012345678901234567890, "a": [1E-05, -0.0], "s": {string}}}"#);
+    let list = format!(r#"<think>I use <tool_call>[{{"name": "f", "arguments": {arguments}}}]"#);
+    assert_eq!(parts_for(granite(), &list), Ok(vec![thought("I use "), call("f", &arguments)]));
+
+    let parameters =
+        [("z", false, "1e400"), ("y", true, " [1,2]\n"), ("x", false, "[\n  1.10\n] ")];
+    let arguments = "{\"z\": 1e400, \"y\": \" [1,2]\\n\", \"x\": [\n  1.10\n] }";
+    assert_eq!(parts(&dsml(&[("f", &parameters)])), Ok(vec![call("f", arguments)]));
+}

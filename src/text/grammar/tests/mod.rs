@@ -1,3 +1,9 @@
+mod gbnf;
+mod properties;
+mod sharing;
+mod validator;
+mod values;
+
 use serde_json::{Value, json};
 
 use super::*;
@@ -9,7 +15,7 @@ use crate::text::{
 fn allowed_ids(constraint: &mut Constraint) -> Vec<u32> {
     let mask = constraint.allowed().unwrap().unwrap();
     assert_eq!(mask.len(), 10);
-    (0..320).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
+    (0..320).filter(|&id| has(&mask, id)).collect()
 }
 
 #[test]
@@ -34,8 +40,27 @@ fn a_broken_grammar_fails_to_compile() {
     assert!(Grammars::over_bytes(320, 300).compile(&endless).is_err());
 }
 
+/// A strict tool.
 fn tool(name: &str, parameters: Value) -> Tool {
+    Tool { strict: true, ..loose_tool(name, parameters) }
+}
+
+fn loose_tool(name: &str, parameters: Value) -> Tool {
     Tool { name: name.into(), definition: json!({"parameters": parameters}), ..Tool::default() }
+}
+
+/// The constraint on a reply of the tiny model that has only a format, or why there is none.
+fn constraint_for(format: &Format) -> Result<Constraint, String> {
+    let reply = Reply { format: Some(format), ..Reply::default() };
+    match reply.grammar(&tiny().grammars) {
+        Ok(grammar) => Ok(tiny().grammars.compile(&grammar.unwrap()).unwrap()),
+        Err(Fault::Format(why)) => Err(why),
+        Err(fault) => panic!("{fault:?}"),
+    }
+}
+
+fn has(mask: &[u32], id: u32) -> bool {
+    mask[id as usize / 32] >> (id % 32) & 1 == 1
 }
 
 fn reply<'a>(text: &ModelText, tools: &'a [Tool], choice: &'a ToolChoice) -> Reply<'a> {
@@ -45,10 +70,12 @@ fn reply<'a>(text: &ModelText, tools: &'a [Tool], choice: &'a ToolChoice) -> Rep
 /// Whether the masks let the model write `output` and then stop.
 fn allows(text: &ModelText, reply: &Reply, output: &str) -> bool {
     let grammar = reply.grammar(&text.grammars).unwrap().unwrap();
-    let mut constraint = text.grammars.compile(&grammar).unwrap();
+    follows(text, text.grammars.compile(&grammar).unwrap(), output)
+}
+
+fn follows(text: &ModelText, mut constraint: Constraint, output: &str) -> bool {
     tokens(&text.tokenizer, output).iter().chain(&text.end_tokens).all(|&id| {
-        let mask = constraint.allowed().unwrap();
-        let allowed = mask.is_none_or(|mask| mask[id as usize / 32] >> (id % 32) & 1 == 1);
+        let allowed = constraint.allowed().unwrap().is_none_or(|mask| has(&mask, id));
         allowed && constraint.advance(id).map(|()| true).unwrap()
     })
 }
@@ -93,7 +120,7 @@ fn parameters_come_in_any_order_once_each_and_the_required_ones_must() {
         ("ab", false),
         ("", false),
         ("bcb", false),
-        ("bcd", false),
+        ("dbc", true),
     ] {
         let parameters: Vec<_> = (0..names.len()).map(|at| (&names[at..=at], true, "x")).collect();
         assert_eq!(takes(&schema, &parameters), allowed, "{names}");
@@ -144,25 +171,44 @@ fn values_must_fit_their_schemas() {
 }
 
 #[test]
-fn undeclared_parameters_need_an_open_schema() {
+fn undeclared_parameters_are_barred_only_where_the_schema_bars_them() {
     let extra = [("x", false, "1"), ("y", false, "2")];
-    assert!(takes(&json!({"type": "object"}), &extra));
-    assert!(!takes(&json!({"type": "object", "properties": {}}), &extra));
+    assert!(takes(&json!({"type": "object", "properties": {"z": {}}}), &extra));
+    assert!(!takes(&json!({"properties": {"x": {}}, "additionalProperties": false}), &extra));
     let open = json!({"properties": {"x": {"type": "string"}}, "additionalProperties": {"type": "integer"}});
     assert!(takes(&open, &[("xx", false, "1"), ("x", true, "s"), ("y", false, "2")]));
     assert!(!takes(&open, &extra));
 }
 
 #[test]
-fn a_schema_that_cannot_be_enforced_is_relaxed_unless_it_is_strict() {
-    let lookahead = json!({"type": "string", "pattern": "^(?!x)"});
-    let schema = json!({"properties": {"a": lookahead, "n": {"type": "integer"}}});
-    assert!(takes(&schema, &[("a", true, "x"), ("n", false, "1")]));
-    assert!(!takes(&schema, &[("n", false, "true")]) && !takes(&schema, &[("a", false, "1")]));
-    for schema in [schema, json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]})] {
-        let tools = [Tool { strict: true, ..tool("f", schema) }];
-        let fault = reply(tiny(), &tools, &ToolChoice::Auto).grammar(&tiny().grammars).unwrap_err();
-        assert!(matches!(&fault, Fault::Tools(why) if why.contains("`f`")), "{fault:?}");
+fn a_tool_that_is_not_strict_is_held_only_to_its_names_and_to_json() {
+    let properties = json!({"n": {"type": "integer", "uniqueItems": true}, "\"": {"$ref": "#/no"}});
+    let open = json!({"properties": properties, "required": ["n"]});
+    let closed = json!({"properties": properties, "additionalProperties": false});
+    let tools = [loose_tool("open", open), loose_tool("closed", closed)];
+    for (name, key, value, allowed) in [
+        ("open", "n", r#"{"b": 1e-05, "a": ["\u00e9\/"]}"#, true),
+        ("open", "other", "1", true),
+        ("open", "n", "{a}", false),
+        ("closed", "n", "[\n  1.5\n]", true),
+        ("closed", "other", "1", false),
+        ("unknown", "n", "1", false),
+    ] {
+        let json = hermes_call(name, &format!(r#"{{"{key}": {value}}}"#));
+        for (model, call) in [(tiny(), dsml(&[(name, &[(key, false, value)])])), (hermes(), json)] {
+            let reply = reply(model, &tools, &ToolChoice::Auto);
+            assert_eq!(allows(model, &reply, &call), allowed, "{call}");
+        }
+    }
+}
+
+#[test]
+fn a_strict_tool_that_cannot_be_enforced_is_refused_by_name() {
+    let tools = [tool("f", json!({"properties": {"a": {"uniqueItems": true}}}))];
+    for model in [tiny(), hermes()] {
+        let fault = reply(model, &tools, &ToolChoice::Auto).grammar(&model.grammars).unwrap_err();
+        let reason = "the schema of `f`: `uniqueItems`: it is not supported";
+        assert!(matches!(&fault, Fault::Tools(why) if why == reason), "{fault:?}");
     }
 }
 
@@ -207,7 +253,7 @@ fn formats_constrain_the_answer_but_not_the_reasoning() {
                 word ::= [a-c^\\-/]+ sign\nsign ::= | \"!\"";
     let schema =
         json!({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]});
-    let padded = format!("{{{}\"n\": 1}}", "\n".repeat(3));
+    let padded = format!("{{{}\"n\": 1}}", "\n".repeat(9));
     for (format, good, bad) in [
         (Format::JsonObject, r#"{"a": [1]}"#, "[1]"),
         (Format::JsonSchema(schema.clone()), "{\n  \"n\": 1\n}", "{}"),
@@ -236,11 +282,13 @@ fn a_broken_format_is_reported_as_the_formats_fault() {
         Format::Ebnf("root ::= \"a".into()),
         Format::Ebnf(deep),
         Format::Regex("a?".repeat(100_000)),
-        Format::JsonSchema(json!({"items": {"pattern": "a?".repeat(100_000)}})),
-        Format::JsonSchema(
+        Format::StrictJsonSchema(json!({"items": {"pattern": "a?".repeat(100_000)}})),
+        Format::StrictJsonSchema(
             json!({"required": (0..24_000).map(|n: u32| n.to_string()).collect::<Value>()}),
         ),
         Format::JsonSchema(json!({"type": "text"})),
+        Format::JsonSchema(json!({"type": "integer", "minimum": 0.2, "maximum": 0.8})),
+        Format::Regex("(?=a)b".into()),
         Format::JsonSchema(json!({"$ref": "other.json"})),
     ] {
         let reply = Reply { format: Some(&format), ..reply(tiny(), &tools, &ToolChoice::Auto) };
@@ -250,7 +298,7 @@ fn a_broken_format_is_reported_as_the_formats_fault() {
 
 /// Such chains overflow an ordinary thread's stack, which aborts the process.
 #[test]
-fn the_longest_chains_that_the_api_lets_in_compile_or_are_refused() {
+fn the_longest_chains_that_the_api_lets_in_compile() {
     let rules: String = (0..16_000).map(|n| format!("r{n}::=r{}\n", n + 1)).collect();
     let link = |n: u32| (n.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", n + 1)}}));
     let mut links: Value = (0..6000).map(link).collect();
@@ -262,72 +310,37 @@ fn the_longest_chains_that_the_api_lets_in_compile_or_are_refused() {
         (Format::JsonSchema(json!({"properties": properties})), r#"{"9":1}"#),
     ] {
         let reply = Reply { format: Some(&format), ..reply(tiny(), &[], &ToolChoice::Auto) };
-        match reply.grammar(&tiny().grammars) {
-            Ok(_) => assert!(allows(tiny(), &reply, output), "{output}"),
-            Err(fault) => assert!(format!("{fault:?}").contains("too large"), "{fault:?}"),
-        }
+        assert!(allows(tiny(), &reply, output), "{output}");
     }
 }
 
 #[test]
-fn references_cannot_multiply_a_tools_grammar_without_bound() {
-    let branches = vec![json!({"$ref": "#/$defs/union"}); 30];
-    let union = json!({"anyOf": branches, "description": "x".repeat(10_000)});
-    let tools = |count: u32| {
-        let parameter = |n: u32| (n.to_string(), json!({"items": {"$ref": "#/$defs/union"}}));
-        let mut properties: Value = (0..count).map(parameter).collect();
-        properties["self"] = json!({"anyOf": branches});
-        [tool("f", json!({"properties": properties, "$defs": {"union": union}}))]
+fn a_definition_is_written_once_however_often_it_is_used() {
+    let words: Value = (0..2000).map(|n: u32| format!("word{n}")).collect();
+    let size = |uses: u32| {
+        let parameter = |n: u32| (n.to_string(), json!({"$ref": "#/$defs/word"}));
+        let properties: Value = (0..uses).map(parameter).collect();
+        let tools =
+            [tool("f", json!({"properties": properties, "$defs": {"word": {"enum": words}}}))];
+        let grammar = reply(tiny(), &tools, &ToolChoice::Auto).grammar(&tiny().grammars);
+        grammar.unwrap().unwrap().lark.matches("word1999").count()
     };
-    let grammar = |count| reply(tiny(), &tools(count), &ToolChoice::Auto).grammar(&tiny().grammars);
-    assert!(grammar(1).is_ok());
-    assert!(matches!(grammar(1000), Err(Fault::Tools(why)) if why.contains("too large")));
+    assert_eq!([size(1), size(100)], [1, 1]);
 }
 
 #[test]
-fn a_parameter_carries_only_the_definitions_that_it_leads_to() {
-    let schema = json!({
-        "properties": {"a": {"$ref": "#/definitions/list"}},
-        "definitions": {
-            "list": {"type": "array", "items": {"$ref": "#/definitions/item"}},
-            "item": {"type": "integer"},
-            "other": {"title": "unused"},
-        },
+fn the_work_on_all_of_a_replys_patterns_is_bounded_together() {
+    let tools = (0..8).map(|n| {
+        tool(
+            &format!("f{n}"),
+            json!({"properties": {"a": {
+                "pattern": format!("^{n}{}", "(ab)".repeat(1500)),
+            }}}),
+        )
     });
-    assert!(takes(&schema, &[("a", false, "[1]")]) && !takes(&schema, &[("a", false, "[true]")]));
-    let grammar = reply(tiny(), &[tool("f", schema)], &ToolChoice::Auto).grammar(&tiny().grammars);
-    assert!(!grammar.unwrap().unwrap().lark.contains("unused"));
-}
-
-#[test]
-fn patterns_are_limited_together_before_any_is_compiled() {
-    let schema = json!({"properties": {"a": {"type": "string", "pattern": "a?".repeat(1500)}}});
-    let tools = [tool("f", schema.clone()), tool("g", schema)];
-    let optional = "\"a\"? ".repeat(1500);
-    let format = Format::Ebnf(format!("root ::= {optional} more\nmore ::= {optional}"));
-    for reply in [
-        reply(tiny(), &tools, &ToolChoice::Auto),
-        Reply { format: Some(&format), ..Reply::default() },
-    ] {
-        let fault = format!("{:?}", reply.grammar(&tiny().grammars).unwrap_err());
-        assert!(fault.contains("its patterns cost more"), "{fault}");
-    }
-}
-
-#[test]
-fn a_strict_tools_string_format_is_enforced() {
-    let schema = json!({"properties": {"day": {"type": "string", "format": "date"}}});
-    assert!(takes(&schema, &[("day", true, "soon")]));
-    let tools = [Tool { strict: true, ..tool("f", schema) }];
-    let allowed =
-        [(false, "\"2031-05-06\""), (false, "\"soon\""), (true, "soon")].map(|(raw, day)| {
-            allows(
-                tiny(),
-                &reply(tiny(), &tools, &ToolChoice::Auto),
-                &dsml(&[("f", &[("day", raw, day)])]),
-            )
-        });
-    assert_eq!(allowed, [true, false, false]);
+    let tools: Vec<_> = tools.collect();
+    let fault = reply(tiny(), &tools, &ToolChoice::Auto).grammar(&tiny().grammars).unwrap_err();
+    assert!(matches!(&fault, Fault::Tools(why) if why.ends_with("too complex")), "{fault:?}");
 }
 
 #[test]
@@ -347,13 +360,32 @@ fn free_text_follows_its_tools_grammar() {
     ];
     for (grammar, good, bad) in cases {
         let schema = json!({"properties": {"input": {"type": "string"}}, "required": ["input"]});
-        let tools = [Tool { input: Some(grammar), ..tool("f", schema) }];
+        let tools = [Tool { input: Some(grammar), ..loose_tool("f", schema) }];
         let reply = reply(tiny(), &tools, &ToolChoice::Auto);
         for (inputs, allowed) in [(good, true), (bad, false)] {
             for input in inputs {
                 let output = dsml(&[("f", &[("input", true, input)])]);
                 assert_eq!(allows(tiny(), &reply, &output), allowed, "{input}");
             }
+        }
+    }
+}
+
+#[test]
+fn a_tool_that_takes_text_has_just_that_parameter_in_any_markup() {
+    let text_tool = |name, input| Tool { input: Some(input), ..loose_tool(name, json!({})) };
+    let digits = InputGrammar::Regex(r"\d+".into());
+    let tools = [text_tool("free", InputGrammar::Free), text_tool("digits", digits)];
+    for (name, key, text, allowed) in [
+        ("free", "input", "a", true),
+        ("free", "text", "a", false),
+        ("digits", "input", "12", true),
+        ("digits", "input", "a", false),
+    ] {
+        let json = hermes_call(name, &json!({key: text}).to_string());
+        for (model, call) in [(tiny(), dsml(&[(name, &[(key, true, text)])])), (hermes(), json)] {
+            let reply = reply(model, &tools, &ToolChoice::Auto);
+            assert_eq!(allows(model, &reply, &call), allowed, "{call}");
         }
     }
 }
@@ -378,16 +410,14 @@ fn reasoning_must_end_within_its_budget_and_nothing_after_it_counts() {
 
 #[test]
 fn hermes_calls_must_name_a_tool_and_fit_its_schema() {
-    let lookahead = json!({"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}});
     let schema = json!({"properties": {"n": {"type": "integer"}}, "required": ["n"]});
-    let tools = [tool("f", schema), tool("g", Value::Null), tool("loose", lookahead)];
+    let tools = [tool("f", schema), tool("g", Value::Null)];
     let (f, g) = (hermes_call("f", r#"{"n": 1}"#), hermes_call("g", "{}"));
     for (choice, output, allowed) in [
         (ToolChoice::Auto, "prose".into(), true),
         (ToolChoice::Auto, format!("So:\n{f}\n{g}"), true),
-        (ToolChoice::Auto, hermes_call("loose", r#"{"a": "x"}"#), true),
         (ToolChoice::Auto, hermes_call("f", "{}"), false),
-        (ToolChoice::Auto, hermes_call("f", r#"{"n": 1, "m": 1}"#), false),
+        (ToolChoice::Auto, hermes_call("g", r#"{"m": 1}"#), false),
         (ToolChoice::Auto, hermes_call("h", "{}"), false),
         (ToolChoice::Required, g.clone(), true),
         (ToolChoice::Required, "prose".into(), false),
@@ -450,7 +480,7 @@ fn granites_calls_may_be_written_in_any_order_and_spacing() {
             ("g", json!({}), true),
             ("g", json!({"s": "a"}), false),
             ("f", json!({}), false),
-            ("f", json!({"s": "a", "n": 1}), false),
+            ("f", json!({"n": 1, "s": "a"}), true),
             ("f", json!({"s": "a", "path": []}), false),
             ("f", json!({"s": "a", "path": [{"x": 1}]}), false),
             ("f", json!({"s": "a", "path": [{"x": 0.5, "y": 1}]}), false),
@@ -466,24 +496,11 @@ fn granites_calls_may_be_written_in_any_order_and_spacing() {
                 assert_eq!(allows(granite(), &reply, &output), allowed, "{output}");
             }
         }
-        for bad in [r#"{"s": 1, "s": 1}"#, r#"{"s": 1,}"#, "{\n\n\n\n\"s\": 1}"] {
+        for bad in [r#"{"s": 1, "s": 1}"#, r#"{"s": 1,}"#, "{         \"s\": 1}"] {
             let output = format!(r#"<tool_call>[{{"name": "g", "arguments": {bad}}}]"#);
             assert!(!allows(granite(), &reply, &output), "{bad}");
         }
     }
-}
-
-#[test]
-fn a_json_call_keeps_the_rest_of_a_schema_that_is_relaxed() {
-    let lookahead = json!({"type": "string", "pattern": "^(?!x)"});
-    let schema = json!({"properties": {"a": lookahead, "n": {"type": "integer"}}});
-    let mut tools = [tool("f", schema)];
-    let allowed = [r#"{"n": 1, "a": "x"}"#, r#"{"a": 1}"#, r#"{"n": "x"}"#].map(|arguments| {
-        allows(hermes(), &reply(hermes(), &tools, &ToolChoice::Auto), &hermes_call("f", arguments))
-    });
-    assert_eq!(allowed, [true, false, false]);
-    tools[0].strict = true;
-    assert!(reply(hermes(), &tools, &ToolChoice::Auto).grammar(&hermes().grammars).is_err());
 }
 
 #[test]
@@ -520,7 +537,8 @@ fn a_text_ends_the_prose_wherever_the_tokens_divide_it() {
     let grammars = Grammars::over(bytes, 13, &[12]);
     let until_texts = vec!["<call>".into()];
     let prose = crate::request::Prose { until: None, until_texts, barred: vec![], reasoning: None };
-    let grammar = Grammar { prose: Some(prose), lark: r#"start: "<call>" "[" "]""#.into() };
+    let grammar =
+        Grammar { prose: Some(prose), ..Grammar::from_lark(r#"start: "<call>" "[" "]""#) };
     for (written, next) in [
         (&[1, 2][..], None),
         (&[1, 2, 3], Some(6)),

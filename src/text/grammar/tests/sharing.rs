@@ -1,0 +1,22 @@
+//! What constraints have in common, within a request and between requests.
+
+use serde_json::{Value, json};
+
+use super::*;
+
+#[test]
+fn the_choices_of_a_request_share_a_large_grammars_lexer_and_other_requests_do_not() {
+    let words: Value = (0..20_000).map(|n: u32| format!("w{n:06}")).collect();
+    let format = Format::JsonSchema(json!({"enum": words}));
+    let grammars = Grammars::over_bytes(320, 300);
+    let request =
+        || Reply { format: Some(&format), ..Reply::default() }.grammar(&grammars).unwrap();
+    let [ours, theirs] = [request().unwrap(), request().unwrap()];
+    let mut choices = Vec::from_iter((0..128).map(|_| grammars.compile(&ours).unwrap()));
+    let mut other = grammars.compile(&theirs).unwrap();
+
+    choices[0].break_lexer();
+    assert_eq!(choices.iter_mut().filter_map(|choice| choice.allowed().err()).count(), 128);
+    assert_eq!(allowed_ids(&mut other), [u32::from(b'"')]);
+    assert_eq!(allowed_ids(&mut grammars.compile(&request().unwrap()).unwrap()), [u32::from(b'"')]);
+}
