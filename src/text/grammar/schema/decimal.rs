@@ -48,6 +48,18 @@ impl Decimal {
         Some(if self.is_negative { -units } else { units })
     }
 
+    /// The shortest spelling without an exponent.
+    pub fn plain(&self) -> String {
+        let (sign, digits) = (if self.is_negative { "-" } else { "" }, &self.digits);
+        let places = self.magnitude.unsigned_abs() as usize;
+        match digits.split_at_checked(places) {
+            _ if self.is_zero() => "0".into(),
+            _ if self.magnitude <= 0 => format!("{sign}0.{}{digits}", "0".repeat(places)),
+            Some((whole, fraction)) if !fraction.is_empty() => format!("{sign}{whole}.{fraction}"),
+            _ => format!("{sign}{digits:0<places$}"),
+        }
+    }
+
     /// The power of ten that the last digit stands for.
     pub fn last_place(&self) -> i32 {
         self.magnitude - self.digits.len() as i32

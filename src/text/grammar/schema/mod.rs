@@ -19,6 +19,8 @@ use serde_json::{Value, json};
 
 pub use self::shape::{Count, Member};
 use self::{
+    decimal::Decimal,
+    numbers::Numbers,
     reader::Reader,
     shape::{Condition, Conditions, Kind, Shape},
 };
@@ -85,7 +87,8 @@ impl<'a> Graph<'a> {
         let mut drafts = Vec::new();
         while let Some(conditions) = builder.queue.get(drafts.len()).cloned() {
             let shapes = builder.reader.meeting(&conditions);
-            drafts.push(shapes.into_iter().filter_map(|shape| builder.draft(shape)).collect());
+            let is_root = drafts.len() == root;
+            drafts.push(shapes.into_iter().filter_map(|it| builder.draft(it, is_root)).collect());
             builder.reader.terms.fuel.check()?;
         }
         if let Some(why) = builder.reader.malformed {
@@ -184,7 +187,11 @@ impl<'a> Builder<'a, '_> {
         })
     }
 
-    fn draft(&mut self, Shape { kind, mut unenforced }: Shape<'a>) -> Option<Draft<'a>> {
+    fn draft(
+        &mut self,
+        Shape { kind, mut unenforced }: Shape<'a>,
+        is_root: bool,
+    ) -> Option<Draft<'a>> {
         let terms = &mut *self.reader.terms;
         terms.fuel.check().ok()?;
         let mut widen = |why: &str| _ = unenforced.get_or_insert_with(|| why.into());
@@ -197,6 +204,10 @@ impl<'a> Builder<'a, '_> {
         };
         let form = match kind {
             Kind::Word(word) => Form::Scalar(terms.text(word)),
+            // No mark follows this number, so a model would go on from `4` to `4.000` instead of ending.
+            Kind::Number(Numbers { listed: Some(listed), .. }) if is_root => {
+                Form::Scalar(terms.listed(listed.iter().map(Decimal::plain).collect()))
+            }
             Kind::Number(numbers) => {
                 let term =
                     terms.remembered(format!("{numbers:?}"), |terms| Ok(numbers.term(terms)));

@@ -157,11 +157,15 @@ impl Numbers {
         if let Some(listed) = &self.listed {
             let mut by_magnitude = BTreeMap::<_, Vec<_>>::new();
             for number in listed.iter().filter(|number| is_positive(number)) {
-                by_magnitude.entry(Some(number.magnitude)).or_default().push(&*number.digits);
+                by_magnitude.entry(number.magnitude).or_default().push(&*number.digits);
             }
             let forms = by_magnitude.into_iter().map(|(at, digits)| {
-                let tests =
-                    [numerals::magnitudes(terms, at, at), numerals::digits_among(terms, &digits)];
+                let longest = digits.iter().map(|digits| digits.len() as i32).max().unwrap_or(0);
+                let tests = [
+                    numerals::magnitudes(terms, Some(at), Some(at)),
+                    numerals::digits_among(terms, &digits),
+                    numerals::ending_soon(terms, at - longest),
+                ];
                 terms.all(&tests)
             });
             let forms: Vec<_> = forms.collect();
@@ -189,7 +193,9 @@ impl Numbers {
         let (mut tests, mut barred) = (vec![terms.either(&forms)], Vec::new());
         for &(step, wanted) in &self.steps {
             if wanted { &mut tests } else { &mut barred }.push(step.multiples(last, terms));
-            if !wanted && step.factor > 1 {
+            if wanted {
+                tests.push(numerals::ending_soon(terms, step.place));
+            } else if step.factor > 1 {
                 tests.push(numerals::digits_up_to(terms, numerals::MAX_DIVIDED_DIGITS));
             }
         }

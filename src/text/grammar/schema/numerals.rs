@@ -19,6 +19,7 @@ const DOUBLES: RangeInclusive<i32> = -323..=309;
 
 const MAX_EXPONENT: i32 = 999;
 const ANY_EXPONENT: &str = "([eE][-+]?[0-9]+)?";
+const SHORT_EXPONENT: &str = "([eE][-+]?[0-9]{1,4})?";
 
 /// A test for a divisor has a term for each digit and each remainder that it must tell apart. This
 /// many digits hold any 64-bit integer.
@@ -31,7 +32,14 @@ pub fn any_number(terms: &mut Terms) -> Term {
 }
 
 pub fn zero(terms: &mut Terms) -> Term {
-    terms.regex(format!(r"-?0(\.0+)?{ANY_EXPONENT}"))
+    terms.regex(format!(r"-?0(\.0{{1,{WINDOW}}})?{SHORT_EXPONENT}"))
+}
+
+/// The spellings without a long run of zeros after `last_place`. Where no other digit may come, a
+/// model that wants one would write zeros for ever.
+pub fn ending_soon(terms: &mut Terms, last_place: i32) -> Term {
+    let places = WINDOW - last_place.min(0);
+    terms.regex(format!(r"[0-9]+(\.[0-9]{{1,{places}}})?{SHORT_EXPONENT}"))
 }
 
 /// The numbers whose [magnitude](super::decimal::Decimal) is from `low` to `high`.

@@ -226,6 +226,8 @@ impl Use {
 
     fn output(self, value: &Value, rng: &mut Rng) -> String {
         match self {
+            // A listed number that is the whole answer has only this spelling.
+            _ if let Some(number) = value.as_f64() => number.to_string(),
             Self::LooseFormat | Self::StrictFormat => spell(value, rng),
             Self::Hermes => hermes_call("f", &spell(value, rng)),
             Self::Granite => {

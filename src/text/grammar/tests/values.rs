@@ -83,7 +83,24 @@ fn a_number_is_judged_by_its_value_however_it_is_spelled() {
         "-64 | 0 | 4.032e3",
         "32 | 4096 | -128",
     );
-    number(json!({"enum": [0.1, 250, -3]}), "1e-1 | 2.5E2 | 250.0 | -3", "25 | 3 | 0.11 | 0");
+    let listed = json!({"items": {"enum": [0.1, 250, -3]}});
+    assert_exact(listed, "[1e-1, 2.5E2, 250.0, -3]", "[25] | [3] | [0.11] | [0]");
+}
+
+#[test]
+fn a_number_that_can_gain_no_digit_must_end() {
+    let [zeros, exponent] = [format!("3.{}", "0".repeat(21)), "3e00000".into()];
+    assert_exact(
+        json!({"type": "integer", "maximum": 5}),
+        "3.00 | 3e00",
+        &format!("{zeros} | {exponent}"),
+    );
+    assert_exact(json!({"items": {"const": 3}}), "[3.00]", &format!("[{zeros}] | [{exponent}]"));
+    assert_exact(
+        json!({"enum": [4, 0, -0.025, 1.5, 3e3]}),
+        "4 | 0 | -0.025 | 1.5 | 3000",
+        "4.0 | 40",
+    );
 }
 
 #[test]
