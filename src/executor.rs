@@ -78,8 +78,6 @@ pub struct Layout {
     /// are longer by its windows, which come last and affect only how many drafts are accepted. So
     /// another executor's are cut, or padded with zeros, to this one's size.
     pub fingerprint: [u8; 32],
-    /// Another name under which an earlier release may have stored the same state on disk.
-    pub former_fingerprint: Option<[u8; 32]>,
 }
 
 /// More than a drafter's windows add to a snapshot or a slot.

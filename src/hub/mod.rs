@@ -18,6 +18,7 @@ mod cache;
 mod client;
 mod download;
 mod progress;
+mod receipt;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ use crate::model::files::is_contained;
 use crate::model::{Config, checkpoint, json};
 use cache::Cache;
 use client::{Client, HubError, Listing};
+pub use receipt::Receipt;
 use settings::Settings;
 
 const CONFIG: &str = "config.json";

@@ -1,32 +1,61 @@
 //! `config.json`: which architecture a checkpoint has, or why Weir cannot run it.
+//!
+//! A key that affects the model is applied or refused. Every key that transformers reads for a
+//! family is accounted for, so one that is left over changes nothing there either, and is only
+//! reported: tools leave all kinds of notes in this file. It is refused if it is inside an object
+//! that describes the forward pass, or if the checkpoint has code of its own that may read it.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde_json::Value;
 
+use super::keys::Keys;
 use super::{Algorithm, ModelSpec, Speculation, json, llama, v4};
+
+/// Keys that concern training, storage, or what transformers returns.
+const INERT: &str = "attention_dropout attn_implementation bos_token_id chunk_size_feed_forward \
+    dtype experts_implementation gradient_checkpointing id2label initializer_range is_llama_config \
+    label2id name_or_path output_attentions output_hidden_states output_router_logits pad_token_id \
+    pretraining_tp problem_type return_dict router_aux_loss_coef router_jitter_noise torch_dtype \
+    transformers.js_config transformers_version use_cache";
+
+/// Keys by which transformers or another server changes a model of any family.
+const UNSUPPORTED: &str = "add_cross_attention alibi attention_chunk_size attn_logit_softcapping \
+    clip_qkv compression_config dual_chunk_attention_config final_logit_softcapping \
+    index_topk_freq index_topk_pattern is_encoder_decoder kv_sharing_modes no_rope_layers \
+    num_kv_shared_layers per_layer_config pruned_heads quantization transformers_weights \
+    use_bidirectional_attention use_index_cache";
 
 pub struct Config {
     pub(super) architecture: Architecture,
     /// The file's contents, without its layout.
     pub(super) canonical: String,
+    pub(super) quirks: Quirks,
     pub labels: Labels,
     pub spec: ModelSpec,
+    /// The keys that neither Weir nor transformers reads for this family.
+    pub unknown_keys: Vec<String>,
 }
 
 /// What the file says besides the forward pass.
-#[derive(Deserialize)]
 pub struct Labels {
     /// In lower case.
     pub model_type: String,
-    #[serde(default)]
     pub architectures: Vec<String>,
     pub eos_token_id: Option<json::TokenIds>,
-    expert_dtype: Option<String>,
 }
 
+/// What a family's reader finds out about the file, apart from the model that it describes.
+#[derive(Default)]
+pub struct Quirks {
+    /// In lower case.
+    pub expert_dtype: Option<String>,
+    /// Weir's first release computed other sequence state from this file.
+    pub was_misread: bool,
+}
+
+#[derive(Debug, PartialEq)]
 pub(super) enum Architecture {
     V4(v4::Config),
     Llama(llama::Config),
@@ -42,19 +71,20 @@ impl Config {
     }
 
     pub fn from_json(mut json: Value) -> Result<Self> {
-        let fields = json.as_object_mut().context("expected a JSON object")?;
-        fields.retain(|_, value| !value.is_null());
-        let vision =
-            ["vision_n_layers", "vision_config"].into_iter().find(|key| fields.contains_key(*key));
-        if let Some(key) = vision {
+        let mut keys = Keys::new(&json)?;
+        if let Some(key) = ["vision_n_layers", "vision_config"].iter().find(|key| keys.has(key)) {
             bail!("`{key}` marks a vision model, and Weir serves text models only");
         }
-        let mut labels: Labels = json::typed(&json)?;
-        labels.model_type.make_ascii_lowercase();
+        let labels = Labels {
+            model_type: keys.require::<String>("model_type")?.to_ascii_lowercase(),
+            architectures: keys.get("architectures")?.unwrap_or_default(),
+            eos_token_id: keys.get("eos_token_id")?,
+        };
+        let mut quirks = Quirks::default();
         let architecture = match labels.model_type.as_str() {
-            "deepseek_v4" => Architecture::V4(v4::Config::from_json(&json)?),
+            "deepseek_v4" => Architecture::V4(v4::Config::read(&mut keys, &mut quirks)?),
             family if llama::MODEL_TYPES.contains(&family) => {
-                Architecture::Llama(llama::Config::from_json(family, &json)?)
+                Architecture::Llama(llama::Config::read(family, &mut keys)?)
             }
             "deepseek_v41" => bail!(
                 "DeepSeek-V4.1 (`deepseek_v41`) is not supported: its architecture differs from V4's"
@@ -64,12 +94,14 @@ impl Config {
                 llama::MODEL_TYPES.join(", ")
             ),
         };
+        let unknown_keys = check_other_keys(keys, &labels)?;
+        json.as_object_mut().expect("it has keys").retain(|_, value| !value.is_null());
         json.sort_all_objects();
         let spec = match &architecture {
             Architecture::V4(config) => config.spec(),
             Architecture::Llama(config) => config.spec(),
         };
-        Ok(Self { architecture, canonical: json.to_string(), labels, spec })
+        Ok(Self { architecture, canonical: json.to_string(), quirks, labels, spec, unknown_keys })
     }
 
     pub fn vocab(&self) -> u32 {
@@ -95,9 +127,9 @@ impl Config {
     /// For weights that are still to be downloaded. Weights that are on disk are checked by their
     /// tensors.
     pub fn check_expert_dtype(&self) -> Result<()> {
-        let dtype = self.labels.expert_dtype.as_deref().unwrap_or("fp4");
+        let dtype = self.quirks.expert_dtype.as_deref().unwrap_or("fp4");
         ensure!(
-            !dtype.eq_ignore_ascii_case("fp8"),
+            dtype != "fp8",
             "config.json has `expert_dtype` {dtype:?}, as the Base checkpoints do, whose F32 block \
              scales are not supported; use a release with FP4 experts"
         );
@@ -112,6 +144,27 @@ impl Config {
             Architecture::Llama(_) => bail!("a {} model runs on one rank", self.labels.model_type),
         }
     }
+}
+
+/// Checks the keys that mean the same in every family, and returns those that are then left.
+fn check_other_keys(mut keys: Keys, labels: &Labels) -> Result<Vec<String>> {
+    for name in &labels.architectures {
+        ensure!(
+            name.rsplit_once("For").is_none_or(|(_, task)| task == "CausalLM"),
+            "`architectures` names {name:?}, and Weir serves only causal language models"
+        );
+    }
+    keys.fixed("hidden_act", "silu")?;
+    keys.fixed("attention_bias", false)?;
+    keys.fixed("mlp_bias", false)?;
+    keys.fixed("is_causal", true)?;
+    keys.off(UNSUPPORTED)?;
+    keys.skip(INERT);
+    let has_own_code = keys.object("auto_map")?.is_some_and(|map| map.has("AutoModelForCausalLM"));
+    if has_own_code {
+        keys.refuse_unread().context("`auto_map` names code that may read any key")?;
+    }
+    Ok(keys.unread())
 }
 
 /// Requires each named size to be a multiple of `unit`, from `unit` up to `max`.
@@ -129,18 +182,6 @@ pub(super) fn check_sizes(sizes: &[(&str, u32)], unit: u32, max: u32) -> Result<
 pub(super) fn check_positive(values: &[(&str, f32)]) -> Result<()> {
     for &(name, value) in values {
         ensure!(value > 0.0 && value.is_finite(), "`{name}` is {value}; it must be above 0");
-    }
-    Ok(())
-}
-
-/// Requires each key, given as a JSON pointer, to be absent or to have the only value Weir
-/// computes.
-pub(super) fn check_fixed(json: &Value, fixed: &[(&str, Value)]) -> Result<()> {
-    for (pointer, only) in fixed {
-        let Some(value) = json.pointer(pointer).filter(|value| !value.is_null()) else { continue };
-        let same = value.to_string().eq_ignore_ascii_case(&only.to_string());
-        let name = pointer[1..].replace('/', ".");
-        ensure!(same, "`{name}` is {value}, which is not supported; it must be {only}");
     }
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::path::{Component, Path};
 use serde_json::json;
 
 use super::checkpoint::{Checkpoint, shard_names};
-use super::json;
 use crate::fuzz::Target;
+use crate::json;
 
 /// Each tensor of an accepted file has just the bytes that its shape and type call for.
 pub const SAFETENSORS: Target = Target {
@@ -17,7 +17,7 @@ pub const SAFETENSORS: Target = Target {
             let values: usize = tensor.shape.iter().product();
             assert_eq!(values * tensor.dtype.bitsize(), tensor.bytes.len() * 8);
         }
-        checkpoint.sample_into(&mut blake3::Hasher::new());
+        checkpoint.sample_into(&mut [blake3::Hasher::new()]);
     },
     samples: || {
         let header = json!({

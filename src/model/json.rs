@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use crate::json::{parse, refuse_lfs_pointer, typed};
+use crate::json::parse;
 
 /// Reads a file that may start with a byte-order mark. Errors name the file and the field.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {

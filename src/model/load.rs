@@ -143,6 +143,12 @@ impl<'a> Loader<'a> {
         self.checkpoint.is_some_and(|checkpoint| checkpoint.has(name))
     }
 
+    /// Whether the checkpoint has both tensors, and they are not the same.
+    pub fn differs(&self, one: &str, other: &str) -> bool {
+        let stored = |name| self.checkpoint?.tensor(name).ok().map(|it| (it.dtype, it.bytes));
+        stored(one).is_some_and(|one| stored(other).is_some_and(|other| one != other))
+    }
+
     pub fn matrix(&mut self, cut: Cut) -> Result<Matrix> {
         self.stack(vec![vec![cut]])
     }

@@ -10,15 +10,19 @@ mod config;
 mod cut;
 mod drafter;
 pub mod files;
+mod fingerprint;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod json;
+mod keys;
 mod llama;
 mod load;
 mod quantize;
 mod rope;
 mod spec;
 mod state;
+#[cfg(test)]
+mod tests;
 mod two_batch_overlap;
 mod v4;
 
@@ -30,6 +34,7 @@ pub use self::checkpoint::Checkpoint;
 use self::config::Architecture;
 pub use self::config::Config;
 pub use self::drafter::{Algorithm, Drafter, DrafterBuild, DrafterInputs, Round, Speculation};
+pub use self::fingerprint::{FileHash, Identity};
 use self::load::Loader;
 pub use self::load::{Casts, Source, Uploads};
 pub use self::quantize::Quantization;
@@ -123,40 +128,4 @@ pub fn declare(
         }
     };
     Ok(Declared { model, state, uploads: loader.finish() })
-}
-
-/// A hash that identifies the sequence state that these weights and formats produce. Stored caches
-/// depend on it, so what goes into it must not change. It is the same with and without the drafter.
-pub fn fingerprint(config: &Config, source: &Source, build: &Build) -> [u8; 32] {
-    hash_model(config, source, build, None)
-}
-
-/// The fingerprint that the first release gave the model while its drafter was on.
-pub fn former_fingerprint(config: &Config, source: &Source, build: &Build) -> Option<[u8; 32]> {
-    config.spec.drafter.map(|drafter| hash_model(config, source, build, Some(drafter)))
-}
-
-fn hash_model(
-    config: &Config,
-    source: &Source,
-    build: &Build,
-    drafter: Option<Algorithm>,
-) -> [u8; 32] {
-    let mut hasher = blake3::Hasher::new_derive_key("weir sequence state 1");
-    hasher.update(config.canonical.as_bytes());
-    hasher.update(bytemuck::bytes_of(&[
-        build.kv as u32,
-        build.index_keys as u32,
-        build.page_tokens,
-    ]));
-    if let Some(quantization) = build.quantization {
-        hasher.update(quantization.tag());
-    }
-    if let Some(drafter) = drafter {
-        hasher.update(&[drafter as u8]);
-    }
-    if let Source::Checkpoint(checkpoint) = source {
-        checkpoint.sample_into(&mut hasher);
-    }
-    hasher.finalize().into()
 }

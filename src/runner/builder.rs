@@ -11,7 +11,7 @@ use super::steps::Steps;
 use super::two_batch_overlap::MIN_OVERLAP_ROWS;
 use crate::backend::Device;
 use crate::executor::Layout;
-use crate::model::{self, Capacity, Casts, Config, Declared, Shard, Source, State};
+use crate::model::{self, Capacity, Casts, Config, Declared, Identity, Shard, Source, State};
 use crate::setting::Setting;
 use crate::units::gib;
 
@@ -21,7 +21,9 @@ pub struct RunnerBuilder {
     pub(super) device: Device,
     pub(super) declared: Declared,
     pub(super) capacity: Capacity,
+    /// Its fingerprint leaves out the weights, which the worker hashes while they load.
     pub(super) layout: Layout,
+    pub identity: Identity,
     pub(super) min_overlap_rows: u32,
     #[cfg(not(target_arch = "wasm32"))]
     pub(super) autotune: Option<Autotune>,
@@ -75,6 +77,7 @@ impl RunnerBuilder {
         // fingerprint.
         build.quantization.take_if(|_| !uploads.casts.any());
         let capacity = settings.capacity(&build, shape, &caps, uploads.weight_bytes())?;
+        let identity = Identity::new(config, &build);
         let layout = Layout {
             page_tokens: shape.page_tokens,
             pages: capacity.pages,
@@ -88,8 +91,7 @@ impl RunnerBuilder {
             step_rows: build.step_rows,
             step_outputs: build.step_outputs,
             decode_rows: settings.decode_rows(),
-            fingerprint: model::fingerprint(config, source, &build),
-            former_fingerprint: model::former_fingerprint(config, source, &build),
+            fingerprint: identity.fingerprint(&[]),
         };
         if layout.context_tokens < build.context_tokens {
             tracing::warn!(
@@ -105,6 +107,7 @@ impl RunnerBuilder {
             declared,
             capacity,
             layout: layout.clone(),
+            identity: identity.clone(),
             min_overlap_rows: MIN_OVERLAP_ROWS,
             #[cfg(not(target_arch = "wasm32"))]
             autotune: None,

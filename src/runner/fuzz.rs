@@ -31,7 +31,7 @@ pub const MODEL: Target = Target {
 
 fn plan(bytes: &[u8]) -> Result<Plan> {
     let mut parts = bytes.splitn(2, |&byte| byte == 0);
-    let config = Config::from_json(json::parse(parts.next().unwrap_or_default())?)?;
+    let config = Config::from_json(crate::json::parse(parts.next().unwrap_or_default())?)?;
     let source = match parts.next() {
         Some(header) => {
             let data_bytes = serde_json::from_slice::<Metadata>(header)?.data_len();
@@ -122,7 +122,7 @@ fn any_metadata_is_refused_or_gives_a_plan_that_fits() {
 #[test]
 #[ignore = "full run"]
 fn a_config_at_all_its_limits_is_refused_before_its_dummy_weights_are_made() {
-    let mut config: serde_json::Value = json::parse(&samples()[0]).unwrap();
+    let mut config: serde_json::Value = crate::json::parse(&samples()[0]).unwrap();
     for (key, value) in [("hidden_size", 65_536), ("hc_mult", 8), ("num_hidden_layers", 256)] {
         config[key] = value.into();
     }

@@ -86,6 +86,12 @@ impl Ranks {
         Ok(Self { layout, commands, reports, finishing: HashMap::new(), closed })
     }
 
+    /// For the fingerprint that covers the weights, which is known only once they are loaded.
+    pub fn with_fingerprint(mut self, fingerprint: [u8; 32]) -> Self {
+        self.layout.fingerprint = fingerprint;
+        self
+    }
+
     fn broadcast(&self, command: Command) {
         for (to, command) in
             self.commands.iter().zip(std::iter::repeat_n(command, self.commands.len()))

@@ -46,7 +46,6 @@ impl Sizes {
             step_outputs: step_rows,
             decode_rows: 1,
             fingerprint: [0; 32],
-            former_fingerprint: None,
         }
     }
 }

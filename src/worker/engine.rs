@@ -19,7 +19,7 @@ use super::{
     mask_threads::MaskThreads,
     memory,
     peers::Peers,
-    store::Store,
+    store::{Former, Store},
     watchdog::{self, Pending},
 };
 use crate::{
@@ -43,6 +43,8 @@ pub struct Config {
     pub host_size: Option<HostSize>,
     /// Where the disk tier lives, if the scheduler's cache has one.
     pub storage_dir: Option<PathBuf>,
+    /// The model's folders of version 1 in there.
+    pub former: Former,
     /// Health is [`Health::Stuck`] while one piece of work has taken longer than this.
     pub stuck_after: Duration,
     /// The engine fails when one piece of work has taken longer than this.
@@ -55,6 +57,7 @@ impl Config {
             scheduler: config.scheduler(),
             host_size: HostSize::of(&config.cache),
             storage_dir: config.cache.storage_dir()?,
+            former: Former::default(),
             stuck_after: config.watchdog.soft_watchdog_timeout,
             fail_after: config.watchdog.watchdog_timeout,
         })
@@ -161,11 +164,10 @@ impl Engine {
         let (commands, inbox) = mpsc::unbounded();
         let store = match &config.storage_dir {
             Some(dir) => {
-                let (store, entries) = Store::open(dir, &layout, commands.clone())
+                let (store, entries) = Store::open(dir, &layout, &config.former, commands.clone())
                     .with_context(|| format!("cannot use the disk cache in {}", dir.display()))?;
                 scheduler.cache_mut().adopt_disk_entries(entries);
-                if let Some(former) = layout.former_fingerprint.filter(|_| store.has_former_folder)
-                {
+                for &former in &store.former_fingerprints {
                     scheduler.cache_mut().expect_former_entries(former);
                 }
                 Some(store)

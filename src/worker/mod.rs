@@ -28,9 +28,9 @@ mod watchdog;
 
 use std::{path::Path, sync::Arc};
 
-use self::backends::Placement;
 #[cfg(fuzzing)]
 pub use self::store::fuzz;
+use self::{backends::Placement, loading::Loaded};
 pub use self::{engine::Engine, files::ModelFiles, rpc_server::RpcServer};
 use crate::{
     config::WorkerConfig,
@@ -81,13 +81,16 @@ pub fn start(
     };
     progress::begin("reading the tokenizer");
     let (text, dir) = (files.load_text()?, &files.model_dir);
-    let (executor, gpus) = match how {
+    let Loaded { executor, gpus, former } = match how {
         Start::Alone | Start::Supervised => loading::load(config, dir, Placement::NearGpus)?,
         Start::Embedded => loading::load(config, dir, Placement::Unchanged)?,
-        Start::With(open) => (open(config, dir)?, Vec::new()),
+        Start::With(open) => {
+            Loaded { executor: open(config, dir)?, gpus: Vec::new(), former: Default::default() }
+        }
     };
     progress::begin_unwatched();
-    let (settings, grammars) = (engine::Config::new(config)?, text.grammars.clone());
+    let (settings, grammars) =
+        (engine::Config { former, ..engine::Config::new(config)? }, text.grammars.clone());
     let engine = Engine::start(executor, settings, grammars, node, recorder.clone())?;
     recorder.ready(Capacity::of(engine.layout(), gpus));
     Ok(Started { engine: Arc::new(engine), text, files })

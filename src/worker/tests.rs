@@ -83,6 +83,7 @@ fn config() -> Config {
         scheduler: scheduler::Config::default(),
         host_size: None,
         storage_dir: None,
+        former: Default::default(),
         stuck_after: Duration::MAX,
         fail_after: Duration::MAX,
     }
@@ -126,8 +127,8 @@ impl Rig {
         };
         config.scheduler.cache.disk_bytes = 1 << 20;
         config.scheduler.cache.write_policy = scheduler::prefix_cache::WritePolicy::Back;
-        let (fingerprint, former_fingerprint) = ([fingerprint; 32], former.map(|byte| [byte; 32]));
-        Self::start(Layout { fingerprint, former_fingerprint, ..toy::layout(64, 4, 16) }, config)
+        config.former.fingerprints.extend(former.map(|byte| [byte; 32]));
+        Self::start(Layout { fingerprint: [fingerprint; 32], ..toy::layout(64, 4, 16) }, config)
     }
 
     fn set(&self, condition: Condition) {
@@ -294,6 +295,8 @@ async fn entries_under_the_former_fingerprint_are_hits_beside_the_present_ones_u
     };
     let upgraded = || Rig::on_disk_with_former(dir.path(), 1, Some(2));
     stored(Rig::on_disk(dir.path(), 2), &[(0, 21), (1, 21), (2, 21)]).await;
+    let folder = |version: u8| dir.path().join(format!("v{version}-0202020202020202-0"));
+    fs::rename(folder(2), folder(1)).unwrap();
     // One prompt is in both folders, and goes further in the former.
     stored(Rig::on_disk(dir.path(), 1), &[(2, 9), (3, 21)]).await;
     assert_eq!(stored(upgraded(), &[(0, 33), (2, 21), (3, 21)]).await, [20, 20, 20]);

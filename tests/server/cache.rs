@@ -1,6 +1,9 @@
 //! The prefix cache through the real binary: whatever tier a prefix comes from, and whether or not
 //! a request was preempted, its tokens and logprobs are those of a cold run, bit for bit.
 
+#[cfg(unix)]
+mod weights;
+
 use std::{fs, path::Path, sync::OnceLock, thread};
 
 use serde_json::{Value, json};
@@ -160,6 +163,11 @@ fn a_disk_cache_of_the_first_format_is_still_a_hit_and_still_right() {
 }
 
 #[test]
+fn so_is_one_of_the_second_format() {
+    check_released_cache("disk-cache-v2", "", false);
+}
+
+#[test]
 fn so_is_one_that_the_first_release_wrote_with_its_drafter_on() {
     check_released_cache("disk-cache-mtp", "", false);
     check_released_cache("disk-cache-mtp", "--speculative-algorithm EAGLE", true);
@@ -173,7 +181,7 @@ fn cuda_drafts_by_default_and_still_hits_a_cache_that_was_written_without_a_draf
     check_released_cache("disk-cache", &format!("{flags} --max-total-tokens 1024"), true);
 }
 
-/// Each `sample` in `tests/data` was written by 0.1.0, for this prompt.
+/// Each `sample` in `tests/data` was written for this prompt, and those of version 1 by 0.1.0.
 fn check_released_cache(sample: &str, flags: &str, drafts: bool) {
     static COLD: OnceLock<Vec<f64>> = OnceLock::new();
     let dir = tempfile::tempdir().unwrap();

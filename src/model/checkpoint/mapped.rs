@@ -1,24 +1,40 @@
 //! A safetensors file that is mapped into memory, and the hints that the kernel is given about it.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 
 use super::Contents;
+use crate::model::files;
+
+/// The very file that is mapped, whatever its path names by now.
+pub struct OpenFile {
+    pub path: PathBuf,
+    pub file: File,
+    /// From before any of it was read.
+    pub opened: Metadata,
+}
+
+impl OpenFile {
+    pub fn new(path: &Path) -> io::Result<Self> {
+        let file = files::open(path)?;
+        Ok(Self { path: path.into(), opened: file.metadata()?, file })
+    }
+}
 
 pub struct Mapped {
     map: Mmap,
-    #[cfg_attr(not(unix), allow(dead_code))]
-    file: File,
+    open: OpenFile,
 }
 
 impl Mapped {
-    pub fn new(file: File) -> io::Result<Self> {
+    pub fn new(open: OpenFile) -> io::Result<Self> {
         // SAFETY: the bytes are only read, and only while loading. As with any loader that maps its
         // input, another process must not shorten the file meanwhile.
-        Ok(Self { map: unsafe { Mmap::map(&file) }?, file })
+        Ok(Self { map: unsafe { Mmap::map(&open.file) }?, open })
     }
 }
 
@@ -28,8 +44,12 @@ impl AsRef<[u8]> for Mapped {
     }
 }
 
-/// All three are hints, so their errors are left for the reader of the bytes to meet.
+/// The errors of a hint are left for the reader of the bytes to meet.
 impl Contents for Mapped {
+    fn open_file(&self) -> Option<&OpenFile> {
+        Some(&self.open)
+    }
+
     #[cfg(unix)]
     fn read_around(&self, wanted: bool) {
         _ = self.map.advise(if wanted { memmap2::Advice::Normal } else { memmap2::Advice::Random });
@@ -40,7 +60,7 @@ impl Contents for Mapped {
     fn fetch(&self, bytes: Range<usize>, buffer: &mut Vec<u8>) {
         use std::os::unix::fs::FileExt;
         buffer.resize(bytes.len(), 0);
-        _ = self.file.read_exact_at(buffer, bytes.start as u64);
+        _ = self.open.file.read_exact_at(buffer, bytes.start as u64);
     }
 
     /// The kernel would otherwise keep these pages, which were used twice, in preference to those

@@ -14,17 +14,24 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::mapped::OpenFile;
 use super::{files, json};
 use crate::progress;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// The tensors share this budget for the fingerprint, so a small checkpoint is hashed whole.
+/// The tensors share this budget in the first release's fingerprint.
 const SAMPLE_BYTES: usize = 256 << 20;
 const NO_TURN: usize = usize::MAX;
 
 /// A file's contents.
 trait Contents: AsRef<[u8]> + Send + Sync {
+    #[cfg(not(target_arch = "wasm32"))]
+    fn open_file(&self) -> Option<&OpenFile> {
+        None
+    }
+
     /// Whether touching one page should also fetch those around it.
     fn read_around(&self, _wanted: bool) {}
 
@@ -180,8 +187,19 @@ impl Checkpoint {
         Stored { name, file, dtype: entry.dtype, shape: &entry.shape, bytes }
     }
 
-    /// Hashes each tensor's name and the bytes at its middle, however the files are sharded.
-    pub fn sample_into(&self, hasher: &mut blake3::Hasher) {
+    /// In the order of their names.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn open_files(&self) -> Vec<&OpenFile> {
+        self.files.iter().filter_map(|(_, contents)| contents.open_file()).collect()
+    }
+
+    /// Whether [`sample_into`](Self::sample_into) takes every byte of every tensor.
+    pub fn is_sampled_whole(&self) -> bool {
+        self.tensors.values().all(|entry| entry.bytes.len() <= SAMPLE_BYTES / self.tensors.len())
+    }
+
+    /// Hashes each tensor's name and the bytes at its middle, as the first release did.
+    pub fn sample_into(&self, hashers: &mut [blake3::Hasher]) {
         let sample = |Entry { file, bytes, .. }: &Entry| {
             let length = bytes.len().min(SAMPLE_BYTES / self.tensors.len());
             let start = bytes.start + (bytes.len() - length) / 2;
@@ -194,7 +212,10 @@ impl Checkpoint {
         let read_around = |wanted| self.files.iter().for_each(|(_, file)| file.read_around(wanted));
         read_around(false);
         for (name, (file, bytes)) in self.tensors.keys().zip(samples) {
-            hasher.update(name.as_bytes()).update(&(*self.files[file].1).as_ref()[bytes]);
+            let bytes = &(*self.files[file].1).as_ref()[bytes];
+            for hasher in &mut *hashers {
+                hasher.update(name.as_bytes()).update(bytes);
+            }
             progress::advance();
         }
         read_around(true);
@@ -218,7 +239,7 @@ pub fn shard_names(index: Index) -> Result<BTreeSet<String>> {
 #[cfg(not(target_arch = "wasm32"))]
 fn map(path: &Path) -> Result<Bytes> {
     let unreadable = || format!("cannot read {}", path.display());
-    Ok(Box::new(files::open(path).and_then(mapped::Mapped::new).with_context(unreadable)?))
+    Ok(Box::new(OpenFile::new(path).and_then(mapped::Mapped::new).with_context(unreadable)?))
 }
 
 #[cfg(target_arch = "wasm32")]
@@ -228,7 +249,7 @@ fn map(path: &Path) -> Result<Bytes> {
 
 /// Where the data starts, and the header before it.
 fn read_header(file: &[u8]) -> Result<(usize, Metadata)> {
-    json::refuse_lfs_pointer(file)?;
+    crate::json::refuse_lfs_pointer(file)?;
     ensure!(!file.starts_with(b"GGUF"), "this is a GGUF file, and Weir reads only safetensors");
     let size = file.len() as u64;
     let truncated = |needed: u64| {

@@ -303,10 +303,10 @@ mod tests {
     }
 
     #[test]
-    fn the_fingerprints_samples_are_read_side_by_side() {
+    fn the_former_fingerprints_samples_are_read_side_by_side() {
         let (checkpoint, log) = spied_on();
         log.0.lock().unwrap().side_by_side = SAMPLING_THREADS;
-        checkpoint.sample_into(&mut blake3::Hasher::new());
+        checkpoint.sample_into(&mut [blake3::Hasher::new()]);
         let fetched = &log.0.lock().unwrap().fetched;
         let starts: BTreeSet<_> = fetched.iter().map(|(file, bytes)| (file, bytes.start)).collect();
         assert_eq!(starts.len(), checkpoint.tensors.len());

@@ -54,14 +54,17 @@ impl Llama {
         state: &mut StateShape,
     ) -> Result<Self> {
         let (heads, hidden, rows, range) =
-            (c.heads(), c.hidden_size, build.step_rows, build.shard.layers.clone());
+            (c.heads, c.hidden_size, build.step_rows, build.shard.layers.clone());
         let vocabulary = |name| Cut::whole(name, c.vocab_size, hidden);
         let embedding = (range.start == 0)
             .then(|| loader.matrix(vocabulary("model.embed_tokens")))
             .transpose()?;
         let mut head = None;
         if range.end == c.num_hidden_layers {
-            let matrix = match (c.tie_word_embeddings, embedding) {
+            // As in transformers, a stored head that differs from the embedding is not tied to it.
+            let is_tied = c.tie_word_embeddings
+                && !loader.differs("lm_head.weight", "model.embed_tokens.weight");
+            let matrix = match (is_tied, embedding) {
                 (true, Some(embedding)) => embedding,
                 (true, None) => loader.matrix(vocabulary("model.embed_tokens"))?,
                 (false, _) => loader.matrix(vocabulary("lm_head"))?,
@@ -83,7 +86,7 @@ impl Llama {
         let format = RowFormat::new(build.kv, 2 * heads.kv * heads.width);
         Ok(Self {
             heads,
-            rope: state.add_rope(&c.frequencies()?),
+            rope: state.add_rope(&c.rope.frequencies),
             query_scale: c.query_scale(),
             embedding_scale: c.multipliers.embedding_multiplier,
             branch_scale: c.multipliers.residual_multiplier,

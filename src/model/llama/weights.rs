@@ -1,6 +1,6 @@
 //! A layer's weights, by their names in the checkpoint.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::config::{Config, ExpertLayout, Moe};
 use crate::model::cut::Cut;
@@ -24,12 +24,14 @@ pub struct Layer {
 
 impl Layer {
     pub fn declare(c: &Config, index: u32, pool: PoolId, loader: &mut Loader) -> Result<Self> {
-        let (Heads { query, kv, width }, hidden) = (c.heads(), c.hidden_size);
+        let (Heads { query, kv, width }, hidden) = (c.heads, c.hidden_size);
         let name = |part: &str| format!("model.layers.{index}.{part}");
         let qkv = [("q", query), ("k", kv), ("v", kv)];
         let qkv = qkv.map(|(part, heads)| (name(&format!("self_attn.{part}_proj")), heads * width));
         let mut qkv_bias = None;
-        if loader.has(&name("self_attn.q_proj.bias")) {
+        let bias = name("self_attn.q_proj.bias");
+        if loader.has(&bias) {
+            ensure!(c.qkv_bias, "the checkpoint has `{bias}`, but config.json implies no bias");
             let parts = qkv.iter().map(|(name, rows)| (format!("{name}.bias"), *rows));
             qkv_bias = Some(joined(loader, parts)?);
         }

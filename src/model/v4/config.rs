@@ -2,12 +2,10 @@
 //! it is asked for.
 
 use anyhow::{Result, bail, ensure};
-use serde::Deserialize;
-use serde_json::{Value, json};
 
-use crate::model::config::{check_fixed, check_positive, check_sizes};
-use crate::model::json::typed;
-use crate::model::rope::Scaling;
+use super::spellings::{self, Ropes};
+use crate::model::config::{Quirks, check_positive, check_sizes};
+use crate::model::keys::Keys;
 use crate::model::{Algorithm, ChatSource, ModelSpec, Speculation};
 use crate::ops::{Cursor, Encoding, MAX_EXPERTS_PER_TOKEN, MAX_STREAMS};
 
@@ -17,7 +15,10 @@ pub const INDEXED_RATIO: u32 = 4;
 /// The number of drafts that SGLang is usually run with.
 const USUAL_MTP_DRAFTS: u32 = 3;
 
-#[derive(Clone, Deserialize)]
+/// The 0731 release's number, for a config that does not list them.
+const USUAL_DSPARK_LAYERS: usize = 3;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub vocab_size: u32,
     pub hidden_size: u32,
@@ -36,56 +37,102 @@ pub struct Config {
     pub o_groups: u32,
     pub o_lora_rank: u32,
     pub sliding_window: u32,
-    /// One for each layer, then some for the drafter.
+    /// One for each layer.
     pub compress_ratios: Vec<u32>,
+    /// One for each of the drafter's layers.
+    pub drafter_ratios: Vec<u32>,
     pub index_n_heads: u32,
     pub index_head_dim: u32,
     pub index_topk: u32,
 
-    rope_theta: f32,
-    compress_rope_theta: f32,
-    #[serde(default)]
-    rope_scaling: Scaling,
+    /// The rotary frequencies of the layers without a compressor, and of those with one.
+    frequencies: [Vec<f32>; 2],
 
     pub n_routed_experts: u32,
     pub num_experts_per_tok: u32,
     pub moe_intermediate_size: u32,
-    pub num_hash_layers: u32,
+    /// The layers that choose their experts by the token's id.
+    pub hash_layers: Vec<u32>,
     pub routed_scaling_factor: f32,
     pub swiglu_limit: f32,
 
     /// The 0731 release sets this too, although it has no MTP layer.
-    #[serde(default)]
     num_nextn_predict_layers: u32,
     /// 0 without DSpark.
-    #[serde(default)]
     pub dspark_block_size: u32,
-    #[serde(default)]
     pub dspark_noise_token_id: u32,
-    #[serde(default)]
     pub dspark_target_layer_ids: Vec<u32>,
-    #[serde(default)]
     pub dspark_markov_rank: u32,
 }
 
 impl Config {
-    pub fn from_json(json: &Value) -> Result<Self> {
-        let fixed = [
-            ("/quantization_config/quant_method", json!("fp8")),
-            ("/quantization_config/fmt", json!("e4m3")),
-            ("/quantization_config/weight_block_size", json!([128, 128])),
-            ("/scoring_func", json!("sqrtsoftplus")),
-            ("/hidden_act", json!("silu")),
-            ("/norm_topk_prob", json!(true)),
-            ("/n_shared_experts", json!(1)),
-            ("/num_key_value_heads", json!(1)),
-            ("/attention_bias", json!(false)),
-            ("/tie_word_embeddings", json!(false)),
-        ];
-        check_fixed(json, &fixed)?;
-        let config: Self = typed(json)?;
+    pub fn read(keys: &mut Keys, quirks: &mut Quirks) -> Result<Self> {
+        quirks.expert_dtype = spellings::quantization(keys)?;
+        keys.fixed("scoring_func", "sqrtsoftplus")?;
+        keys.fixed("topk_method", "noaux_tc")?;
+        keys.fixed("norm_topk_prob", true)?;
+        keys.fixed("n_shared_experts", 1)?;
+        keys.fixed("num_key_value_heads", 1)?;
+        keys.fixed("tie_word_embeddings", false)?;
+
+        let layers = keys.require("num_hidden_layers")?;
+        check_sizes(&[("num_hidden_layers", layers)], 1, 256)?;
+        let (head_dim, index_head_dim) =
+            (keys.require("head_dim")?, keys.require("index_head_dim")?);
+        check_sizes(&[("head_dim", head_dim), ("index_head_dim", index_head_dim)], 128, 1024)?;
+        let max_position_embeddings = keys.require("max_position_embeddings")?;
+        check_sizes(&[("max_position_embeddings", max_position_embeddings)], 1, 1 << 24)?;
+        let ropes =
+            Ropes::read(keys, head_dim, head_dim.min(index_head_dim), max_position_embeddings)?;
+        quirks.was_misread = ropes.were_misread;
+        let (compress_ratios, drafter_ratios) = spellings::ratios(keys, layers)?;
+        let dspark_block_size = keys.get("dspark_block_size")?.unwrap_or(0);
+        let num_nextn_predict_layers = keys.get("num_nextn_predict_layers")?.unwrap_or(0);
+        let drafter_layers = match dspark_block_size {
+            0 => usize::from(num_nextn_predict_layers > 0),
+            _ => USUAL_DSPARK_LAYERS,
+        };
+        let config = Self {
+            vocab_size: keys.require("vocab_size")?,
+            hidden_size: keys.require("hidden_size")?,
+            num_hidden_layers: layers,
+            max_position_embeddings,
+            rms_norm_eps: keys.require("rms_norm_eps")?,
+            hc_mult: keys.require("hc_mult")?,
+            hc_sinkhorn_iters: keys.require("hc_sinkhorn_iters")?,
+            hc_eps: keys.require("hc_eps")?,
+            num_attention_heads: keys.require("num_attention_heads")?,
+            head_dim,
+            qk_rope_head_dim: ropes.width,
+            q_lora_rank: keys.require("q_lora_rank")?,
+            o_groups: keys.require("o_groups")?,
+            o_lora_rank: keys.require("o_lora_rank")?,
+            sliding_window: keys.require("sliding_window")?,
+            compress_ratios,
+            drafter_ratios: drafter_ratios.unwrap_or_else(|| vec![0; drafter_layers]),
+            index_n_heads: keys.require("index_n_heads")?,
+            index_head_dim,
+            index_topk: keys.require("index_topk")?,
+            frequencies: [ropes.main.frequencies, ropes.compress.frequencies],
+            n_routed_experts: keys.either("n_routed_experts", "num_local_experts")?,
+            num_experts_per_tok: keys.require("num_experts_per_tok")?,
+            moe_intermediate_size: keys.either("moe_intermediate_size", "intermediate_size")?,
+            hash_layers: spellings::hash_layers(keys, layers)?,
+            routed_scaling_factor: keys.require("routed_scaling_factor")?,
+            swiglu_limit: keys.require("swiglu_limit")?,
+            num_nextn_predict_layers,
+            dspark_block_size,
+            dspark_noise_token_id: keys.get("dspark_noise_token_id")?.unwrap_or(0),
+            dspark_target_layer_ids: keys.get("dspark_target_layer_ids")?.unwrap_or_default(),
+            dspark_markov_rank: keys.get("dspark_markov_rank")?.unwrap_or(0),
+        };
         config.check_sizes()?;
-        config.check_constants()?;
+        check_positive(&[
+            ("rms_norm_eps", config.rms_norm_eps),
+            ("swiglu_limit", config.swiglu_limit),
+            ("hc_eps", config.hc_eps),
+            ("routed_scaling_factor", config.routed_scaling_factor),
+        ])?;
         Ok(config)
     }
 
@@ -114,21 +161,6 @@ impl Config {
             ("moe_intermediate_size", self.moe_intermediate_size),
         ];
         check_sizes(&widths, 128, 1 << 16)?;
-        check_sizes(
-            &[("head_dim", self.head_dim), ("index_head_dim", self.index_head_dim)],
-            128,
-            1024,
-        )?;
-        check_sizes(
-            &[("qk_rope_head_dim", self.qk_rope_head_dim)],
-            8,
-            self.head_dim.min(self.index_head_dim),
-        )?;
-        let layers = [
-            ("num_hidden_layers", self.num_hidden_layers),
-            ("compress_ratios.length", self.compress_ratios.len() as u32),
-        ];
-        check_sizes(&layers, 1, 256)?;
         let counts = [
             ("num_attention_heads", self.num_attention_heads),
             ("o_groups", self.o_groups),
@@ -143,7 +175,6 @@ impl Config {
             2048,
         )?;
         check_sizes(&[("vocab_size", self.vocab_size)], 1, 1 << 20)?;
-        check_sizes(&[("max_position_embeddings", self.max_position_embeddings)], 1, 1 << 24)?;
         check_sizes(&[("hc_mult", self.hc_mult)], 1, MAX_STREAMS)?;
         check_sizes(
             &[("num_experts_per_tok", self.num_experts_per_tok)],
@@ -155,30 +186,6 @@ impl Config {
             "`o_groups` must divide `num_attention_heads`"
         );
         Ok(())
-    }
-
-    fn check_constants(&self) -> Result<()> {
-        check_positive(&[
-            ("rms_norm_eps", self.rms_norm_eps),
-            ("rope_theta", self.rope_theta),
-            ("compress_rope_theta", self.compress_rope_theta),
-            ("swiglu_limit", self.swiglu_limit),
-            ("hc_eps", self.hc_eps),
-            ("routed_scaling_factor", self.routed_scaling_factor),
-        ])?;
-        let (ratios, layers) = (&self.compress_ratios, self.num_hidden_layers);
-        ensure!(
-            ratios.len() >= layers as usize,
-            "`compress_ratios` has {} values for {layers} layers",
-            ratios.len()
-        );
-        for &ratio in ratios {
-            ensure!(
-                [0, INDEXED_RATIO, 128].contains(&ratio),
-                "`compress_ratios` holds {ratio}; each must be 0, 4 or 128"
-            );
-        }
-        self.frequencies(0).and(self.frequencies(INDEXED_RATIO)).map(drop)
     }
 
     pub fn check_ranks(&self, ranks: u32) -> Result<()> {
@@ -211,15 +218,10 @@ impl Config {
         let most = Cursor::MAX_DRAFTS;
         ensure!((1..=most).contains(&drafts), "a step takes 1 to {most} drafts, not {drafts}");
         ensure!(
-            self.drafter_ratios().iter().all(|&ratio| ratio == 0),
+            self.drafter_ratios.iter().all(|&ratio| ratio == 0),
             "`compress_ratios` must be 0 for the drafter's layers"
         );
         Ok(Speculation { algorithm, drafts, block_rows })
-    }
-
-    /// One for each of the drafter's layers.
-    pub fn drafter_ratios(&self) -> &[u32] {
-        &self.compress_ratios[self.num_hidden_layers as usize..]
     }
 
     fn check_dspark(&self) -> Result<()> {
@@ -235,16 +237,12 @@ impl Config {
             self.dspark_noise_token_id < self.vocab_size,
             "`dspark_noise_token_id` is outside the vocabulary"
         );
-        ensure!(!self.drafter_ratios().is_empty(), "`compress_ratios` lists no layer of DSpark's");
+        ensure!(!self.drafter_ratios.is_empty(), "`compress_ratios` lists no layer of DSpark's");
         Ok(())
     }
 
-    /// The rotary frequencies of a layer with this ratio. Only compressed layers are scaled.
-    pub fn frequencies(&self, ratio: u32) -> Result<Vec<f32>> {
-        let pairs = self.qk_rope_head_dim / 2;
-        match ratio {
-            0 => Scaling::default().frequencies(self.rope_theta, pairs),
-            _ => self.rope_scaling.frequencies(self.compress_rope_theta, pairs),
-        }
+    /// The rotary frequencies of a layer with this ratio.
+    pub fn frequencies(&self, ratio: u32) -> &[f32] {
+        &self.frequencies[usize::from(ratio > 0)]
     }
 }

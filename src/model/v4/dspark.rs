@@ -35,7 +35,7 @@ impl DSpark {
         let (c, rows) = (reader.config, reader.build.step_rows);
         let (hidden, window, rank) = (c.hidden_size, c.sliding_window, c.dspark_markov_rank);
         let taps = hidden * c.dspark_target_layer_ids.len() as u32;
-        let layers = c.drafter_ratios().len();
+        let layers = c.drafter_ratios.len();
         let last = format!("mtp.{}.", layers - 1);
         let markov = |name| Cut::whole(format!("{last}markov_head.{name}"), c.vocab_size, rank);
         let projection = Cut::whole("mtp.0.main_proj", hidden, taps).usually(Fp8);

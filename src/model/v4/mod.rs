@@ -5,6 +5,7 @@ mod config;
 mod dspark;
 mod mtp;
 mod pass;
+mod spellings;
 mod weights;
 
 use std::ops::Range;

@@ -99,7 +99,7 @@ impl Reader<'_, '_> {
     pub fn main_layer(&mut self, index: u32) -> Result<Layer> {
         let kind = Kind {
             ratio: self.config.compress_ratios[index as usize],
-            routes_by_token: index < self.config.num_hash_layers,
+            routes_by_token: self.config.hash_layers.contains(&index),
             window: (Reach::Window(self.config.sliding_window), 0),
         };
         self.layer(&format!("layers.{index}"), kind)
@@ -151,7 +151,7 @@ impl Reader<'_, '_> {
         let heads = shard.share(c.num_attention_heads);
         let format = super::kv_format(c, self.build);
         Ok(Attention {
-            rope: self.state.add_rope(&c.frequencies(ratio)?),
+            rope: self.state.add_rope(c.frequencies(ratio)),
             query_down: self.loader.matrix(cut("wq_a", c.q_lora_rank, c.hidden_size))?,
             query_norm: self.norm(&format!("{name}.q_norm"), c.q_lora_rank)?,
             query_up: self

@@ -187,7 +187,7 @@ fn a_config_that_would_be_run_wrongly_is_refused_by_its_key() {
         (granite, json!({"num_experts_per_tok": 5}), "`num_experts_per_tok` is 5"),
         (granite, json!({"num_local_experts": null}), "num_local_experts"),
         (granite, json!({"attention_bias": true}), "`attention_bias` is true"),
-        (qwen, json!({"num_experts": 4, "num_local_experts": 8}), "`num_local_experts` is 8"),
+        (qwen, json!({"num_experts": 4, "num_local_experts": 8}), "`num_local_experts` gives 8"),
         (qwen, json!({"decoder_sparse_step": 0}), "`decoder_sparse_step` is 0"),
         (qwen, json!({"moe_intermediate_size": 100}), "`moe_intermediate_size` is 100"),
         (qwen, json!({"rope_scaling": {"type": "yarn", "factor": 2}}), "disagrees"),

@@ -180,11 +180,9 @@ fn settings_that_cannot_be_met_are_refused_by_flag() {
 }
 
 #[test]
-fn the_fingerprint_follows_weights_constants_and_formats_but_not_layout() {
+fn the_fingerprint_follows_constants_and_formats_but_not_layout() {
     let of = |dir: &Path| fingerprint(dir, &rounded()).unwrap();
     let original = of(&tiny());
-    // Stored caches are found by this value.
-    assert_eq!(blake3::Hash::from(original).to_hex()[..16], *"80dd924614fab279");
     let as_windows_saves = |bytes: &mut Vec<u8>| {
         *bytes = format!("\u{feff}{}", String::from_utf8_lossy(bytes).replace('\n', "\r\n")).into();
     };
@@ -196,13 +194,23 @@ fn the_fingerprint_follows_weights_constants_and_formats_but_not_layout() {
 
     assert_ne!(of(configured("swiglu_limit", json!(9)).path()), original);
     assert_ne!(
-        of(changed(|dir| edit(&dir.join(SHARD), |bytes| *bytes.last_mut().unwrap() ^= 1)).path()),
-        original
-    );
-    assert_ne!(
         fingerprint(&tiny(), &Settings { kv: crate::ops::Encoding::Bf16, ..rounded() }).unwrap(),
         original
     );
+}
+
+#[test]
+fn the_fingerprint_follows_each_files_hash_but_not_their_order() {
+    let (builders, source) =
+        builders_for(&tiny(), &rounded(), On::Cpu.open(1, false).unwrap()).unwrap();
+    let of = |files: &[u8]| {
+        builders[0].identity.fingerprint(&Vec::from_iter(files.iter().map(|&it| [it; 32])))
+    };
+    assert!(of(&[1, 2]) == of(&[2, 1]) && of(&[1, 2]) != of(&[1, 3]) && of(&[1]) != of(&[]));
+    // The first release's caches are found by these values.
+    let former = builders[0].identity.former_fingerprints(&source).into_iter();
+    let names: Vec<_> = former.map(|it| blake3::Hash::from(it).to_hex()[..16].to_owned()).collect();
+    assert_eq!(names, ["d362f92e740734ff", "80dd924614fab279"]);
 }
 
 #[test]

@@ -2,10 +2,11 @@
 
 mod autotune;
 mod benchmark;
+mod configs;
 mod deep;
 mod drafters;
 mod flash;
-mod goldens;
+pub mod goldens;
 pub mod harness;
 mod index_keys;
 mod invariance;

@@ -27,7 +27,6 @@ const LAYOUT: Layout = Layout {
     step_outputs: 2,
     decode_rows: 1,
     fingerprint: [0; 32],
-    former_fingerprint: None,
 };
 
 // The kinds of move.

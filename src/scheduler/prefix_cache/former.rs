@@ -1,11 +1,9 @@
-//! Disk entries that were stored under [`Layout::former_fingerprint`].
+//! Disk entries that were stored under a fingerprint of Weir's first release.
 //!
 //! Keys are hashes chained from a fingerprint, so such an entry's present key can be worked out only
 //! from its tokens. Until a request brings those, it is an ordinary disk entry that no lookup finds
 //! and that is evicted in its turn. The request then moves it to the node of its present key. Its
 //! file keeps the former name.
-//!
-//! [`Layout::former_fingerprint`]: crate::executor::Layout::former_fingerprint
 
 use super::{
     KeyChain, PageKey,

@@ -115,8 +115,8 @@ pub struct PrefixCache {
     copies: Copies,
     host: HostTier,
     disk: DiskTier,
-    /// Set only if the disk has entries under a former fingerprint.
-    former_keys: Option<FormerKeys>,
+    /// One for each former fingerprint that the disk has entries under.
+    former_keys: Vec<FormerKeys>,
 }
 
 impl PrefixCache {
@@ -133,7 +133,7 @@ impl PrefixCache {
             copies: Copies::new(ItemSizes::of(layout), window_bytes),
             host: HostTier::new(layout, config, disk.host_overhead_bytes()),
             disk,
-            former_keys: None,
+            former_keys: Vec::new(),
         }
     }
 

@@ -101,19 +101,21 @@ impl PrefixCache {
 
     /// Says that some of the adopted disk entries have keys chained from this fingerprint.
     pub fn expect_former_entries(&mut self, fingerprint: [u8; 32]) {
-        self.former_keys = Some(FormerKeys { fingerprint, page_tokens: self.page_tokens });
+        self.former_keys.push(FormerKeys { fingerprint, page_tokens: self.page_tokens });
     }
 
     /// Makes the former entries of a sequence's prefix findable by its `keys`.
     pub fn rekey_former_entries(&mut self, salt: &str, tokens: &[u32], keys: &[PageKey]) {
-        let Some(former_keys) = &self.former_keys else { return };
-        // Last page first, since a prefix must be evicted from its end.
-        for (former, key) in former_keys.find(&self.tree, salt, tokens, keys).into_iter().rev() {
-            let node = self.tree.get_or_insert(None, key);
-            for kind in Kind::ALL {
-                self.disk.reassign(&mut self.tree, former.item(kind), node.item(kind));
+        for index in 0..self.former_keys.len() {
+            let found = self.former_keys[index].find(&self.tree, salt, tokens, keys);
+            // Last page first, since a prefix must be evicted from its end.
+            for (former, key) in found.into_iter().rev() {
+                let node = self.tree.get_or_insert(None, key);
+                for kind in Kind::ALL {
+                    self.disk.reassign(&mut self.tree, former.item(kind), node.item(kind));
+                }
+                self.reclaim(former);
             }
-            self.reclaim(former);
         }
     }
 

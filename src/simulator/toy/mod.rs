@@ -49,7 +49,6 @@ pub fn layout(pages: u32, slots: u32, step_rows: u32) -> Layout {
         step_outputs: step_rows,
         decode_rows: 1,
         fingerprint: [7; 32],
-        former_fingerprint: None,
     }
 }
 

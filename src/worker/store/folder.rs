@@ -1,7 +1,7 @@
 //! The disk tier's folders. [`entry`] has the format of their files.
 //!
 //! ```text
-//! DIR/v1-FINGERPRINT-N/      one model's entries, for the worker that holds its lock
+//! DIR/v2-FINGERPRINT-N/      one model's entries, for the worker that holds its lock
 //!     lock
 //!     order                  written at shutdown
 //!     ab/abcd….page
@@ -11,8 +11,8 @@
 //! A file appears by being renamed into place and is checked whenever it is read, so a crash at
 //! any point leaves at worst a miss, and nothing needs to be synced.
 //!
-//! A folder of the model's [former fingerprint](Layout::former_fingerprint) is opened with its own.
-//! Entries there are read and evicted like any others, and nothing more is written to it.
+//! The model's [folders of version 1](super::former) are opened with its own. Entries there are
+//! read and evicted like any others, and no more are written there.
 
 use std::{
     cmp::Reverse,
@@ -22,62 +22,70 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::entry;
+use super::{
+    entry,
+    former::{self, Former},
+};
 use crate::{executor::Layout, folders, scheduler::prefix_cache::EntryName};
 
-const PREFIX: &str = "v1-";
+const PREFIX: &str = "v2-";
 const FINGERPRINT_DIGITS: usize = 16;
 
 #[derive(Clone)]
 pub struct Folder {
     path: PathBuf,
-    former: Option<PathBuf>,
+    /// The folders of version 1, each with its fingerprint.
+    former: Vec<(PathBuf, [u8; 32])>,
     /// The size of each [`Kind`](crate::scheduler::prefix_cache::Kind).
     item_bytes: [u64; 2],
 }
 
 impl Folder {
     /// Takes the first of this model's folders in `dir` that no other worker has, and the former
-    /// one of the same number. They are this worker's until the returned files are closed.
-    pub fn claim(dir: &Path, layout: &Layout) -> io::Result<(Self, Vec<File>)> {
-        let path_of = |fingerprint: [u8; 32], number: u32| {
+    /// ones of the same number. They are this worker's until the returned files are closed.
+    pub fn claim(dir: &Path, layout: &Layout, former: &Former) -> io::Result<(Self, Vec<File>)> {
+        let path_of = |prefix: &str, fingerprint: [u8; 32], number: u32| {
             let model = blake3::Hash::from(fingerprint).to_hex();
-            dir.join(format!("{PREFIX}{}-{number}", &model[..FINGERPRINT_DIGITS]))
+            dir.join(format!("{prefix}{}-{number}", &model[..FINGERPRINT_DIGITS]))
         };
         let mut number = 0;
         let (path, mut locks) = loop {
-            let path = path_of(layout.fingerprint, number);
+            let path = path_of(PREFIX, layout.fingerprint, number);
             folders::create_private(&path)?;
             match lock(&path)? {
                 Some(lock) => break (path, vec![lock]),
                 None => number += 1,
             }
         };
-        let mut former = None;
-        if let Some(path) = layout.former_fingerprint.map(|former| path_of(former, number))
-            && path.is_dir()
-            && let Some(lock) = lock(&path)?
-        {
-            if names_in(&path)?.next().is_some() {
-                former = Some(path);
+        let mut opened = Vec::new();
+        for &fingerprint in &former.fingerprints {
+            let path = path_of(former::PREFIX, fingerprint, number);
+            let Some(lock) = (if path.is_dir() { lock(&path)? } else { None }) else { continue };
+            let mut entries = names_in(&path)?.map(|name| file_in(&path, name)).peekable();
+            if entries.peek().is_none() {
+                drop(fs::remove_dir_all(&path));
+            } else if former.migrate(&path, entries, layout.fingerprint)? {
+                opened.push((path, fingerprint));
                 locks.push(lock);
             } else {
-                drop(fs::remove_dir_all(path));
+                let path = path.display();
+                tracing::warn!("{path} is not used: a weight file has changed since it was made");
             }
         }
-        Ok((Self { path, former, item_bytes: [layout.page_bytes, layout.snapshot_bytes] }, locks))
+        let item_bytes = [layout.page_bytes, layout.snapshot_bytes];
+        Ok((Self { path, former: opened, item_bytes }, locks))
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn has_former(&self) -> bool {
-        self.former.is_some()
+    pub fn former_fingerprints(&self) -> Vec<[u8; 32]> {
+        self.former.iter().map(|&(_, fingerprint)| fingerprint).collect()
     }
 
     fn paths(&self) -> impl Iterator<Item = &Path> {
-        [self.path.as_path()].into_iter().chain(self.former.as_deref())
+        [&self.path].into_iter().chain(self.former.iter().map(|(path, _)| path)).map(Path::new)
     }
 
     /// The folders beside this one that were made for other weights or cache formats.
@@ -95,8 +103,8 @@ impl Folder {
 
     /// Where an entry that has been written is.
     fn locate(&self, name: EntryName) -> PathBuf {
-        let former = self.former.as_ref().map(|former| file_in(former, name));
-        former.filter(|path| path.exists()).unwrap_or_else(|| self.path_of(name))
+        let mut former = self.former.iter().map(|(former, _)| file_in(former, name));
+        former.find(|path| path.exists()).unwrap_or_else(|| self.path_of(name))
     }
 
     /// Every entry, coldest first.
@@ -182,7 +190,9 @@ fn names_in(folder: &Path) -> io::Result<impl Iterator<Item = EntryName> + use<>
 
 /// The fingerprint in a folder's name, if [`Folder::claim`] could have made it.
 fn model_of(path: &Path) -> Option<&str> {
-    let (model, number) = path.file_name()?.to_str()?.strip_prefix(PREFIX)?.split_once('-')?;
+    let name = path.file_name()?.to_str()?;
+    let rest = name.strip_prefix(PREFIX).or(name.strip_prefix(former::PREFIX))?;
+    let (model, number) = rest.split_once('-')?;
     let is_hash = model.len() == FINGERPRINT_DIGITS && u64::from_str_radix(model, 16).is_ok();
     (is_hash && number.parse::<u32>().is_ok()).then_some(model)
 }
@@ -218,7 +228,7 @@ mod tests {
     fn claim(dir: &Path, fingerprint: u8) -> (Folder, Vec<File>) {
         let layout =
             Layout { fingerprint: [fingerprint; 32], ..crate::simulator::toy::layout(64, 4, 16) };
-        Folder::claim(dir, &layout).unwrap()
+        Folder::claim(dir, &layout, &Former::default()).unwrap()
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod entry;
 mod folder;
+mod former;
 
 use std::{
     io,
@@ -16,6 +17,7 @@ use futures_channel::mpsc::UnboundedSender;
 #[cfg(fuzzing)]
 pub use self::entry::fuzz;
 use self::folder::Folder;
+pub use self::former::Former;
 use super::driver::Command;
 use crate::{
     executor::Layout,
@@ -35,8 +37,8 @@ enum Change {
 pub struct Store {
     reads: mpsc::Sender<(u64, EntryName)>,
     changes: mpsc::Sender<Change>,
-    /// Whether some entries were stored under [`Layout::former_fingerprint`].
-    pub has_former_folder: bool,
+    /// The former fingerprints that some entries were stored under.
+    pub former_fingerprints: Vec<[u8; 32]>,
 }
 
 impl Store {
@@ -44,10 +46,11 @@ impl Store {
     pub fn open(
         dir: &Path,
         layout: &Layout,
+        former: &Former,
         driver: UnboundedSender<Command>,
     ) -> io::Result<(Self, Vec<EntryName>)> {
-        let (folder, locks) = Folder::claim(dir, layout)?;
-        let (entries, has_former_folder) = (folder.list()?, folder.has_former());
+        let (folder, locks) = Folder::claim(dir, layout, former)?;
+        let (entries, former_fingerprints) = (folder.list()?, folder.former_fingerprints());
         tracing::info!("disk cache: {} entries in {}", entries.len(), folder.path().display());
         for path in folder.of_other_models() {
             let path = path.display();
@@ -74,7 +77,7 @@ impl Store {
             let closed = apply_changes(&folder, &inbox, report);
             drop((locks, closed));
         })?;
-        Ok((Self { reads, changes, has_former_folder }, entries))
+        Ok((Self { reads, changes, former_fingerprints }, entries))
     }
 
     /// The threads outlive the store, so sending cannot fail.

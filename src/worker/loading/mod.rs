@@ -1,5 +1,7 @@
 //! Loads a model onto its devices, and warms it up.
 
+mod weight_hashes;
+
 use std::{
     path::Path,
     sync::atomic::{AtomicU64, Ordering},
@@ -8,15 +10,17 @@ use std::{
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use self::weight_hashes::Records;
 use super::{
     backends::{Backends, Placement},
     memory,
+    store::Former,
 };
 use crate::{
     backend::Device,
     config::{LoadFormat, MemoryConfig, WorkerConfig},
     executor::Executor,
-    model::{self, Checkpoint, Source},
+    model::{self, Checkpoint, Identity, Source, checkpoint::OpenFile},
     progress,
     runner::{Ranks, RunnerBuilder, warm_up},
     telemetry::record::Gpu,
@@ -38,18 +42,63 @@ pub fn builders(
     RunnerBuilder::for_devices(model, source, &settings, devices)
 }
 
-/// Loads the model in `dir`. Returns its executor, warmed up, and the NVIDIA GPUs that it runs on.
-pub fn load(
-    config: &WorkerConfig,
-    dir: &Path,
-    placement: Placement,
-) -> Result<(Box<dyn Executor + Send>, Vec<Gpu>)> {
+pub struct Loaded {
+    /// It is warmed up.
+    pub executor: Box<dyn Executor + Send>,
+    /// The NVIDIA GPUs that it runs on.
+    pub gpus: Vec<Gpu>,
+    pub former: Former,
+}
+
+/// Loads the model in `dir`.
+pub fn load(config: &WorkerConfig, dir: &Path, placement: Placement) -> Result<Loaded> {
     progress::begin("opening the checkpoint");
     let model = model::Config::read(dir)?;
+    if !model.unknown_keys.is_empty() {
+        let (family, keys) = (&model.labels.model_type, &model.unknown_keys);
+        tracing::warn!("a {family} model does not read these keys of config.json: {keys:?}");
+    }
     let source = match config.loading.load_format {
         LoadFormat::Auto => Source::Checkpoint(Checkpoint::open(dir)?),
         LoadFormat::Dummy => Source::Dummy,
     };
+    let files = match &source {
+        Source::Checkpoint(checkpoint) => checkpoint.open_files(),
+        Source::Dummy => Vec::new(),
+    };
+    let load = || {
+        let (ranks, gpus, identity) = start_ranks(config, &model, &source, placement)?;
+        Ok((ranks, gpus, former(config, &identity, &source, &files)?, identity))
+    };
+    let ((ranks, gpus, former, identity), hashes) =
+        weight_hashes::beside(&files, Records::usual().as_ref(), load)?;
+    let executor = Box::new(ranks.with_fingerprint(identity.fingerprint(&hashes)));
+    Ok(Loaded { executor, gpus, former })
+}
+
+fn former(
+    config: &WorkerConfig,
+    identity: &Identity,
+    source: &Source,
+    files: &[&OpenFile],
+) -> Result<Former> {
+    if !config.cache.storage_dir()?.is_some_and(|dir| Former::may_be_in(&dir)) {
+        return Ok(Former::default());
+    }
+    progress::begin("looking for a disk cache of version 1");
+    let is_partial = matches!(source, Source::Checkpoint(it) if !it.is_sampled_whole());
+    Ok(Former {
+        fingerprints: identity.former_fingerprints(source),
+        weights_changed: is_partial.then(|| weight_hashes::last_change(files)),
+    })
+}
+
+fn start_ranks(
+    config: &WorkerConfig,
+    model: &model::Config,
+    source: &Source,
+    placement: Placement,
+) -> Result<(Ranks, Vec<Gpu>, Identity)> {
     progress::begin("opening the devices");
     let backends = Backends::of_worker(config);
     let devices = backends.open(config.memory.ranks(), placement)?;
@@ -57,7 +106,8 @@ pub fn load(
     // Elsewhere a large step runs nothing that a small one does not, and can take minutes.
     let has_own_memory = devices[0].caps().memory_bytes.is_some();
     progress::begin("loading the weights");
-    let mut builders = builders(&config.memory, &model, &source, devices)?;
+    let mut builders = builders(&config.memory, model, source, devices)?;
+    let identity = builders[0].identity.clone();
     if !config.loading.disable_autotune {
         RunnerBuilder::enable_autotune(&mut builders);
     }
@@ -77,8 +127,8 @@ pub fn load(
             tracing::info!("loaded {} of {} GiB of weights", after >> 30, total >> 30);
         }
     };
-    let build = || Ranks::start(builders, &source, &report);
-    let mut ranks = match &source {
+    let build = || Ranks::start(builders, source, &report);
+    let mut ranks = match source {
         Source::Checkpoint(checkpoint) => checkpoint.read_ahead_of(read_ahead_bytes(), build),
         Source::Dummy => build(),
     }?;
@@ -87,7 +137,7 @@ pub fn load(
         progress::begin("running the largest steps");
         warm_up::run_largest(&mut ranks).context("a warm-up step failed")?;
     }
-    Ok((Box::new(ranks), gpus))
+    Ok((ranks, gpus, identity))
 }
 
 fn read_ahead_bytes() -> usize {
