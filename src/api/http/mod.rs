@@ -21,6 +21,8 @@ use warp::{
     reply::Response,
 };
 
+#[cfg(test)]
+pub use self::accept::SPARE_CONNECTIONS;
 use self::{accept::Remote, body::Body, upgrade::LinkHandler};
 pub use self::{guards::Guards, pool::Pool};
 use super::{

@@ -2,6 +2,7 @@
 
 mod bodies;
 mod clients;
+mod connections;
 mod dialects;
 mod fields;
 mod fixture;
@@ -13,6 +14,7 @@ mod native;
 mod openapi;
 mod stored;
 mod streams;
+mod team;
 mod vectors;
 
 pub use self::openapi::note_field;
