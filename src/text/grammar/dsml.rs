@@ -109,17 +109,20 @@ fn parameter(names: Term, value: &str, rules: &mut Rules) -> String {
     format!(r#""<" mark {} {value} mark "parameter>\n""#, rules.lexeme(tag))
 }
 
-/// The rule for a node's values as a parameter's: any of them as JSON, or a string as it is.
+/// The rule for a node's values as a parameter's: as JSON, or a string as it is.
 fn value(json: &Json, node: NodeId, rules: &mut Rules) -> String {
     let name = format!("{}parameter", json.name(node));
     if !rules.is_defined(&name) {
         let [open, close] = ["false\"> ", " </"].map(|mark| spaced(mark, rules));
-        let mut forms = vec![format!("{open} {} {close}", json.name(node))];
+        let (mut forms, mut has_only_words) = (Vec::new(), true);
         for form in &json.graph.nodes[node] {
+            has_only_words &= matches!(form, Form::String(term) if rules.terms.is_listed(*term));
             if let Form::String(term) = form {
                 forms.push(raw(*term, rules));
             }
         }
+        // Writing a listed word as JSON could only add quotes and escapes to it.
+        forms.extend((!has_only_words).then(|| format!("{open} {} {close}", json.name(node))));
         rules.define(&name, &forms);
     }
     name

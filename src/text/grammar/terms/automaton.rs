@@ -35,7 +35,7 @@ impl Terms {
     /// `None` if it costs too much to tell.
     pub fn is_empty(&mut self, term: Term) -> Option<bool> {
         let is_all_but_some_words = matches!(&*self.node(term), Node::All(parts, except)
-            if parts[..] == [Term::ANY] && matches!(*self.node(*except), Node::Listed(_)));
+            if parts[..] == [Term::ANY] && self.is_listed(*except));
         if !self.may_be_empty[term.0] || is_all_but_some_words {
             return Some(term == Term::NOTHING);
         }

@@ -95,6 +95,10 @@ impl Terms {
         self.nodes[term.0].clone()
     }
 
+    pub fn is_listed(&self, term: Term) -> bool {
+        matches!(*self.nodes[term.0], Node::Listed(_))
+    }
+
     /// `terms` and all that they are made of, each after its parts.
     pub fn with_parts(&self, terms: &[Term]) -> BTreeSet<Term> {
         let (mut found, mut unvisited) = (BTreeSet::new(), terms.to_vec());

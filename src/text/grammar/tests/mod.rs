@@ -131,7 +131,11 @@ fn parameters_come_in_any_order_once_each_and_the_required_ones_must() {
 fn values_must_fit_their_schemas() {
     type Values<'a> = &'a [(bool, &'a str)];
     let cases: &[(Value, Values, Values)] = &[
-        (json!({"type": "string"}), &[(true, ""), (true, "</\"\n")], &[(false, "1")]),
+        (
+            json!({"type": "string"}),
+            &[(true, ""), (true, "</\"\n"), (false, "\"a\"")],
+            &[(false, "1")],
+        ),
         (json!({"type": "integer", "minimum": 3}), &[(false, "30")], &[(false, "2"), (true, "30")]),
         (
             json!({"enum": ["a\"b", 1]}),
@@ -151,7 +155,11 @@ fn values_must_fit_their_schemas() {
             &[(true, "x"), (false, "true")],
             &[(true, "y")],
         ),
-        (json!({"$ref": "#/$defs/colour"}), &[(true, "red")], &[(true, "blue")]),
+        (
+            json!({"$ref": "#/$defs/colour"}),
+            &[(true, "red")],
+            &[(true, "blue"), (false, "\"red\"")],
+        ),
         (
             json!({"type": "array", "items": {"$ref": "#/$defs/colour"}}),
             &[(false, r#"["red", "red"]"#)],

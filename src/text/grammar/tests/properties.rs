@@ -235,7 +235,7 @@ impl Use {
             }
             Self::Dsml => {
                 let texts = value.as_object().unwrap().iter().map(|(key, value)| match value {
-                    Value::String(text) if rng.u8(..4) > 0 => (key, true, text.clone()),
+                    Value::String(text) => (key, true, text.clone()),
                     _ => (key, false, spell(value, rng)),
                 });
                 let texts: Vec<_> = texts.collect();
