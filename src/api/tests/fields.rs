@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::fixture::*;
 use crate::{
     api::fuzz::requests,
-    text::fixtures::{load_generic, tiny, tokens},
+    text::fixtures::{load_generic, tiny, tokens, with_template},
 };
 
 const ALL: [&str; 5] = [CHAT, COMPLETIONS, MESSAGES, RESPONSES, GENERATE];
@@ -148,6 +148,21 @@ fn a_prompt_is_cut_on_the_side_that_is_asked_for() {
             }),
         );
         assert_eq!(served.last_request().prompt, kept);
+    }
+}
+
+#[test]
+fn a_prompt_can_end_without_the_assistants_header() {
+    let template = "{% for m in messages %}{{ m.content }}{% endfor %}\
+                    {% if add_generation_prompt %}<｜Assistant｜>{% endif %}";
+    let (v4, jinja) =
+        (Setup::default(), Setup { text: with_template(template, &[]), ..Setup::default() });
+    for (setup, prompt) in [(v4, format!("{BOS}<｜User｜>Hello")), (jinja, "Hello".into())] {
+        let served = setup.serve(|_| say("a"));
+        let request = ask(CHAT, json!({"add_generation_prompt": false, "thinking": true}));
+        assert_eq!(served.ok(CHAT, &request)["choices"][0]["message"]["content"], "a");
+        assert_eq!(served.last_prompt(), prompt);
+        assert_eq!(served.ok("/tokenize", &request)["tokens"], json!(served.last_request().prompt));
     }
 }
 

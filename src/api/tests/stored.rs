@@ -3,7 +3,12 @@
 use serde_json::{Value, json};
 
 use super::fixture::*;
-use crate::{request::Cause, text::fixtures::dsml};
+use crate::{
+    api::Guards,
+    config::{HttpConfig, Secret},
+    request::Cause,
+    text::fixtures::dsml,
+};
 
 fn user(text: &str) -> Value {
     json!({"role": "user", "content": text})
@@ -75,6 +80,30 @@ fn a_response_that_was_deleted_or_never_stored_gets_an_error_that_names_store_fa
             assert!(reply.status() == status && message.contains("`store: false`"), "{message}");
         }
     }
+}
+
+#[test]
+fn a_response_exists_only_for_the_key_that_made_it() {
+    let http = HttpConfig { api_key: Some(Secret::new("a\nb")), ..HttpConfig::default() };
+    let guards = Guards::new(&http).unwrap();
+    let served = Setup { guards, ..Setup::default() }.serve(|_| say("A"));
+    let send = |key, method, path: &str, body: Value| {
+        served.send(method, path, &[("x-api-key", key)], &body.to_string())
+    };
+    let made = send("a", "POST", RESPONSES, json!({"input": "Q", "rid": "same"})).into_body();
+    let reference = json!({"input": [{"id": made["output"][0]["id"]}]});
+    let statuses = |key| {
+        let replies = [
+            send(key, "POST", RESPONSES, json!({"previous_response_id": "same"})),
+            send(key, "POST", RESPONSES, reference.clone()),
+            send(key, "GET", &url(&made), Value::Null),
+            send(key, "DELETE", &url(&made), Value::Null),
+        ];
+        replies.map(|reply| reply.status().as_u16())
+    };
+    assert_eq!(statuses("b"), [400, 400, 404, 404]);
+    assert_eq!(send("b", "POST", RESPONSES, json!({"input": "Q", "rid": "same"})).status(), 200);
+    assert_eq!(statuses("a"), [200; 4]);
 }
 
 #[test]
