@@ -130,7 +130,7 @@ fn a_list_of_choices_or_of_tokens_bars_all_else() {
         // A script that leaves the grammar fails its request.
         let status =
             |text| serve(say(text)).post(COMPLETIONS, &ask(COMPLETIONS, extra.clone())).status();
-        assert_eq!([status(allowed), status(barred)], [200, 500], "{extra}");
+        assert_eq!([status(allowed), status(barred)], [200, 400], "{extra}");
     }
 }
 
