@@ -17,6 +17,8 @@ MIB = 1 << 20
 SOURCE = "127.0.0.2"
 # A neighbour waits this long between requests, so that the test is of what one costs and not of how many arrive.
 PAUSE = 0.1
+# A request that lasts longer than this has outlasted the queue, and so is running, though it may have no status yet.
+HELD_AFTER = 5
 # The default of --max-payload-size.
 BODY_BYTES = 32 * MIB
 
@@ -56,7 +58,11 @@ class Client:
         text = b"" if body is None else json.dumps(body).encode()
         async with self.connect() as (reader, writer):
             writer.write(self.head(line, len(text), host) + text)
-            await self.drain(reader)
+            held = asyncio.get_running_loop().call_later(HELD_AFTER, self.outcomes.update, ["held"])
+            try:
+                await self.drain(reader)
+            finally:
+                held.cancel()
         await asyncio.sleep(PAUSE)
 
     async def complete(self, **fields: Any) -> None:
@@ -101,10 +107,10 @@ async def hold(client: Client, connections: int, data: bytes) -> None:
         await asyncio.sleep(delay)
         while True:
             async with client.connect() as (reader, writer):
-                client.outcomes["connected"] += 1
                 for start in range(0, len(data), MIB):
                     writer.write(data[start : start + MIB])
                     await writer.drain()
+                client.outcomes[f"sent {len(data) // MIB} MiB"] += 1
                 await client.drain(reader)
             await asyncio.sleep(2)
 

@@ -41,8 +41,9 @@ BODIES_BYTES = 32 * hostile.BODY_BYTES
 @dataclass(frozen=True)
 class Neighbour:
     behaviour: hostile.Behaviour
-    # How an outcome that it must see begins. Without one, it may only have sent malformed requests.
-    expects: str | None = None
+    # Outcomes that it must see, and how often. Otherwise it may have been refused, or too slow to press the server.
+    expects: dict[str, int]
+    # How the outcomes that it must not see begin.
     forbids: tuple[str, ...] = ()
     needs_device: bool = False
     # The stated limits that apply to it, in each process.
@@ -54,13 +55,14 @@ NEIGHBOURS = {
     neighbour.behaviour.__name__.replace("_", "-"): neighbour
     for neighbour in [
         # A request that finished, or whose device broke the grammar, would end before its masks grew slow.
-        Neighbour(hostile.slow_grammar, "200", ("finished", "Parser Error: token"), worker_bytes=REQUEST_BYTES),
-        Neighbour(hostile.large_enum, "200", router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
-        Neighbour(hostile.every_slot, None, ("400",), True, router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
-        Neighbour(hostile.prompt_logprobs, "200", (), True, router_bytes=REQUEST_BYTES, worker_bytes=REQUEST_BYTES),
-        Neighbour(hostile.idle_connections, "connected", router_bytes=CONNECTIONS_BYTES),
-        Neighbour(hostile.half_sent_bodies, "connected", router_bytes=BODIES_BYTES + CONNECTIONS_BYTES),
-        Neighbour(hostile.rebinding_page, "4", ("200",)),
+        Neighbour(hostile.slow_grammar, {"200": 1}, ("finished", "Parser Error: token")),
+        Neighbour(hostile.large_enum, {"200": 1}, (), False, REQUEST_BYTES, REQUEST_BYTES),
+        Neighbour(hostile.every_slot, {"held": 1}, ("400",), True, REQUEST_BYTES, REQUEST_BYTES),
+        # Its third request is the first whose reply would pass the limit, at 6 kB a token.
+        Neighbour(hostile.prompt_logprobs, {"200": 3}, (), True, REQUEST_BYTES, REQUEST_BYTES),
+        Neighbour(hostile.idle_connections, {"sent 0 MiB": 5000}, router_bytes=CONNECTIONS_BYTES),
+        Neighbour(hostile.half_sent_bodies, {"sent 32 MiB": 32}, router_bytes=BODIES_BYTES + CONNECTIONS_BYTES),
+        Neighbour(hostile.rebinding_page, {"403": 3}, ("2", "404")),
     ]
 }
 
@@ -177,8 +179,9 @@ def misses(neighbour: Neighbour, result: Result) -> Iterator[str]:
             yield f"the {name} passed {(2 * idle + stated) / MIB:.0f} MiB"
     for why, _ in result.bystanders.failed_probes.most_common(1):
         yield f"probes failed, most often {why}"
-    if neighbour.expects and not any(outcome.startswith(neighbour.expects) for outcome in result.outcomes):
-        yield f"the neighbour never saw {neighbour.expects}"
+    for outcome, times in neighbour.expects.items():
+        if result.outcomes[outcome] < times:
+            yield f"the neighbour saw {outcome!r} {result.outcomes[outcome]} times, and not {times}"
     for outcome in result.outcomes:
         if outcome.startswith(neighbour.forbids):
             yield f"the neighbour got {outcome}"

@@ -2,7 +2,8 @@
 //!
 //! Its tokens mean nothing, but each depends on every page of its sequence, so state that is lost or
 //! misplaced changes them. In place of a logprob it has the time at which its step ended. It keeps
-//! to a grammar's masks, and ignores penalties.
+//! to a grammar's masks and gives as many alternatives as are asked for, since both cost the host.
+//! It ignores penalties.
 
 use std::{
     collections::HashMap,
@@ -165,8 +166,10 @@ impl Model for PageDigests {
             slot.last_sample = mask.map_or(drawn, |mask| within(mask, drawn, self.vocab));
             ids.push(slot.last_sample);
         }
-        let tokens = ids.into_iter().map(|id| Token { id, ..Token::default() }).collect();
-        Output { tokens, ..Output::default() }
+        let alternative = |id: u32| (id, -(id as f32 + 2.0).ln());
+        let top: Vec<_> = (0..sequence.sampling.top_logprobs).map(alternative).collect();
+        let tokens = ids.into_iter().map(|id| Token { id, logprob: 0.0, top: top.clone() });
+        Output { tokens: tokens.collect(), ..Output::default() }
     }
 
     fn export(&mut self, part: Part, bytes: &mut [u8]) {

@@ -13,7 +13,8 @@ from hostile import MIB
 def test_each_bar_can_be_missed_alone():
     neighbour = replace(neighbours.NEIGHBOURS["rebinding-page"], router_bytes=100 * MIB)
     content = SimpleNamespace(broken="", failed_probes=Counter())
-    at_the_bars = neighbours.Result(100, 90, [5 * MIB, 8 * MIB], [110 * MIB, 16 * MIB], content, Counter(["403"]))
+    refused = Counter({"403": 3})
+    at_the_bars = neighbours.Result(100, 90, [5 * MIB, 8 * MIB], [110 * MIB, 16 * MIB], content, refused)
 
     def misses(neighbour=neighbour, **changes):
         return list(neighbours.misses(neighbour, replace(at_the_bars, **changes)))
@@ -25,14 +26,21 @@ def test_each_bar_can_be_missed_alone():
     assert misses(peak_bytes=[110 * MIB, 17 * MIB]) == ["the worker passed 16 MiB"]
     shut_out = SimpleNamespace(broken="", failed_probes=Counter(["/liveness: timed out"]))
     assert misses(bystanders=shut_out) == ["probes failed, most often /liveness: timed out"]
-    assert misses(outcomes=Counter(["403", "200"])) == ["the neighbour got 200"]
-    assert misses(outcomes=Counter(["reset"])) == ["the neighbour never saw 4"]
+    assert misses(outcomes=refused + Counter(["200"])) == ["the neighbour got 200"]
+    assert misses(outcomes=Counter({"403": 2, "400": 9})) == ["the neighbour saw '403' 2 times, and not 3"]
 
 
 def test_a_simulated_device_keeps_to_a_grammar(cluster):
     request = {"prompt": "a", "ebnf": 'root ::= "yes" [0-9]{20}', "max_tokens": 40}
     (choice,) = cluster.paced(None).json("POST", "/v1/completions", request)["choices"]
     assert (choice["text"][:3], len(choice["text"]), choice["finish_reason"]) == ("yes", 23, "stop")
+
+
+def test_a_simulated_device_gives_the_alternatives_that_make_logprobs_costly(cluster):
+    request = {"input_ids": [8, 9, 10], "sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
+    request |= {"logprob_start_len": 0, "top_logprobs_num": 20}
+    facts = cluster.paced(None).json("POST", "/generate", request)["meta_info"]
+    assert [len(top) for top in facts["input_top_logprobs"][1:] + facts["output_top_logprobs"][:1]] == [20] * 3
 
 
 def test_a_run_measures_the_stream_the_probes_and_both_processes(binary, tmp_path, monkeypatch):
