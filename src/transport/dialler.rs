@@ -16,6 +16,8 @@ use super::{Error, Link, Node, Purpose};
 const REDIAL_AFTER: Duration = Duration::from_millis(250);
 /// An unreachable peer that no request has wanted for this long may have gone for good.
 const FORGET_AFTER: Duration = Duration::from_secs(600);
+/// Each outage holds a task and a socket, and requests may name any port of an allowed host.
+const MAX_OUTAGES: usize = 64;
 
 pub struct Dialler {
     node: Arc<Node>,
@@ -47,8 +49,10 @@ impl Dialler {
 
     /// Takes the reason for which a dial failed or a link ended.
     pub fn note_failure(self: &Arc<Self>, address: &str, cause: &Error) {
+        let mut outages = self.outages();
         if cause.is_unreachable()
-            && let Entry::Vacant(entry) = self.outages().entry(address.into())
+            && outages.len() < MAX_OUTAGES
+            && let Entry::Vacant(entry) = outages.entry(address.into())
         {
             tracing::warn!("cannot reach the worker at {address}: {cause}");
             entry.insert(Outage { cause: cause.clone(), wanted_at: Instant::now() });
@@ -121,5 +125,17 @@ mod tests {
             }
         };
         timeout(Duration::from_secs(120), recovery).await.expect("the peer is never dialled again");
+    }
+
+    /// The test never yields, so nothing is dialled.
+    #[tokio::test]
+    async fn requests_that_name_ever_new_peers_leave_a_bounded_number_of_tasks() {
+        let node = Node::new(Secret::new(&Secret::generate()).unwrap(), REDIAL_AFTER);
+        let dialler = Dialler::new(node, Purpose::KvTransfer);
+        for peer in 0..1000 {
+            dialler.note_failure(&format!("peer {peer}"), &Error::Silent(REDIAL_AFTER));
+        }
+        let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+        assert_eq!((dialler.outages().len(), tasks), (MAX_OUTAGES, MAX_OUTAGES));
     }
 }
