@@ -8,13 +8,17 @@ import contextlib
 import ctypes
 import json
 import os
+import re
+import shutil
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from cluster import Cluster, Process
 
 CLONE_NEWNET = 0x40000000
+CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
 RULES = """
 flush ruleset
 table bridge switch {
@@ -25,6 +29,14 @@ table bridge switch {
     }
 }
 """
+
+
+def can_make_hosts():
+    """Root in a container usually lacks the capabilities."""
+    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")):
+        return False
+    held = int(re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[1], 16)
+    return all(held >> capability & 1 for capability in (CAP_NET_ADMIN, CAP_SYS_ADMIN))
 
 
 def run(*command, stdin=None):

@@ -5,15 +5,13 @@ reference. The faults are the kernel's, so TCP's retransmissions and ARP take pa
 """
 
 import itertools
-import os
 import re
-import shutil
 import time
 
 import pytest
 
 from cluster import Cluster, eventually, prompt
-from hosts import Network
+from hosts import Network, can_make_hosts
 
 pytestmark = pytest.mark.full_run
 
@@ -73,8 +71,8 @@ class Site:
 
 @pytest.fixture
 def site(binary, tmp_path, alone):
-    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("network namespaces need root, ip and nft")
+    if not can_make_hosts():
+        pytest.skip("network namespaces need ip, nft, and root with CAP_NET_ADMIN and CAP_SYS_ADMIN")
     with Network(binary, tmp_path) as network:
         site = Site(network, alone)
         yield site
