@@ -127,6 +127,10 @@ class Bystanders:
             thread.join()
 
 
+def forget_peak(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
 def peak_bytes(pid: int) -> int:
     """The kernel's own high-water mark, which misses no spike, less the mapped files that `resident_bytes` leaves out."""
     kibibytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()))
@@ -160,6 +164,8 @@ def measure(neighbour: Neighbour, options: argparse.Namespace) -> Result:
         time.sleep(1)
         alone = bystanders.rate(options.seconds / 3)
         idle = [resident_bytes(server.pid) for server in (router, worker)]
+        for server in router, worker:
+            forget_peak(server.pid)
         client = hostile.Client(router.port, worker.address)
         outcomes = elsewhere.submit(hostile.run, neighbour.behaviour, client, options.seconds)
         beside = bystanders.rate(options.seconds)
