@@ -142,6 +142,12 @@ STATEMENTS = [
     "{% for c in tag %}{{ c }}{% endfor %}{% for p in parts[:2] %}{{ p }}{% endfor %}",
     "{% set c = cycler('a', 'b') %}{% set j = joiner() %}{% for _ in range(3) %}{{ j() }}{{ c.next() }}{% endfor %}",
     "{% if helper is defined %}{{ helper() }}{% elif s.date is defined %}{{ s.date() }}{% endif %}",
+    (
+        "{% set n = namespace(a=tag, b=[1]) %}{% set n.a = n.a + '-' %}{% set old = n.a %}{% set n.a = n.a ~ 1 ~ n.a %}"
+        "{% set n.a = n.a + (tag | safe) %}{% set n.b = n.b + [n.b] %}{% set n.c = 2 * 3 + 1 %}{{ old }}{{ n.a }}"
+        "{{ n.b }}{{ n.c }}"
+    ),
+    "{% autoescape false %}{{ tag }}{% endautoescape %}{% if false %}{{ s | shout }}{% include 'x' %}{% endif %}",
     "{% block b %}a{% endblock %}{% if s: %}b{% endif %}{% for x in s: %}{% break %}{% else %}c{% endfor %}",
     "{{ '\\U0001F30A \\a \\v \\/ \\\\/ \\\nb' }}",
     "{% if messages | length > 2 %}{{ raise_exception('too long') }}{% endif %}",

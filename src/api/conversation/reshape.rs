@@ -4,6 +4,8 @@
 //! that each call has its result. Every shape keeps all that was said, in order, and that of a
 //! history depends on nothing later, so its prefix stays cached.
 
+use std::collections::HashMap;
+
 use super::content::append_block;
 use crate::text::chat::{Call, Chat, Message};
 
@@ -14,7 +16,8 @@ const NO_RESULT: &str = "[This call has no result.]";
 pub fn shapes(chat: &Chat) -> impl Iterator<Item = Chat> {
     [(true, true), (false, true), (true, false), (false, false)].into_iter().map(
         |(has_system, has_calls)| {
-            let mut chat = chat.clone();
+            // Messages are merged, so they lose their names.
+            let mut chat = Chat { names: HashMap::new(), ..chat.clone() };
             let mut shape = Shape { has_system, has_calls, ..Shape::default() };
             let count = chat.messages.len();
             for (index, message) in chat.messages.into_iter().enumerate() {

@@ -119,13 +119,16 @@ fn read_message(
     is_last: bool,
     conversation: &mut Conversation,
 ) -> Result<(), ApiError> {
-    let parts = history::content_of(message);
+    let (parts, first) = (history::content_of(message), conversation.chat.messages.len());
     match history::role(message, is_last, ROLES)? {
         Role::System => conversation.push(Message::System(content::text(parts.value))),
         Role::User => conversation.add_user(&parts),
         Role::Reminder => conversation.push(Message::Reminder(content::text(parts.value))),
         Role::Tool => conversation.push(history::result(message.value, parts.value)),
         Role::Assistant => conversation.push(Message::Assistant(read_turn(message))),
+    }
+    if let Some(name) = message.value["name"].as_str() {
+        conversation.chat.names.insert(first, name.into());
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::fixture::*;
 use crate::{
     api::{conversation::content::LEFT_OUT, fuzz::requests},
-    text::fixtures::{tiny, with_template},
+    text::fixtures::{HERMES_TOKENS, tiny, with_template},
 };
 
 const DIALECTS: [&str; 3] = [CHAT, MESSAGES, RESPONSES];
@@ -254,4 +254,29 @@ fn a_shape_that_the_template_rejects_is_reshaped_without_losing_a_word() {
         served.ok(CHAT, &json!({"messages": longer}));
         assert_eq!(served.last_prompt(), format!("{prompt}assistant(B)user(Q4)"));
     }
+}
+
+#[test]
+fn a_template_gets_each_messages_name_as_text() {
+    let template = "{# <tool_call> #}{{ tools[0].function.name if tools }}{% for m in messages %}\
+        [{{ m.name }}:{{ m.content }}]{% endfor %}";
+    let text = with_template(template, HERMES_TOKENS);
+    let think = text.tokenizer.id("<think>").unwrap();
+    let served = Setup { text, ..Setup::default() }.serve(|_| say(""));
+    let calls =
+        ["1", "2"].map(|id| json!({"id": id, "function": {"name": "f", "arguments": "{}"}}));
+    let messages = json!([
+        {"role": "system", "content": "S", "name": "rules"},
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": "A", "name": "bob"},
+        {"role": "user", "content": "R", "name": "<think>"},
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "2", "content": "two", "name": "second"},
+        {"role": "tool", "tool_call_id": "1", "content": "one", "name": "first"},
+    ]);
+    served.ok(CHAT, &json!({"messages": messages}));
+    let prompt = served.last_prompt();
+    assert!(prompt.starts_with("[rules:S][:Q][bob:A][<think>:R][:"), "{prompt}");
+    assert!(prompt.ends_with("[first:one][second:two]"), "{prompt}");
+    assert!(!served.last_request().prompt.contains(&think));
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json};
 use super::{
     Chat, Prompt,
     template::{Author, Dict, Template, Value},
-    template_features::Features,
+    template_features::{Features, own_calls},
     template_files::{self, Source},
     template_messages::{OPEN_END, function_entry, messages},
 };
@@ -36,17 +36,22 @@ impl Jinja {
         file: Option<&Path>,
         tokenizer: &Tokenizer,
     ) -> anyhow::Result<Option<Self>> {
-        let sources = match file {
+        let [default, tool_use] = match file {
             Some(file) => [Some(Source::read(file)?), None],
             None => template_files::sources(dir, settings)?,
         };
         let tokens = template_files::special_tokens(dir, settings)?;
-        let mut variants = sources.into_iter().flatten().map(|Source { text, place }| {
+        let load = |Source { text, place }| {
             Variant::new(&text, &tokens, tokenizer).with_context(|| format!("cannot load {place}"))
-        });
-        let Some(default) = variants.next().transpose()? else { return Ok(None) };
+        };
+        let (default, tool_use) = match (default, tool_use) {
+            (Some(default), tool_use) => (load(default)?, tool_use),
+            (None, Some(only)) => (load(only)?, None),
+            (None, None) => return Ok(None),
+        };
         // Weir describes the tools itself where it could not read the calls that a template asks for.
-        let tool_use = variants.next().transpose()?.filter(|second| !second.features.is_generic());
+        let tool_use = tool_use.filter(|source| own_calls(&source.text, tokenizer).is_some());
+        let tool_use = tool_use.map(load).transpose()?.filter(|one| !one.features.is_generic());
         Ok(Some(Self { default, tool_use }))
     }
 

@@ -30,6 +30,8 @@ use super::{
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
+    /// The `name` of each message that has one, by its place in `messages`. Only templates read it.
+    pub names: HashMap<usize, String>,
     pub tools: Vec<Tool>,
     pub choice: ToolChoice,
     pub format: Option<Format>,
@@ -82,11 +84,11 @@ impl Call {
     }
 }
 
-/// The id and content of each result among `messages`, in the order of `calls`. A prompt that shows no
-/// ids has only that order to pair them by.
-fn results_in_order<'a>(messages: &'a [Message], calls: &[Call]) -> Vec<(&'a str, &'a str)> {
-    let results = messages.iter().filter_map(|message| match message {
-        Message::ToolResult { call_id, content } => Some((call_id.as_str(), content.as_str())),
+/// The place and content of each result among `messages`, in the order of `calls`. A prompt that shows
+/// no ids has only that order to pair them by.
+fn results_in_order<'a>(messages: &'a [Message], calls: &[Call]) -> Vec<(usize, &'a str)> {
+    let results = messages.iter().enumerate().filter_map(|(at, message)| match message {
+        Message::ToolResult { call_id, content } => Some((call_id.as_str(), (at, &content[..]))),
         _ => None,
     });
     let mut results: Vec<_> = results.collect();
@@ -94,7 +96,7 @@ fn results_in_order<'a>(messages: &'a [Message], calls: &[Call]) -> Vec<(&'a str
         let ranks: HashMap<_, _> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
         results.sort_by_cached_key(|(id, _)| ranks.get(id).copied().unwrap_or(0));
     }
-    results
+    results.into_iter().map(|(_, result)| result).collect()
 }
 
 /// How hard a thinking model is told to think.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::template::{Error, Text};
+use super::template::{Error, Fault, Text};
 use crate::text::{
     CLOSE_CALL, CallMarkup, END_THINK, GRANITE_CALL, Markup, OPEN_CALL, Phrases, THINK,
     tokenizer::Tokenizer,
@@ -37,13 +37,14 @@ pub struct Features {
 }
 
 impl Features {
-    /// `render` runs the template on a context. Fails if no input can be expected to render.
+    /// `render` runs the template on a context. Fails if the template cannot render.
     pub fn probe(
         source: &str,
         tokenizer: &Tokenizer,
         render: impl Fn(Value) -> Result<Text, Error>,
     ) -> Result<Self, Error> {
-        check(&render)?;
+        let own_calls = own_calls(source, tokenizer);
+        check(&render, own_calls.is_some())?;
         let shows = |messages: Value, tool: Option<&str>| {
             render(context(messages, tool)).is_ok_and(|text| text.contains(SOUGHT))
         };
@@ -53,7 +54,7 @@ impl Features {
             shows(json!([user, turn, result]), Some("f"))
         };
 
-        let own_calls = own_calls(source, tokenizer).filter(|_| shows(json!([user]), Some(SOUGHT)));
+        let own_calls = own_calls.filter(|_| shows(json!([user]), Some(SOUGHT)));
         let end_think = tokenizer.id(END_THINK);
         let asks_for = |phrases: &&Phrases| {
             [phrases.think, phrases.end_think, phrases.answer].iter().all(|p| source.contains(p))
@@ -103,31 +104,40 @@ fn tool_loop(argument: &str, role: &str, result: &str) -> [Value; 2] {
     ]
 }
 
-/// Fails if the template is at fault in every sample. One that only refuses them may take other input.
-fn check(render: impl Fn(Value) -> Result<Text, Error>) -> Result<(), Error> {
+/// Fails if an everyday conversation comes to something unsupported, or if the template is at fault in
+/// all of them. One that only refuses them may take other input.
+fn check(render: impl Fn(Value) -> Result<Text, Error>, gets_tools: bool) -> Result<(), Error> {
     let [system, user] = ["system", "user"].map(|role| json!({"role": role, "content": "t"}));
     let assistant = json!({"role": "assistant", "content": "t", "reasoning_content": "t"});
     let [turn, result] = tool_loop("a", "tool", "r");
-    let Err(first) = render(context(json!([user]), None)) else { return Ok(()) };
-    let others = [
+    let mut samples = vec![
+        context(json!([user]), None),
         context(json!([system, user]), None),
         context(json!([user, assistant]), None),
-        context(json!([user, turn, result]), Some("f")),
     ];
-    let Some(errors) =
-        others.map(|context| render(context).err()).into_iter().collect::<Option<Vec<_>>>()
-    else {
-        return Ok(());
-    };
-    if !first.blames_input && !errors.iter().any(|error| error.blames_input) {
-        return Err(first);
+    samples.extend([true, false].map(|thinks| {
+        let mut sample = context(json!([user, assistant, user]), None);
+        (sample["thinking"], sample["enable_thinking"]) = (thinks.into(), thinks.into());
+        sample
+    }));
+    samples.extend(gets_tools.then(|| context(json!([user, turn, result]), Some("f"))));
+
+    let count = samples.len();
+    let errors: Vec<_> = samples.into_iter().filter_map(|sample| render(sample).err()).collect();
+    let first_with = |fault| errors.iter().find(|error| error.fault == fault);
+    match first_with(Fault::Unsupported) {
+        Some(error) => return Err(error.clone()),
+        None if errors.len() < count => {}
+        None if first_with(Fault::Input).is_none() => return Err(errors[0].clone()),
+        None => {
+            tracing::warn!("the chat template does not render a plain conversation: {}", errors[0]);
+        }
     }
-    tracing::warn!("the chat template does not render a plain conversation: {first}");
     Ok(())
 }
 
 /// The calls that a template has its model write, if the tokenizer has the tokens for them.
-fn own_calls(source: &str, tokenizer: &Tokenizer) -> Option<CallMarkup> {
+pub fn own_calls(source: &str, tokenizer: &Tokenizer) -> Option<CallMarkup> {
     // Some templates put XML between the same two tokens.
     let is_xml = ["<function=", "<arg_key>"].iter().any(|tag| source.contains(tag));
     if source.contains(OPEN_CALL) && !is_xml {

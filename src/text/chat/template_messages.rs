@@ -1,6 +1,8 @@
 //! A conversation as the `messages` of a template. What the template has no place for, be it tools,
 //! calls or results, is written into the content of messages that it does show.
 
+use std::collections::HashMap;
+
 use deepseek_recipe_core::json::stringify_python_style;
 use serde_json::{Value as Json, json};
 
@@ -29,20 +31,23 @@ const AFTER_RESULTS: &str = "Using these results, answer my question.";
 
 /// `tools` are those that the model is to see.
 pub fn messages(chat: &Chat, tools: &[Tool], features: &Features) -> Value {
-    let mut writer = Writer { features, messages: Vec::new(), after_result: false };
+    let mut writer =
+        Writer { features, names: &chat.names, messages: Vec::new(), after_result: false };
     let is_result = |message: &Message| matches!(message, Message::ToolResult { .. });
-    let (mut calls, mut seen): (&[Call], _) = (&[], 0);
+    let (mut calls, mut at): (&[Call], _) = (&[], 0);
     for run in chat.messages.chunk_by(|a, b| is_result(a) && is_result(b)) {
-        seen += run.len();
         match &run[0] {
-            Message::System(text) | Message::Reminder(text) => writer.say("system", text),
-            Message::User(text) => writer.say("user", text),
+            Message::System(text) | Message::Reminder(text) => {
+                writer.push(writer.entry(at, "system", text));
+            }
+            Message::User(text) => writer.push(writer.entry(at, "user", text)),
             Message::Assistant(turn) => {
                 calls = &turn.calls;
-                writer.turn(turn, chat.continue_last && seen == chat.messages.len());
+                writer.turn(at, turn, chat.continue_last && at + 1 == chat.messages.len());
             }
-            Message::ToolResult { .. } => writer.results(run, calls),
+            Message::ToolResult { .. } => writer.results(at, run, calls),
         }
+        at += run.len();
     }
     if features.is_generic() && !tools.is_empty() {
         writer.describe(tools);
@@ -87,28 +92,33 @@ impl Entry {
 
 struct Writer<'a> {
     features: &'a Features,
+    names: &'a HashMap<usize, String>,
     messages: Vec<Entry>,
     /// The last message is a result in the user's name. Many templates refuse a second user's message.
     after_result: bool,
 }
 
 impl Writer<'_> {
-    fn push(&mut self, message: Entry) {
-        self.messages.push(message);
-        self.after_result = false;
+    /// An entry for the chat's message at `at`, with its name.
+    fn entry(&self, at: usize, role: &'static str, content: &str) -> Entry {
+        let name = self.names.get(&at).map(|name| ("name".into(), client(name)));
+        Entry { others: name.into_iter().collect(), ..Entry::new(role, content) }
     }
 
-    fn say(&mut self, role: &'static str, text: &str) {
+    fn push(&mut self, message: Entry) {
         match self.messages.last_mut() {
-            Some(last) if role == "user" && self.after_result => {
-                _ = last.new_line().write(text, Client)
+            Some(last) if message.role == "user" && self.after_result => {
+                last.new_line().push(&message.content);
             }
-            _ => self.push(Entry::new(role, text)),
+            _ => {
+                self.messages.push(message);
+                self.after_result = false;
+            }
         }
     }
 
-    fn turn(&mut self, turn: &Turn, is_open: bool) {
-        let mut message = Entry::new("assistant", &turn.content);
+    fn turn(&mut self, at: usize, turn: &Turn, is_open: bool) {
+        let mut message = self.entry(at, "assistant", &turn.content);
         message.content.push_str(if is_open { OPEN_END } else { "" });
         if !turn.reasoning.is_empty() {
             message.others.insert(REASONING.into(), client(&turn.reasoning));
@@ -152,12 +162,14 @@ impl Writer<'_> {
     }
 
     /// Writes a run of results. Calls that are spelled here have no ids, so their results take their order.
-    fn results(&mut self, run: &[Message], calls: &[Call]) {
+    fn results(&mut self, start: usize, run: &[Message], calls: &[Call]) {
         let results = results_in_order(run, if self.features.shows_calls { &[] } else { calls });
         if let Some(role) = self.features.result_role {
-            for (id, content) in results {
-                let others = Value::dict([("tool_call_id", client(id))]);
-                self.push(Entry { others, ..Entry::new(role, content) });
+            for (at, content) in results {
+                let Message::ToolResult { call_id, .. } = &run[at] else { continue };
+                let mut result = self.entry(start + at, role, content);
+                result.others.insert("tool_call_id".into(), client(call_id));
+                self.push(result);
             }
             return;
         }
@@ -169,7 +181,7 @@ impl Writer<'_> {
                 each.collect::<String>() + AFTER_RESULTS
             }
         };
-        self.say("user", &text);
+        self.push(Entry::new("user", &text));
         self.after_result = true;
     }
 

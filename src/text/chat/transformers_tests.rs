@@ -113,18 +113,21 @@ fn the_recorded_renderings_are_what_transformers_gives() {
 
 #[test]
 fn a_template_that_cannot_render_is_refused_with_its_cause() {
-    let rare = |body| format!("a\n{{% if messages | length == 9 %}}{body}{{% endif %}}");
+    let under = |condition, body| format!("a\n{{% if {condition} %}}{body}{{% endif %}}");
+    let later = |body| under("messages | length > 2", body);
     for (template, cause) in [
-        (rare("{{ today() }}"), "unknown function `today` (line 2 of"),
-        (rare("{{ 1 | fromjson }}"), "unknown filter `fromjson` (line 2 of"),
-        (rare("{% filter shout %}{% endfilter %}"), "unknown filter `shout` (line 2 of"),
-        (rare("{{ messages | map('shout') }}"), "unknown filter `shout`"),
-        (rare("{{ 1 is prime }}"), "unknown test `prime`"),
-        (rare("{{ messages | selectattr('role', 'like', 'u') }}"), "unknown test `like`"),
-        (rare("{{ messages[0].content.trim() }}"), "unknown method `trim`"),
-        (rare("{{ messages.append(1) }}"), "`append` changes a value"),
-        (rare("{% include 'other' %}"), "`include` is not supported"),
-        (rare("{% generation %}"), "syntax error"),
+        (later("{{ today() }}"), "unknown function `today` (line 2 of"),
+        (later("{{ 1 | fromjson }}"), "unknown filter `fromjson` (line 2 of"),
+        (later("{% filter shout %}{% endfilter %}"), "unknown filter `shout` (line 2 of"),
+        (later("{{ messages | map('shout') }}"), "unknown filter `shout`"),
+        (later("{{ 1 is prime }}"), "unknown test `prime`"),
+        (later("{{ messages | selectattr('role', 'like', 'u') }}"), "unknown test `like`"),
+        (later("{{ messages[0].content.trim() }}"), "unknown method `trim`"),
+        (later("{{ messages.append(1) }}"), "`append` changes a value"),
+        (later("{% include 'other' %}"), "`include` is not supported"),
+        (under("enable_thinking", "{{ 1 | shout }}"), "unknown filter `shout`"),
+        (under("tools", "<tool_call>{{ 1 | shout }}"), "unknown filter `shout`"),
+        (under("false", "{% generation %}"), "syntax error"),
         ("{{ messages[0].content + 1 }}".into(), "cannot add a string and an integer"),
         ("{{ messages[0].parts.text }}".into(), "'parts' is undefined"),
         ("{{ bos_token + 'a' }}".into(), "'bos_token' is undefined"),
@@ -134,6 +137,19 @@ fn a_template_that_cannot_render_is_refused_with_its_cause() {
         let error = format!("{:#}", load(&template.into(), json!({})).err().expect(cause));
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn what_is_unsupported_does_no_harm_in_a_branch_that_is_not_taken() {
+    // Weir cannot read this template's calls, so it never gives it tools.
+    let default = "{% if tools %}{{ tools.append(1) }}{% endif %}{{ messages[0].content }}\
+        {% if extra is string %}{{ extra | from_json }}{% endif %}";
+    let templates = json!({"default": default, "tool_use": "{{ today() }}"});
+    let template = load(&templates, json!({})).unwrap();
+    let mut chat = asking(&["a"]);
+    assert_eq!(read(&template, &chat).unwrap().0, "a");
+    chat.variables.insert("extra".into(), "{}".into());
+    assert!(read(&template, &chat).unwrap_err().starts_with("unknown filter `from_json`"));
 }
 
 #[test]
@@ -157,11 +173,38 @@ fn a_count_or_a_text_from_the_client_cannot_exhaust_memory() {
     let mut chat = asking(&["a"]);
     chat.variables.insert("n".into(), json!(1u64 << 40));
     chat.variables.insert("s".into(), ",".repeat((1 << 20) + 1).into());
+    chat.variables.insert("many".into(), ",".repeat(1 << 16).into());
     let repeats = ["'a' * n", "[1] * n", "range(n)", "1 | tojson(indent=n)", "'a'.center(n)"];
-    for expression in repeats.into_iter().chain(["s | list", "s.split(',')"]) {
+    for expression in
+        repeats.into_iter().chain(["s | list", "s.split(',')", "many.replace(',', s)"])
+    {
         let template = load(&format!("{{{{ {expression} if n }}}}").into(), json!({})).unwrap();
         assert!(read(&template, &chat).unwrap_err().contains("is longer than"), "{expression}");
     }
+}
+
+#[test]
+fn a_variable_that_is_written_for_each_message_cannot_exhaust_memory() {
+    let mut chat = asking(&["a"; 200]);
+    chat.variables.insert("eos_token".into(), "e".repeat(1 << 20).into());
+    let template = load(&"{% for m in messages %}{{ eos_token }}{% endfor %}".into(), json!({}));
+    assert_eq!(read(&template.unwrap(), &chat).unwrap_err(), "a text is longer than 128 MiB");
+}
+
+#[test]
+fn a_prompt_grows_in_place_and_other_quadratic_work_is_bounded() {
+    let chat = asking(&["a".repeat(1000).as_str(); 10_000]);
+    let render = |step: &str| {
+        let template = format!(
+            "{{% set ns = namespace(out='') %}}{{% for m in messages %}}{step}\
+             {{% set ns.out = ns.out ~ m.content ~ '.' %}}{{% set ns.out = ns.out + ';' %}}\
+             {{% endfor %}}{{{{ ns.out | length }}}}"
+        );
+        read(&load(&template.into(), json!({})).unwrap(), &chat).map(|(text, _)| text)
+    };
+    assert_eq!(render("").unwrap(), "10020000");
+    let error = render("{% if ns.out and ns.out and ns.out %}{% endif %}").unwrap_err();
+    assert!(error.starts_with("the conversation is too long for the template"), "{error}");
 }
 
 #[test]

@@ -68,7 +68,8 @@ pub fn find(name: &str) -> Result<Filter> {
         },
         "round" => round,
         _ => {
-            return lists::find(name).ok_or_else(|| Error::new(format!("unknown filter `{name}`")));
+            return lists::find(name)
+                .ok_or_else(|| Error::unsupported(format!("unknown filter `{name}`")));
         }
     })
 }

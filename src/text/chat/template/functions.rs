@@ -20,10 +20,7 @@ pub fn find(name: &str) -> Option<Value> {
         "raise_exception" => {
             return Some(Value::function(|context, args| {
                 let [message] = args.bind(["message"])?;
-                Err(Error {
-                    blames_input: context.has_branched,
-                    ..Error::new(&**message.to_text())
-                })
+                Err(Error::new(&**message.to_text()).blaming_input(context.has_branched))
             }));
         }
         "strftime_now" => strftime_now,

@@ -30,11 +30,13 @@ const MUTATING: [&str; 11] = [
 pub fn check(name: &str) -> Result<()> {
     let is_known = of_string(name).is_some() || of_list(name).is_some() || of_dict(name).is_some();
     if MUTATING.contains(&name) {
-        Err(Error::new(format!("the method `{name}` changes a value, which transformers forbids")))
+        Err(Error::unsupported(format!(
+            "the method `{name}` changes a value, which transformers forbids"
+        )))
     } else if is_known || OF_OBJECTS.contains(&name) {
         Ok(())
     } else {
-        Err(Error::new(format!("unknown method `{name}`")))
+        Err(Error::unsupported(format!("unknown method `{name}`")))
     }
 }
 

@@ -1,9 +1,10 @@
 //! Runs a chat template as transformers does: in Jinja2's immutable sandbox, on Python's values.
 //!
 //! A template must see the client's text as it is, yet only the template's own text may become a
-//! control token. So every string is a [`Text`], which knows who wrote each part of it. minijinja's
-//! strings cannot carry that, so it only parses, and its tree is compiled here into closures. A name
-//! that does not resolve then fails when the template is loaded, whichever branch it is in.
+//! control token. minijinja's evaluator cannot give both: a mark inside a string changes what `split`,
+//! `in` and `length` find, and a string type of our own does not survive its `+`, `~`, slices or macros.
+//! So minijinja only parses. Its tree is compiled here into closures, in which every string is a
+//! [`Text`], which knows who wrote each part of it.
 
 mod expressions;
 mod filters;
@@ -20,7 +21,7 @@ mod syntax;
 mod text;
 mod value;
 
-use std::{collections::HashSet, fmt};
+use std::fmt;
 
 #[cfg(test)]
 pub use self::functions::strftime;
@@ -32,38 +33,27 @@ pub use self::{
 
 pub struct Template(Statement);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error {
     message: String,
     line: Option<u16>,
+    pub fault: Fault,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
     /// The template refused this input, or missed something that other input may have.
-    pub blames_input: bool,
+    Input,
+    Template,
+    /// It came to a function, filter, test, method or tag that does not exist here.
+    Unsupported,
 }
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Default)]
-struct Compiler {
-    /// The functions and methods that are called but not built in, each with the error for that.
-    unknown: Vec<(Callee, Error)>,
-    /// Those that the template defines, or tests for with `is defined`.
-    provided: HashSet<Callee>,
-}
-
-#[derive(PartialEq, Eq, Hash)]
-enum Callee {
-    Function(String),
-    Method(String),
-}
-
 impl Template {
     pub fn compile(source: &str) -> Result<Self> {
-        let mut compiler = Compiler::default();
-        let body = syntax::parse(source, |template| compiler.statement(template))?;
-        match compiler.unknown.into_iter().find(|(callee, _)| !compiler.provided.contains(callee)) {
-            Some((_, error)) => Err(error),
-            None => Ok(Self(body)),
-        }
+        syntax::parse(source, statements::statement).map(Self)
     }
 
     pub fn render(&self, variables: &Dict) -> Result<Text> {
@@ -75,11 +65,19 @@ impl Template {
 
 impl Error {
     fn new(message: impl fmt::Display) -> Self {
-        Self { message: message.to_string(), line: None, blames_input: false }
+        Self { message: message.to_string(), line: None, fault: Fault::Template }
     }
 
     fn of_input(message: impl fmt::Display) -> Self {
-        Self { blames_input: true, ..Self::new(message) }
+        Self { fault: Fault::Input, ..Self::new(message) }
+    }
+
+    fn unsupported(message: impl fmt::Display) -> Self {
+        Self { fault: Fault::Unsupported, ..Self::new(message) }
+    }
+
+    fn blaming_input(self, is_to_blame: bool) -> Self {
+        if is_to_blame { Self { fault: Fault::Input, ..self } } else { self }
     }
 
     /// The innermost line is kept.

@@ -86,8 +86,8 @@ pub fn substring<'a>(string: &'a str, start: &Value, stop: &Value) -> Result<&'a
     let offset = |index: i128| {
         let mut offsets = string.char_indices().map(|(at, _)| at);
         match usize::try_from(index) {
+            _ if index >= string.len() as i128 => string.len(),
             Ok(index) => offsets.nth(index).unwrap_or(string.len()),
-            Err(_) if index > 0 => string.len(),
             Err(_) => usize::try_from(!index).ok().and_then(|n| offsets.nth_back(n)).unwrap_or(0),
         }
     };

@@ -45,7 +45,7 @@ pub fn find(name: &str) -> Result<Predicate> {
         "gt" | "greaterthan" | ">" => |value, args| compare(CompareOpKind::Gt, value, args),
         "ge" | ">=" => |value, args| compare(CompareOpKind::Gte, value, args),
         "in" => |value, args| compare(CompareOpKind::In, value, args),
-        _ => return Err(Error::new(format!("unknown test `{name}`"))),
+        _ => return Err(Error::unsupported(format!("unknown test `{name}`"))),
     })
 }
 

@@ -1,4 +1,4 @@
-//! The variables of one rendering.
+//! The variables of one rendering, and the bounds on its work.
 
 use std::sync::Arc;
 
@@ -10,11 +10,20 @@ use super::{
 /// Of statements and expressions together. A macro may recurse as deeply as a client nests a schema.
 const MAX_DEPTH: usize = 600;
 
+/// A step is one expression or block, and these take some seconds. Many templates look through the later
+/// messages for each message, which this allows for ten thousand, but a request can hold a million.
+const MAX_STEPS: usize = 1 << 28;
+
+/// How much can be copied or searched in the time of a step.
+const STEP_BYTES: usize = 256;
+const STEP_ITEMS: usize = 4;
+
 pub struct Context<'a> {
     inputs: &'a Dict,
     /// A stack, in which each scope sees its parent and not its caller.
     scopes: Vec<Scope>,
     depth: usize,
+    steps_left: usize,
     /// Whether what has run so far may depend on a condition.
     pub has_branched: bool,
 }
@@ -27,7 +36,7 @@ struct Scope {
 impl<'a> Context<'a> {
     pub fn new(inputs: &'a Dict) -> Self {
         let scopes = vec![Scope { parent: None, variables: Vec::new() }];
-        Self { inputs, scopes, depth: 0, has_branched: false }
+        Self { inputs, scopes, depth: 0, steps_left: MAX_STEPS, has_branched: false }
     }
 
     pub fn scope(&self) -> usize {
@@ -52,10 +61,32 @@ impl<'a> Context<'a> {
         if self.depth == MAX_DEPTH {
             return Err(Error::new("the template recurses too deeply"));
         }
+        self.spend(1)?;
         self.depth += 1;
         let result = body(self);
         self.depth -= 1;
         result
+    }
+
+    pub fn spend(&mut self, steps: usize) -> Result<()> {
+        let spent = || Error::of_input("the conversation is too long for the template");
+        self.steps_left = self.steps_left.checked_sub(steps).ok_or_else(spent)?;
+        Ok(())
+    }
+
+    /// Pays for an expression's value: for reading a string, or for making a list that nothing else holds.
+    pub fn charge(&mut self, value: Value) -> Result<Value> {
+        match &value {
+            Value::Str(text) => {
+                text.check_size()?;
+                self.spend(text.len() / STEP_BYTES + text.client_ranges().len() / STEP_ITEMS)?;
+            }
+            Value::Seq(_, items) if Arc::strong_count(items) == 1 => {
+                self.spend(items.len() / STEP_ITEMS)?;
+            }
+            _ => {}
+        }
+        Ok(value)
     }
 
     /// Tests a condition.

@@ -5,15 +5,15 @@ use std::sync::{Arc, Mutex};
 use minijinja::machinery::ast::{self, Expr, Stmt};
 
 use super::{
-    Callee, Compiler, Error, Result, Text, Value,
-    expressions::Expression,
+    Error, Result, Text, Value,
+    expressions::{Expression, accumulation, call, expression, failing, filter},
     operators,
     scope::Context,
     value::{Args, Function, Kind, Object, UNDEFINED, lock},
 };
 
 pub type Statement = Box<dyn Fn(&mut Context, &mut Text) -> Result<Flow> + Send + Sync>;
-type Assignment = Box<dyn Fn(&mut Context, Value) -> Result<()> + Send + Sync>;
+pub type Assignment = Box<dyn Fn(&mut Context, Value) -> Result<()> + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flow {
@@ -22,188 +22,192 @@ pub enum Flow {
     Break,
 }
 
-impl Compiler {
-    pub fn statement(&mut self, statement: &Stmt) -> Result<Statement> {
-        let unsupported = |tag, line| Err(Error::new(format!("`{tag}` is not supported")).at(line));
-        Ok(match statement {
-            Stmt::Template(template) => self.block(&template.children)?,
-            Stmt::Block(block) => {
-                let body = self.block(&block.body)?;
-                Box::new(move |context, out| context.nested(|context| body(context, out)))
-            }
-            Stmt::EmitRaw(raw) => {
-                let raw = raw.raw.to_owned();
-                Box::new(move |_, out| {
-                    out.push_str(&raw);
-                    Ok(Flow::Next)
-                })
-            }
-            Stmt::EmitExpr(emit) => write(self.expression(&emit.expr)?),
-            Stmt::IfCond(branch) => {
-                let condition = self.expression(&branch.expr)?;
-                let (yes, no) = (self.block(&branch.true_body)?, self.block(&branch.false_body)?);
-                Box::new(move |context, out| {
-                    let value = condition(context)?;
-                    if context.holds(&value) { yes(context, out) } else { no(context, out) }
-                })
-            }
-            Stmt::ForLoop(source) => self.for_loop(source)?,
-            Stmt::Continue(_) => Box::new(|_, _| Ok(Flow::Continue)),
-            Stmt::Break(_) => Box::new(|_, _| Ok(Flow::Break)),
-            Stmt::Set(set) => bind(self.assignment(&set.target)?, self.expression(&set.expr)?),
-            Stmt::SetBlock(set) => {
-                bind(self.assignment(&set.target)?, self.capture(&set.body, set.filter.as_ref())?)
-            }
-            Stmt::FilterBlock(block) => write(self.capture(&block.body, Some(&block.filter))?),
-            Stmt::WithBlock(with) => {
-                let mut bindings = Vec::new();
-                for (target, value) in &with.assignments {
-                    bindings.push((self.assignment(target)?, self.expression(value)?));
-                }
-                let body = self.block(&with.body)?;
-                Box::new(move |context, out| {
-                    let values = bindings.iter().map(|(_, value)| value(context));
-                    let values = values.collect::<Result<Vec<_>>>()?;
-                    context.nested(|context| {
-                        for ((assign, _), value) in bindings.iter().zip(values) {
-                            assign(context, value)?;
-                        }
-                        body(context, out)
-                    })
-                })
-            }
-            Stmt::Macro(source) => bind(self.variable(source.name), self.macro_value(source)?),
-            Stmt::CallBlock(block) => {
-                let (callee, args) = self.call(&block.call)?;
-                let caller = self.macro_value(&block.macro_decl)?;
-                write(Box::new(move |context| {
-                    let (callee, mut args) = (callee(context)?, args(context)?);
-                    args.named.insert("caller".into(), caller(context)?);
-                    operators::call(context, &callee, args)
-                }))
-            }
-            // transformers has no other templates to load, and does not enable `do`.
-            Stmt::Import(tag) => return unsupported("import", tag.span().start_line),
-            Stmt::FromImport(tag) => return unsupported("from", tag.span().start_line),
-            Stmt::Extends(tag) => return unsupported("extends", tag.span().start_line),
-            Stmt::Include(tag) => return unsupported("include", tag.span().start_line),
-            Stmt::Do(tag) => return unsupported("do", tag.span().start_line),
-            Stmt::AutoEscape(tag) => return unsupported("autoescape", tag.span().start_line),
-        })
-    }
-
-    fn block(&mut self, statements: &[Stmt]) -> Result<Statement> {
-        let statements = statements.iter().map(|statement| self.statement(statement));
-        let statements = statements.collect::<Result<Vec<_>>>()?;
-        Ok(Box::new(move |context, out| {
-            context.deeper(|context| {
-                for statement in &statements {
-                    match statement(context, out)? {
-                        Flow::Next => {}
-                        jump => return Ok(jump),
-                    }
-                }
+pub fn statement(source: &Stmt) -> Statement {
+    let unsupported = |tag, line| {
+        write(failing(Error::unsupported(format!("`{tag}` is not supported")).at(line)))
+    };
+    match source {
+        Stmt::Template(template) => block(&template.children),
+        Stmt::Block(source) => scoped(&source.body),
+        Stmt::AutoEscape(tag) if matches!(&tag.enabled, Expr::Const(on) if !on.value.is_true()) => {
+            scoped(&tag.body)
+        }
+        Stmt::EmitRaw(raw) => {
+            let raw = raw.raw.to_owned();
+            Box::new(move |_, out| {
+                out.push_str(&raw).check_size()?;
                 Ok(Flow::Next)
             })
-        }))
-    }
-
-    /// The text that `body` writes, passed through `filter`.
-    fn capture(&mut self, body: &[Stmt], filter: Option<&Expr>) -> Result<Expression> {
-        if let Some(Expr::Filter(filter)) = filter {
-            let input = self.capture(body, filter.expr.as_ref())?;
-            return self.filter(filter, input).map_err(|error| error.at(filter.span().start_line));
         }
-        let body = self.block(body)?;
-        Ok(Box::new(move |context| context.nested(|context| written(|out| body(context, out)))))
-    }
-
-    fn variable(&mut self, name: &str) -> Assignment {
-        self.provided.insert(Callee::Function(name.into()));
-        let name = Arc::new(name.into());
-        Box::new(move |context, value| {
-            context.set(&name, value);
-            Ok(())
-        })
-    }
-
-    fn assignment(&mut self, target: &Expr) -> Result<Assignment> {
-        let line = target.span().start_line;
-        Ok(match target {
-            Expr::Var(variable) => self.variable(variable.id),
-            Expr::GetAttr(field) => {
-                let (owner, name) = (self.expression(&field.expr)?, Value::from(field.name));
-                Box::new(move |context, value| {
-                    let owner = owner(context)?;
-                    if let Value::Object(object) = &owner
-                        && let Object::Namespace(fields) = &**object
-                    {
-                        lock(fields).insert(name.clone(), value);
-                        return Ok(());
-                    }
-                    Err(owner.is_not("a namespace").at(line))
-                })
+        Stmt::EmitExpr(emit) => write(expression(&emit.expr)),
+        Stmt::IfCond(branch) => {
+            let condition = expression(&branch.expr);
+            let (yes, no) = (block(&branch.true_body), block(&branch.false_body));
+            Box::new(move |context, out| {
+                let value = condition(context)?;
+                if context.holds(&value) { yes(context, out) } else { no(context, out) }
+            })
+        }
+        Stmt::ForLoop(source) => for_loop(source),
+        Stmt::Continue(_) => Box::new(|_, _| Ok(Flow::Continue)),
+        Stmt::Break(_) => Box::new(|_, _| Ok(Flow::Break)),
+        Stmt::Set(set)
+            if matches!((&set.target, &set.expr), (Expr::GetAttr(_), Expr::BinOp(_))) =>
+        {
+            bind(assignment(&set.target), accumulation(&set.expr, assignment(&set.target)))
+        }
+        Stmt::Set(set) => bind(assignment(&set.target), expression(&set.expr)),
+        Stmt::SetBlock(set) => {
+            bind(assignment(&set.target), capture(&set.body, set.filter.as_ref()))
+        }
+        Stmt::FilterBlock(tag) => write(capture(&tag.body, Some(&tag.filter))),
+        Stmt::WithBlock(with) => {
+            let mut bindings = Vec::new();
+            for (target, value) in &with.assignments {
+                bindings.push((assignment(target), expression(value)));
             }
-            Expr::List(list) => {
-                let targets = list.items.iter().map(|target| self.assignment(target));
-                let targets = targets.collect::<Result<Vec<_>>>()?;
-                Box::new(move |context, value| {
-                    let items = value.items()?;
-                    if items.len() != targets.len() {
-                        let (values, names) = (items.len(), targets.len());
-                        let message = format!("cannot unpack {values} values into {names} names");
-                        return Err(Error::of_input(message).at(line));
+            let body = block(&with.body);
+            Box::new(move |context, out| {
+                let values = bindings.iter().map(|(_, value)| value(context));
+                let values = values.collect::<Result<Vec<_>>>()?;
+                context.nested(|context| {
+                    for ((assign, _), value) in bindings.iter().zip(values) {
+                        assign(context, value)?;
                     }
-                    let mut pairs = targets.iter().zip(items.iter());
-                    pairs.try_for_each(|(assign, item)| assign(context, item.clone()))
+                    body(context, out)
                 })
-            }
-            other => return Err(Error::new(format!("cannot assign to a {}", other.description()))),
-        })
-    }
-
-    fn for_loop(&mut self, source: &ast::ForLoop) -> Result<Statement> {
-        if source.recursive {
-            self.provided.insert(Callee::Function("loop".into()));
+            })
         }
-        let items = self.expression(&source.iter)?;
-        let looped = Arc::new(Loop {
-            line: source.iter.span().start_line,
-            assign: self.assignment(&source.target)?,
-            condition: source.filter_expr.as_ref().map(|e| self.expression(e)).transpose()?,
-            body: self.block(&source.body)?,
-            otherwise: self.block(&source.else_body)?,
-            name: Arc::new("loop".into()),
-        });
-        Ok(Box::new(move |context, out| {
-            let items = items(context)?;
-            looped.run(context, &items, 0, out)
-        }))
-    }
-
-    /// An expression that makes the macro, closed over the scope in which it stands.
-    fn macro_value(&mut self, source: &ast::Macro) -> Result<Expression> {
-        let mut parameters = Vec::new();
-        for (index, name) in source.args.iter().enumerate() {
-            let Expr::Var(name) = name else { return Err(Error::new("a parameter has no name")) };
-            let default = (index + source.defaults.len()).checked_sub(source.args.len());
-            let default = default.map(|at| self.expression(&source.defaults[at])).transpose()?;
-            parameters.push((Value::from(name.id), self.variable(name.id), default));
-        }
-        let extras = ["caller", "varargs", "kwargs"].map(|name| self.variable(name));
-        let made = Arc::new(Macro { parameters, extras, body: self.block(&source.body)? });
-        Ok(Box::new(move |context| {
-            let (made, scope) = (made.clone(), context.scope());
-            Ok(Value::function(move |context, args| {
-                context.inside(scope, |context| made.run(context, args))
+        Stmt::Macro(source) => bind(variable(source.name), macro_value(source)),
+        Stmt::CallBlock(tag) => {
+            let (callee, args) = call(&tag.call);
+            let caller = macro_value(&tag.macro_decl);
+            write(Box::new(move |context| {
+                let (callee, mut args) = (callee(context)?, args(context)?);
+                args.named.insert("caller".into(), caller(context)?);
+                operators::call(context, &callee, args)
             }))
-        }))
+        }
+        // transformers has no other templates to load, and does not enable `do`.
+        Stmt::Import(tag) => unsupported("import", tag.span().start_line),
+        Stmt::FromImport(tag) => unsupported("from", tag.span().start_line),
+        Stmt::Extends(tag) => unsupported("extends", tag.span().start_line),
+        Stmt::Include(tag) => unsupported("include", tag.span().start_line),
+        Stmt::Do(tag) => unsupported("do", tag.span().start_line),
+        Stmt::AutoEscape(tag) => unsupported("autoescape", tag.span().start_line),
     }
+}
+
+fn scoped(statements: &[Stmt]) -> Statement {
+    let body = block(statements);
+    Box::new(move |context, out| context.nested(|context| body(context, out)))
+}
+
+fn block(statements: &[Stmt]) -> Statement {
+    let statements: Vec<_> = statements.iter().map(statement).collect();
+    Box::new(move |context, out| {
+        context.deeper(|context| {
+            for statement in &statements {
+                match statement(context, out)? {
+                    Flow::Next => {}
+                    jump => return Ok(jump),
+                }
+            }
+            Ok(Flow::Next)
+        })
+    })
+}
+
+/// The text that `body` writes, passed through `filters`.
+fn capture(body: &[Stmt], filters: Option<&Expr>) -> Expression {
+    if let Some(Expr::Filter(last)) = filters {
+        let filtered = filter(last, capture(body, last.expr.as_ref()));
+        return filtered.unwrap_or_else(|error| failing(error.at(last.span().start_line)));
+    }
+    let body = scoped(body);
+    Box::new(move |context| written(|out| body(context, out)))
+}
+
+fn variable(name: &str) -> Assignment {
+    let name = Arc::new(name.into());
+    Box::new(move |context, value| {
+        context.set(&name, value);
+        Ok(())
+    })
+}
+
+fn assignment(target: &Expr) -> Assignment {
+    let line = target.span().start_line;
+    match target {
+        Expr::Var(name) => variable(name.id),
+        Expr::GetAttr(field) => {
+            let (owner, name) = (expression(&field.expr), Value::from(field.name));
+            Box::new(move |context, value| {
+                let owner = owner(context)?;
+                if let Value::Object(object) = &owner
+                    && let Object::Namespace(fields) = &**object
+                {
+                    lock(fields).insert(name.clone(), value);
+                    return Ok(());
+                }
+                Err(owner.is_not("a namespace").at(line))
+            })
+        }
+        Expr::List(list) => {
+            let targets: Vec<_> = list.items.iter().map(assignment).collect();
+            Box::new(move |context, value| {
+                let items = value.items()?;
+                if items.len() != targets.len() {
+                    let (values, names) = (items.len(), targets.len());
+                    let message = format!("cannot unpack {values} values into {names} names");
+                    return Err(Error::of_input(message).at(line));
+                }
+                let mut pairs = targets.iter().zip(items.iter());
+                pairs.try_for_each(|(assign, item)| assign(context, item.clone()))
+            })
+        }
+        _ => Box::new(move |_, _| Err(Error::new("only a name can be assigned to").at(line))),
+    }
+}
+
+fn for_loop(source: &ast::ForLoop) -> Statement {
+    let items = expression(&source.iter);
+    let looped = Arc::new(Loop {
+        line: source.iter.span().start_line,
+        assign: assignment(&source.target),
+        condition: source.filter_expr.as_ref().map(expression),
+        body: block(&source.body),
+        otherwise: block(&source.else_body),
+        name: Arc::new("loop".into()),
+    });
+    Box::new(move |context, out| {
+        let items = items(context)?;
+        looped.run(context, &items, 0, out)
+    })
+}
+
+/// An expression that makes the macro, closed over the scope in which it stands.
+fn macro_value(source: &ast::Macro) -> Expression {
+    let mut parameters = Vec::new();
+    for (index, name) in source.args.iter().enumerate() {
+        let Expr::Var(name) = name else { return failing(Error::new("a parameter has no name")) };
+        let default = (index + source.defaults.len()).checked_sub(source.args.len());
+        let default = default.map(|at| expression(&source.defaults[at]));
+        parameters.push((Value::from(name.id), variable(name.id), default));
+    }
+    let extras = ["caller", "varargs", "kwargs"].map(variable);
+    let made = Arc::new(Macro { parameters, extras, body: block(&source.body) });
+    Box::new(move |context| {
+        let (made, scope) = (made.clone(), context.scope());
+        Ok(Value::function(move |context, args| {
+            context.inside(scope, |context| made.run(context, args))
+        }))
+    })
 }
 
 fn write(value: Expression) -> Statement {
     Box::new(move |context, out| {
-        out.push(&value(context)?.to_text());
+        out.push(&value(context)?.to_text()).check_size()?;
         Ok(Flow::Next)
     })
 }

@@ -7,12 +7,12 @@ use minijinja::{
 
 use super::Result;
 
-pub fn parse<T>(source: &str, read: impl FnOnce(&Stmt) -> Result<T>) -> Result<T> {
+pub fn parse<T>(source: &str, read: impl FnOnce(&Stmt) -> T) -> Result<T> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     // Jinja reads every kind of line ending as a newline.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let source = respelled(&source, &syntax);
-    read(&machinery::parse(&source, "template", syntax)?)
+    Ok(read(&machinery::parse(&source, "template", syntax)?))
 }
 
 fn respelled(source: &str, syntax: &SyntaxConfig) -> String {

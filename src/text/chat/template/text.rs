@@ -7,6 +7,9 @@ use super::{Error, Result};
 /// The longest string or list that repeating or splitting may make, since a client can choose the size.
 const MAX_LENGTH: usize = 1 << 20;
 
+/// No context holds this much. A client can have a long variable written once for each of many messages.
+const MAX_BYTES: usize = 128 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Author {
     /// The template, the tokenizer's files or Weir.
@@ -39,8 +42,19 @@ impl Text {
         if self.clients.is_empty() { Author::Template } else { Author::Client }
     }
 
+    /// Fails if the text has outgrown its bound, after which it takes no more.
+    pub(super) fn check_size(&self) -> Result<()> {
+        if self.len() > MAX_BYTES {
+            return Err(Error::of_input(format!("a text is longer than {} MiB", MAX_BYTES >> 20)));
+        }
+        Ok(())
+    }
+
     pub fn write(&mut self, string: &str, author: Author) -> &mut Self {
         let start = self.string.len();
+        if start > MAX_BYTES {
+            return self;
+        }
         self.string.push_str(string);
         if author == Author::Client && !string.is_empty() {
             match self.clients.last_mut() {
@@ -62,7 +76,9 @@ impl Text {
 
     /// Appends `part`, which is a slice of `whole`.
     pub(super) fn push_part(&mut self, whole: &Self, part: &str) -> &mut Self {
-        whole.runs(part).for_each(|(run, author)| _ = self.write(run, author));
+        if self.len() <= MAX_BYTES {
+            whole.runs(part).for_each(|(run, author)| _ = self.write(run, author));
+        }
         self
     }
 

@@ -206,10 +206,10 @@ impl Value {
             Self::Undefined(Missing::Item(key)) => (key, key.as_int().is_some()),
             _ => {
                 let error = Error::new(format!("{} is not {needed}", self.type_name()));
-                return Error { blames_input: self.is_undefined(), ..error };
+                return error.blaming_input(self.is_undefined());
             }
         };
-        Error { blames_input, ..Error::new(format!("{} is undefined", &*name.repr())) }
+        Error::new(format!("{} is undefined", &*name.repr())).blaming_input(blames_input)
     }
 
     pub(super) fn mismatch(&self, verb: &str, other: &Self) -> Error {
