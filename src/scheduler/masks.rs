@@ -17,7 +17,7 @@ use super::{RequestId, logits_processor::LogitsProcessor};
 use crate::executor::LogitsUpdate;
 
 /// A grammar may take this much CPU time for each mask, and [`MAX_OVERDRAFT`] more over any run of
-/// masks. Those for JSON take a hundredth of it on average.
+/// masks.
 const ALLOWANCE: Duration = Duration::from_millis(20);
 const MAX_OVERDRAFT: Duration = Duration::from_secs(2);
 /// The job after one that took longer than this for each mask is likely to be costly too.
@@ -157,8 +157,8 @@ impl Masks {
         rows
     }
 
-    /// Takes a step's `tokens` and `drafts`. Returns a job if there is a grammar, since anything
-    /// else is quick enough to do here.
+    /// Follows the `tokens` and `drafts` of the step that took the last rows. Returns a job if there
+    /// is a grammar, since anything else is quick enough to do here.
     pub fn handle_samples(
         &mut self,
         now: Duration,

@@ -75,6 +75,10 @@ use crate::{
     request::{Ending, Event},
 };
 
+/// One [`Scheduler::advance`] reviews claims no more often than this, so that preempting and starting
+/// cannot take turns without end.
+const MAX_REVIEWS: u32 = 4;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub limits: Limits,
@@ -187,10 +191,13 @@ impl Scheduler {
         self.now = now;
         self.cache.handle_tick(now);
         self.heartbeat();
-        loop {
+        for pass in 0.. {
             self.out_of_pages = false;
             self.process_logits_if_due();
-            self.start_waiting();
+            let had_news = self.start_waiting();
+            if pass < MAX_REVIEWS && (had_news || now >= self.queue.claims_due_at) {
+                self.review_claims();
+            }
             self.load_prefixes();
             // An export waits for all work submitted before it, so each goes ahead of the next step.
             self.submit_piece_copies();

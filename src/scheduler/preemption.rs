@@ -23,8 +23,9 @@ const CHEAP_PAGES: u32 = 2;
 const MAX_FAILURES: usize = 8;
 
 impl Scheduler {
-    /// Frees pages for the sequences that are running. The earliest of the highest priority is the
-    /// last to go, and it always advances, because one sequence fits the pool.
+    /// Frees pages for the sequences that are running. The victim has the lowest priority, then the
+    /// client with most slots, then the latest arrival, but one for which room was made gets its
+    /// token first. The last that is left always advances, because one sequence fits the pool.
     pub(super) fn preempt_for_pages(&mut self) {
         if self.slots.iter().any(|(_, running)| !running.is_active()) {
             return; // Memory is about to come free.
@@ -51,7 +52,13 @@ impl Scheduler {
 
     /// Gives queued requests the claims that they have earned, and preempts to meet them.
     pub(super) fn review_claims(&mut self) {
-        self.queue.claims_due_at = self.now + self.admission.review_interval();
+        if self.queue.len() == 0 {
+            return;
+        }
+        if self.now >= self.queue.claims_due_at {
+            self.queue.claims_due_at = self.now + self.admission.review_interval();
+            self.revise_estimates();
+        }
         self.claim_for_deadlines();
         let (mut room, mut failed) = (Room::new(&self.load()), Vec::new());
         let claimed = self.queue.claims().map(|(place, claim)| (place, Some(claim)));
@@ -74,6 +81,8 @@ impl Scheduler {
                 }
                 // It takes no room from others, so its client may still claim its share.
                 None if claim == Some(Claim::NextFree) => {}
+                // The shares have changed. It may claim again, for its share or for its deadline.
+                None if claim == Some(Claim::Share) => self.queue.revoke_claim(place),
                 None if failed.len() == MAX_FAILURES => break,
                 None => failed.push(client),
             }
@@ -97,10 +106,14 @@ impl Scheduler {
         }
         let is_cheap = room.has_pages(pages) && self.cache.is_enabled();
         let has_waited = self.now >= sequence.wait.since + SHARE_TIMEOUT;
-        // Room that is free already may be what an earlier claim is gathering.
+        // Room that is free already may be what a deadline or a higher priority is waiting for.
         let takes_free_room = left.victims.len() == room.victims.len();
-        let delays_deadline = takes_free_room && self.queue.claims().any(|(_, c)| c > Claim::Share);
-        ((is_cheap || has_waited) && !delays_deadline).then_some(left)
+        let first = self.queue.iter().next().map(|(_, waiting)| &waiting.sequence);
+        let is_outranked = first.is_some_and(|first| first.priority > sequence.priority)
+            && room.shares.held_by(sequence.client) > 0;
+        let has_deadlines = self.queue.claims().next_back().is_some_and(|(_, c)| c > Claim::Share);
+        let delays_others = takes_free_room && (is_outranked || has_deadlines);
+        ((is_cheap || has_waited) && !delays_others).then_some(left)
     }
 
     fn claim(&mut self, place: Place, claim: Claim) {

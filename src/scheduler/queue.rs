@@ -7,6 +7,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    mem::replace,
     ops::{Bound, Index},
     time::Duration,
 };
@@ -59,7 +60,7 @@ pub enum Claim {
 
 pub struct Waiting {
     pub sequence: Sequence,
-    /// An estimate, made on entry, of the tokens that it will have to compute.
+    /// An estimate of the tokens that it will have to compute.
     pub uncached_tokens: u32,
     pub leader: Option<Leader>,
     /// When it first found too little memory.
@@ -84,7 +85,7 @@ pub struct Queue {
     last_id: u64,
     /// Whether anything has happened that could let a waiting request start.
     pub needs_review: bool,
-    /// When claims are to be reviewed, even if nothing has happened.
+    /// When estimates and claims are to be reviewed, even if nothing has happened.
     pub claims_due_at: Duration,
 }
 
@@ -124,17 +125,29 @@ impl Queue {
         self.needs_review = true;
     }
 
-    pub fn claims(&self) -> impl Iterator<Item = (Place, Claim)> {
+    pub fn set_uncached_tokens(&mut self, place: Place, tokens: u32) {
+        let before = replace(&mut self.get_mut(place).uncached_tokens, tokens);
+        self.uncached_tokens = self.uncached_tokens + u64::from(tokens) - u64::from(before);
+    }
+
+    pub fn claims(&self) -> impl DoubleEndedIterator<Item = (Place, Claim)> {
         self.claims.iter().map(|&(claim, _, place)| (place, claim))
     }
 
-    /// A request keeps its first claim until it leaves the queue.
+    /// A request that has a claim keeps that one.
     pub fn claim(&mut self, place: Place, claim: Claim, deadline: Duration) {
-        let waiting = self.waiting.get_mut(&place).expect("a place in the queue");
+        let waiting = self.get_mut(place);
         if waiting.claim.is_none() {
             waiting.claim = Some((claim, deadline));
             waiting.sequence.wait.is_claimed = true;
             self.claims.insert((claim, deadline, place));
+            self.needs_review = true;
+        }
+    }
+
+    pub fn revoke_claim(&mut self, place: Place) {
+        if let Some((claim, deadline)) = self.get_mut(place).claim.take() {
+            self.claims.remove(&(claim, deadline, place));
             self.needs_review = true;
         }
     }

@@ -129,13 +129,29 @@ impl Scheduler {
         sequence.wait = Wait::new(self.now, lane, cost.prefill_tokens);
     }
 
-    /// A sequence with far more rows than expected joins the line. An evicted stream goes to its end,
-    /// because admission has promised the time before that to others.
-    pub(super) fn handle_estimate(&self, sequence: &mut Sequence, rows: u32) {
-        if sequence.wait.is_outgrown_by(rows, self.layout.step_rows) {
-            let backlog = self.admission.prefill_time(self.load().queued_tokens());
-            let since = if sequence.is_stream() { self.now + backlog } else { sequence.wait.since };
-            sequence.wait = Wait { since, lane: Lane::Line, own_rows: rows, ..sequence.wait };
+    /// A sequence's wait, given that it has `rows` to compute. With far more than expected it joins
+    /// the line, and a stream goes to its end, since the time before that is promised to others.
+    pub(super) fn wait_for(&self, sequence: &Sequence, rows: u32) -> Wait {
+        if !sequence.wait.is_outgrown_by(rows, self.layout.step_rows) {
+            return sequence.wait;
+        }
+        let backlog = || self.admission.prefill_time(self.load().queued_tokens());
+        let since = if sequence.is_stream() { self.now + backlog() } else { sequence.wait.since };
+        Wait { since, lane: Lane::Line, own_rows: rows, ..sequence.wait }
+    }
+
+    /// Queued requests' prefixes come and go from the cache, and the backlog must follow them.
+    pub(super) fn revise_estimates(&mut self) {
+        let load = self.load();
+        let local = self.queue.iter().filter(|(_, w)| !w.sequence.is_prefilled_remotely());
+        let revised: Vec<_> = local
+            .filter(|(_, w)| load.missing_tokens(&w.sequence) != w.uncached_tokens)
+            .map(|(&place, w)| (place, load.uncached_tokens(&w.sequence)))
+            .collect();
+        for (place, rows) in revised {
+            let wait = self.wait_for(&self.queue[place].sequence, rows);
+            self.queue.set_uncached_tokens(place, rows);
+            self.queue.get_mut(place).sequence.wait = wait;
         }
     }
 
@@ -143,7 +159,7 @@ impl Scheduler {
     pub(super) fn requeue(&mut self, place: Place, mut sequence: Sequence) {
         let is_remote = sequence.is_prefilled_remotely();
         let uncached_tokens = if is_remote { 0 } else { self.load().uncached_tokens(&sequence) };
-        self.handle_estimate(&mut sequence, uncached_tokens);
+        sequence.wait = self.wait_for(&sequence, uncached_tokens);
         self.queue.insert(place, sequence, uncached_tokens);
     }
 }

@@ -14,6 +14,10 @@ use crate::executor::SlotId;
 
 /// A prompt gives way to earlier deadlines only so often, since each time may cost it rows.
 const MAX_RESTARTS: u32 = 2;
+/// Where many clients' replies come and go, shares even out by themselves, and a preemption would
+/// only repeat rows. So unless its client's share is large, a stream keeps its slot for as long as
+/// this many usual replies take.
+const LONG_TURN: u32 = 2;
 
 /// The slots and pages that will be free once the sequences that are leaving have left, and those
 /// that have been given room have started.
@@ -61,8 +65,7 @@ impl Room {
             // Of the largest client's, the one that has had its slot for the most tokens.
             let (slot, victim) = candidates.max_by_key(|(_, running)| {
                 let Sequence { client, priority, id, .. } = running.sequence;
-                let decoded = running.computed.saturating_sub(running.prefill_end);
-                (room.shares.held_by(client), Reverse(priority), decoded, id)
+                (room.shares.held_by(client), Reverse(priority), running.rows_decoded(), id)
             })?;
             room.slots += 1;
             room.pages += room.unshared_pages(load, slot) + i64::from(load.pages_to_come(victim));
@@ -89,7 +92,9 @@ impl Room {
         match claim {
             Claim::Share => {
                 let may_take = ours == 0 || claimant.priority >= other.priority;
-                is_decoding && may_take && Shares::is_unfair(theirs, ours)
+                let is_long = running.rows_decoded() / LONG_TURN > load.admission.expected_output();
+                let is_worthwhile = self.shares.is_large(theirs) || is_long;
+                is_decoding && may_take && is_worthwhile && Shares::is_unfair(theirs, ours)
             }
             // A client's own backlog costs no other client its share.
             Claim::Deadline => {

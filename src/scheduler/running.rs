@@ -124,6 +124,11 @@ impl Running {
         self.computed >= self.prefill_end && self.sequence.is_stream()
     }
 
+    /// The rows that it has decoded since it got its slot.
+    pub fn rows_decoded(&self) -> u32 {
+        self.computed.saturating_sub(self.prefill_end)
+    }
+
     /// Prompt rows that it will still compute, those in flight included.
     pub fn prefill_left(&self) -> u32 {
         if self.is_active() && !self.sequence.is_prefilled_remotely() {

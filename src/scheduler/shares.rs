@@ -2,8 +2,14 @@
 
 use std::collections::BTreeMap;
 
+/// A large share is more than one in this many requests.
+const LARGE_SHARE: usize = 4;
+
 #[derive(Clone, Default)]
-pub struct Shares(BTreeMap<u64, usize>);
+pub struct Shares {
+    held: BTreeMap<u64, usize>,
+    total: usize,
+}
 
 impl Shares {
     /// `clients` has one entry for each request.
@@ -19,26 +25,32 @@ impl Shares {
         more >= fewer + 2
     }
 
+    pub fn is_large(&self, held: usize) -> bool {
+        held * LARGE_SHARE > self.total
+    }
+
     pub fn held_by(&self, client: u64) -> usize {
-        self.0.get(&client).copied().unwrap_or(0)
+        self.held.get(&client).copied().unwrap_or(0)
     }
 
     /// The client with the most, and how many that is.
     pub fn largest(&self) -> Option<(u64, usize)> {
-        self.0.iter().map(|(&client, &held)| (client, held)).max_by_key(|&(_, held)| held)
+        self.held.iter().map(|(&client, &held)| (client, held)).max_by_key(|&(_, held)| held)
     }
 
     /// The client that has most of all requests, if it has several.
     pub fn majority(&self) -> Option<u64> {
         let (client, held) = self.largest()?;
-        (held > 1 && 2 * held > self.0.values().sum()).then_some(client)
+        (held > 1 && 2 * held > self.total).then_some(client)
     }
 
     pub fn add(&mut self, client: u64) {
-        *self.0.entry(client).or_default() += 1;
+        *self.held.entry(client).or_default() += 1;
+        self.total += 1;
     }
 
     pub fn remove(&mut self, client: u64) {
-        self.0.entry(client).and_modify(|held| *held -= 1);
+        self.held.entry(client).and_modify(|held| *held -= 1);
+        self.total -= 1;
     }
 }

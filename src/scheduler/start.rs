@@ -27,14 +27,13 @@ enum Attempt {
 }
 
 impl Scheduler {
-    pub(super) fn start_waiting(&mut self) {
+    /// Returns whether anything had happened that could let a request start.
+    pub(super) fn start_waiting(&mut self) -> bool {
         let has_news = take(&mut self.queue.needs_review);
         if has_news && self.start_claimants() {
             self.start_in_order();
         }
-        if self.queue.len() > 0 && (has_news || self.now >= self.queue.claims_due_at) {
-            self.review_claims();
-        }
+        has_news
     }
 
     /// Returns whether others may start too, which they may not while a claimant lacks memory.
@@ -94,7 +93,7 @@ impl Scheduler {
             (self.queue.remove(place), self.config.snapshot_interval_tokens);
         if !sequence.is_prefilled_remotely() {
             let rows = sequence.len() - hit.tokens.total();
-            self.handle_estimate(&mut sequence, rows);
+            sequence.wait = self.wait_for(&sequence, rows);
         }
         self.slots.insert(Running::new(sequence, hit, fork_pages, interval, &mut self.cache));
         Attempt::Settled

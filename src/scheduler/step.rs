@@ -57,13 +57,16 @@ impl Scheduler {
                 None => return,
             },
         };
-        sequence.masks.handle_result(now, result, cpu_time, self.admission.mask_budget());
+        let prefill_rows = self.pipeline.steps().next().map_or(0, |step| step.prefill_rows);
+        let budget = self.admission.mask_budget(prefill_rows);
+        sequence.masks.handle_result(now, result, cpu_time, budget);
     }
 
     /// When the last step stops waiting for masks, if it is waiting for any.
     pub(super) fn mask_deadline(&self) -> Option<Duration> {
         let (step, began_at) = self.pipeline.step_awaiting_logits()?;
-        step.awaits_masks(&self.slots).then(|| began_at + self.admission.mask_budget())
+        let deadline = || began_at + self.admission.mask_budget(step.prefill_rows);
+        step.awaits_masks(&self.slots).then(deadline)
     }
 
     /// Gives the last step its logits updates as soon as they are known, which is during its

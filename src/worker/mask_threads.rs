@@ -1,7 +1,7 @@
 //! The threads that compute grammars' masks, so that a slow grammar holds up no other request.
 //!
-//! No client can occupy all of them. Masks that were costly last time have threads of their own, at a
-//! low priority.
+//! Clients take turns, and none can occupy all of the usual threads. A sequence whose last masks were
+//! costly uses other threads, which run at a low priority.
 
 use std::{
     collections::VecDeque,
@@ -24,17 +24,48 @@ pub struct MaskThreads {
 }
 
 struct Pool {
-    jobs: Mutex<Jobs>,
+    jobs: Mutex<Jobs<MaskJob>>,
     has_jobs: Condvar,
-    threads_per_client: usize,
 }
 
-#[derive(Default)]
-struct Jobs {
-    waiting: VecDeque<MaskJob>,
+struct Jobs<T> {
+    /// The clients that have jobs waiting, with the one whose turn is next first.
+    waiting: VecDeque<(u64, VecDeque<T>)>,
     /// The client of each job that is running.
     running: Vec<u64>,
+    threads_per_client: usize,
     is_closed: bool,
+}
+
+impl<T> Jobs<T> {
+    fn new(threads_per_client: usize) -> Self {
+        Self { waiting: VecDeque::new(), running: Vec::new(), threads_per_client, is_closed: false }
+    }
+
+    fn push(&mut self, client: u64, job: T) {
+        match self.waiting.iter_mut().find(|(other, _)| *other == client) {
+            Some((_, jobs)) => jobs.push_back(job),
+            None => self.waiting.push_back((client, [job].into())),
+        }
+    }
+
+    /// Starts the oldest job of the next client that may have another thread.
+    fn start(&mut self) -> Option<T> {
+        let held = |client| self.running.iter().filter(|&&other| other == client).count();
+        let next = self.waiting.iter().position(|&(c, _)| held(c) < self.threads_per_client)?;
+        let (client, mut jobs) = self.waiting.remove(next)?;
+        let job = jobs.pop_front();
+        if !jobs.is_empty() {
+            self.waiting.push_back((client, jobs));
+        }
+        self.running.push(client);
+        job
+    }
+
+    fn finish(&mut self, client: u64) {
+        let index = self.running.iter().position(|&other| other == client);
+        self.running.swap_remove(index.expect("the client has a job running"));
+    }
 }
 
 impl MaskThreads {
@@ -63,7 +94,7 @@ impl MaskThreads {
     /// The result comes as a [`Command::Masks`], unless the job's sequence has gone by then.
     pub fn submit(&self, job: MaskJob) {
         let pool = self.pool(job.is_costly);
-        pool.jobs().waiting.push_back(job);
+        pool.jobs().push(job.client, job);
         pool.has_jobs.notify_one();
     }
 }
@@ -79,10 +110,10 @@ impl Drop for MaskThreads {
 
 impl Pool {
     fn new(threads_per_client: usize) -> Arc<Self> {
-        Arc::new(Self { jobs: Mutex::default(), has_jobs: Condvar::new(), threads_per_client })
+        Arc::new(Self { jobs: Mutex::new(Jobs::new(threads_per_client)), has_jobs: Condvar::new() })
     }
 
-    fn jobs(&self) -> MutexGuard<'_, Jobs> {
+    fn jobs(&self) -> MutexGuard<'_, Jobs<MaskJob>> {
         self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -94,20 +125,15 @@ impl Pool {
                 _ = results
                     .unbounded_send(Command::Masks(result, thread_time().saturating_sub(before)));
             }
-            let running = &mut self.jobs().running;
-            let index = running.iter().position(|&other| other == client);
-            running.swap_remove(index.expect("the job is running"));
+            self.jobs().finish(client);
         }
     }
 
-    /// Waits for the oldest job whose client may have another thread.
+    /// Waits for a job, or for the pool to close.
     fn next_job(&self) -> Option<MaskJob> {
         let mut jobs = self.jobs();
         while !jobs.is_closed {
-            let held = |client| jobs.running.iter().filter(|&&other| other == client).count();
-            let next = jobs.waiting.iter().position(|j| held(j.client) < self.threads_per_client);
-            if let Some(job) = next.and_then(|index| jobs.waiting.remove(index)) {
-                jobs.running.push(job.client);
+            if let Some(job) = jobs.start() {
                 if !jobs.waiting.is_empty() {
                     self.has_jobs.notify_one();
                 }
@@ -125,5 +151,21 @@ fn lower_priority() {
     #[cfg(target_os = "linux")]
     unsafe {
         libc::nice(15);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_take_turns_and_none_has_more_than_its_threads() {
+        let mut jobs = Jobs::new(2);
+        for (client, job) in [(1, 'a'), (1, 'b'), (1, 'c'), (2, 'x'), (2, 'y')] {
+            jobs.push(client, job);
+        }
+        assert_eq!(std::iter::from_fn(|| jobs.start()).collect::<String>(), "axby");
+        jobs.finish(1);
+        assert_eq!((jobs.start(), jobs.start()), (Some('c'), None));
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     scheduler::{
         pipeline::Pipeline,
         prefix_cache::{PrefixCache, common_pages},
-        queue::{Place, Queue},
+        queue::{Claim, Place, Queue},
         running::Running,
         sequence::Sequence,
         shares::Shares,
@@ -35,14 +35,22 @@ impl LoadEstimator<'_> {
         self.queue.uncached_tokens() + running.sum::<u64>()
     }
 
-    /// The tokens of `sequence` that are neither cached nor being computed for another request.
+    /// The tokens of `sequence` that are not cached.
+    pub fn missing_tokens(&self, sequence: &Sequence) -> u32 {
+        self.tokens_after(sequence, self.cache.estimate_hit(sequence.reusable_keys()))
+    }
+
+    /// Those of them that are not being computed for another request either.
     pub fn uncached_tokens(&self, sequence: &Sequence) -> u32 {
         let keys = sequence.reusable_keys();
         let prefilling = self.slots.iter().filter(|(_, running)| running.prefill_left() > 0);
         let coming = prefilling.map(|(_, running)| common_pages(keys, running.sequence.keys()));
-        let pages = coming.fold(self.cache.estimate_pages(keys), usize::max) as u32;
-        let reused = if self.cache.is_enabled() { pages * self.layout.page_tokens } else { 0 };
-        sequence.len() - reused
+        self.tokens_after(sequence, coming.fold(self.cache.estimate_hit(keys), usize::max))
+    }
+
+    fn tokens_after(&self, sequence: &Sequence, pages: usize) -> u32 {
+        let reused = if self.cache.is_enabled() { pages as u32 } else { 0 };
+        sequence.len() - reused * self.layout.page_tokens
     }
 
     pub fn cost(&self, sequence: &Sequence, prefill_tokens: u32) -> RequestCost {
@@ -118,6 +126,7 @@ impl LoadEstimator<'_> {
         LoadSnapshot {
             forecast: self.forecast(),
             flooder: Shares::of(prompts.map(|prompt| prompt.sequence.client)).majority(),
+            has_overdue_stream: self.queue.claims().any(|(_, claim)| claim == Claim::NextFree),
             free_slots: self.layout.slots as usize - running.len(),
             running,
             ahead: ahead

@@ -26,6 +26,8 @@ pub struct LoadSnapshot {
     pub forecast: Forecast,
     /// The client that has sent most of the prompts that are left, if one has sent several.
     pub flooder: Option<u64>,
+    /// A stream whose state was evicted has waited for its whole budget, and still has no room.
+    pub has_overdue_stream: bool,
     pub free_slots: usize,
     pub pool_pages: u32,
     pub available_pages: u32,
@@ -41,6 +43,9 @@ impl LoadSnapshot {
     pub fn for_client(mut self, client: u64) -> Self {
         let shares = Shares::of(self.running.iter().map(|other| other.client));
         if let Some((largest, held)) = shares.largest() {
+            // A flood that overfills the pool must not get other clients refused.
+            self.has_overdue_stream &=
+                !(shares.is_large(held) && Shares::is_unfair(held, shares.held_by(client)));
             let sooner = self.ahead.iter().filter(|other| other.client != largest).count();
             if Shares::is_unfair(held, shares.held_by(client) + sooner) {
                 self.ahead.retain(|other| other.client != largest);

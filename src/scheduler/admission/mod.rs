@@ -34,7 +34,7 @@ const MAX_SPREAD_SECONDS: f64 = 30.0;
 const PLANNED_SHARE: f64 = 0.91;
 const PLANNED_SHARE_WITHOUT_ROOM: f64 = 0.8;
 const REVIEWS_PER_BUDGET: u32 = 128;
-/// A step waits for masks for this share of a decode step, which its forward pass takes anyway.
+/// A step waits for masks for this share of its expected time, which its forward pass takes anyway.
 const MASK_SHARE: f64 = 0.75;
 const MIN_MASK_BUDGET: Duration = Duration::from_millis(1);
 /// By this factor a request may exceed a queue bound that another client's flood has filled.
@@ -156,9 +156,11 @@ impl Admission {
         interval.clamp(Duration::from_millis(1), Duration::from_millis(250))
     }
 
-    /// How long a step waits for its grammars' masks.
-    pub fn mask_budget(&self) -> Duration {
-        Duration::from_secs_f64(self.decode_seconds(MASK_SHARE)).max(MIN_MASK_BUDGET)
+    /// How long a step with `prefill_rows` waits for its grammars' masks.
+    pub fn mask_budget(&self, prefill_rows: u32) -> Duration {
+        let prefill = f64::from(prefill_rows) * self.seconds_per_row.get().unwrap_or(0.0);
+        let step = self.decode_seconds(1.0) + prefill;
+        Duration::from_secs_f64(step * MASK_SHARE).max(MIN_MASK_BUDGET)
     }
 
     /// The most rows that a step gives to prompts other than its first.
@@ -274,6 +276,9 @@ impl Admission {
                 Setting::MaxQueuedTokens,
                 self.limits.queued_tokens
             )
+        } else if load.has_overdue_stream {
+            // It would start only by evicting another stream, and go ahead of that one too.
+            "the KV cache is too small for the requests that have been admitted".into()
         } else if self.seconds_per_row.get().is_none()
             && load.queued_tokens > UNTIMED_TOKENS
             && self.limits.queue_wait < Duration::MAX

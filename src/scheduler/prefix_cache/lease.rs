@@ -133,6 +133,15 @@ impl PrefixCache {
         keys.partition_point(|key| self.tree.get(key).is_some())
     }
 
+    /// An estimate of [`Hit::pages`]. Pages after the last snapshot must be computed again.
+    pub fn estimate_hit(&self, keys: &[PageKey]) -> usize {
+        let can_resume = |key| {
+            let has_snapshot = |node: NodeId| self.tree[node.snapshot()].has_copy();
+            !self.needs_snapshots() || self.tree.get(key).is_some_and(has_snapshot)
+        };
+        keys[..self.estimate_pages(keys)].iter().rposition(can_resume).map_or(0, |last| last + 1)
+    }
+
     pub fn find(&mut self, keys: &[PageKey]) -> Hit {
         let mut hit = Hit { nodes: Vec::with_capacity(keys.len()), ..Hit::default() };
         for key in keys {

@@ -8,6 +8,7 @@ use super::{
     ToyWorker, admission::wait_of, prompt, random::for_each_seed, request, toy, toy_worker,
 };
 use crate::{
+    executor::Layout,
     request::{Cause, Ending, Request},
     scheduler::{Config, Limits, RequestId, prefix_cache::CacheConfig},
     simulator::{
@@ -73,6 +74,104 @@ fn clients_end_with_equal_shares_and_then_leave_each_other_alone() {
         assert_eq!(sim.scheduler.gauges().1.preemptions, preemptions);
         sim.drain();
     }
+}
+
+#[test]
+fn a_small_share_gives_up_a_slot_only_if_its_replies_are_long() {
+    for (tokens, preemptions) in [(12, 0), (1000, 1)] {
+        let mut sim = worker(8192, 16, 256);
+        let ids: Vec<_> =
+            (0..16).map(|n| sim.send(sent_by(n / 2, 0, request(prompt(n, 3), tokens)))).collect();
+        sim.run_until(|sim| ids.iter().all(|id| !sim.clients[id].tokens.is_empty()));
+        let other = sim.send(sent_by(99, 0, request(prompt(99, 3), 1)));
+        sim.run_until(|sim| sim.clients[&other].cause.is_some());
+        assert!(wait_of(&sim, other) < 0.5, "{}", wait_of(&sim, other));
+        assert_eq!(sim.scheduler.gauges().1.preemptions, preemptions);
+    }
+}
+
+#[test]
+fn a_share_does_not_take_a_free_slot_from_a_higher_priority() {
+    let mut sim = worker(4096, 8, 64);
+    let send = |sim: &mut ToyWorker, topic, (client, priority)| {
+        sim.send(sent_by(client, priority, request(prompt(topic, 3), 200)))
+    };
+    let (high, low) = ((1, 5), (2, 0));
+    let running: Vec<_> =
+        (0..8).map(|n| send(&mut sim, n, if n < 7 { high } else { low })).collect();
+    sim.run_until(|sim| running.iter().all(|id| !sim.clients[id].tokens.is_empty()));
+    let next = send(&mut sim, 8, high);
+    // Its slot comes free when its steps in flight have finished.
+    sim.cancel(running[0]);
+    let last = send(&mut sim, 9, low);
+    sim.run_in_time_to(sim.now + BUDGET / 8);
+    assert_eq!([next, last].map(|id| sim.clients[&id].started.is_some()), [true, false]);
+}
+
+#[test]
+fn a_request_whose_share_has_gone_to_another_client_still_meets_its_deadline() {
+    let mut sim = worker(8192, 4, 64);
+    let send = |sim: &mut ToyWorker, client, topic, length| {
+        sim.send(sent_by(client, 0, request(prompt(topic, length), 2000)))
+    };
+    let flood = [0, 1, 2, 3].map(|topic| send(&mut sim, 1, topic, 3));
+    sim.run_in_time_to(sim.now + BUDGET / 30);
+    // The second waits for the first to compute their prompt, and a third client takes its slot.
+    let [_, second] = [(); 2].map(|()| send(&mut sim, 2, 4, 600));
+    sim.run_in_time_to(sim.now + BUDGET / 15);
+    send(&mut sim, 3, 5, 3);
+    sim.run_in_time_to(sim.now + BUDGET / 10);
+    let tokens = flood.map(|id| (id, sim.clients[&id].tokens.len()));
+    sim.run_in_time_to(sim.now + BUDGET / 10);
+    for (id, before) in tokens {
+        if sim.clients[&id].tokens.len() == before {
+            sim.cancel(id);
+        }
+    }
+    assert_eq!(sim.scheduler.status().queued_requests, 1);
+    sim.run_until(|sim| !sim.clients[&second].tokens.is_empty());
+    sim.cancel(second);
+    assert!(wait_of(&sim, second) <= BUDGET.as_secs_f64(), "{}", wait_of(&sim, second));
+}
+
+#[test]
+fn a_prefix_that_is_evicted_while_its_request_is_queued_joins_the_backlog() {
+    let mut sim = worker(4096, 1, 64);
+    sim.ask(request(prompt(0, 401), 1));
+    let stream = sim.send(request(prompt(1, 3), 200));
+    sim.run_until(|sim| !sim.clients[&stream].tokens.is_empty());
+    sim.send(request(prompt(0, 401), 1));
+    assert_eq!(sim.scheduler.status().queued_tokens, 1);
+    sim.scheduler.cache_mut().flush();
+    sim.run_in_time_to(sim.now + BUDGET / 30);
+    assert_eq!(sim.scheduler.status().queued_tokens, 401);
+}
+
+#[test]
+fn pages_whose_snapshot_has_been_evicted_count_as_rows_to_compute() {
+    let layout = Layout { snapshots: 4, ..toy::layout(1024, 1, 64) };
+    let mut sim = toy_worker(layout, Config::default());
+    (0..9).for_each(|topic| _ = sim.ask(request(prompt(topic, 41), 1)));
+    let id = sim.try_admit(request(prompt(0, 41), 1), None).unwrap();
+    assert_eq!(sim.scheduler.status().queued_tokens, 41);
+    sim.react();
+    sim.drain();
+    assert_eq!(sim.clients[&id].cached().total(), 0);
+}
+
+#[test]
+fn no_request_is_admitted_ahead_of_an_evicted_stream_that_is_overdue() {
+    let mut sim = worker(4096, 1, 64);
+    let [first, _] = [(1, 280), (2, 330)]
+        .map(|(client, tokens)| sim.send(sent_by(client, 0, request(prompt(client, 3), tokens))));
+    sim.run_until(|sim| sim.scheduler.gauges().0.preempted == 1);
+    sim.scheduler.cache_mut().flush();
+    sim.run_in_time_to(sim.now + BUDGET);
+    let newcomer = || sent_by(3, 0, request(prompt(3, 3), 1));
+    let refusal = sim.try_send(newcomer()).unwrap_err();
+    assert!(refusal.detail.starts_with("the KV cache is too small"), "{refusal:?}");
+    sim.run_until(|sim| sim.clients[&first].tokens.len() == 279);
+    sim.send(newcomer());
 }
 
 #[test]

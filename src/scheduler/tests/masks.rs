@@ -1,6 +1,6 @@
 //! Grammars whose masks come late. Every output is also compared with its solo run.
 
-use super::{Queue, ToyWorker, prompt, request, toy, toy_worker};
+use super::{Queue, STEP_TIME, ToyWorker, prompt, request, toy, toy_worker};
 use crate::{
     executor::Layout,
     request::{Cause, Grammar, Request},
@@ -67,6 +67,24 @@ fn masks_that_come_in_time_cost_no_step() {
     let (mut sim, [plain, letters]) = two_streams(1);
     sim.run_until(|sim| sim.clients[&letters].cause.is_some());
     assert!(sim.clients[&plain].tokens.len() <= 202 && sim.executor.model.repeated_steps == 0);
+}
+
+#[test]
+fn a_step_with_a_prompt_waits_longer_for_masks() {
+    let mut sim = toy_worker(toy::layout(400, 2, 64), Config::default());
+    let grammar = Some(Grammar::from_lark("start: /[A-Z]{200}/"));
+    let letters = sim.send(Request { grammar, ..request(prompt(1, 6), 200) });
+    sim.run_until(|sim| sim.clients[&letters].tokens.len() == 9);
+    sim.send(request(prompt(0, 1200), 1));
+    sim.run_until(|sim| sim.clients[&letters].tokens.len() == 12);
+    sim.mask_jobs = Some(Default::default());
+    // Each step takes over seven times as long as one that only decodes.
+    while sim.clients[&letters].tokens.len() < 22 {
+        sim.run_in_time_to(sim.now + 3 * STEP_TIME);
+        sim.finish_masks();
+        sim.react();
+    }
+    assert_eq!(sim.executor.model.repeated_steps, 0);
 }
 
 #[test]
