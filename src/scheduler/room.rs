@@ -62,10 +62,12 @@ impl Room {
             let candidates = load.slots.iter().filter(|(slot, running)| {
                 !room.victims.contains(slot) && room.must_yield(load, running, sequence, claim)
             });
-            // Of the largest client's, the one that has had its slot for the most tokens.
+            // A stream before a prompt, which would lose more rows. Then the largest client's, and
+            // of its lowest priority the one that has had its slot for the most tokens.
             let (slot, victim) = candidates.max_by_key(|(_, running)| {
                 let Sequence { client, priority, id, .. } = running.sequence;
-                (room.shares.held_by(client), Reverse(priority), running.rows_decoded(), id)
+                let held = room.shares.held_by(client);
+                (running.has_had_token(), held, Reverse(priority), running.rows_decoded(), id)
             })?;
             room.slots += 1;
             room.pages += room.unshared_pages(load, slot) + i64::from(load.pages_to_come(victim));
