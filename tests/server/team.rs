@@ -12,15 +12,35 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use crate::harness::{SMALL, Server, assert_fails_in_one_line, eventually, run, tiny_v4, weir};
 
 /// Just over a page, which is the least that is cached.
-const LONG: usize = 258;
+const LONG: usize = 18;
 
 fn pem(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/tls").join(name)
 }
 
-fn serving(command: &str, state: &Path) -> Command {
+/// The tiny Qwen, whose pages are short, with the tokens of tiny V4 that are not merges.
+fn quick_model(dir: &Path) -> PathBuf {
+    let (model, qwen) = (dir.join("model"), tiny_v4().with_file_name("tiny-qwen3-moe"));
+    fs::create_dir(&model).unwrap();
+    for name in ["config.json", "model.safetensors"] {
+        fs::copy(qwen.join(name), model.join(name)).unwrap();
+    }
+    fs::copy(tiny_v4().join("tokenizer_config.json"), model.join("tokenizer_config.json")).unwrap();
+    let mut tokenizer: Value =
+        serde_json::from_slice(&fs::read(tiny_v4().join("tokenizer.json")).unwrap()).unwrap();
+    let specials = 3;
+    tokenizer["added_tokens"].as_array_mut().unwrap().truncate(specials);
+    let vocab = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    vocab.retain(|_, id| id.as_u64().unwrap() < specials as u64 + 256);
+    tokenizer["model"]["merges"] = json!([]);
+    fs::write(model.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    model
+}
+
+fn serving(command: &str, dir: &Path) -> Command {
     let mut weir = weir();
-    weir.args([command, "--model-path"]).arg(tiny_v4()).args(SMALL).arg("--state-dir").arg(state);
+    weir.args([command, "--model-path"]).arg(quick_model(dir));
+    weir.args(SMALL).arg("--state-dir").arg(dir);
     weir
 }
 
@@ -76,10 +96,11 @@ fn weir_up_serves_a_team_over_tls_and_rereads_its_keys_without_losing_the_cache(
     let settings = format!("api-keys-file = {keys:?}\nssl-certfile = {:?}\n", pem("cert.pem"));
     fs::write(&config, &settings).unwrap();
     let mut command = serving("up", dir.path());
+    command.arg("--local-prefill-tokens=0");
     command.arg("--config").arg(&config).env("WEIR_SSL_KEYFILE", pem("key.pem"));
     let mut up = Server::spawn(command.env("WEIR_ADMIN_API_KEY", "swordfish")).ready();
     let url = up.url.clone();
-    assert_eq!([&alice, &bob, &alice].map(|key| cached_tokens(&url, key)), [0, 0, 256]);
+    assert_eq!([&alice, &bob, &alice].map(|key| cached_tokens(&url, key)), [0, 0, 16]);
     assert_eq!(complete(&url.replace("https", "http"), &alice, 1).0, 400);
 
     fs::write(&keys, format!("{alices}{carols}tokens-per-minuet = 1")).unwrap();
@@ -93,13 +114,13 @@ fn weir_up_serves_a_team_over_tls_and_rereads_its_keys_without_losing_the_cache(
     eventually("the workers stay again", || {
         (up.log().matches("the workers stay").count() == 2).then_some(())
     });
-    assert_eq!((complete(&url, &bob, 1).0, cached_tokens(&url, &alice)), (401, 256));
+    assert_eq!((complete(&url, &bob, 1).0, cached_tokens(&url, &alice)), (401, 16));
 
-    let all = json!({"alice": counts(3, LONG, 512), "bob": counts(1, LONG, 0)});
+    let all = json!({"alice": counts(3, LONG, 32), "bob": counts(1, LONG, 0)});
     assert_eq!(usage(&[&url, "--insecure", "--api-key", "swordfish"]), all);
     assert_eq!(
         usage(&[&url, "--insecure", "--api-key", &alice]),
-        json!({"alice": counts(3, LONG, 512)})
+        json!({"alice": counts(3, LONG, 32)})
     );
     assert_fails_in_one_line(weir().args(["usage", &url]), "--insecure");
 
@@ -143,7 +164,7 @@ fn a_router_with_repeated_keys_links_to_a_worker_that_speaks_tls_and_usage_count
             .ready();
     let statuses = ["a,1", "b", "a", "overridden"].map(|key| complete(&router.url, key, 1).0);
     assert_eq!(statuses, [200, 200, 401, 401]);
-    assert_eq!(usage(&[&router.url, "--api-key=b"]), json!({"api-key-2": counts(1, 1, 0)}));
+    assert_eq!(usage(&[&router.url, "--api-key=b\na,1"]), json!({"api-key-2": counts(1, 1, 0)}));
     let all = json!({"api-key-1": counts(1, 1, 0), "api-key-2": counts(1, 1, 0)});
     assert_eq!(usage(&["--state-dir", dir.path().to_str().unwrap()]), all);
 
