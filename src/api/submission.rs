@@ -46,7 +46,7 @@ pub struct Task {
     pub allowance: Arc<Allowance>,
     pub request: Request,
     pub reading: Reading,
-    /// Whether it is its prompt's first choice, which is the one that counts the prompt as used.
+    /// Whether it is its prompt's first choice. The others follow it, and the prompt counts once.
     pub is_first: bool,
 }
 
@@ -128,8 +128,7 @@ impl Running {
         mut tasks: Vec<Task>,
         can_report_abort: bool,
     ) -> Result<Self, ApiError> {
-        let counted =
-            |task: &Task| if task.is_first { task.request.prompt.len() as u64 } else { 0 };
+        let counted = |task: &Task| task.is_first.then_some(task.request.prompt.len() as u64);
         let account = Account::open(key, &service.recorder, tasks.iter().map(counted).collect())?;
         tasks.iter_mut().for_each(|task| key.apply(&mut task.request));
         let choice = |task: &Task| Choice::new(task, service.text.tokenizer.clone());

@@ -25,7 +25,9 @@ pub struct EndpointFlags {
 
 impl EndpointFlags {
     pub fn client(&self, timeout: Option<Duration>) -> Endpoint {
-        Endpoint::new(&self.url, self.api_key.as_deref(), timeout, !self.insecure)
+        // The server reads the same variable, and takes a key from each of its lines.
+        let key = self.api_key.as_deref().and_then(|keys| keys.trim().lines().next());
+        Endpoint::new(&self.url, key, timeout, !self.insecure)
     }
 }
 

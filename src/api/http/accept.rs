@@ -11,6 +11,9 @@ use std::{
 
 use futures_util::TryFutureExt;
 use hyper::{
+    Request,
+    body::Incoming,
+    header::HOST,
     server::conn::http1,
     service::{Service, service_fn},
 };
@@ -80,7 +83,11 @@ impl Server {
                 };
                 let Ok(Ok((stream, lacks_tls))) = opened else { return };
                 let remote = Remote { address, place, is_on_loopback, lacks_tls };
-                let service = service_fn(move |mut request| {
+                let service = service_fn(move |mut request: Request<Incoming>| {
+                    // A target that is a whole URL overrides `Host` (RFC 9112, section 3.2.2).
+                    if let Some(Ok(host)) = request.uri().authority().map(|a| a.as_str().parse()) {
+                        request.headers_mut().insert(HOST, host);
+                    }
                     request.extensions_mut().insert(remote.clone());
                     service.call(request).map_ok(busy::until_sent)
                 });

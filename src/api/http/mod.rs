@@ -205,8 +205,10 @@ impl Server {
                 Some(body::read(body, &head.headers, &self.guards, &self.body_budget, from).await?)
             }
         };
-        // Otherwise anyone could take every place, without a key, and fail the probes.
-        let busy = (!route.access.is_open()).then(|| self.occupy(&head.remote)).transpose()?;
+        // Otherwise anyone could take every place without a key, or a key beyond its limits by
+        // queueing for usage, and no one could abort a request to make room.
+        let is_counted = matches!(route.access, Access::User | Access::Admin);
+        let busy = is_counted.then(|| self.occupy(&head.remote)).transpose()?;
         let (action, throttles) = match held {
             None => handle(service, &[])?,
             Some(held) => {

@@ -14,20 +14,20 @@ use crate::{
 pub struct Account {
     key: Arc<Key>,
     recorder: Arc<Recorder>,
-    /// For each choice that has not started, the prompt tokens that it will count.
-    unstarted: Vec<u64>,
+    /// At each prompt's first choice, its tokens until one of its choices starts.
+    unstarted: Vec<Option<u64>>,
     running: u64,
 }
 
 impl Account {
-    /// `prompt_tokens` has an item for each choice.
+    /// `prompt_tokens` has an item for each choice: `None` if it shares the prompt before it.
     pub fn open(
         key: &Arc<Key>,
         recorder: &Arc<Recorder>,
-        prompt_tokens: Vec<u64>,
+        prompt_tokens: Vec<Option<u64>>,
     ) -> Result<Self, ApiError> {
-        let running = prompt_tokens.len() as u64;
-        let taken = key.quota.take(Instant::now(), key.limits, running, prompt_tokens.iter().sum());
+        let (running, tokens) = (prompt_tokens.len() as u64, prompt_tokens.iter().flatten().sum());
+        let taken = key.quota.take(Instant::now(), key.limits, running, tokens);
         let throttled = Counts { throttled_requests: 1, ..Counts::default() };
         taken.inspect_err(|_| recorder.used(key.usage_name(), throttled))?;
         Ok(Self { key: key.clone(), recorder: recorder.clone(), unstarted: prompt_tokens, running })
@@ -41,7 +41,9 @@ impl Account {
     pub fn see(&mut self, index: usize, event: &Event) {
         match event {
             Event::Started(cached) => {
-                let prompt_tokens = std::mem::take(&mut self.unstarted[index]);
+                // By any of its choices, since a client may abort the first alone.
+                let prompt = self.unstarted[..=index].iter_mut().flatten().next_back();
+                let prompt_tokens = prompt.map_or(0, std::mem::take);
                 let cached_tokens = prompt_tokens.min(cached.total().into());
                 self.count(Counts { prompt_tokens, cached_tokens, ..Counts::default() });
             }
@@ -68,6 +70,29 @@ impl Account {
 
 impl Drop for Account {
     fn drop(&mut self) {
-        self.key.quota.give_back(Instant::now(), self.running, self.unstarted.iter().sum());
+        let tokens = self.unstarted.iter().flatten().sum();
+        self.key.quota.give_back(Instant::now(), self.running, tokens);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{api::keys::Limits, request::CachedTokens};
+
+    #[test]
+    fn a_prompt_is_paid_for_once_by_whichever_of_its_choices_starts() {
+        let limits = Limits { tokens_per_minute: Some(100), ..Limits::default() };
+        let (key, recorder) = (Arc::new(Key { limits, ..Key::default() }), Recorder::unrecorded());
+        let open = |prompt_tokens| Account::open(&key, &recorder, prompt_tokens).ok();
+        let mut account = open(vec![Some(30), None, Some(60), None, None]).unwrap();
+        for index in [4, 3] {
+            account.see(index, &Event::Started(CachedTokens::default()));
+        }
+        drop(account);
+        assert_eq!([100, 40].map(|tokens| open(vec![Some(tokens)]).is_some()), [false, true]);
+        let page = recorder.render_metrics(&[]);
+        let counted = page.lines().find(|line| line.starts_with("weir_key_prompt_tokens_total"));
+        assert!(counted.unwrap().ends_with(" 60"), "{counted:?}");
     }
 }

@@ -61,6 +61,17 @@ fn a_rebinding_page_can_do_nothing_and_a_proxy_with_a_key_needs_no_listing() {
 }
 
 #[test]
+fn a_target_that_is_a_whole_url_names_the_host() {
+    let served = serve(say(""));
+    for (target, host, status) in [("evil.test", "localhost", 403), ("[::1]:1", "evil.test", 200)] {
+        let head = format!("GET http://{target}/liveness HTTP/1.1\r\nhost: {host}\r\n\r\n");
+        let mut line = [0; 12];
+        served.connect(&head).read_exact(&mut line).unwrap();
+        assert_eq!(String::from_utf8_lossy(&line), format!("HTTP/1.1 {status}"));
+    }
+}
+
+#[test]
 fn loopback_takes_local_and_listed_names_and_other_addresses_any_unless_some_are_listed() {
     let takes = |listed: &[&str], is_on_loopback, host: &str| {
         let hosts =

@@ -121,6 +121,17 @@ fn a_user_aborts_only_their_own_requests_and_the_admin_anyones() {
 }
 
 #[test]
+fn a_user_can_abort_their_requests_on_a_server_that_has_no_connection_left() {
+    let (http, _file) = with_file("[keys.a]\nkey = 'a'");
+    let guards = Guards::new(&HttpConfig { max_connections: 1, ..http }).unwrap();
+    let served = Setup { guards, ..Setup::default() }.serve(script);
+    let _stream = stall(&served, "a", 1);
+    let status = |path| post(&served, "a", path, json!({"rid": "stall"})).status().as_u16();
+    assert_eq!([COMPLETIONS, "/abort_request"].map(status), [503, 200]);
+    eventually(|| served.causes() == [Cause::Aborted]);
+}
+
+#[test]
 fn every_choice_counts_against_concurrency_and_each_dialect_says_429_in_its_own_shape() {
     let Team { served, .. } = &team(Setup::default());
     let status = |extra| post(served, "alice", COMPLETIONS, extra).status().as_u16();
