@@ -77,7 +77,12 @@ pub struct Settings {
     /// For requests that leave them out.
     pub sampling: SamplingDefaults,
     pub thinking: Thinking,
+    pub reasoning_budget: Option<u32>,
     pub template_variables: Map<String, Value>,
+    /// No reply is longer, whatever its request asks for.
+    pub max_new_tokens: Option<u32>,
+    /// Every tool counts as `strict`.
+    pub strict_tools: bool,
     /// Shorten a prompt or an output budget that does not fit, instead of refusing it.
     pub auto_truncate: bool,
     /// `/generate` streams only what is new, instead of everything so far.
@@ -101,7 +106,10 @@ impl Settings {
             served_name: served_name.into(),
             sampling: SamplingDefaults::default(),
             thinking: Thinking::default(),
+            reasoning_budget: None,
             template_variables: Map::new(),
+            max_new_tokens: None,
+            strict_tools: false,
             auto_truncate: false,
             incremental_output: false,
             streams_usage: false,

@@ -232,7 +232,8 @@ impl Options {
         if prompt.len() + needed > limit {
             return Err(ApiError::overflow(&field.path, prompt.len(), needed, limit));
         }
-        let room = (limit - prompt.len()) as u32;
+        let most = service.settings.max_new_tokens.unwrap_or(u32::MAX);
+        let room = most.min((limit - prompt.len()) as u32);
         Ok(self.max_tokens.or(self.default_max_tokens).map_or(room, |budget| budget.min(room)))
     }
 }

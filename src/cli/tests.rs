@@ -4,7 +4,17 @@ use std::collections::BTreeSet;
 
 use clap::{Arg, Command};
 
-use super::{argparse::is_typo_of, parser, sglang::Role};
+use super::{argparse::is_typo_of, parse, parser, sglang::Role};
+
+/// What the program itself finds wrong with a command line. For a server, that is not clap's verdict.
+fn mistakes<'a>(words: impl Iterator<Item = &'a str>) -> Vec<String> {
+    match parse(words.map(Into::into).collect()) {
+        Ok(super::Command::Up(flags) | super::Command::Serve(flags)) => flags.line.mistakes,
+        Ok(super::Command::Router(flags)) => flags.line.mistakes,
+        Ok(_) => Vec::new(),
+        Err(error) => vec![error.to_string()],
+    }
+}
 
 /// A flag's name, and then its aliases.
 fn spellings(arg: &Arg) -> impl Iterator<Item = &str> {
@@ -39,8 +49,7 @@ fn every_command_explains_each_flag_and_has_examples_that_parse() {
         for example in examples {
             let args =
                 example.split_whitespace().take_while(|word| !["#", ">", ">>"].contains(word));
-            let parsed = parser().try_get_matches_from(args);
-            assert!(parsed.is_ok(), "{example}: {}", parsed.err().unwrap());
+            assert_eq!(mistakes(args), [""; 0], "{example}");
         }
     }
 }
@@ -86,6 +95,10 @@ fn every_released_flag_is_still_taken_and_every_flag_is_listed_as_released() {
                 line.split_whitespace().map(move |flag| (words.to_owned(), flag.to_owned()))
             })),
         }
+    }
+    for server in ["weir serve", "weir up", "weir router"] {
+        let flags = released.iter().filter(|(words, _)| words == server).map(|(_, flag)| &**flag);
+        assert_eq!(mistakes(server.split(' ').chain(flags)), [""; 0], "{server}");
     }
     let gone: Vec<_> = released.difference(&taken).filter(|flag| !foreign.contains(flag)).collect();
     let new: Vec<_> = taken.difference(&released).collect();

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
-use super::{field::section, value::choice};
+use super::{
+    field::section,
+    value::{choice, in_range},
+};
 
 section! {
     /// The checkpoint, and the defaults for requests.
@@ -39,6 +42,17 @@ section! {
         /// How hard to think, unless a request says otherwise
         #[setting(value = "EFFORT")]
         default_reasoning_effort: Option<ReasoningEffort> = None,
+
+        /// The most tokens that reasoning may take, unless a request has its own budget
+        #[setting(value = "TOKENS")]
+        default_reasoning_budget: Option<u32> = None,
+
+        /// The most tokens in a reply, whatever its request asks for
+        #[setting(value = "TOKENS", parse = in_range(1..=u32::MAX))]
+        max_new_tokens_limit: Option<u32> = None,
+
+        /// Treat every tool as strict: enforce its schema, and refuse one that cannot be enforced
+        strict_tools: bool = false,
 
         /// Where temperature and the like come from when a request has none: generation_config.json,
         /// or OpenAI's defaults

@@ -128,7 +128,7 @@ fn an_sglang_launch_script_runs_with_a_line_for_each_ignored_flag() {
          --tool-call-parser deepseekv4 --hicache-io-backend kernel --tensor-parallel-size 4 \
          --load-balance-method round_robin --weight-loader-prefetch-checkpoints --random-seed 1",
     );
-    command.env("SGLANG_MAX_NEW_TOKENS_LIMIT", "9");
+    command.env("SGLANG_DSV4_FP4_EXPERTS", "0");
     let (succeeded, effective, log) = run(command.env("SGLANG_HEALTH_CHECK_TIMEOUT", "60"));
     assert!(succeeded && effective.contains("\ntp-size = 4"), "{log}{effective}");
     for (name, level) in [
@@ -139,7 +139,7 @@ fn an_sglang_launch_script_runs_with_a_line_for_each_ignored_flag() {
         ("--weight-loader-prefetch-checkpoints", "INFO"),
         ("--random-seed", "WARN"),
         ("SGLANG_HEALTH_CHECK_TIMEOUT", "INFO"),
-        ("SGLANG_MAX_NEW_TOKENS_LIMIT", "WARN"),
+        ("SGLANG_DSV4_FP4_EXPERTS", "WARN"),
     ] {
         let lines: Vec<_> = log.lines().filter(|line| line.contains(name)).collect();
         assert!(lines.len() == 1 && lines[0].contains(level), "{name}: {log}");

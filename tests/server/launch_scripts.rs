@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::{SMALL, Server, tiny_v4, weir};
 
@@ -60,20 +60,73 @@ fn each_variable_is_taken_or_named_with_its_reason() {
     let settings = assert_says(
         "SGL_ENABLE_THINKING=Y SGLANG_QUEUED_TIMEOUT_MS=1500 SGLANG_FORWARD_TIMEOUT_MS=-1 \
          SGLANG_DSV4_REASONING_EFFORT=high SGLANG_REASONING_EFFORT=max SGLANG_MAX_THINK_TOKENS=-1 \
-         SGLANG_JIT_DEEPGEMM_PRECOMPILE=0 SGLANG_DSV4_FP4_EXPERTS=0 SGLANG_TOOL_STRICT_LEVEL=2 \
-         SGLANG_OPT_OF_A_FORK=hunter2 serve m --log-level error",
+         SGLANG_JIT_DEEPGEMM_PRECOMPILE=0 SGLANG_DSV4_FP4_EXPERTS=0 SGLANG_TOOL_STRICT_LEVEL=1 \
+         SGLANG_MAX_NEW_TOKENS_LIMIT=0 SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE=2500000000 \
+         SGLANG_OPT_OF_A_FORK=hunter2 serve m --log-level error --enable-hicache \
+         --hicache-storage-backend file",
         0,
         &[
             ("WARN", "SGLANG_REASONING_EFFORT is ignored: --default-reasoning-effort comes from"),
-            ("INFO", "SGLANG_MAX_THINK_TOKENS=-1 asks for what Weir does anyway"),
+            ("INFO", "SGLANG_FORWARD_TIMEOUT_MS=-1 asks for what Weir does anyway"),
             ("INFO", "SGLANG_JIT_DEEPGEMM_PRECOMPILE is ignored"),
             ("WARN", "SGLANG_DSV4_FP4_EXPERTS is ignored"),
-            ("WARN", "SGLANG_TOOL_STRICT_LEVEL=2 is ignored"),
             ("WARN", "SGLANG_OPT_OF_A_FORK is ignored: Weir does not know it"),
         ],
     );
-    let taken = ["default-thinking = true", "default-reasoning-effort = \"high\""];
-    assert_has(&settings, &[taken[0], taken[1], "max-queue-wait = 1.5"]);
+    assert_has(&settings, &["default-thinking = true", "default-reasoning-effort = \"high\""]);
+    assert_has(&settings, &["max-queue-wait = 1.5", "hicache-storage-size = 2.5"]);
+    assert_has(&settings, &["# strict-tools = false", "# max-new-tokens-limit is not set"]);
+    assert_has(&settings, &["# default-reasoning-budget is not set"]);
+}
+
+#[test]
+fn the_limits_that_a_workers_variables_set_hold_through_a_router() {
+    let mut up = command(
+        "SGLANG_MAX_NEW_TOKENS_LIMIT=12 SGLANG_MAX_THINK_TOKENS=3 SGLANG_TOOL_STRICT_LEVEL=2 \
+         SGLANG_DEFAULT_THINKING=1 up",
+    );
+    let server = Server::spawn(up.arg(tiny_v4()).args(SMALL)).ready();
+    let chat = |mut body: Value| {
+        body["messages"] = json!([{"role": "user", "content": "Hi"}]);
+        (body["temperature"], body["ignore_eos"]) = (json!(0), json!(true));
+        server.post("/v1/chat/completions", &body)
+    };
+    for (body, tokens, reasoning) in [
+        (json!({}), 12, 3),
+        (json!({"max_tokens": 50, "thinking_token_budget": 6}), 12, 6),
+        (json!({"max_tokens": 9, "thinking_token_budget": -1}), 9, 9),
+    ] {
+        let (_, reply) = chat(body);
+        assert_eq!(reply["choices"][0]["finish_reason"], "length", "{reply}");
+        assert_eq!(reply["usage"]["completion_tokens"], tokens, "{reply}");
+        assert_eq!(reply["usage"]["completion_tokens_details"]["reasoning_tokens"], reasoning);
+    }
+    let schema = json!({"properties": {"ids": {"type": "array", "uniqueItems": true}}});
+    let tool = json!({"type": "function", "function": {"name": "f", "parameters": schema}});
+    let (status, refusal) = chat(json!({"tools": [tool]}));
+    assert!(status == 400 && refusal.to_string().contains("uniqueItems"), "{refusal}");
+}
+
+#[test]
+fn what_changes_replies_and_has_no_setting_is_refused_unless_its_value_is_neutral() {
+    let variables = [
+        ("SGLANG_FORWARD_UNKNOWN_TOOLS", "true", "false"),
+        ("SGLANG_RETURN_ORIGINAL_LOGPROB", "0", "1"),
+        ("SGLANG_MAX_BATCH_REQS_PER_HTTP_REQ", "1023", "1024"),
+        ("SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES", "1", "0"),
+        ("SGLANG_USE_MODELSCOPE", "True", "False"),
+        ("SGLANG_SIMULATE_ACC_LEN", "2.5", "-1"),
+    ];
+    let script = |values: [String; 6]| format!("{} serve m", values.join(" "));
+    let asking = variables.map(|(name, value, _)| format!("{name}={value}"));
+    assert_says(&script(asking), 1, &variables.map(|(name, ..)| ("error: ", name)));
+    let neutral = variables.map(|(name, _, value)| format!("{name}={value}"));
+    assert_says(&script(neutral), 0, &variables.map(|(name, ..)| ("INFO", name)));
+    assert_says(
+        "serve m --constrained-json-disable-any-whitespace --speculative-accept-threshold-acc 0.5",
+        1,
+        &[("error: ", "any-whitespace is not"), ("error: ", "threshold-acc 0.5 is not")],
+    );
 }
 
 #[test]
@@ -135,7 +188,7 @@ fn a_dry_run_lists_every_problem_at_once() {
         "--enable-dp-attention is not supported",
         "--enable-lora is not supported",
         "--watermark-config is not supported",
-        "SGLANG_REQ_RUNNING_TIMEOUT is not supported",
+        "SGLANG_REQ_RUNNING_TIMEOUT=9 is not supported",
         "--hicache-size needs --enable-hierarchical-cache",
         "takes no --disaggregation-mode",
     ];
@@ -158,27 +211,32 @@ fn no_command_gives_a_tip_about_an_unrelated_flag() {
 }
 
 #[test]
-fn the_router_refuses_what_guards_access_and_warns_of_limits_that_it_lacks() {
+fn the_router_refuses_the_guards_and_the_limits_that_it_lacks() {
     let workers = "--prefill http://a:1 8998 --prefill http://b:1 --decode http://c:1";
     let settings = assert_says(
         &format!(
-            "WEIR_BACKEND=cuda router {workers} --policy round_robin --max-concurrent-requests 64 \
-             --request-timeout-secs 60 --history-backend memory --selector a=b c=d"
+            "WEIR_BACKEND=cuda router {workers} --policy round_robin --max-concurrent-requests -1 \
+             --request-timeout-secs 7200 --history-backend memory --selector a=b c=d"
         ),
         0,
         &[
             ("INFO", "--policy is ignored"),
-            ("WARN", "--max-concurrent-requests 64 is ignored"),
-            ("WARN", "--request-timeout-secs is ignored"),
+            ("INFO", "--max-concurrent-requests -1 asks for"),
+            ("INFO", "--request-timeout-secs 7200 asks for"),
             ("INFO", "--history-backend memory asks for"),
             ("INFO", "--selector is ignored"),
         ],
     );
     assert_has(&settings, &[r#"prefill = ["http://a:1","8998","http://b:1"]"#]);
-    assert_says(
-        &format!("router {workers} --jwt-issuer x --control-plane-api-keys a:b:admin:hunter2"),
-        1,
-        &[("error: ", "--jwt-issuer is not"), ("error: ", "--control-plane-api-keys is not")],
-    );
+    let refused = [
+        "--max-concurrent-requests 64",
+        "--rate-limit-tokens-per-second 9",
+        "--request-timeout-secs 60",
+        "--jwt-issuer",
+    ];
+    let keys = "--control-plane-api-keys a:b:admin:hunter2";
+    let mut lines = refused.map(|flag| ("error: ", flag)).to_vec();
+    lines.push(("error: ", "--control-plane-api-keys is not"));
+    assert_says(&format!("router {workers} {} x {keys}", refused.join(" ")), 1, &lines);
     assert_says(&format!("router {workers} --tp 4"), 2, &[("error: ", "a flag of a worker")]);
 }

@@ -57,7 +57,7 @@ impl<'a> Conversation<'a> {
             service: call.service,
             messages,
             format_path: String::new(),
-            reasoning_budget: thinking::budget(&call.body)?,
+            reasoning_budget: thinking::budget(&call.body, call.service.settings.reasoning_budget)?,
             tools_bytes: 0,
             withdrawn_tools: HashSet::new(),
             media: None,

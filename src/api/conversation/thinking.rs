@@ -67,10 +67,11 @@ pub const BUDGETS: &[&str] = &[
 ];
 
 /// The most tokens that reasoning may take. -1 sets no limit.
-pub fn budget(body: &Field) -> Result<Option<u32>, ApiError> {
+pub fn budget(body: &Field, default: Option<u32>) -> Result<Option<u32>, ApiError> {
     let field = match body.first_of(BUDGETS) {
         flat if flat.is_absent() => body.get("thinking").get("budget_tokens"),
         flat => flat,
     };
-    Ok(field.integer(-1..=i64::from(u32::MAX))?.and_then(|tokens| u32::try_from(tokens).ok()))
+    let asked = field.integer(-1..=i64::from(u32::MAX))?;
+    Ok(asked.map_or(default, |tokens| u32::try_from(tokens).ok()))
 }

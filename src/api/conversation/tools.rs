@@ -39,7 +39,7 @@ impl Conversation<'_> {
         if self.tools_bytes > MAX_TOOLS_BYTES {
             return Err(ApiError::invalid("tools", format!("exceeds {MAX_TOOLS_BYTES} bytes")));
         }
-        let strict = field.get("strict").is_set()?;
+        let strict = field.get("strict").is_set()? || self.service.settings.strict_tools;
         self.chat.tools.push(Tool { name: name.into(), definition, strict, input });
         Ok(())
     }

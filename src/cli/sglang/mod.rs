@@ -25,7 +25,7 @@ pub struct Entry {
     pub spellings: Vec<&'static str>,
     /// How many values a flag takes.
     pub values: RangeInclusive<usize>,
-    /// The values that ask for what Weir does anyway, separated by commas.
+    /// The values and ranges that ask for what Weir does anyway, separated by commas.
     accepted: &'static str,
     verdict: Verdict,
 }
@@ -34,8 +34,8 @@ pub struct Entry {
 enum Verdict {
     /// Weir does not do what it asks, for this reason. An `Error` stops the start.
     NotDone(Severity, &'static str),
-    /// It gives the value of this setting.
-    Sets(&'static str),
+    /// It gives `setting` the value `form`, in which `{}` stands for its own.
+    Sets { setting: &'static str, form: &'static str },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,37 +111,42 @@ impl Entry {
 
     fn accepts(&self, value: &str, settings: &PublicValues) -> bool {
         let plain = value.replace(char::is_whitespace, "");
-        self.accepted.split_terminator(',').any(|accepted| match accepted.strip_prefix('@') {
-            Some(setting) => {
+        self.accepted.split_terminator(',').any(|accepted| {
+            if let Some(setting) = accepted.strip_prefix('@') {
                 let own = settings.get(&setting.replace('-', "_")).cloned().unwrap_or_default();
-                Written::from(own).into_texts() == [value]
+                return Written::from(own).into_texts() == [value];
             }
-            None => {
-                accepted.eq_ignore_ascii_case(&plain)
-                    || accepted.parse::<f64>().is_ok_and(|number| plain.parse() == Ok(number))
-                    || switch(accepted).is_some_and(|is_on| switch(&plain) == Some(is_on))
-            }
+            accepted.eq_ignore_ascii_case(&plain)
+                || range(accepted).zip(plain.parse().ok()).is_some_and(|(all, n)| all.contains(&n))
+                || switch(accepted).is_some_and(|is_on| switch(&plain) == Some(is_on))
         })
     }
 }
 
-/// The value and the name of the variable of SGLang's that gives `setting`, if one is set.
-pub fn variable_for(setting: &str) -> Option<(String, String)> {
-    let entries =
-        VARIABLES.iter().filter(|e| matches!(e.verdict, Verdict::Sets(s) if s == setting));
-    let mut names = entries.flat_map(|e| PREFIXES.map(|prefix| [prefix, e.spellings[0]].concat()));
-    names.find_map(|name| {
-        let unit = if name.ends_with("_MS") { "ms" } else { "" };
-        Some((read_variable(&name)? + unit, name))
+/// Of `1`, `..0` or `1800..`.
+fn range(text: &str) -> Option<RangeInclusive<f64>> {
+    let (least, most) = text.split_once("..").unwrap_or((text, text));
+    let end = |text: &str, open| if text.is_empty() { Some(open) } else { text.parse().ok() };
+    Some(end(least, f64::NEG_INFINITY)?..=end(most, f64::INFINITY)?)
+}
+
+/// The value that a variable of SGLang's gives to the setting `wanted`, and that variable's name.
+pub fn variable_for(wanted: &str) -> Option<(String, String)> {
+    VARIABLES.iter().find_map(|entry| match entry.verdict {
+        Verdict::Sets { setting, form } if setting == wanted => {
+            PREFIXES.iter().find_map(|prefix| {
+                let name = [*prefix, entry.spellings[0]].concat();
+                let value =
+                    read_variable(&name).filter(|v| !entry.accepts(v, &PublicValues::new()))?;
+                Some((form.replace("{}", &value), name))
+            })
+        }
+        _ => None,
     })
 }
 
-/// SGLang turns its timeouts off with a value that is not positive.
 fn read_variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
-    let is_timeout = name.trim_end_matches("_MS").ends_with("_TIMEOUT");
-    let is_off = is_timeout && value.parse().is_ok_and(|time: f64| time <= 0.0);
-    (!value.is_empty() && !is_off).then_some(value)
+    Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 /// Says what becomes of each of SGLang's variables that is set. `origins` has the source of each
@@ -154,10 +159,12 @@ pub fn judge_variables(origins: &BTreeMap<String, String>, findings: &mut Findin
         let (Some(stem), Some(value)) = (stem, read_variable(name)) else { continue };
         let reason = match variable(stem) {
             None => "Weir does not know it, so check whether it changed SGLang's replies".into(),
-            Some(&Entry { verdict: Verdict::Sets(setting), .. }) => match origins.get(setting) {
-                Some(origin) if origin != name => format!("--{setting} comes from {origin}"),
-                _ => continue,
-            },
+            Some(&Entry { verdict: Verdict::Sets { setting, .. }, .. }) => {
+                match origins.get(setting) {
+                    Some(origin) if origin != name => format!("--{setting} comes from {origin}"),
+                    _ => continue,
+                }
+            }
             Some(entry) => {
                 entry.judge(name, Some(&value), &PublicValues::new(), findings);
                 continue;
@@ -186,7 +193,10 @@ fn parse(table: &'static str) -> Vec<Entry> {
             Some(("info", why)) => verdict = Some(Verdict::NotDone(Severity::Info, why)),
             Some(("warn", why)) => verdict = Some(Verdict::NotDone(Severity::Warning, why)),
             Some(("refuse", why)) => verdict = Some(Verdict::NotDone(Severity::Error, why)),
-            Some(("set", setting)) => verdict = Some(Verdict::Sets(setting)),
+            Some(("set", rest)) => {
+                let (setting, form) = rest.split_once(" to ").unwrap_or((rest, "{}"));
+                verdict = Some(Verdict::Sets { setting, form });
+            }
             _ => entries.extend(line.split_whitespace().map(|word| {
                 let (names, values, accepted) = parse_word(word);
                 let verdict = verdict.expect("a table begins with a group's verdict");

@@ -63,7 +63,7 @@ fn each_name_has_one_verdict_and_each_refusal_says_what_to_do() {
             match entry.verdict {
                 Verdict::NotDone(Severity::Error, why) => assert!(why.contains("; "), "{why}"),
                 Verdict::NotDone(..) => {}
-                Verdict::Sets(setting) => assert!(settings.iter().any(|own| own == setting)),
+                Verdict::Sets { setting, .. } => assert!(settings.iter().any(|own| own == setting)),
             }
         }
     }
@@ -84,7 +84,7 @@ fn each_flag_that_a_reason_names_is_a_setting() {
 fn the_manual_covers_every_setting_and_every_variable_that_sets_one() {
     let manual = read("docs/guide/configuration.md");
     let flags = WorkerConfig::fields().into_iter().map(|field| format!("`--{}`", field.about.name));
-    let setting = VARIABLES.iter().filter(|entry| matches!(entry.verdict, Verdict::Sets(_)));
+    let setting = VARIABLES.iter().filter(|entry| matches!(entry.verdict, Verdict::Sets { .. }));
     let names = flags.chain(setting.map(|entry| format!("`SGLANG_{}`", entry.spellings[0])));
     let missing: Vec<_> = names.filter(|name| !manual.contains(name)).collect();
     assert!(missing.is_empty(), "docs/guide/configuration.md lacks {}", missing.join(", "));
