@@ -29,8 +29,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use crate::model::checkpoint::{self, INDEX};
 use crate::model::files::is_contained;
-use crate::model::{Config, checkpoint, json};
+use crate::model::{Config, json};
 use cache::Cache;
 use client::{Client, HubError, Listing};
 pub use receipt::Receipt;
@@ -39,7 +40,6 @@ use settings::Settings;
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 /// What serving reads beside the tokenizer, where the model has it.
 const SMALL_FILES: [&str; 7] = [
     "generation_config.json",

@@ -24,7 +24,8 @@ pub struct Receipt {
 
 impl Receipt {
     pub fn of(file: &Path) -> Option<Self> {
-        Self::of_link(file).or_else(|| Self::of_local_download(file))
+        // A link in a download's place leads to another file than the one that was downloaded.
+        if file.is_symlink() { Self::of_link(file) } else { Self::of_local_download(file) }
     }
 
     /// Only for a file of the cache.

@@ -18,7 +18,7 @@ const INERT: &str = "attention_dropout attn_implementation bos_token_id chunk_si
     dtype experts_implementation gradient_checkpointing id2label initializer_range is_llama_config \
     label2id name_or_path output_attentions output_hidden_states output_router_logits pad_token_id \
     pretraining_tp problem_type return_dict router_aux_loss_coef router_jitter_noise torch_dtype \
-    transformers.js_config transformers_version use_cache";
+    transformers.js_config transformers_version unsloth_fixed unsloth_version use_cache";
 
 /// Keys by which transformers or another server changes a model of any family.
 const UNSUPPORTED: &str = "add_cross_attention alibi attention_chunk_size attn_logit_softcapping \

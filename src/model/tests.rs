@@ -118,6 +118,7 @@ fn what_cannot_be_applied_and_spellings_that_disagree_are_refused_by_name() {
         ("llama resaved", json!({"rope_theta": 5000}), "`rope_theta` gives 5000"),
         ("qwen2", json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_att"),
         ("qwen2", json!({"layer_types": ["full_attention", "sliding_attention"]}), "no window"),
+        ("qwen2", json!({"use_mrope": true}), "`use_mrope`"),
         ("qwen3", json!({"rope_scaling/attn_factor": 0.87}), "`rope_scaling.attn_factor`"),
         ("qwen3", json!({"rope_scaling/mrope_section": [8, 4]}), "rope_scaling.mrope_section"),
     ] {
@@ -134,6 +135,9 @@ fn a_key_that_changes_nothing_is_accepted_and_an_unknown_one_is_reported() {
         assert_eq!(config.architecture, changed(name, &json!({})).unwrap().architecture);
         assert_eq!(config.unknown_keys, ["trainer_version"]);
     }
+    // Qwen 2.5's base models and R1's distillations have the first, and many copies the others.
+    let usual = json!({"use_mrope": false, "unsloth_fixed": true, "unsloth_version": "2025.3"});
+    assert_eq!(changed("qwen2", &usual).unwrap().unknown_keys, [""; 0]);
     let both = json!({"compress_ratios": [0, 4, 128, 4, 0], "num_hash_layers": 2});
     let [both, original] = [changed("v4 resaved", &both), changed("v4", &json!({}))];
     assert_eq!(both.unwrap().architecture, original.unwrap().architecture);

@@ -19,6 +19,8 @@ pub use self::mapped::OpenFile;
 use super::{files, json};
 use crate::progress;
 
+/// The file that names a checkpoint's shards.
+pub const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The tensors share this budget in the first release's fingerprint.
@@ -104,8 +106,7 @@ impl Stored<'_> {
 impl Checkpoint {
     /// Maps a folder's `model.safetensors`, or the shards that its index names.
     pub fn open(dir: &Path) -> Result<Self> {
-        let (index, single) =
-            (dir.join("model.safetensors.index.json"), dir.join("model.safetensors"));
+        let (index, single) = (dir.join(INDEX), dir.join("model.safetensors"));
         if !files::exists(&index) {
             if !files::exists(&single) {
                 refuse_other_formats(dir)?;

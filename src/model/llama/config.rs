@@ -210,7 +210,7 @@ impl Moe {
 
 fn read_rope(keys: &mut Keys, head_dim: u32, max_positions: u32) -> Result<Rope> {
     keys.fixed("partial_rotary_factor", 1)?;
-    keys.off("rope_interleaved rope_interleave")?;
+    keys.off("rope_interleaved rope_interleave use_mrope")?;
     let mut scalings = Vec::new();
     for key in ["rope_parameters", "rope_scaling"] {
         let Some(mut keys) = keys.object(key)? else { continue };

@@ -68,7 +68,7 @@ pub fn load(config: &WorkerConfig, dir: &Path, placement: Placement) -> Result<L
     };
     let load = || {
         let (ranks, gpus, identity) = start_ranks(config, &model, &source, placement)?;
-        Ok((ranks, gpus, former(config, &identity, &source, &files)?, identity))
+        Ok((ranks, gpus, former(config, dir, &identity, &source, &files)?, identity))
     };
     let ((ranks, gpus, former, identity), hashes) =
         weight_hashes::beside(&files, Records::usual().as_ref(), load)?;
@@ -78,6 +78,7 @@ pub fn load(config: &WorkerConfig, dir: &Path, placement: Placement) -> Result<L
 
 fn former(
     config: &WorkerConfig,
+    model_dir: &Path,
     identity: &Identity,
     source: &Source,
     files: &[&OpenFile],
@@ -89,7 +90,7 @@ fn former(
     let is_partial = matches!(source, Source::Checkpoint(it) if !it.is_sampled_whole());
     Ok(Former {
         fingerprints: identity.former_fingerprints(source),
-        weights_changed: is_partial.then(|| weight_hashes::last_change(files)),
+        weights_changed: is_partial.then(|| weight_hashes::last_change(model_dir, files)),
     })
 }
 

@@ -15,6 +15,7 @@ use crate::{
 };
 
 const EMBEDDING: &str = "model-00001-of-00007.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
 
 struct Host(TempDir);
 
@@ -30,7 +31,7 @@ impl Host {
     /// The tiny checkpoint, with so many more tensors that the first release sampled only the middle
     /// of its embedding, as in a real model.
     fn model(&self, name: &str) -> PathBuf {
-        let (dir, index) = (self.path(name), "model.safetensors.index.json");
+        let dir = self.path(name);
         copy_folder(&tiny_v4(), &dir);
         let empty = json!({"dtype": "U8", "shape": [0], "data_offsets": [0, 0]});
         let header: Map<_, _> =
@@ -39,9 +40,9 @@ impl Host {
         let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
         fs::write(dir.join("unused.safetensors"), file).unwrap();
         let mut listed: Value =
-            serde_json::from_slice(&fs::read(dir.join(index)).unwrap()).unwrap();
+            serde_json::from_slice(&fs::read(dir.join(INDEX)).unwrap()).unwrap();
         listed["weight_map"]["unused.0"] = "unused.safetensors".into();
-        fs::write(dir.join(index), listed.to_string()).unwrap();
+        fs::write(dir.join(INDEX), listed.to_string()).unwrap();
         dir
     }
 
@@ -51,8 +52,7 @@ impl Host {
         let modified = |path: &Path| fs::metadata(path).unwrap().modified().unwrap();
         eventually("the clock ticks", || {
             fs::write(self.path("now"), "now").unwrap();
-            (modified(&self.path("now")) > modified(&model.join("unused.safetensors")))
-                .then_some(())
+            (modified(&self.path("now")) > modified(&model.join(INDEX))).then_some(())
         });
         copy_folder(&tiny_v4().with_file_name("disk-cache-sampled"), &self.path("prefixes"));
     }

@@ -10,6 +10,7 @@ mod tests;
 
 use std::fs::Metadata;
 use std::io::{self, Read, Seek};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::SystemTime;
@@ -21,7 +22,8 @@ use ring::digest;
 pub use self::records::Records;
 use self::stamp::Stamp;
 use crate::hub::Receipt;
-use crate::model::{FileHash, checkpoint::OpenFile};
+use crate::model::FileHash;
+use crate::model::checkpoint::{INDEX, OpenFile};
 use crate::progress;
 
 /// A file's hash cannot be divided between threads. This many outrun most storage, and stay within
@@ -140,14 +142,16 @@ fn check_unchanged(file: &OpenFile, hash: FileHash) -> Result<()> {
     Ok(())
 }
 
-/// The latest time at which any of these files may have got the bytes that it has.
-pub fn last_change(files: &[&OpenFile]) -> SystemTime {
+/// The latest time at which the checkpoint in `dir` may have got the bytes that its `files` have.
+pub fn last_change(dir: &Path, files: &[&OpenFile]) -> SystemTime {
     let of = |about: &Metadata| {
         let written = about.modified().unwrap_or_else(|_| SystemTime::now());
         Stamp::of(about).map_or(written, |stamp| stamp.changed().max(written))
     };
-    // A link may have been turned to an older file. A hub's is made anew for every revision.
+    // A link or the index may have been turned to an older file. A hub's link is made anew for
+    // every revision.
     let links = files.iter().filter(|file| Receipt::of_link(&file.path).is_none());
-    let links = links.flat_map(|file| file.path.symlink_metadata()).map(|link| of(&link));
-    files.iter().map(|file| of(&file.opened)).chain(links).max().unwrap_or(SystemTime::UNIX_EPOCH)
+    let names = links.flat_map(|file| file.path.symlink_metadata());
+    let names = names.chain(dir.join(INDEX).metadata()).map(|about| of(&about));
+    files.iter().map(|file| of(&file.opened)).chain(names).max().unwrap_or(SystemTime::UNIX_EPOCH)
 }

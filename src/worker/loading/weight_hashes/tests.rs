@@ -96,6 +96,29 @@ fn a_download_has_the_hash_of_its_copy_without_being_read_until_it_is_edited() {
 }
 
 #[test]
+fn a_link_to_another_download_does_not_get_the_hash_of_the_file_that_it_replaced() {
+    let rig = Rig::new();
+    let other = rig.download("other/model.safetensors");
+    let receipt = rig.write("local/.cache/huggingface/download/model.safetensors.metadata");
+    fs::write(receipt, format!("commit\n{}\n1700000000.5\n", "0".repeat(64))).unwrap();
+    let link = rig.dir.path().join("local/model.safetensors");
+    symlink(other, &link).unwrap();
+    assert_eq!(rig.start(&link), (SHA256.into(), HASHED));
+}
+
+#[test]
+fn a_new_index_is_a_change_of_the_weights() {
+    let rig = Rig::new();
+    let shard = OpenFile::new(&rig.write("shard.safetensors")).unwrap();
+    let later = SystemTime::now() + Duration::from_secs(100);
+    assert!(last_change(rig.dir.path(), &[&shard]) < later);
+    let index = rig.write(INDEX);
+    set_mtime(&index, later);
+    let written = fs::metadata(index).unwrap().modified().unwrap();
+    assert_eq!(last_change(rig.dir.path(), &[&shard]), written);
+}
+
+#[test]
 fn records_that_are_damaged_or_cannot_be_written_only_cost_a_hashing() {
     let mut rig = Rig::new();
     let path = rig.write("model.safetensors");
