@@ -25,6 +25,7 @@ pub struct Entry {
     pub bytes: usize,
 }
 
+#[derive(Clone)]
 pub enum Content {
     Message(Message),
     /// An item that changes the tools or the settings from here on, as JSON.
@@ -51,6 +52,8 @@ impl Entry {
             hasher.update(&text.len().to_le_bytes()).update(text.as_bytes());
         }
         let bytes = texts.iter().map(|text| size_of::<String>() + text.len()).sum::<usize>();
+        // A text that grew has up to as much room again, and its copy has none.
+        let content = content.clone();
         Arc::new(Self { hash: hasher.finalize(), bytes: bytes + OVERHEAD_BYTES, content })
     }
 

@@ -40,6 +40,12 @@ pub struct Record {
     pub output: Vec<(String, Arc<Entry>)>,
 }
 
+impl Record {
+    fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.input.iter().chain(self.output.iter().map(|(_, entry)| entry))
+    }
+}
+
 #[derive(Default)]
 struct Shelf {
     bytes: usize,
@@ -88,7 +94,12 @@ impl Store {
         Self { max_bytes, shelves: Mutex::default() }
     }
 
+    /// A response that could fill the store alone is not kept, and pushes nothing out.
     pub fn insert(&self, key: &str, record: Record) {
+        let bytes: usize = record.entries().map(|entry| LINK_BYTES + entry.bytes).sum();
+        if bytes + record.object.len() > self.max_bytes {
+            return;
+        }
         let mut shelves = self.shelves();
         shelves.entry(key.into()).or_default().insert(record);
         while shelves.values().map(|shelf| shelf.bytes).sum::<usize>() > self.max_bytes
@@ -141,14 +152,12 @@ impl Store {
 }
 
 impl Shelf {
-    fn insert(&mut self, Record { id, object, input, output }: Record) {
+    fn insert(&mut self, record: Record) {
         // A client can choose the id, and so repeat it.
-        self.remove(&id);
-        let mut last_link = None;
-        for entry in input.iter().chain(output.iter().map(|(_, entry)| entry)) {
-            last_link = Some(self.link(last_link, entry));
-        }
+        self.remove(&record.id);
+        let last_link = record.entries().fold(None, |last, entry| Some(self.link(last, entry)));
         self.hold(last_link);
+        let Record { id, object, output, .. } = record;
         let (id, mut items) = (Arc::<str>::from(id), Vec::new());
         for (item, entry) in output {
             self.items.insert(item.clone(), (id.clone(), entry.hash));
@@ -204,8 +213,18 @@ impl Shelf {
             self.bytes -= LINK_BYTES + entry.map_or(0, |entry| entry.bytes);
             next = link.before;
         }
+        shrink(&mut self.entries);
+        shrink(&mut self.links);
+        shrink(&mut self.responses);
+        shrink(&mut self.items);
         Some(())
     }
+}
+
+/// Otherwise each key's tables would stay as large as they ever were, outside the bound. The slack
+/// keeps a table from growing and shrinking by turns.
+fn shrink<K: Eq + std::hash::Hash, V>(table: &mut HashMap<K, V>) {
+    table.shrink_to(table.len() + table.len() / 8);
 }
 
 /// Lets go of a value, and returns it if nothing else holds it.
@@ -284,9 +303,24 @@ mod tests {
             store.insert("loud", record(&number.to_string(), vec![said(format!("{number:9000}"))]));
             assert!(store.bytes() <= 100_000 && store.item("loud", "msg_used").is_some());
         }
-        store.insert("huge", record("huge", vec![said("h".repeat(200_000))]));
+        store.insert("loud", record("huge", vec![said("h".repeat(200_000))]));
         let has = |key, id| store.object(key, id).is_some();
         assert!(has("quiet", "kept") && has("loud", "99"));
-        assert!(!has("loud", "0") && !has("huge", "huge") && !has("loud", "kept"));
+        assert!(!has("loud", "0") && !has("loud", "huge") && !has("loud", "kept"));
+    }
+
+    #[test]
+    fn the_store_holds_no_room_that_it_does_not_count() {
+        let store = Store::default();
+        let mut roomy = String::with_capacity(1000);
+        roomy.push('a');
+        store.insert("", record("kept", vec![said(roomy)]));
+        store
+            .insert("", record("many", (0..1000).map(|number| said(number.to_string())).collect()));
+        assert!(store.remove("", "many"));
+        let first = store.history("", "kept").unwrap().remove(0);
+        assert!(matches!(&first.content, Content::Message(Message::User(a)) if a.capacity() == 1));
+        let shelf = &store.shelves()[""];
+        assert!(shelf.links.capacity() < 8 && shelf.entries.capacity() < 8);
     }
 }
