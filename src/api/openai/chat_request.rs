@@ -88,12 +88,12 @@ pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiErr
     };
     let thinking = Thinking::read(call, &effort, reasoning.get("enabled").flag()?)?;
     let mut conversation = Conversation::new(call, messages.clone(), thinking)?;
-    let (mut tools, mut is_prefix) = (body.get("tools"), false);
+    let (mut tools, mut tools_are_past, mut is_prefix) = (body.get("tools"), false, false);
     for (message, is_last) in history::with_last(messages.items()?) {
         read_message(&message, is_last, &mut conversation)?;
         // DeepSeek's encoder has the tools on a system message.
         if tools.is_absent() && !message.value["tools"].is_null() {
-            tools = message.get("tools");
+            (tools, tools_are_past) = (message.get("tools"), !is_last);
         }
         // DeepSeek's own API marks the message, where SGLang marks the request.
         is_prefix = message.value["prefix"] == true;
@@ -102,16 +102,24 @@ pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiErr
     if body.get("add_generation_prompt").flag()? == Some(false) {
         conversation.chat.variables.insert("add_generation_prompt".into(), false.into());
     }
-    for tool in tools.items()? {
-        tool.get("type").word(&[("function", ())])?;
-        let function = tool.get("function").required()?;
-        conversation.add_tool(&function, function.present_fields()?.into(), None)?;
+    if tools_are_past {
+        for tool in tools.items().into_iter().flatten() {
+            conversation.offer_tools(|conversation| read_tool(&tool, conversation));
+        }
+    } else {
+        tools.items()?.try_for_each(|tool| read_tool(&tool, &mut conversation))?;
     }
     let name = |tool: &Field| tool.get("name").required_text().map(String::from);
     conversation.chat.choice = read_tool_choice(&body.get("tool_choice"), name)?;
     conversation.parallel_calls = body.get("parallel_tool_calls").flag()?.unwrap_or(true);
     conversation.set_format(read_format(Some(&body.get("response_format")), body)?);
     Ok(conversation)
+}
+
+fn read_tool(tool: &Field, conversation: &mut Conversation) -> Result<(), ApiError> {
+    tool.get("type").word(&[("function", ())])?;
+    let function = tool.get("function").required()?;
+    conversation.add_tool(&function, function.present_fields()?.into(), None)
 }
 
 fn read_message(

@@ -180,6 +180,15 @@ fn any_value_anywhere_in_an_earlier_turn_is_accepted() {
 }
 
 #[test]
+fn tools_on_a_message_are_refused_only_on_the_newest() {
+    let with = |tools| json!({"role": "system", "content": "S", "tools": tools});
+    let mixed = with(json!([{"type": "web_search"}, {"function": {"name": "ls"}}]));
+    assert_eq!(prompt(CHAT, &[user("Q"), mixed.clone()]), Err(json!("messages[1].tools[0].type")));
+    assert!(prompt(CHAT, &[mixed, user("Q")]).unwrap().contains(r#"{"name": "ls"}"#));
+    assert!(prompt(CHAT, &[with(json!("web")), user("Q")]).is_ok());
+}
+
+#[test]
 fn an_empty_last_message_does_not_continue_the_assistants() {
     let prompt = prompt(MESSAGES, &[user("Q"), assistant("A"), user(json!([]))]).unwrap();
     assert!(prompt.ends_with("<｜User｜><｜Assistant｜><think>"), "{prompt}");
@@ -202,7 +211,7 @@ fn tools_that_the_history_offers_and_withdraws_can_be_called_or_not() {
     let messages = json!({
         "tools": [{"name": "old"}], "messages": [user("Q"), {"role": "system", "content": changes}],
     });
-    for (name, status) in [("new", 200), ("old", 500)] {
+    for (name, status) in [("new", 200), ("old", 400)] {
         // A script that leaves the grammar fails its request.
         let served = serve(say(&crate::text::fixtures::dsml(&[(name, &[])])));
         assert_eq!(served.post(RESPONSES, &responses).status(), status, "{name}");
