@@ -12,7 +12,10 @@ use std::{
 use anyhow::{Context, ensure};
 use futures_channel::{mpsc, oneshot};
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::{runtime::Handle, sync::watch};
+use tokio::{
+    runtime::Handle,
+    sync::{Semaphore, watch},
+};
 
 use super::{
     driver::{Command, Driver},
@@ -35,6 +38,9 @@ use crate::{
     text::grammar::Grammars,
     transport::{Link, Node},
 };
+
+/// A choice holds a blocking thread while it waits for its grammar, and all other requests need one.
+static COMPILING: Semaphore = Semaphore::const_new(128);
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -240,7 +246,12 @@ impl Engine {
         }
         let prefill = request.prefill.take().map(|address| (address, Handle::current()));
         let (layout, grammars) = (self.layout.clone(), self.grammars.clone());
-        let prepare = move || Sequence::new(request, &layout, &|g| grammars.compile(g));
+        let has_rules = request.grammar.as_ref().is_some_and(|grammar| !grammar.lark.is_empty());
+        let permit = if has_rules { COMPILING.acquire().await.ok() } else { None };
+        let prepare = move || {
+            let _permit = permit;
+            Sequence::new(request, &layout, &|g| grammars.compile(g))
+        };
         let sequence = tokio::task::spawn_blocking(prepare)
             .await
             .map_err(|_| Ending::new(Cause::Invalid, "the request could not be prepared"))??;

@@ -1,10 +1,16 @@
 //! Reads the format that an answer must have, and makes a reply's grammar.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use super::constraints::{self, Constraint};
 use crate::{
-    api::{Service, error::ApiError, field::Field},
+    api::{
+        Service,
+        error::{ApiError, Kind},
+        field::Field,
+    },
     request::Grammar,
     text::grammar::{Fault, Format, Reply},
 };
@@ -102,6 +108,14 @@ pub fn grammar(
         let (param, why) = match fault {
             Fault::Format(why) => (format_path, why),
             Fault::Tools(why) => ("tools", why),
+            Fault::Busy => {
+                let mut error = ApiError::new(
+                    Kind::Unavailable,
+                    "Too many grammars are waiting to be compiled.",
+                );
+                error.retry_after = Some(Duration::from_secs(1));
+                return error;
+            }
         };
         ApiError::invalid(param, format!("cannot be enforced: {why}"))
     })

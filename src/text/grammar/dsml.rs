@@ -70,7 +70,7 @@ pub fn define_tool(
 /// Returns the alternatives for the parameters.
 fn define_arguments(tool: &Tool, id: &str, rules: &mut Rules) -> Result<String, String> {
     let schema = tool.enforced_schema();
-    let graph = &Graph::new(&schema, true, &mut rules.terms)?;
+    let graph = &Graph::new(&schema, true, tool.strict, &mut rules.terms)?;
     let json = Json { graph, id, strict: tool.strict };
     json.define_values(rules)?;
     let [open, separator, close, close_empty] = ["", "", CLOSE, CLOSE].map(String::from);

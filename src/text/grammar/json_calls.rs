@@ -49,7 +49,7 @@ pub fn define_tool(
         format!("{open} {} {close}", member(INPUT, &string(text, Escapes::All, rules)))
     } else {
         let schema = tool.enforced_schema();
-        let graph = &Graph::new(&schema, true, &mut rules.terms)?;
+        let graph = &Graph::new(&schema, true, tool.strict, &mut rules.terms)?;
         // Tools that take any object share its rules.
         let id = if *schema == serde_json::json!({}) { "arguments" } else { id };
         Json { graph, id, strict: tool.strict }.define(rules)?

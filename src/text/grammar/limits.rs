@@ -19,6 +19,10 @@ pub const MASK_FUEL: u64 = 2_000_000;
 /// No reply is this long, so a larger upper bound on a length or a repetition is no bound.
 pub const MAX_COUNT: u32 = 1 << 30;
 
+/// How many callers may wait for rules that are not made yet. Each holds one of tokio's 512 blocking
+/// threads, even after its client has left, and every other request needs one of those too.
+pub const MAX_CALLERS: usize = 256;
+
 /// How the reason begins for a grammar that is refused only for its cost.
 pub const TOO_COMPLEX: &str = "it is too complex";
 

@@ -19,7 +19,7 @@ const MAX_COUNTED: u32 = (1 << 12) - 1;
 const STRAY_BITS: &str = "[60:64]";
 
 /// A model that has not been shown the schema wants to end the object without a required member, and
-/// when it may not, it invents keys. After this many, the required ones must come.
+/// when it may not, it invents keys. With `strict`, the required ones must come after this many.
 const MAX_STRAYS: u32 = 8;
 
 /// The rules or lexemes around and between members.
@@ -67,7 +67,8 @@ impl Members<'_> {
         }
         // These may be repeated, which leaves an object as valid as it was, but for its count.
         let untracked = tracked.split_off(room.min(tracked.len()));
-        let bounds_strays = self.object.is_open_by_default && has_extras && untracked.is_empty();
+        let bounds_strays =
+            strict && self.object.is_open_by_default && has_extras && untracked.is_empty();
         let loose = [untracked, self.extras].concat();
         let is_countable = required <= room && count.max.unwrap_or(count.min) <= MAX_COUNTED;
         if strict && (!is_countable || (count.min > 1 && !loose.is_empty())) {

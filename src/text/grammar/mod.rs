@@ -53,6 +53,8 @@ pub struct Grammars {
     matchers: Recent<Result<Matcher, String>>,
     families: Families,
     lanes: Lanes,
+    /// Each caller that is waiting for its rules, or making them, holds a clone.
+    callers: Arc<()>,
 }
 
 impl Grammars {
@@ -93,6 +95,7 @@ impl Grammars {
             matchers: Recent::default(),
             families: Families::default(),
             lanes: Lanes::default(),
+            callers: Arc::default(),
         }
     }
 

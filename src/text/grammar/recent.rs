@@ -19,7 +19,8 @@ pub struct Recent<V>(Mutex<VecDeque<Entry<V>>>);
 
 struct Entry<V> {
     key: Hash,
-    grammar_bytes: usize,
+    /// `None` until the value is made.
+    grammar_bytes: Option<usize>,
     /// Locked while the value is made, and shared with those who wait for it.
     value: Arc<Mutex<Option<V>>>,
 }
@@ -31,12 +32,17 @@ impl<V> Default for Recent<V> {
 }
 
 impl<V: Clone> Recent<V> {
+    /// Whether the value can be had without waiting.
+    pub fn has(&self, key: Hash) -> bool {
+        lock(&self.0).iter().any(|entry| entry.key == key && entry.grammar_bytes.is_some())
+    }
+
     /// `make` gives the value and the size of its grammar.
     pub fn get_or_make(&self, key: Hash, make: impl FnOnce() -> (V, usize)) -> V {
         let shared = {
             let mut entries = lock(&self.0);
             let known = entries.iter().position(|entry| entry.key == key);
-            let new = || Entry { key, grammar_bytes: 0, value: Arc::default() };
+            let new = || Entry { key, grammar_bytes: None, value: Arc::default() };
             let entry = known.and_then(|place| entries.remove(place)).unwrap_or_else(new);
             let shared = entry.value.clone();
             entries.push_front(entry);
@@ -55,11 +61,11 @@ impl<V: Clone> Recent<V> {
         let (mut count, mut bytes) = (1, grammar_bytes);
         lock(&self.0).retain_mut(|entry| {
             if entry.key == key {
-                entry.grammar_bytes = grammar_bytes;
+                entry.grammar_bytes = Some(grammar_bytes);
                 return true;
             }
             let is_awaited = Arc::strong_count(&entry.value) > 1;
-            (count, bytes) = (count + 1, bytes + entry.grammar_bytes);
+            (count, bytes) = (count + 1, bytes + entry.grammar_bytes.unwrap_or(0));
             is_awaited || (count <= MAX_ENTRIES && bytes <= MAX_GRAMMAR_BYTES)
         });
     }

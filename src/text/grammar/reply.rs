@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     hash::{BuildHasher, RandomState},
+    sync::Arc,
 };
 
 use serde_json::{Value, json};
@@ -40,8 +41,8 @@ impl Format {
         let answer = match self {
             Self::JsonObject => return Self::JsonSchema(json!({"type": "object"})).define(rules),
             Self::JsonSchema(schema) | Self::StrictJsonSchema(schema) => {
-                let graph = &Graph::new(schema, false, &mut rules.terms)?;
                 let strict = matches!(self, Self::StrictJsonSchema(_));
+                let graph = &Graph::new(schema, false, strict, &mut rules.terms)?;
                 Json { graph, id: "answer", strict }.define(rules)?
             }
             Self::Regex(regex) => {
@@ -87,6 +88,8 @@ pub struct Reply<'a> {
 pub enum Fault {
     Format(String),
     Tools(String),
+    /// Too many requests are waiting for their grammars, so this one should come again.
+    Busy,
 }
 
 impl Default for Reply<'_> {
@@ -110,7 +113,11 @@ impl Reply<'_> {
         let prose = self.prose(&grammars.end_tokens);
         let lark = if self.format.is_some() || self.calls().is_some() {
             let inputs = self.inputs();
-            grammars.replies.get_or_make(blake3::hash(inputs.as_bytes()), || {
+            let (key, callers) = (blake3::hash(inputs.as_bytes()), grammars.callers.clone());
+            if Arc::strong_count(&callers) - 1 > limits::MAX_CALLERS && !grammars.replies.has(key) {
+                return Err(Fault::Busy);
+            }
+            grammars.replies.get_or_make(key, || {
                 let lark = self.enforceable_rules(inputs.len(), grammars);
                 let bytes = lark.as_ref().map_or(0, String::len);
                 (lark, bytes)

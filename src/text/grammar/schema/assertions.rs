@@ -27,6 +27,9 @@ const UNSUPPORTED: &str = "it is not supported";
 /// No rule can say that some member or item, whichever it is, is invalid.
 const NOT_NEGATABLE: &str = "it cannot be negated";
 
+/// For finding out whether a `multipleOf` can be enforced.
+const STEP_FUEL: usize = 2000;
+
 type Kinds<'a> = Result<Vec<Kind<'a>>, String>;
 
 impl<'a> Reader<'a, '_> {
@@ -51,6 +54,7 @@ impl<'a> Reader<'a, '_> {
             | ("unevaluatedItems" | "unevaluatedProperties", Value::Bool(true)) => return None,
             ("additionalItems", _) if !schema["items"].is_array() => return None,
             ("minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf", _) => {
+                self.terms.fuel.spend(if key == "multipleOf" { STEP_FUEL } else { 0 });
                 (Kind::Number(Numbers::default()), numbers(schema, key, valid))
             }
             ("minLength" | "maxLength" | "pattern" | "format", value) => {

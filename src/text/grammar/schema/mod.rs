@@ -74,10 +74,16 @@ pub struct Object<'a> {
 }
 
 impl<'a> Graph<'a> {
-    /// With `is_object`, the root has only the objects that `schema` allows.
-    pub fn new(schema: &'a Value, is_object: bool, terms: &mut Terms) -> Result<Self, String> {
+    /// With `is_object`, the root has only the objects that `schema` allows. With `strict`, it has
+    /// no number that is too long to be checked.
+    pub fn new(
+        schema: &'a Value,
+        is_object: bool,
+        strict: bool,
+        terms: &mut Terms,
+    ) -> Result<Self, String> {
         let reader = Reader::new(schema, terms);
-        let mut builder = Builder { reader, queue: Vec::new(), ids: HashMap::new() };
+        let mut builder = Builder { reader, strict, queue: Vec::new(), ids: HashMap::new() };
         builder.node(Conditions::new());
         let mut root = builder.reader.condition(schema, true);
         if is_object {
@@ -87,8 +93,8 @@ impl<'a> Graph<'a> {
         let mut drafts = Vec::new();
         while let Some(conditions) = builder.queue.get(drafts.len()).cloned() {
             let shapes = builder.reader.meeting(&conditions);
-            let is_root = drafts.len() == root;
-            drafts.push(shapes.into_iter().filter_map(|it| builder.draft(it, is_root)).collect());
+            let is_alone = drafts.len() == root && shapes.len() == 1;
+            drafts.push(shapes.into_iter().filter_map(|it| builder.draft(it, is_alone)).collect());
             builder.reader.terms.fuel.check()?;
         }
         if let Some(why) = builder.reader.malformed {
@@ -173,6 +179,7 @@ type Draft<'a> = (Form<'a>, Option<Rc<str>>);
 
 struct Builder<'a, 't> {
     reader: Reader<'a, 't>,
+    strict: bool,
     /// The conditions of each node.
     queue: Vec<Conditions>,
     ids: HashMap<Conditions, NodeId>,
@@ -187,12 +194,13 @@ impl<'a> Builder<'a, '_> {
         })
     }
 
+    /// `is_alone` says that the shape is the root's only one.
     fn draft(
         &mut self,
         Shape { kind, mut unenforced }: Shape<'a>,
-        is_root: bool,
+        is_alone: bool,
     ) -> Option<Draft<'a>> {
-        let terms = &mut *self.reader.terms;
+        let (terms, strict) = (&mut *self.reader.terms, self.strict);
         terms.fuel.check().ok()?;
         let mut widen = |why: &str| _ = unenforced.get_or_insert_with(|| why.into());
         let mut checked = |terms: &mut Terms, term, wider| match terms.is_empty(term) {
@@ -205,12 +213,14 @@ impl<'a> Builder<'a, '_> {
         let form = match kind {
             Kind::Word(word) => Form::Scalar(terms.text(word)),
             // No mark follows this number, so a model would go on from `4` to `4.000` instead of ending.
-            Kind::Number(Numbers { listed: Some(listed), .. }) if is_root => {
+            // Among several, it needs every spelling, or `1e2` would end as `1`.
+            Kind::Number(Numbers { listed: Some(listed), .. }) if is_alone && listed.len() == 1 => {
                 Form::Scalar(terms.listed(listed.iter().map(Decimal::plain).collect()))
             }
             Kind::Number(numbers) => {
-                let term =
-                    terms.remembered(format!("{numbers:?}"), |terms| Ok(numbers.term(terms)));
+                let term = terms.remembered(format!("{strict}{numbers:?}"), |terms| {
+                    Ok(numbers.term(strict, terms))
+                });
                 let (term, any) = (term.ok()?, numerals::any_number(terms));
                 // Bounds alone are known to have a number between them.
                 Form::Scalar(if numbers.steps.is_empty() {

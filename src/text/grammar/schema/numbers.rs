@@ -59,15 +59,19 @@ impl Step {
     }
 
     /// Those of up to this `magnitude`. Each zero after a number's significant digits supplies a two
-    /// or a five of the factor.
-    fn multiples(self, magnitude: Option<i32>, terms: &mut Terms) -> Term {
+    /// or a five of the factor. Unless `is_exact`, a number that is too long to divide passes.
+    fn multiples(self, magnitude: Option<i32>, is_exact: bool, terms: &mut Terms) -> Term {
         let (mut step, mut forms) = (self, Vec::new());
         loop {
             let mut tests = vec![numerals::round_to(terms, step.place)];
             if step.factor > 1 {
                 let digits = magnitude.map_or(i32::MAX, |most| most - step.place);
-                let digits = digits.min(numerals::MAX_DIVIDED_DIGITS);
-                tests.push(numerals::digits_divisible(terms, step.factor, digits));
+                let divided = digits.min(numerals::MAX_DIVIDED_DIGITS);
+                let mut passing = vec![numerals::digits_divisible(terms, step.factor, divided)];
+                if !is_exact && digits > divided {
+                    passing.push(numerals::digits_over(terms, divided));
+                }
+                tests.push(terms.either(&passing));
             }
             forms.push(terms.all(&tests));
             match [2, 5].into_iter().find(|&prime| step.factor.is_multiple_of(prime)) {
@@ -120,13 +124,14 @@ impl Numbers {
             && self.listed.as_ref().is_none_or(|listed| listed.contains(number))
     }
 
-    /// Every spelling of every number in the set.
-    pub fn term(&self, terms: &mut Terms) -> Term {
+    /// Every spelling of every number in the set. One that is too long to be checked is left out
+    /// with `strict`, and let in without.
+    pub fn term(&self, strict: bool, terms: &mut Terms) -> Term {
         if *self == Self::default() {
             return numerals::any_number(terms);
         }
         if let Some(listed) = self.few_multiples() {
-            return Self { listed: Some(listed.into()), ..Self::default() }.term(terms);
+            return Self { listed: Some(listed.into()), ..Self::default() }.term(strict, terms);
         }
         let negated = |bound: &Bound| Bound { value: bound.value.negated(), ..*bound };
         let mirrored = Self {
@@ -135,8 +140,8 @@ impl Numbers {
             steps: self.steps.clone(),
             listed: self.listed.as_ref().map(|l| Rc::new(l.iter().map(Decimal::negated).collect())),
         };
-        let negative = [terms.text("-"), mirrored.positive(terms)];
-        let mut forms = vec![self.positive(terms), terms.sequence(&negative)];
+        let negative = [terms.text("-"), mirrored.positive(strict, terms)];
+        let mut forms = vec![self.positive(strict, terms), terms.sequence(&negative)];
         forms.extend(self.has(&Decimal::default()).then(|| numerals::zero(terms)));
         terms.either(&forms)
     }
@@ -152,7 +157,7 @@ impl Numbers {
         (last.abs_diff(first) <= MAX_LISTED_MULTIPLES).then(|| multiples.collect())
     }
 
-    fn positive(&self, terms: &mut Terms) -> Term {
+    fn positive(&self, strict: bool, terms: &mut Terms) -> Term {
         let is_positive = |number: &Decimal| *number > Decimal::default();
         if let Some(listed) = &self.listed {
             let mut by_magnitude = BTreeMap::<_, Vec<_>>::new();
@@ -192,10 +197,11 @@ impl Numbers {
         }
         let (mut tests, mut barred) = (vec![terms.either(&forms)], Vec::new());
         for &(step, wanted) in &self.steps {
-            if wanted { &mut tests } else { &mut barred }.push(step.multiples(last, terms));
+            let multiples = step.multiples(last, strict || !wanted, terms);
+            if wanted { &mut tests } else { &mut barred }.push(multiples);
             if wanted {
                 tests.push(numerals::ending_soon(terms, step.place));
-            } else if step.factor > 1 {
+            } else if strict && step.factor > 1 {
                 tests.push(numerals::digits_up_to(terms, numerals::MAX_DIVIDED_DIGITS));
             }
         }

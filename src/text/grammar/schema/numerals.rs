@@ -143,6 +143,10 @@ pub fn digits_up_to(terms: &mut Terms, count: i32) -> Term {
     }
 }
 
+pub fn digits_over(terms: &mut Terms, count: i32) -> Term {
+    significant(terms, &format!(r"[1-9]\.?([0-9]\.?){{{},}}[1-9][0.]*", count - 1))
+}
+
 /// The numbers that, at one magnitude, are more than `digits`, or equal with `inclusive`.
 pub fn digits_above(terms: &mut Terms, digits: &str, inclusive: bool) -> Term {
     let end = if inclusive { "[0-9.]*" } else { "[0.]*[1-9][0-9.]*" };

@@ -119,8 +119,12 @@ impl<'a, 't> Reader<'a, 't> {
             ("$ref", reference) => match self.references.resolve(reference) {
                 Some(target) => self.shapes(target, valid),
                 None => {
-                    self.malformed = Some(format!("`$ref` {reference} is not in the schema"));
-                    everything()
+                    let why = format!("`$ref` {reference} is not in the schema");
+                    // Another document may well exist, but it is never fetched.
+                    if reference.as_str().is_none_or(|address| address.starts_with('#')) {
+                        self.malformed = Some(why.clone());
+                    }
+                    widened(everything(), &why)
                 }
             },
             ("allOf" | "anyOf", Value::Array(branches)) => {

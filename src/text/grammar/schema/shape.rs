@@ -119,11 +119,18 @@ impl<'a> Shape<'a> {
 
     /// The fuel that it takes to copy or compare the shape.
     pub fn cost(&self) -> usize {
+        let size = |conditions: &Conditions| conditions.len().max(1);
         match &self.kind {
             Kind::Number(Numbers { listed: Some(listed), .. }) => listed.len(),
             Kind::Number(numbers) => 1 + numbers.steps.len().pow(2),
-            Kind::Array(array) => 1 + array.prefix.len(),
-            Kind::Object(object) => 1 + 2 * (object.members.len() + object.by_key.len()),
+            Kind::Array(array) => {
+                1 + array.prefix.iter().chain([&array.rest]).map(size).sum::<usize>()
+            }
+            Kind::Object(Object { members, by_key, .. }) => {
+                let values =
+                    members.iter().map(|it| &it.value).chain(by_key.iter().map(|it| &it.1));
+                1 + values.map(|value| 1 + size(value)).sum::<usize>()
+            }
             _ => 1,
         }
     }

@@ -9,6 +9,9 @@ use crate::text::grammar::limits::{MAX_COUNT, OPERATORS};
 const AHEAD: &str = "__ahead";
 const NOT_AHEAD: &str = "__not_ahead";
 
+/// To ignore case, regex-syntax visits every code point of a class.
+const FOLDING_FUEL: usize = 50_000;
+
 impl Terms {
     /// The texts that match `pattern` from start to end.
     pub fn matching(&mut self, pattern: &str) -> Result<Term, String> {
@@ -24,6 +27,13 @@ impl Terms {
         let properties = pattern.matches(r"\p").count() + pattern.matches(r"\P").count();
         let operators = pattern.matches(OPERATORS).count() - pattern.matches(r"\x{").count();
         self.fuel.spend_on_operators(operators.max(properties))?;
+        let mut flags = pattern.split("(?").skip(1).filter_map(|it| it.split([':', ')']).next());
+        if flags.any(|flags| {
+            flags.contains('i') && flags.chars().all(|c| c.is_alphabetic() || c == '-')
+        }) {
+            self.fuel.spend(FOLDING_FUEL.saturating_mul(properties + pattern.matches('[').count()));
+            self.fuel.check()?;
+        }
         let hir = regex_syntax::parse(&in_rust_syntax(pattern, is_schemas)).map_err(|error| {
             let error = error.to_string();
             error.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()

@@ -297,7 +297,7 @@ fn a_broken_format_is_reported_as_the_formats_fault() {
         Format::JsonSchema(json!({"type": "text"})),
         Format::JsonSchema(json!({"type": "integer", "minimum": 0.2, "maximum": 0.8})),
         Format::Regex("(?=a)b".into()),
-        Format::JsonSchema(json!({"$ref": "other.json"})),
+        Format::JsonSchema(json!({"$ref": "#/$defs/missing"})),
     ] {
         let reply = Reply { format: Some(&format), ..reply(tiny(), &tools, &ToolChoice::Auto) };
         assert!(matches!(reply.grammar(&tiny().grammars), Err(Fault::Format(_))));

@@ -20,3 +20,17 @@ fn the_choices_of_a_request_share_a_large_grammars_lexer_and_other_requests_do_n
     assert_eq!(allowed_ids(&mut other), [u32::from(b'"')]);
     assert_eq!(allowed_ids(&mut grammars.compile(&request().unwrap()).unwrap()), [u32::from(b'"')]);
 }
+
+#[test]
+fn a_flood_of_new_grammars_is_turned_away_and_a_known_one_is_not() {
+    let grammars = Grammars::over_bytes(320, 300);
+    let ask = |regex: &str| {
+        Reply { format: Some(&Format::Regex(regex.into())), ..Reply::default() }.grammar(&grammars)
+    };
+    ask("known").unwrap();
+    let mut waiting = vec![grammars.callers.clone(); limits::MAX_CALLERS];
+    assert!(matches!(ask("new"), Err(Fault::Busy)));
+    assert!(ask("known").unwrap().is_some());
+    waiting.pop();
+    assert!(ask("new").unwrap().is_some());
+}

@@ -96,11 +96,37 @@ fn a_number_that_can_gain_no_digit_must_end() {
         &format!("{zeros} | {exponent}"),
     );
     assert_exact(json!({"items": {"const": 3}}), "[3.00]", &format!("[{zeros}] | [{exponent}]"));
-    assert_exact(
-        json!({"enum": [4, 0, -0.025, 1.5, 3e3]}),
-        "4 | 0 | -0.025 | 1.5 | 3000",
-        "4.0 | 40",
-    );
+    for (only, longer) in [("4", "4.0"), ("0", "0.0"), ("-0.025", "-0.0250"), ("3000", "3000.0")] {
+        assert_exact(json!({"const": only.parse::<Value>().unwrap()}), only, longer);
+    }
+}
+
+#[test]
+fn an_answer_that_is_one_of_several_numbers_is_not_cut_short_at_another() {
+    assert_exact(json!({"enum": [1, 100, 1e-5]}), "1 | 1e2 | 1e-05 | 0.00001", "10 | 1e1");
+    assert_exact(json!({"anyOf": [{"const": 1}, {"const": 100}]}), "1 | 1e2", "10");
+}
+
+#[test]
+fn a_number_too_long_to_divide_is_barred_only_with_strict() {
+    let (multiple, other) = ("7".repeat(30), format!("{}8", "7".repeat(29)));
+    let schema = json!({"multipleOf": 7});
+    assert_judges(Format::JsonSchema(json!({"not": schema})), &[&other, "8"], &["7"]);
+    assert_judges(Format::JsonSchema(schema.clone()), &[&multiple, "14"], &["8"]);
+    assert_exact(schema, "14", &other);
+}
+
+#[test]
+fn work_that_would_take_minutes_is_refused() {
+    let mut arrays = vec![json!({"prefixItems": vec![true; 1024]})];
+    arrays.extend(vec![json!({"items": {"title": ""}}); 8000]);
+    for format in [
+        Format::StrictJsonSchema(json!({"type": "array", "allOf": arrays})),
+        Format::Regex(format!("(?i){}", "[ -\u{10ffff}]".repeat(20_000))),
+    ] {
+        assert_eq!(constraint_for(&format).err().unwrap(), limits::TOO_COMPLEX);
+    }
+    assert_judges(Format::Regex("(?i)[a-c]x".into()), &["Bx", "aX"], &["dx"]);
 }
 
 #[test]
@@ -201,6 +227,7 @@ fn a_keyword_that_cannot_be_enforced_is_left_out_or_with_strict_is_named() {
         ("contains", json!({"const": 1}), "[2, 1]"),
         ("pattern", json!(r"(a)\1"), r#""aa""#),
         ("pattern", json!(r"\bcat\b"), r#""a cat""#),
+        ("$ref", json!("other.json"), "1"),
         ("format", json!("iri"), r#""é:""#),
         ("multipleOf", json!(1237), "2474"),
         ("minProperties", json!(2), r#"{"a": 1, "b": 2}"#),
@@ -225,14 +252,15 @@ fn members_are_counted() {
 }
 
 #[test]
-fn a_model_that_invents_keys_is_led_to_the_required_ones_in_the_end() {
+fn a_model_that_invents_keys_is_led_to_the_required_ones_only_with_strict() {
     let object = |strays: u32| {
         let strays: String = (0..strays).map(|n| format!(r#""k{n}": 0, "#)).collect();
         format!(r#"{{{strays}"a": 0, {strays}"z": 0}}"#)
     };
-    assert_judges(Format::JsonSchema(json!({"required": ["a"]})), &[&object(8)], &[&object(9)]);
+    assert_exact(json!({"required": ["a"]}), &object(8), &object(9));
+    assert_judges(Format::JsonSchema(json!({"required": ["a"]})), &[&object(40)], &["{}"]);
     let open = json!({"required": ["a"], "additionalProperties": true});
-    assert_judges(Format::JsonSchema(open), &[&object(40)], &[]);
+    assert_judges(Format::StrictJsonSchema(open), &[&object(40)], &[]);
 }
 
 #[test]
