@@ -136,7 +136,14 @@ impl<C: Section> ServerFlags<C> {
             let is_theirs = found.origin.starts_with("WEIR_") && not_ours.iter().any(|n| n == name);
             if !is_theirs && (!is_switch || sourced.is_on(name, &found)) {
                 let value = found.texts.last().filter(|_| !is_switch).map(String::as_str);
-                flag.judge(&format!("--{name}"), value, &settings, &mut sourced.findings);
+                let is_stored = file.as_ref().is_some_and(|file| file.origin == found.origin);
+                flag.judge(
+                    &format!("--{name}"),
+                    value,
+                    is_stored,
+                    &settings,
+                    &mut sourced.findings,
+                );
             }
         }
         if role == Role::Worker {

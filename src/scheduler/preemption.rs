@@ -17,8 +17,6 @@ use crate::executor::SlotId;
 /// A victim's pages may be evicted to make room, and then cost a prefill. So a claim to a share of
 /// the memory first waits this long for a request to end.
 const SHARE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A preempted stream whose state is still cached has no more than this many pages to recompute.
-const CHEAP_PAGES: u32 = 2;
 /// One review tries to find room for no more than this many clients in vain.
 const MAX_FAILURES: usize = 8;
 
@@ -140,10 +138,13 @@ impl Scheduler {
             self.peers.send(route.peer, Message::Due(route.id));
             self.flush_peer_messages();
         }
-        // Streams that took turns in a full pool would recompute each other's state without end.
-        let sequence = &self.queue[place].sequence;
-        let is_evicted = sequence.is_stream()
-            && self.load().uncached_tokens(sequence) > CHEAP_PAGES * sequence.page_tokens;
-        self.claim(place, if is_evicted { Claim::NextFree } else { Claim::Deadline });
+        // Streams that took turns in a full pool would recompute each other's state without end. And
+        // one client's streams gain nothing by taking turns, whose repeated rows slow every other's.
+        let (sequence, shares) = (&self.queue[place].sequence, self.slots.shares());
+        let has_most =
+            shares.largest().is_some_and(|(_, held)| held == shares.held_by(sequence.client));
+        let must_wait = sequence.is_stream()
+            && (has_most || !sequence.resumes_cheaply(self.load().uncached_tokens(sequence)));
+        self.claim(place, if must_wait { Claim::NextFree } else { Claim::Deadline });
     }
 }

@@ -54,7 +54,8 @@ pub enum Claim {
     Share,
     /// Its wait budget is running out, and running sequences must make room.
     Deadline,
-    /// The same for a stream whose state has been evicted. It preempts nothing.
+    /// The same for a stream whose state has been evicted, or whose client holds the most slots. It
+    /// preempts nothing.
     NextFree,
 }
 

@@ -123,10 +123,9 @@ impl Scheduler {
 
     /// A stream that pauses has a wait budget of its own for that.
     fn restart_wait(&self, sequence: &mut Sequence) {
-        let load = self.load();
-        let cost = load.cost(sequence, load.uncached_tokens(sequence));
-        let lane = self.admission.lane_for(&load.forecast(), &cost);
-        sequence.wait = Wait::new(self.now, lane, cost.prefill_tokens);
+        let rows = self.load().uncached_tokens(sequence);
+        let lane = if sequence.resumes_cheaply(rows) { Lane::Passing } else { Lane::Line };
+        sequence.wait = Wait::new(self.now, lane, rows);
     }
 
     /// A sequence's wait, given that it has `rows` to compute. With far more than expected it joins

@@ -121,6 +121,11 @@ impl Sequence {
         self.record.first_token_at.is_some()
     }
 
+    /// Whether `rows` are no more than a preempted stream repeats if its state is still cached.
+    pub(super) fn resumes_cheaply(&self, rows: u32) -> bool {
+        rows <= 2 * self.page_tokens
+    }
+
     pub(super) fn owes_scores(&self) -> bool {
         self.next_scored < self.record.prompt_tokens
     }

@@ -238,5 +238,12 @@ fn the_router_refuses_the_guards_and_the_limits_that_it_lacks() {
     let mut lines = refused.map(|flag| ("error: ", flag)).to_vec();
     lines.push(("error: ", "--control-plane-api-keys is not"));
     assert_says(&format!("router {workers} {} x {keys}", refused.join(" ")), 1, &lines);
+    // The first release ignored the limits, so a config file that has them still opens.
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "max-concurrent-requests = 64\nrequest-timeout-secs = 60").unwrap();
+    let warnings =
+        ["--max-concurrent-requests 64 is ignored", "--request-timeout-secs 60 is ignored"];
+    let stored = format!("router {workers} --config {}", file.path().display());
+    assert_says(&stored, 0, &warnings.map(|warning| ("WARN", warning)));
     assert_says(&format!("router {workers} --tp 4"), 2, &[("error: ", "a flag of a worker")]);
 }

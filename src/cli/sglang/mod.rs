@@ -28,6 +28,8 @@ pub struct Entry {
     /// The values and ranges that ask for what Weir does anyway, separated by commas.
     accepted: &'static str,
     verdict: Verdict,
+    /// A config file that has it must still open.
+    may_be_stored: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,10 +89,12 @@ impl Entry {
         &self,
         name: &str,
         value: Option<&str>,
+        is_stored: bool,
         settings: &PublicValues,
         findings: &mut Findings,
     ) {
         let Verdict::NotDone(severity, reason) = self.verdict else { return };
+        let severity = if is_stored && self.may_be_stored { Severity::Warning } else { severity };
         // Any other value, and any JSON, may hold a password.
         let shown = value.filter(|value| !self.accepted.is_empty() && !value.contains('{'));
         let separator = if name.starts_with('-') { ' ' } else { '=' };
@@ -166,7 +170,7 @@ pub fn judge_variables(origins: &BTreeMap<String, String>, findings: &mut Findin
                 }
             }
             Some(entry) => {
-                entry.judge(name, Some(&value), &PublicValues::new(), findings);
+                entry.judge(name, Some(&value), false, &PublicValues::new(), findings);
                 continue;
             }
         };
@@ -187,12 +191,16 @@ fn variable(stem: &str) -> Option<&'static Entry> {
 }
 
 fn parse(table: &'static str) -> Vec<Entry> {
-    let (mut entries, mut verdict) = (Vec::new(), None);
+    let (mut entries, mut verdict, mut may_be_stored) = (Vec::new(), None, false);
     for line in table.lines().filter(|line| !line.starts_with('#')) {
-        match line.split_once(": ") {
+        let heading = line.split_once(": ");
+        may_be_stored = heading.map_or(may_be_stored, |(kind, _)| kind == "refuse outside a file");
+        match heading {
             Some(("info", why)) => verdict = Some(Verdict::NotDone(Severity::Info, why)),
             Some(("warn", why)) => verdict = Some(Verdict::NotDone(Severity::Warning, why)),
-            Some(("refuse", why)) => verdict = Some(Verdict::NotDone(Severity::Error, why)),
+            Some(("refuse" | "refuse outside a file", why)) => {
+                verdict = Some(Verdict::NotDone(Severity::Error, why))
+            }
             Some(("set", rest)) => {
                 let (setting, form) = rest.split_once(" to ").unwrap_or((rest, "{}"));
                 verdict = Some(Verdict::Sets { setting, form });
@@ -200,7 +208,13 @@ fn parse(table: &'static str) -> Vec<Entry> {
             _ => entries.extend(line.split_whitespace().map(|word| {
                 let (names, values, accepted) = parse_word(word);
                 let verdict = verdict.expect("a table begins with a group's verdict");
-                Entry { spellings: names.split('|').collect(), values, accepted, verdict }
+                Entry {
+                    spellings: names.split('|').collect(),
+                    values,
+                    accepted,
+                    verdict,
+                    may_be_stored,
+                }
             })),
         }
     }

@@ -138,6 +138,10 @@ impl Forecast {
     /// Adds the prompt with the next deadline, which is `left` seconds after the steps in flight.
     fn add(&mut self, admission: &Admission, prompt: &Prompt, turn: Turn, left: f64, notice: f64) {
         let &Prompt { sequence, rows: rows @ 1.. } = prompt else { return };
+        // A stream that resumes gets only the passing lane's share, and so delays no deadline.
+        if sequence.is_stream() && sequence.wait.lane == Lane::Passing {
+            return;
+        }
         let own = admission.prompt_seconds(rows);
         let work = self.work() + own;
         let slack = left - work;
@@ -158,10 +162,6 @@ impl Forecast {
             Lane::Passing => {
                 self.passing_seconds += own;
                 self.passing_rows += u64::from(rows);
-                // Admission has not counted a stream's rows, so they get no more than the lane's share.
-                if sequence.is_stream() {
-                    return;
-                }
                 if slack < work * self.narrow_ratio + notice {
                     (self.last_late, self.last_late_passing) = (Some(turn), Some(turn));
                 }

@@ -26,7 +26,7 @@ pub struct LoadSnapshot {
     pub forecast: Forecast,
     /// The client that has sent most of the prompts that are left, if one has sent several.
     pub flooder: Option<u64>,
-    /// A stream whose state was evicted has waited for its whole budget, and still has no room.
+    /// A preempted stream has waited for its whole budget, and may preempt no other.
     pub has_overdue_stream: bool,
     pub free_slots: usize,
     pub pool_pages: u32,

@@ -173,7 +173,7 @@ impl Admission {
     }
 
     /// The passing lane, if a prompt may take it and it is quick enough even at its narrowest.
-    pub fn lane_for(&self, forecast: &Forecast, cost: &RequestCost) -> Lane {
+    fn lane_for(&self, forecast: &Forecast, cost: &RequestCost) -> Lane {
         let rows = cost.prefill_tokens;
         let is_quick = match self.seconds_per_row.get() {
             Some(_) => self.passing_seconds(forecast, rows) <= self.planned_wait(),
@@ -277,8 +277,8 @@ impl Admission {
                 self.limits.queued_tokens
             )
         } else if load.has_overdue_stream {
-            // It would start only by evicting another stream, and go ahead of that one too.
-            "the KV cache is too small for the requests that have been admitted".into()
+            // It would start only by preempting another stream, and go ahead of that one too.
+            "preempted requests are still waiting for a slot or for KV cache".into()
         } else if self.seconds_per_row.get().is_none()
             && load.queued_tokens > UNTIMED_TOKENS
             && self.limits.queue_wait < Duration::MAX

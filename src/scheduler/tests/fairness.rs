@@ -55,6 +55,29 @@ fn a_client_with_every_slot_gives_one_up_at_once_whatever_its_priority() {
 }
 
 #[test]
+fn twice_as_many_long_choices_as_slots_get_no_other_client_refused_and_take_no_turns() {
+    let config =
+        Config { limits: Limits { queue_wait: BUDGET, ..Limits::USUAL }, ..Config::default() };
+    let mut sim = Worker::<Stateless>::new(Sizes::USUAL.layout(), config, flash::COST);
+    for priority in [0, 100].map(|priority| [priority; 256]).concat() {
+        sim.try_admit(sent_by(1, priority, flash::request(0, 1, 8000)), None).unwrap();
+    }
+    sim.react();
+    for probe in 1..=60 {
+        sim.run_in_time_to(BUDGET / 15 * probe);
+        sim.try_admit(sent_by(2, 0, flash::request(1, 2, 1)), None).unwrap();
+        sim.react();
+    }
+    sim.run_in_time_to(sim.now + BUDGET);
+    assert!(sim.clients.values().all(|client| client.first_token_at.is_some()));
+    let mut probes = sim.clients.values().filter(|client| client.request.client == 2);
+    assert!(probes.all(|probe| probe.ended_at <= probe.record.arrived_at + BUDGET / 2));
+    // Once for each choice that had to wait, and at most once for each probe.
+    let preemptions = sim.scheduler.gauges().1.preemptions;
+    assert!(preemptions <= 256 + 60, "{preemptions}");
+}
+
+#[test]
 fn clients_end_with_equal_shares_and_then_leave_each_other_alone() {
     // Choices of one prompt wait for the first of them, and then have to claim their slots again.
     for topics in [8u64, 1] {
@@ -169,7 +192,7 @@ fn no_request_is_admitted_ahead_of_an_evicted_stream_that_is_overdue() {
     sim.run_in_time_to(sim.now + BUDGET);
     let newcomer = || sent_by(3, 0, request(prompt(3, 3), 1));
     let refusal = sim.try_send(newcomer()).unwrap_err();
-    assert!(refusal.detail.starts_with("the KV cache is too small"), "{refusal:?}");
+    assert!(refusal.detail.starts_with("preempted requests are still"), "{refusal:?}");
     sim.run_until(|sim| sim.clients[&first].tokens.len() == 279);
     sim.send(newcomer());
 }
