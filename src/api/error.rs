@@ -18,7 +18,7 @@ pub struct ApiError {
     pub kind: Kind,
     pub message: String,
     /// The request field at fault.
-    param: Option<String>,
+    pub(super) param: Option<String>,
     pub retry_after: Option<Duration>,
 }
 

@@ -36,7 +36,7 @@ const ROLES: &[(&str, ReadContent)] = &[
 
 pub fn messages(call: &Call) -> Result<Action, ApiError> {
     let body = &call.body;
-    body.refuse(&["mcp_servers", "container", "compaction", "thread"])?;
+    body.refuse(&["mcp_servers", "container", "compaction", "thread", "response_format"])?;
     body.refuse_false(&["include_reasoning"])?;
     if content::kind(&body.value["resumption"]) != "disabled" {
         body.refuse(&["resumption"])?;

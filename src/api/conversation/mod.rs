@@ -8,11 +8,11 @@ mod reshape;
 mod thinking;
 mod tools;
 
-use std::collections::HashSet;
+use std::{borrow::Cow, collections::HashSet};
 
 pub use self::{
     format::{read_format, read_strict_format, text_grammar},
-    thinking::{BUDGETS, Thinking},
+    thinking::{BUDGETS, Thinking, read_effort},
     tools::{read_tool_choice, tool_definition},
 };
 use super::{
@@ -24,9 +24,10 @@ use super::{
     shedding,
     submission::Task,
 };
+use crate::request::Grammar;
 use crate::text::{
     chat::{Chat, ChatFormat, Prompt},
-    grammar::{Format, Reply, ToolChoice},
+    grammar::{Format, Reply, Tool, ToolChoice},
     tokenizer::Source,
 };
 
@@ -42,6 +43,9 @@ pub struct Conversation<'a> {
     /// The size of the tools so far, as JSON.
     tools_bytes: usize,
     withdrawn_tools: HashSet<String>,
+    /// The tools that the history offers, and whether it sets the format.
+    past_tools: HashSet<String>,
+    pub has_past_format: bool,
     /// If the last user message has media: how many messages reach to its end, and the media's field.
     media: Option<(usize, String)>,
 }
@@ -60,6 +64,8 @@ impl<'a> Conversation<'a> {
             reasoning_budget: thinking::budget(&call.body, call.service.settings.reasoning_budget)?,
             tools_bytes: 0,
             withdrawn_tools: HashSet::new(),
+            past_tools: HashSet::new(),
+            has_past_format: false,
             media: None,
         })
     }
@@ -101,7 +107,7 @@ impl<'a> Conversation<'a> {
             reasoning_budget: self.reasoning_budget,
             markup,
         };
-        options.request.grammar = format::grammar(self.service, &reply, &self.format_path)?;
+        options.request.grammar = self.grammar(&reply)?;
         let reading = &mut options.reading;
         reading.markup = markup;
         reading.in_reasoning = in_reasoning;
@@ -111,6 +117,32 @@ impl<'a> Conversation<'a> {
         let mut tasks = Vec::new();
         options.add_tasks(self.service, &self.messages, &mut prompt, &mut tasks)?;
         Ok(tasks)
+    }
+
+    /// What the history asks for cannot be refused, so it gives way where it cannot be enforced.
+    fn grammar(&self, reply: &Reply) -> Result<Option<Grammar>, ApiError> {
+        let (mut tools, mut format) = (Cow::Borrowed(reply.tools), reply.format.map(Cow::Borrowed));
+        loop {
+            let reply = Reply { tools: &tools, format: format.as_deref(), ..*reply };
+            let error = match format::grammar(self.service, &reply, &self.format_path) {
+                Err(error) if error.param.is_some() => error,
+                outcome => return outcome,
+            };
+            let is_past = |tool: &Tool| tool.strict && self.past_tools.contains(&tool.name);
+            let blames_tools = error.param.as_deref() == Some("tools");
+            if blames_tools && tools.iter().any(is_past) {
+                tools.to_mut().iter_mut().for_each(|tool| tool.strict &= !is_past(tool));
+            } else if !blames_tools
+                && self.has_past_format
+                && let Some(old) = format.take()
+            {
+                if let Format::StrictJsonSchema(schema) = old.into_owned() {
+                    format = Some(Cow::Owned(Format::JsonSchema(schema)));
+                }
+            } else {
+                return Err(error);
+            }
+        }
     }
 
     fn format(&self) -> Result<&'a ChatFormat, ApiError> {

@@ -58,6 +58,14 @@ impl Thinking {
     }
 }
 
+/// OpenAI's two spellings of the effort.
+pub fn read_effort<'a>(body: &Field<'a>) -> Field<'a> {
+    match body.get("reasoning_effort") {
+        flat if flat.is_absent() => body.get("reasoning").get("effort"),
+        flat => flat,
+    }
+}
+
 /// vLLM's, SGLang's and llama.cpp's names for Anthropic's `thinking.budget_tokens`.
 pub const BUDGETS: &[&str] = &[
     "thinking_token_budget",
@@ -68,10 +76,11 @@ pub const BUDGETS: &[&str] = &[
 
 /// The most tokens that reasoning may take. -1 sets no limit.
 pub fn budget(body: &Field, default: Option<u32>) -> Result<Option<u32>, ApiError> {
-    let field = match body.first_of(BUDGETS) {
-        flat if flat.is_absent() => body.get("thinking").get("budget_tokens"),
-        flat => flat,
-    };
+    // The last is OpenRouter's.
+    let nested =
+        [body.get("thinking").get("budget_tokens"), body.get("reasoning").get("max_tokens")];
+    let mut spellings = [body.first_of(BUDGETS)].into_iter().chain(nested);
+    let Some(field) = spellings.find(|field| !field.is_absent()) else { return Ok(default) };
     let asked = field.integer(-1..=i64::from(u32::MAX))?;
     Ok(asked.map_or(default, |tokens| u32::try_from(tokens).ok()))
 }

@@ -51,6 +51,7 @@ impl Conversation<'_> {
         _ = add(self);
         for tool in self.chat.tools.split_off(known) {
             self.restore_tool(&tool.name);
+            self.past_tools.insert(tool.name.clone());
             match self.chat.tools.iter_mut().find(|old| old.name == tool.name) {
                 Some(old) => *old = tool,
                 None => self.chat.tools.push(tool),

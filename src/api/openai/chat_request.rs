@@ -8,7 +8,9 @@ use super::{
 use crate::{
     api::{
         call::{Action, Call},
-        conversation::{Conversation, Thinking, content, history, read_format, read_tool_choice},
+        conversation::{
+            Conversation, Thinking, content, history, read_effort, read_format, read_tool_choice,
+        },
         error::ApiError,
         field::Field,
         options::Options,
@@ -52,7 +54,8 @@ pub fn chat(call: &Call) -> Result<Action, ApiError> {
     let mut options = Options::read(call, body, Speller::FIELDS)?;
     let top = options.read_top_logprobs(&body.get("top_logprobs"))?.unwrap_or(0);
     let top = (body.get("logprobs").is_set()? || top > 0).then_some(top);
-    let is_included = body.get("include_reasoning").flag()?.unwrap_or(true);
+    let is_included = body.get("include_reasoning").flag()?.unwrap_or(true)
+        && !body.get("reasoning").get("exclude").is_set()?;
     let is_streamed = body.get("stream_reasoning").flag()?.unwrap_or(true);
     let objects = ["chat.completion", "chat.completion.chunk"];
     let writer = ChatWriter {
@@ -82,11 +85,7 @@ pub fn read_conversation<'a>(call: &Call<'a>) -> Result<Conversation<'a>, ApiErr
     let messages = body.get("messages").required()?;
     let reasoning = body.get("reasoning");
     reasoning.object()?;
-    let effort = match body.get("reasoning_effort") {
-        flat if flat.is_absent() => reasoning.get("effort"),
-        flat => flat,
-    };
-    let thinking = Thinking::read(call, &effort, reasoning.get("enabled").flag()?)?;
+    let thinking = Thinking::read(call, &read_effort(body), reasoning.get("enabled").flag()?)?;
     let mut conversation = Conversation::new(call, messages.clone(), thinking)?;
     let (mut tools, mut tools_are_past, mut is_prefix) = (body.get("tools"), false, false);
     for (message, is_last) in history::with_last(messages.items()?) {

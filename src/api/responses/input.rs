@@ -166,7 +166,7 @@ fn update(item: &Field, conversation: &mut Conversation, tools: &mut Tools) {
     if !format.is_absent()
         && let Ok(format) = read_format(Some(&format), &Field::root(&Value::Null))
     {
-        conversation.chat.format = None;
+        (conversation.chat.format, conversation.has_past_format) = (None, true);
         conversation.set_format(format);
     }
 }

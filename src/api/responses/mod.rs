@@ -19,7 +19,7 @@ use self::{
 };
 use super::{
     call::{Action, Call},
-    conversation::{Conversation, Thinking, read_format, read_tool_choice},
+    conversation::{Conversation, Thinking, read_effort, read_format, read_tool_choice},
     error::{ApiError, Kind},
     field::Field,
     options::Options,
@@ -111,12 +111,12 @@ fn read_conversation<'a>(
     input: &Input,
 ) -> Result<(Conversation<'a>, Tools), ApiError> {
     let body = &call.body;
-    body.refuse(&["conversation", "prompt"])?;
+    body.refuse(&["conversation", "prompt", "response_format"])?;
     let (reasoning, text) = (body.get("reasoning"), body.get("text"));
     reasoning.object()?;
     text.object()?;
 
-    let thinking = Thinking::read(call, &reasoning.get("effort"), None)?;
+    let thinking = Thinking::read(call, &read_effort(body), None)?;
     let mut conversation = Conversation::new(call, body.get("input"), thinking)?;
     let mut tools = Tools::new();
     for tool in body.get("tools").items()? {

@@ -211,3 +211,18 @@ fn a_stop_string_sees_a_special_token_that_it_spells_and_no_other() {
         }
     }
 }
+
+#[test]
+fn a_field_of_another_dialect_is_honoured_or_refused() {
+    for path in [MESSAGES, RESPONSES] {
+        let body = ask(path, json!({"response_format": {"type": "json_object"}}));
+        assert!(refusal(path, &body).contains("`response_format` is not supported"));
+    }
+    let request =
+        |path, fields| requests(path, ask(path, fields).to_string().as_bytes()).unwrap().remove(0);
+    let flat = request(RESPONSES, json!({"reasoning_effort": "max"})).prompt;
+    assert_eq!(flat, request(RESPONSES, json!({"reasoning": {"effort": "max"}})).prompt);
+    assert_ne!(flat, request(RESPONSES, json!({})).prompt);
+    let bounded = request(CHAT, json!({"reasoning": {"enabled": true, "max_tokens": 7}}));
+    assert_eq!(bounded.grammar.unwrap().prose.unwrap().reasoning.unwrap().budget, Some(7));
+}

@@ -289,3 +289,18 @@ fn a_template_gets_each_messages_name_as_text() {
     assert!(prompt.ends_with("[first:one][second:two]"), "{prompt}");
     assert!(!served.last_request().prompt.contains(&think));
 }
+
+#[test]
+fn a_strict_schema_that_cannot_be_enforced_is_refused_unless_the_history_brings_it() {
+    let list = json!({"type": "array", "uniqueItems": true});
+    let schema = json!({"type": "object", "properties": {"a": list}});
+    let tools = json!([{"type": "function", "name": "f", "strict": true, "parameters": schema}]);
+    let text = json!({"format": {"type": "json_schema", "strict": true, "schema": schema}});
+    for (name, value) in [("tools", tools), ("text", text)] {
+        let outcome =
+            |body: Value| crate::api::fuzz::requests(RESPONSES, body.to_string().as_bytes());
+        assert!(outcome(json!({"input": [user("Q")], name: value})).is_err(), "{name}");
+        let update = json!({"type": "configuration_update", name: value});
+        assert!(outcome(json!({"input": [update, user("Q")]})).unwrap()[0].grammar.is_some());
+    }
+}

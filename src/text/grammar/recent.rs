@@ -11,8 +11,8 @@ use super::lock;
 
 const MAX_ENTRIES: usize = 32;
 
-/// A value's size follows that of its grammar. The newest is kept whatever its size.
-const MAX_GRAMMAR_BYTES: usize = 2 << 20;
+/// A compiled grammar can take 60 times the size of its text. The newest is kept whatever its size.
+const MAX_GRAMMAR_BYTES: usize = 512 << 10;
 
 /// The most recently used entry is the first.
 pub struct Recent<V>(Mutex<VecDeque<Entry<V>>>);
