@@ -116,7 +116,7 @@ fn describe_end(Ended { cause, detail, request }: &Ended) -> String {
         _ => format!("{}, after {} tokens", cause.name(), request.generated_tokens),
     };
     if request.times_preempted > 0 {
-        text += &format!("; preempted {} times for lack of memory", request.times_preempted);
+        text += &format!("; preempted {} times", request.times_preempted);
     }
     if !detail.is_empty() {
         text += &format!("; {detail}");

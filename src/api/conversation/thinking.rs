@@ -76,10 +76,11 @@ pub const BUDGETS: &[&str] = &[
 
 /// The most tokens that reasoning may take. -1 sets no limit.
 pub fn budget(body: &Field, default: Option<u32>) -> Result<Option<u32>, ApiError> {
-    // The last is OpenRouter's.
-    let nested =
-        [body.get("thinking").get("budget_tokens"), body.get("reasoning").get("max_tokens")];
-    let mut spellings = [body.first_of(BUDGETS)].into_iter().chain(nested);
+    // OpenRouter's, in the dialects that have a `reasoning` object.
+    let routed =
+        body.value["reasoning"].is_object().then(|| body.get("reasoning").get("max_tokens"));
+    let usual = [body.first_of(BUDGETS), body.get("thinking").get("budget_tokens")];
+    let mut spellings = usual.into_iter().chain(routed);
     let Some(field) = spellings.find(|field| !field.is_absent()) else { return Ok(default) };
     let asked = field.integer(-1..=i64::from(u32::MAX))?;
     Ok(asked.map_or(default, |tokens| u32::try_from(tokens).ok()))

@@ -169,7 +169,7 @@ impl Page {
         self.gauge("sglang:num_running_reqs", "Requests and remote prefills that hold a slot", load.running.into());
         self.gauge("sglang:num_queue_reqs", "Those that wait for one, at any stage", load.queued.into());
         self.gauge("sglang:utilization", "The share of slots in use", f64::from(load.running) / f64::from(load.max_running.max(1)));
-        self.gauge("sglang:num_retracted_reqs", "Requests that are preempted for lack of memory", load.preempted.into());
+        self.gauge("sglang:num_retracted_reqs", "Requests that are preempted and wait to resume", load.preempted.into());
         self.counter("sglang:num_retracted_requests", "Times that a request was preempted", totals.preemptions);
         self.gauge("sglang:num_decode_prealloc_queue_reqs", "Requests that wait for memory", load.waiting_for_memory.into());
         self.gauge("sglang:num_decode_transfer_queue_reqs", "Requests that are receiving a KV transfer", load.receiving.into());
