@@ -1,7 +1,7 @@
 //! The seam between text and tokens: a [`Request`] goes in; [`Event`]s and exactly one [`Ending`]
 //! come out. Stop strings and output parsers live above it.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_channel::oneshot;
 use futures_util::{future::BoxFuture, stream::BoxStream};
@@ -104,7 +104,7 @@ impl Default for Penalties {
 pub struct Grammar {
     pub prose: Option<Prose>,
     /// In llguidance's Lark dialect. Empty if the prose has no end.
-    pub lark: String,
+    pub lark: Arc<str>,
     /// The same for the choices of one request, which then share the memory of the compiled grammar.
     #[serde(default)]
     pub family: Option<u64>,
@@ -112,7 +112,7 @@ pub struct Grammar {
 
 #[cfg(test)]
 impl Grammar {
-    pub fn from_lark(lark: impl Into<String>) -> Self {
+    pub fn from_lark(lark: impl Into<Arc<str>>) -> Self {
         Self { prose: None, lark: lark.into(), family: None }
     }
 }

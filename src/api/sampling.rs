@@ -65,6 +65,6 @@ pub fn allowed_tokens(service: &Service, fields: &Field) -> Result<Option<Gramma
     Ok((!allowed.is_empty()).then(|| {
         let barred = (0..vocab).filter(|id| !allowed.contains(id)).collect();
         let prose = Prose { until: None, until_texts: Vec::new(), barred, reasoning: None };
-        Grammar { prose: Some(prose), lark: String::new(), family: None }
+        Grammar { prose: Some(prose), lark: "".into(), family: None }
     }))
 }

@@ -87,7 +87,9 @@ impl RpcServer {
             Order::Generate(request) => {
                 let (stopper, stopped) = oneshot::channel();
                 orders.stoppers.insert(number, stopper);
-                let answers = generate(engine, request.into_owned(), stopped);
+                let mut request = request.into_owned();
+                request.grammar.iter_mut().for_each(|grammar| orders.share(&mut grammar.lark));
+                let answers = generate(engine, request, stopped);
                 orders.add(number, answers.flatten_stream().boxed());
             }
             Order::Flush => {
@@ -111,9 +113,18 @@ impl RpcServer {
 struct Orders {
     answers: SelectAll<BoxStream<'static, (u64, Answer)>>,
     stoppers: HashMap<u64, oneshot::Sender<Cause>>,
+    last_grammar: Arc<str>,
 }
 
 impl Orders {
+    /// A request's choices come one after another, each with a copy of their grammar.
+    fn share(&mut self, lark: &mut Arc<str>) {
+        if *lark != self.last_grammar {
+            self.last_grammar = lark.clone();
+        }
+        *lark = self.last_grammar.clone();
+    }
+
     fn add(&mut self, number: u64, answers: Answers) {
         self.answers.push(answers.map(move |answer| (number, answer)).boxed());
     }

@@ -44,6 +44,7 @@ FREE_TEXT = {
     "additionalProperties": False,
 }
 DSML = 375
+QUOTE = 4
 
 
 class Api:
@@ -131,7 +132,9 @@ def test_forced_tool_calls_are_valid_in_every_dialect(api):
 
 def test_a_call_that_opens_by_chance_is_valid_too(api):
     tools = [{"type": "function", "function": {"name": "note", "parameters": FREE_TEXT, "strict": True}}]
-    request = {"tools": tools, "parallel_tool_calls": False, "logit_bias": {str(DSML): 5}, "thinking": True}
+    # The first ends a raw string, and the second one that is written as JSON.
+    endings = {str(DSML): 5, str(QUOTE): 3}
+    request = {"tools": tools, "parallel_tool_calls": False, "logit_bias": endings, "thinking": True}
     choices = api("/v1/chat/completions", messages=QUESTION, seed=1, n=4, max_tokens=1000, **request)["choices"]
     assert {choice["finish_reason"] for choice in choices} == {"tool_calls"}
     for choice in choices:

@@ -127,7 +127,11 @@ impl Reply<'_> {
         } else {
             return Ok(None);
         };
-        Ok(Some(Grammar { prose, lark, family: Some(RandomState::new().hash_one(())) }))
+        Ok(Some(Grammar {
+            prose,
+            lark: lark.into(),
+            family: Some(RandomState::new().hash_one(())),
+        }))
     }
 
     /// All that the rules depend on.
