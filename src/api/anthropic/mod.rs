@@ -49,7 +49,8 @@ pub fn messages(call: &Call) -> Result<Action, ApiError> {
     // Claude Code asks for a large budget on every turn, and compacts only when the prompt is too long.
     options.fits_output = true;
     let model = body.get("model").text()?.unwrap_or(&call.service.settings.served_name);
-    let writer = Box::new(MessageWriter::new(&options, model));
+    let writer =
+        Box::new(MessageWriter::new(&options, model, call.service.settings.max_new_tokens));
     let tasks = conversation.tasks(&mut options)?;
     Ok(Action::Run(Submission { tasks, writer, stream: options.stream }))
 }

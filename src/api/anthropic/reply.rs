@@ -24,8 +24,10 @@ pub struct MessageWriter {
 }
 
 impl MessageWriter {
-    pub fn new(options: &Options, model: &str) -> Self {
-        Self { id: options.request.id.clone(), model: model.into(), max_tokens: options.max_tokens }
+    /// `limit` is the server's on any reply's tokens.
+    pub fn new(options: &Options, model: &str, limit: Option<u32>) -> Self {
+        let max_tokens = options.max_tokens.into_iter().chain(limit).min();
+        Self { id: options.request.id.clone(), model: model.into(), max_tokens }
     }
 
     fn stop(&self, choice: &Choice) -> Value {

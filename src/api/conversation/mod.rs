@@ -131,7 +131,17 @@ impl<'a> Conversation<'a> {
             let is_past = |tool: &Tool| tool.strict && self.past_tools.contains(&tool.name);
             let blames_tools = error.param.as_deref() == Some("tools");
             if blames_tools && tools.iter().any(is_past) {
-                tools.to_mut().iter_mut().for_each(|tool| tool.strict &= !is_past(tool));
+                let fails_alone = |tool: &Tool| {
+                    let (tools, choice) = (std::slice::from_ref(tool), &ToolChoice::Auto);
+                    let alone = Reply { tools, choice, format: None, ..reply };
+                    format::grammar(self.service, &alone, "").is_err_and(|e| e.param.is_some())
+                };
+                let faulty: Vec<_> = tools.iter().map(|t| is_past(t) && fails_alone(t)).collect();
+                // If each can be enforced alone, they are too much together.
+                let is_too_much = !faulty.contains(&true);
+                for (tool, is_faulty) in tools.to_mut().iter_mut().zip(faulty) {
+                    tool.strict &= !(is_faulty || is_too_much && is_past(tool));
+                }
             } else if !blames_tools
                 && self.has_past_format
                 && let Some(old) = format.take()

@@ -98,6 +98,8 @@ impl Store {
     pub fn insert(&self, key: &str, record: Record) {
         let bytes: usize = record.entries().map(|entry| LINK_BYTES + entry.bytes).sum();
         if bytes + record.object.len() > self.max_bytes {
+            // Its id must not lead to an earlier response that had the same.
+            self.remove(key, &record.id);
             return;
         }
         let mut shelves = self.shelves();

@@ -304,3 +304,20 @@ fn a_strict_schema_that_cannot_be_enforced_is_refused_unless_the_history_brings_
         assert!(outcome(json!({"input": [update, user("Q")]})).unwrap()[0].grammar.is_some());
     }
 }
+
+#[test]
+fn a_tool_of_the_history_stays_strict_beside_one_that_gives_way() {
+    let tool = |name, strict, value| {
+        let schema = json!({"type": "object", "properties": {"a": value}});
+        json!({"type": "function", "name": name, "strict": strict, "parameters": schema})
+    };
+    let rules = |first_is_strict, second_is_strict| {
+        let first = tool("f", first_is_strict, json!({"type": "array", "uniqueItems": true}));
+        let tools = [first, tool("g", second_is_strict, json!({"enum": ["only"]}))];
+        let body = json!({"input": [{"type": "configuration_update", "tools": tools}, user("Q")]});
+        let requests = crate::api::fuzz::requests(RESPONSES, body.to_string().as_bytes());
+        requests.unwrap().remove(0).grammar.unwrap().lark
+    };
+    assert_eq!(rules(true, true), rules(false, true));
+    assert_ne!(rules(true, true), rules(false, false));
+}

@@ -339,6 +339,15 @@ fn a_message_that_fills_the_context_says_so() {
 }
 
 #[test]
+fn a_message_that_reaches_the_servers_limit_has_not_filled_the_context() {
+    let mut setup = Setup::default();
+    setup.settings.max_new_tokens = Some(3);
+    let served = setup.serve(|_| say("~~~~~~~~"));
+    let message = served.ok(MESSAGES, &ask(MESSAGES, json!({"max_tokens": 99})));
+    assert_eq!(message["stop_reason"], "max_tokens");
+}
+
+#[test]
 fn a_thinking_budget_bounds_the_reasoning() {
     let served = serve(say("~~~</think>~"));
     let reply = |budget: u32| {
